@@ -1,0 +1,83 @@
+# Keys that every option of a group shares stand here; the rest stand in the option's file.
+defaults:
+  - _self_
+  - task: bert_pretraining
+  - execution_mode: replicated
+  - schedule: cosine
+  - hardware: cpu
+  - optimizer: adamw
+  - cluster: local
+  - experiment: null
+  - override hydra/job_logging: stdout
+
+name: null  # the experiment's folder; repeating a named command continues it
+seed: 0  # decides initial weights, data order, masking and dropout
+precision: float32  # float32, bfloat16 or float16; master weights stay float32
+output_dir: outputs  # experiments go here
+cache_dir: null  # prepared data and compiled programs; null is ~/.cache/launcher
+rebuild_cache: false  # prepare the data again, even if it is cached
+
+batch:
+  micro: null  # examples per replica and pass; null is 16, or fewer if global_size asks for it
+  accumulation: null  # passes per weight update; null is 1, or follows from global_size
+  replicas: null  # copies of the model; null fills the GPUs or TPU chips, and is otherwise 1 per host
+  global_size: null  # examples per weight update: micro x accumulation x replicas
+  device_iterations: 1  # weight updates per host call
+
+train:
+  steps: 600  # length in weight updates
+  epochs: null  # length in passes over the data, in place of steps
+  shuffle: true  # a new order of examples in each epoch
+
+eval:
+  every_steps: 200  # score the held-out data this often, and always at the end
+  every_epochs: null  # the same in epochs, in place of every_steps
+  max_examples: null  # score only the first so many; 0 turns evaluation off
+  metric: loss  # decides which evaluation is the best
+  goal: min  # min or max
+  patience: null  # stop after this many evaluations in a row without a new best
+  min_delta: 0.0  # a smaller gain than this is no new best
+
+log:
+  every_steps: 10  # a line in metrics.jsonl this often
+  window: 1  # logged losses are averaged over this many steps
+  level: info  # debug, info, warning or error
+  tensorboard: true  # write the metrics for TensorBoard too
+
+checkpoint:
+  every_steps: null  # save this often; there is always a save at the end and on a signal
+  every_epochs: null  # save after this many epochs
+  every_minutes: 10.0  # save when the last save is this old
+  keep_last: 2  # how many of the newest to keep; 0 without keep_best saves nothing
+  keep_best: false  # also save and keep the best by eval.metric
+
+task:
+  data: files  # files, generated (random, made on the host) or synthetic (one batch, kept on the device)
+  generated_examples: 1024  # the length of an epoch of generated or synthetic data
+  frozen: []  # patterns of parameters that are not trained, such as "layers.0.*"
+
+schedule:
+  learning_rate: 0.001  # the peak rate
+  warmup_steps: null  # rise from 0 over this many steps
+  warmup_epochs: null  # or over this many epochs
+  warmup_fraction: null  # or over this share of the run
+  loss_scale:
+    value: null  # the scale, or the first one; null is 1, or 32768 when dynamic
+    table: null  # such as {0: 128, 500: 1024}; each value holds until the next key
+    unit: step  # what the table's keys count: step or epoch
+    dynamic: null  # halve and skip on overflow; null is true for float16 with no value or table
+    growth_interval: 2000  # dynamic: double the scale after this many good steps
+
+optimizer:
+  reduction: mean  # mean divides each loss by its count over the global batch; sum does not
+  clip_norm: 1.0  # scale gradients down to this global norm; null for no clipping
+  rate_factors: {}  # pattern to factor on the rate, such as {word_embedding.*: 8}
+
+# Read only when Hydra itself runs the jobs, as with hydra/launcher=joblib.
+hydra:
+  run:
+    dir: ${output_dir}/${now:%Y-%m-%d}/${now:%H-%M-%S}
+  sweep:
+    dir: ${output_dir}/${now:%Y-%m-%d}/${now:%H-%M-%S}
+  job:
+    name: launcher

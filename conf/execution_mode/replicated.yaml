@@ -1,0 +1,1 @@
+kind: replicated  # every replica holds the whole model on one device

@@ -1,0 +1,1 @@
+kind: cpu  # as many virtual devices as the plan needs

@@ -1,0 +1,1 @@
+kind: constant  # learning_rate throughout, after any warm-up

@@ -1,0 +1,6 @@
+kind: exponential  # learning_rate x decay_rate ^ (steps / decay_steps)
+warmup_fraction: 0.1  # gives way to warmup_steps or warmup_epochs
+decay_rate: 0.9  # the factor per decay_steps
+decay_steps: 100  # steps per factor
+staircase: true  # false decays a little at every step
+decay_from: warmup_end  # when the decay's clock starts: warmup_end or start

@@ -1,0 +1,25 @@
+"""The public Python API: what a task of your own needs. Every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.errors import InputError
+    from launcher.tasks.dropout import Dropout
+    from launcher.tasks.protocol import Task, Workspace
+
+__all__ = ["Dropout", "InputError", "Task", "Workspace"]
+
+# Imported on first use, so that planning never pays for JAX.
+_HOMES = {
+    "Dropout": "launcher.tasks.dropout",
+    "InputError": "launcher.errors",
+    "Task": "launcher.tasks.protocol",
+    "Workspace": "launcher.tasks.protocol",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""The `launcher` command: parse, call, print."""

@@ -1,0 +1,59 @@
+"""The flags that launching and planning share, and the way from them to a plan."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.config.compose import Composer
+from launcher.config.inputs import freeze_paths
+from launcher.config.targets import allow_imports_from
+from launcher.config.validate import validate
+from launcher.config.values import Values
+from launcher.errors import InputError
+from launcher.experiment.folder import Origin
+from launcher.plan.run_plan import RunPlan, make_plan
+
+
+def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        add_help=False,
+    )
+    parser.add_argument("overrides", nargs="*", help="group=option or key=value, as in Hydra")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="a folder of your own options; they win over built-in ones",
+    )
+    parser.add_argument(
+        "-cn", "--config-name", default="config", metavar="NAME", help="another top-level config"
+    )
+    return parser
+
+
+def origin_of(arguments: argparse.Namespace) -> Origin:
+    folders = (folder.expanduser().resolve() for folder in arguments.config_dir)
+    origin = Origin(Path.cwd(), tuple(folders))
+    allow_imports_from(origin.import_dirs)
+    return origin
+
+
+def plan_overrides(composer: Composer, overrides: Sequence[str]) -> RunPlan:
+    problems: list[str] = []
+    return plan_values(composer.compose(overrides, problems), problems)
+
+
+def plan_values(values: Values, problems: list[str]) -> RunPlan:
+    freeze_paths(values, problems)
+    config = validate(values, problems)
+    if config is None:
+        raise InputError(*problems)
+    return make_plan(config, problems)

@@ -1,0 +1,26 @@
+"""A curve in the terminal, drawn with Braille dots."""
+
+from collections.abc import Callable
+
+BRAILLE = 0x2800
+# The bit of each dot in a character, by row and column.
+DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
+
+
+def chart(curve: Callable[[int], float], steps: int, end_label: str, width: int) -> list[str]:
+    columns = 2 * width
+    values = [curve(round(column * (steps - 1) / (columns - 1))) for column in range(columns)]
+    top = max(values) or 1.0
+    height = 6 if min(values) < max(values) else 1
+    levels = [round((1 - value / top) * (4 * height - 1)) for value in values]
+
+    cells = [[BRAILLE] * width for _ in range(height)]
+    for column, level in enumerate(levels):
+        # Joining each point to the one before shows a jump as a line.
+        before = levels[max(column - 1, 0)]
+        for row in range(min(level, before), max(level, before) + 1):
+            cells[row // 4][column // 2] |= DOTS[row % 4][column % 2]
+
+    labels = {height - 1: "0", 0: f"{max(values):.3g}"}
+    lines = [f"{labels.get(n, ''):>9} │{''.join(map(chr, row))}" for n, row in enumerate(cells)]
+    return [*lines, f"{'':9} └{'─' * width}", f"{'':11}0{end_label:>{width - 1}}"]

@@ -1,0 +1,87 @@
+"""`launcher resume FOLDER [overrides]`."""
+
+import argparse
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from launcher.cli.arguments import plan_values
+from launcher.cli.execute import execute
+from launcher.config.compose import Composer
+from launcher.config.targets import allow_imports_from
+from launcher.config.values import is_under, leaves, spell
+from launcher.errors import refuse
+from launcher.experiment.folder import Experiment
+from launcher.experiment.run import RunFolder
+from launcher.plan.run_plan import RunPlan, make_plan
+
+CHANGEABLE = (
+    "cluster",
+    "hardware",
+    "execution_mode",
+    "batch",
+    "log",
+    "checkpoint",
+    "cache_dir",
+    "rebuild_cache",
+    "train.steps",
+    "train.epochs",
+)
+
+
+def main(words: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="launcher resume",
+        description="Continue what is unfinished, from its newest checkpoint.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("folder", type=Path, help="an experiment's folder, or one run's")
+    parser.add_argument("overrides", nargs="*", help=f"changes to {', '.join(CHANGEABLE)}")
+    arguments = parser.parse_intermixed_args(words)
+
+    experiment, runs = Experiment.find(arguments.folder)
+    origin = experiment.origin()
+    allow_imports_from(origin.import_dirs)
+    composer = Composer([folder for folder in origin.config_dirs if folder.is_dir()])
+    plans = {run: amended_plan(composer, run, arguments.overrides) for run in runs}
+
+    def reopen(run: RunFolder) -> RunFolder:
+        experiment.note_command(["launcher", "resume", *words])
+        return run
+
+    worst = 0
+    for run, plan in plans.items():
+        worst = max(worst, execute(plan, origin, run, functools.partial(reopen, run))[0])
+        if worst > 128:
+            break
+    return worst
+
+
+def amended_plan(composer: Composer, run: RunFolder, overrides: Sequence[str]) -> RunPlan:
+    before = make_plan(run.config())
+    values = before.config.to_values()
+    if any(
+        line.lstrip("+~").startswith(("batch", "hardware", "execution_mode")) for line in overrides
+    ):
+        # A new layout keeps the global batch, and the accumulation follows.
+        values["batch"] |= {"global_size": before.program.batch.global_size, "accumulation": None}
+    problems: list[str] = []
+    after = plan_values(composer.amend(values, overrides, problems), problems)
+    refuse(_forbidden_changes(before, after))
+    return after
+
+
+def _forbidden_changes(before: RunPlan, after: RunPlan) -> Iterator[str]:
+    old, new = (dict(leaves(plan.config.to_values())) for plan in (before, after))
+    for key, value in new.items():
+        if value != old.get(key) and not is_under(key, *CHANGEABLE):
+            yield (
+                f"{key}={spell(value)}: was {spell(old.get(key))}, and a resume may change only "
+                "the cluster, hardware, layout, logging, checkpoints or length; launch a new run"
+            )
+    size, batch = before.program.batch.global_size, after.program.batch
+    if batch.global_size != size:
+        yield (
+            f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
+            f"of {batch.global_size}, and this run's is {size}; keep that product"
+        )

@@ -1,0 +1,26 @@
+"""The closing summary of a run."""
+
+import shlex
+from datetime import timedelta
+
+from launcher.experiment.run import RunFolder
+
+
+def print_summary(folder: RunFolder) -> None:
+    status = folder.status()
+    length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
+    time = timedelta(seconds=round(status.seconds))
+    print(f"\n{status.state} after {status.steps_done:,}{length} steps, in {time}")
+
+    rows = {"reason": status.reason} if status.reason else {}
+    for name, value in status.metrics.items():
+        if name in ("loss", "skipped_steps") or name.startswith(("eval_", "best_eval_")):
+            rows[name] = "not finite" if value is None else f"{value:.5g}"
+    if saved := folder.saved_steps():
+        rows["checkpoint"] = folder.checkpoint(saved[-1]).name
+    rows["folder"] = str(folder.path)
+    width = max(map(len, rows))
+    for name, text in [*rows.items(), *(("note", note) for note in status.notes)]:
+        print(f"  {name:<{width}}  {text}")
+    if status.state in ("cancelled", "lost"):
+        print(f"\nto continue: {shlex.join(['launcher', 'resume', str(folder.path.parents[1])])}")

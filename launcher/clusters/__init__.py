@@ -1,0 +1,1 @@
+"""Starting, watching and stopping workers. Nothing here imports JAX."""

@@ -1,0 +1,149 @@
+"""The whole config, and which schema each option of a group has."""
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Tag
+
+from launcher.config import layout, optimizer, schedule, task
+from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
+
+# The kind of a section that names the user's own code in `_target_`.
+OWN = "_target_"
+
+BUILT_IN_TASKS = {"launcher.tasks.bert_pretraining.BertPretraining": "bert_pretraining"}
+
+KINDS: dict[str, dict[str, type[Settings]]] = {
+    "task": {"bert_pretraining": task.BertPretrainingSettings, OWN: task.TaskSettings},
+    "execution_mode": {"replicated": layout.Replicated},
+    "schedule": {
+        "cosine": schedule.Cosine,
+        "constant": schedule.Constant,
+        "piecewise": schedule.Piecewise,
+        "exponential": schedule.Exponential,
+        "polynomial": schedule.Polynomial,
+        OWN: schedule.OwnSchedule,
+    },
+    "hardware": {"cpu": layout.Cpu, "gpu": layout.Gpu},
+    "optimizer": {
+        "adamw": optimizer.AdamW,
+        "adam": optimizer.Adam,
+        "sgd": optimizer.Sgd,
+        "lamb": optimizer.Lamb,
+        OWN: optimizer.OwnOptimizer,
+    },
+    "cluster": {"local": layout.Local},
+}
+
+
+def kind_of(section: Any) -> str:
+    """Which of its group's schemas a section has."""
+    if isinstance(section, Settings):
+        section = {"kind": getattr(section, "kind", None), OWN: getattr(section, "target", None)}
+    if not isinstance(section, dict):
+        return ""
+    if section.get(OWN) is not None:
+        return BUILT_IN_TASKS.get(str(section[OWN]), OWN)
+    return str(section.get("kind"))
+
+
+def _one_of(group: str) -> Any:
+    tagged: list[Any] = [Annotated[schema, Tag(kind)] for kind, schema in KINDS[group].items()]
+    if len(KINDS[group]) == 1:
+        tagged.append(Annotated[None, Tag("?")])
+    return Annotated[functools.reduce(operator.or_, tagged), Discriminator(kind_of)]
+
+
+if TYPE_CHECKING:
+    AnyTask = task.TaskSettings
+    AnyExecutionMode = layout.Replicated
+    AnySchedule = schedule.ScheduleSettings
+    AnyHardware = layout.Cpu | layout.Gpu
+    AnyOptimizer = optimizer.OptimizerSettings
+    AnyCluster = layout.Local
+else:
+    AnyTask = _one_of("task")
+    AnyExecutionMode = _one_of("execution_mode")
+    AnySchedule = _one_of("schedule")
+    AnyHardware = _one_of("hardware")
+    AnyOptimizer = _one_of("optimizer")
+    AnyCluster = _one_of("cluster")
+
+Precision = Literal["float32", "bfloat16", "float16"]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
+]
+
+
+class BatchSettings(Settings):
+    micro: Count | None = None
+    accumulation: Count | None = None
+    replicas: Count | None = None
+    global_size: Count | None = None
+    device_iterations: Count = 1
+
+
+class TrainSettings(Settings):
+    steps: Count | None = 600
+    epochs: Positive | None = None
+    shuffle: bool = True
+
+
+class EvalSettings(Settings):
+    every_steps: Count | None = 200
+    every_epochs: Count | None = None
+    max_examples: Index | None = None
+    metric: Text = "loss"
+    goal: Literal["min", "max"] = "min"
+    patience: Count | None = None
+    min_delta: NonNegative = 0.0
+
+
+class LogSettings(Settings):
+    every_steps: Count = 10
+    window: Count = 1
+    level: LogLevel = "info"
+    tensorboard: bool = True
+
+
+class CheckpointSettings(Settings):
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+    every_minutes: Positive | None = 10.0
+    keep_last: Index = 2
+    keep_best: bool = False
+
+
+class Config(Settings):
+    name: Text | None = None
+    seed: Index = 0
+    precision: Precision = "float32"
+    output_dir: Text = "outputs"
+    cache_dir: Text | None = None
+    rebuild_cache: bool = False
+
+    task: AnyTask
+    execution_mode: AnyExecutionMode
+    schedule: AnySchedule
+    hardware: AnyHardware
+    optimizer: AnyOptimizer
+    cluster: AnyCluster
+
+    batch: BatchSettings = BatchSettings.model_construct()
+    train: TrainSettings = TrainSettings.model_construct()
+    eval: EvalSettings = EvalSettings.model_construct()
+    log: LogSettings = LogSettings.model_construct()
+    checkpoint: CheckpointSettings = CheckpointSettings.model_construct()
+
+    def to_values(self) -> dict[str, Any]:
+        """Plain dicts, lists and scalars, as in a YAML file."""
+        return _plain(self.model_dump())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value

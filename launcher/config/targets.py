@@ -1,0 +1,88 @@
+"""Calling the code that a `_target_` names."""
+
+import functools
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from launcher.config.schema import OWN
+from launcher.config.values import spell
+from launcher.errors import InputError, RunError, nearest, refuse
+
+
+def allow_imports_from(folders: Iterable[str]) -> None:
+    # At the end of the path, so that a user's file never stands in for a library.
+    sys.path.extend(folder for folder in folders if folder not in sys.path)
+
+
+def locate(key: str, target: str) -> Callable[..., Any]:
+    with blaming(f"{key}.{OWN}={target}"):
+        try:
+            return pkgutil.resolve_name(target)
+        except (ModuleNotFoundError, AttributeError) as error:
+            raise InputError(
+                f"{key}.{OWN}={target}: {error}; install the module, or put it in the working "
+                "directory or beside your --config-dir"
+            ) from None
+
+
+def instantiate(key: str, target: str, arguments: Mapping[str, Any]) -> Any:
+    """Like Hydra's `instantiate`, but a wrong argument is named, and text is never resolved."""
+    function = locate(key, target)
+    built = {name: _build(f"{key}.{name}", value) for name, value in arguments.items()}
+    if built.pop("_partial_", False):
+        return functools.partial(function, **built)
+    refuse(_argument_problems(key, target, function, built))
+    with blaming(f"{key}.{OWN}={target}"):
+        return function(**built)
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Report a mistake in a user's code as a problem, with the line that made it."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        message = str(error).strip().partition("\n")[0]
+        raise InputError(f"{subject}: {type(error).__name__}: {message}{_place(error)}") from error
+
+
+def _place(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def _build(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_build(f"{key}.{index}", item) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if OWN in value:
+        return instantiate(key, value[OWN], {k: v for k, v in value.items() if k != OWN})
+    return {name: _build(f"{key}.{name}", item) for name, item in value.items()}
+
+
+def _argument_problems(
+    key: str, target: str, function: Callable[..., Any], arguments: Mapping[str, Any]
+) -> Iterator[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [parameter.name for parameter in named]
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+        for name in arguments:
+            if name not in names:
+                advice = f"did you mean {key}.{nearest(name, names)}?" if names else "remove it"
+                value = spell(arguments[name])
+                yield f"{key}.{name}={value}: {target} takes no such argument; {advice}"
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in arguments:
+            yield f"{key}.{parameter.name}: {target} needs this argument; give it a value"

@@ -1,0 +1,100 @@
+"""From plain values to a `Config`, with every problem in the user's own terms."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from launcher.config.schema import KINDS, OWN, Config, kind_of
+from launcher.config.values import Values, leaves, spell
+from launcher.errors import InputError, nearest
+
+
+def parse_config(values: Values) -> Config:
+    """For values that were checked before, such as those of a frozen config.yaml."""
+    problems: list[str] = []
+    config = validate(values, problems)
+    if problems or config is None:
+        raise InputError(*problems)
+    return config
+
+
+def validate(values: Values, problems: list[str]) -> Config | None:
+    """Add the problems of these values, and return the config that their sound keys make.
+
+    Planning goes on with that config, so that the user hears of its problems in the same go.
+    """
+    try:
+        return Config.model_validate(values)
+    except ValidationError as failure:
+        errors = failure.errors()
+
+    sound = copy.deepcopy(values)
+    for error in errors:
+        _discard(sound, _path(error))
+    try:
+        config = Config.model_validate(sound)
+    except ValidationError:
+        config = None
+    known = [key for key, _ in leaves(config.to_values() if config else sound)]
+    problems += [problem for error in errors for problem in _describe(error, values, known)]
+    return config
+
+
+def _path(error: ErrorDetails) -> list[Any]:
+    path = [word for word in error["loc"] if word != "[key]"]
+    # Pydantic puts the kind of a group's section after the group.
+    return [path[0], *path[2:]] if path[0] in KINDS else path
+
+
+def _discard(node: Any, path: Sequence[Any]) -> None:
+    if not isinstance(node, dict) or path[0] not in node:
+        return
+    if len(path) > 1 and isinstance(node[path[0]], dict):
+        _discard(node[path[0]], path[1:])
+    else:
+        del node[path[0]]
+
+
+def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator[str]:
+    path, value = _path(error), error["input"]
+    key = ".".join(map(str, path))
+    match error["type"]:
+        case "extra_forbidden" | "invalid_key":
+            for full_key, item in leaves({key: value}):
+                yield f"{full_key}={spell(item)}: {_unknown_key(full_key, values, known)}"
+        case "missing":
+            yield f"{key}: is missing; give it a value"
+        case "union_tag_invalid" | "union_tag_not_found":
+            yield _unknown_kind(key, value)
+        case "dict_type" if key.endswith("table"):
+            yield f"{key}={spell(value)}: should be a mapping, as in '{key}={{0:1e-4,100:1e-3}}'"
+        case "model_type":
+            yield f"{key}={spell(value)}: is a section; set its keys one by one, as {key}.KEY=VALUE"
+        case _:
+            rule = error["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            if "[key]" in error["loc"]:
+                yield f"{key.removesuffix(f'.{path[-1]}')}: the key {spell(value)} {rule}"
+            else:
+                yield f"{key}={spell(value)}: {rule}"
+
+
+def _unknown_kind(group: str, section: Any) -> str:
+    kinds = [kind for kind in KINDS[group] if kind != OWN]
+    if group == "task":
+        return f"task.{OWN}: is missing; name the task's class in its YAML file"
+    kind = spell(section.get("kind") if isinstance(section, dict) else section)
+    return f"{group}.kind={kind}: should be one of {', '.join(kinds)}"
+
+
+def _unknown_key(key: str, values: Values, known: list[str]) -> str:
+    group, _, rest = key.partition(".")
+    name = rest.partition(".")[0]
+    owners = [kind for kind, schema in KINDS.get(group, {}).items() if name in schema.model_fields]
+    if owners and (chosen := kind_of(values[group])) not in owners:
+        return f"{group}={chosen} has no such key; it belongs to {group}={' or '.join(owners)}"
+    # Someone who types learning_rate=0.1 has the name right and the section wrong.
+    same_name = [other for other in known if other.endswith(f".{key.rpartition('.')[2]}")]
+    return f"unknown key; did you mean {nearest(key, same_name or [*known, *KINDS, 'experiment'])}?"

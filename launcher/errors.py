@@ -1,0 +1,33 @@
+"""The two failures that are reported in words, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A bad config or input file. The command prints every problem and exits with status 2.
+
+    Each problem names the key or the file and line, the value, and the way out.
+    """
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class RunError(Exception):
+    """A run cannot go on, and the message says all there is to know. Exit status 1."""
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Raise all the problems at once, if there are any."""
+    if found := list(problems):
+        raise InputError(*found)
+
+
+def nearest(word: str, candidates: Iterable[str]) -> str:
+    """The candidate most like a mistyped word."""
+    return max(candidates, key=lambda other: difflib.SequenceMatcher(None, word, other).ratio())

@@ -1,0 +1,133 @@
+"""A task's parameters, which may be any pytree, as flat dicts of named arrays."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from launcher.config.task import LAYERS, TaskSettings
+from launcher.errors import InputError, nearest, refuse
+from launcher.tasks.protocol import Task
+
+# The one part of a task that declares none.
+WHOLE = "model"
+
+Arrays = dict[str, Any]
+Weights = dict[str, Arrays]  # by part, then by name within the part
+
+
+def path_name(path: Iterable[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+
+
+def is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+class Parameters:
+    """Knows the pytree's form, and which arrays are trained. It holds no values."""
+
+    def __init__(self, task: Task, settings: TaskSettings) -> None:
+        self._task, self._parts = task, settings.parts
+        self.num_layers: int = settings.num_layers if settings.parts else 0
+        self._skeletons = self._by_part(eqx.filter_eval_shape(self._init_tree, jax.random.key(0)))
+        self.shapes = {part: _arrays(tree) for part, tree in self._skeletons.items()}
+        refuse(self._stack_problems())
+        refuse(self.unmatched("task.frozen", settings.frozen))
+        self._frozen = settings.frozen
+        if not jax.tree.leaves(self.split(self.shapes)[0]):
+            raise InputError("task: no parameter is left to train; see init() and task.frozen")
+
+    @property
+    def count(self) -> int:
+        return sum(shape.size for shape in jax.tree.leaves(self.shapes))
+
+    def init(self, key: jax.Array) -> Weights:
+        return {part: _arrays(tree) for part, tree in self._by_part(self._init_tree(key)).items()}
+
+    def rebuild(self, part: str, arrays: Arrays) -> Any:
+        """The task's own pytree for a part, or for one layer, around these arrays."""
+        return jax.tree.map_with_path(
+            lambda path, leaf: arrays.get(path_name(path), leaf), self._skeletons[part]
+        )
+
+    def split(self, weights: Weights) -> tuple[Weights, Weights]:
+        """The trained arrays and the frozen ones. A stack is trained if any of its layers is."""
+        trained: Weights = {part: {} for part in weights}
+        frozen: Weights = {part: {} for part in weights}
+        for part, arrays in weights.items():
+            for name, array in arrays.items():
+                is_trained = is_float(array) and self.is_trained(part, name).any()
+                (trained if is_trained else frozen)[part][name] = array
+        return trained, frozen
+
+    def is_trained(self, part: str, name: str) -> np.ndarray:
+        return ~self.matches(self._frozen, part, name)
+
+    def matches(self, patterns: Iterable[str], part: str, name: str) -> np.ndarray:
+        """Whether any pattern fits: one answer, or one per layer for an array of the stack."""
+        names = self._full_names(part, name)
+        fits = [any(fnmatchcase(each, pattern) for pattern in patterns) for each in names]
+        return np.array(fits if part == LAYERS else fits[0])
+
+    def unmatched(self, key: str, patterns: Iterable[str]) -> Iterator[str]:
+        names = [
+            full_name
+            for part, arrays in self.shapes.items()
+            for name in arrays
+            for full_name in self._full_names(part, name)
+        ]
+        for pattern in patterns:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                yield (
+                    f"{key}: {pattern} matches no parameter; the nearest is "
+                    f"{nearest(pattern, names)}, and * stands for any text"
+                )
+
+    def _full_names(self, part: str, name: str) -> list[str]:
+        if part == LAYERS:
+            return [f"{LAYERS}.{index}.{name}".rstrip(".") for index in range(self.num_layers)]
+        return [f"{part}.{name}".rstrip(".") if self._parts else name]
+
+    def _init_tree(self, key: jax.Array) -> Any:
+        def as_master(leaf: Any) -> Any:
+            if not eqx.is_array(leaf):
+                return leaf
+            return jnp.asarray(leaf, jnp.float32 if is_float(leaf) else None)
+
+        return jax.tree.map(as_master, self._task.init(key))
+
+    def _by_part(self, tree: Any) -> dict[str, Any]:
+        if self._parts is None:
+            return {WHOLE: tree}
+        names = [*self._parts.before, LAYERS, *self._parts.after]
+        if not isinstance(tree, dict) or LAYERS not in tree or not set(tree) <= set(names):
+            raise InputError(
+                f"task.parts: init() should return a dict with {LAYERS} and no keys but "
+                f"{', '.join(names)}"
+            )
+        return {name: tree.get(name) for name in names}
+
+    def _stack_problems(self) -> Iterator[str]:
+        for name, array in self.shapes.get(LAYERS, {}).items():
+            if array.shape[:1] != (self.num_layers,):
+                yield (
+                    f"task.model.num_layers={self.num_layers}: {LAYERS}.{name} has shape "
+                    f"{array.shape}; stack the layers along a first axis, as jax.vmap does"
+                )
+
+
+def _arrays(tree: Any) -> Arrays:
+    return {
+        path_name(path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    }
+
+
+def merge(trained: Weights, frozen: Weights) -> Weights:
+    return {part: trained[part] | frozen[part] for part in trained}

@@ -1,0 +1,1 @@
+"""The runner for CPU, GPU and TPU, through JAX."""

@@ -1,0 +1,1 @@
+"""What the BERT tasks share: the encoder and the WordPiece vocabulary."""

@@ -1,0 +1,75 @@
+"""Documents, from text files or from Python's own help, and which of them are held out."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from launcher.errors import refuse
+from launcher.tasks.text_files import read_lines
+
+# The sentences of one document.
+Document = list[str]
+
+# A longer document is cut, so that a file with no blank lines still has some to hold out.
+LONGEST_DOCUMENT = 8_000
+
+SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'\u201d\u2019)]))\s+(?![a-z])|(?<=\u3002)")
+
+
+def read_documents(files: Sequence[Path]) -> Iterator[Document]:
+    """A line is a sentence or a paragraph, and a blank line or a new file starts a document."""
+    blank_files = []
+    for file in files:
+        count = 0
+        for document in _group(read_lines(file)):
+            count += 1
+            yield document
+        if count == 0:
+            blank_files.append(file)
+    refuse(f"{file}: holds only blank lines; fill it or leave it out" for file in blank_files)
+
+
+def demo_documents() -> list[Document]:
+    """The topics of `help()`. Many quote one another, so each sentence is kept only once."""
+    from pydoc_data.topics import topics
+
+    seen: set[str] = set()
+    lines = []
+    # Shortest first, so that a section is kept as its own topic and not inside its chapter.
+    for text in sorted(topics.values(), key=lambda text: (len(text), text)):
+        for paragraph in re.split(r"\n\s*\n", re.sub(r"[-=*~+|^]{4,}|\s\|\s", " ", text)):
+            for sentence in SENTENCE_END.split(" ".join(paragraph.split())):
+                if sentence and sentence.lower() not in seen:
+                    seen.add(sentence.lower())
+                    lines.append(sentence)
+        lines.append("")
+    return list(_group(lines))
+
+
+def _group(lines: Iterable[str]) -> Iterator[Document]:
+    document: Document = []
+    size = 0
+    for line in lines:
+        sentences = [each for each in SENTENCE_END.split(line.strip()) if each]
+        if document and not sentences:
+            yield document
+            document, size = [], 0
+        for sentence in sentences:
+            if size >= LONGEST_DOCUMENT:
+                yield document
+                document, size = [], 0
+            document.append(sentence)
+            size += len(sentence)
+    if document:
+        yield document
+
+
+def hold_out(documents: Iterable[Document], fraction: float) -> Iterator[tuple[str, Document]]:
+    """Name each document's split. The held-out ones are spread evenly, from the second on."""
+    held = total = 0
+    for document in documents:
+        size = sum(map(len, document))
+        is_held = held < fraction * total
+        held += size * is_held
+        total += size
+        yield "eval" if is_held else "train", document

@@ -1,0 +1,90 @@
+"""What the launcher asks of a task."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from launcher.tasks.dropout import Dropout
+
+# One example: a dict of arrays and numbers, of the same shapes every time. It may be nested.
+Example = dict[str, Any]
+
+
+class Examples(Protocol):
+    """A list will do, as will anything else with a length and random access."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Workspace(Protocol):
+    """Where a task prepares its data."""
+
+    def cached(
+        self, name: str, files: Sequence[str | Path], settings: Any, build: Callable[[Path], None]
+    ) -> Path:
+        """The folder that `build` fills, once for each content of the files and of `settings`.
+
+        Other workers wait meanwhile. `settings` is anything that JSON can hold.
+        """
+
+    def keep(self, file: str | Path, name: str) -> None:
+        """Store a copy of a file, such as a vocabulary, in the run's folder."""
+
+
+class Task:
+    """Data, a model and its losses. Subclass it, and name the class in a YAML file's `_target_`.
+
+    Every method sees one example, with no batch axis; the launcher batches them. So nothing can
+    depend on which examples share a device, and the layout never changes the answer.
+
+    A task whose YAML has `parts` runs layer by layer. In place of `predict` it has a method for
+    each part, and one called `layer`, all of the form `(params, carry, example, dropout) -> carry`.
+    """
+
+    def prepare(self, workspace: Workspace) -> None:
+        """Get the data ready. This is called first, unless the data is generated."""
+
+    def examples(self, split: str) -> Examples | None:
+        """The examples of "train", or those of "eval" (None if there are none)."""
+        raise NotImplementedError(f"{type(self).__name__} has no examples()")
+
+    def augment(self, example: Any, rng: np.random.Generator) -> Example:
+        """Add what is random, such as masking, on the host. Evaluation draws the same each time."""
+        return example
+
+    def generate(self, rng: np.random.Generator) -> Example:
+        """A random example of the true shapes, for `task.data=generated` and `synthetic`."""
+        raise NotImplementedError(f"{type(self).__name__} has no generate(); use task.data=files")
+
+    def init(self, key: jax.Array) -> Any:
+        """The initial parameters: any pytree."""
+        raise NotImplementedError(f"{type(self).__name__} has no init()")
+
+    def predict(self, params: Any, example: Example, dropout: Dropout) -> Any:
+        """The model's output: any pytree of arrays."""
+        raise NotImplementedError(f"{type(self).__name__} has no predict()")
+
+    def losses(self, prediction: Any, example: Example) -> Mapping[str, jax.Array]:
+        """Each named loss, summed within the example. Training minimises their total."""
+        raise NotImplementedError(f"{type(self).__name__} has no losses()")
+
+    def counts(self, example: Example) -> Mapping[str, float]:
+        """How many terms each loss sums, such as tokens; 1 if left out. This runs on the host."""
+        return {}
+
+    def decode(self, prediction: Any, example: Example) -> Any:
+        """Cut a prediction down, on the device, to what `score` needs."""
+        return prediction
+
+    def score(self, results: Iterable[tuple[Example, Any]]) -> Mapping[str, float]:
+        """Metrics from every held-out example and its decoded prediction, in order, on the host."""
+        return {}
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(Task, method)

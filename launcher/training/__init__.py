@@ -1,0 +1,1 @@
+"""The worker and the one loop: data order, logging, evaluation and checkpoints."""

@@ -1,0 +1,92 @@
+"""The `Workspace` that a task prepares its data in: a cache by content, shared between workers."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import InputError
+from launcher.experiment.lease import Lease, LeaseHeld
+
+logger = logging.getLogger(__name__)
+
+LEASE_SECONDS = 30.0
+POLL_SECONDS = 0.2
+
+
+def file_digest(file: str | Path) -> str:
+    with Path(file).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+class DataCache:
+    def __init__(self, cache_dir: Path, rebuild: bool = False) -> None:
+        self._root = cache_dir / "data"
+        self._rebuild = rebuild
+        self.entries: list[str] = []
+        self.kept: dict[str, bytes] = {}
+
+    def keep(self, file: str | Path, name: str) -> None:
+        self.kept[name] = Path(file).read_bytes()
+
+    def cached(
+        self, name: str, files: Sequence[str | Path], settings: Any, build: Callable[[Path], None]
+    ) -> Path:
+        content = json.dumps([[file_digest(file) for file in files], settings], sort_keys=True)
+        entry = f"{name}-{hashlib.sha256(content.encode()).hexdigest()[:20]}"
+        self.entries.append(entry)
+        folder = self._root / entry / "ready"
+        if self._rebuild or not _is_whole(folder):
+            with self._wait_for_turn(folder.parent) as lease:
+                # Whoever we waited for has most likely done the work.
+                if self._rebuild or not _is_whole(folder):
+                    logger.info("preparing the data in %s", folder.parent)
+                    _fill(lease, folder, build)
+        return folder
+
+    def _wait_for_turn(self, entry: Path) -> Lease:
+        is_announced = False
+        while True:
+            try:
+                return Lease(entry / ".lease", LEASE_SECONDS)
+            except LeaseHeld as held:
+                if not is_announced:
+                    logger.info("waiting for %s, which is preparing the same data", held)
+                is_announced = True
+                time.sleep(POLL_SECONDS)
+            except OSError as error:
+                raise InputError(
+                    f"cache_dir={self._root.parent}: cannot be written ({error.strerror}); "
+                    "name another folder"
+                ) from None
+
+
+def _fill(lease: Lease, folder: Path, build: Callable[[Path], None]) -> None:
+    scratch = lease.scratch()
+    scratch.mkdir()
+    build(scratch)
+    if folder.exists():
+        lease.remove(folder)
+    lease.write(_inventory_file(folder), json.dumps(_inventory(scratch)))
+    lease.commit(scratch, folder)
+
+
+def _inventory_file(folder: Path) -> Path:
+    return folder.with_name("inventory.json")
+
+
+def _inventory(folder: Path) -> dict[str, int]:
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): file.stat().st_size for file in files}
+
+
+def _is_whole(folder: Path) -> bool:
+    """Scratch disks are purged file by file, so the folder being there is not enough."""
+    try:
+        expected = json.loads(_inventory_file(folder).read_bytes())
+        return folder.is_dir() and expected.items() <= _inventory(folder).items()
+    except (OSError, ValueError):
+        return False

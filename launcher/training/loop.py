@@ -1,0 +1,55 @@
+"""The training loop. It does not know which runner it drives."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from launcher.config.schema import EvalSettings
+from launcher.plan.schedules import Curves
+from launcher.runners.protocol import Batch, Runner
+from launcher.training.evaluation import BestSoFar
+from launcher.training.recorder import Recorder
+from launcher.training.saver import Saver
+from launcher.training.timetable import Cadence
+
+
+@dataclass(frozen=True)
+class Loop:
+    runner: Runner
+    curves: Curves
+    recorder: Recorder
+    evaluate: Callable[[], dict[str, float]] | None
+    evaluation_cadence: Cadence
+    evaluation_settings: EvalSettings
+    best: BestSoFar
+    saver: Saver
+    save: Callable[[int], None]
+    is_asked_to_stop: Callable[[], bool]
+
+    def run(self, done: int, batches: Iterable[tuple[range, Batch]]) -> int:
+        """Train until the batches or patience run out, or a signal comes. Return the steps done."""
+        for steps, batch in batches:
+            rates = [self.curves.learning_rate(step) for step in steps]
+            scales = [self.curves.loss_scale(step) for step in steps]
+            self.recorder.add(steps, self.runner.advance(batch, rates, scales))
+            done = steps.stop
+
+            is_best = False
+            if self.evaluate and self.evaluation_cadence.is_due(done):
+                self.recorder.catch_up()
+                scores = self.evaluate()
+                self.recorder.write(scores)
+                is_best = self.best.update(self.evaluation_settings, scores, done)
+
+            is_out_of_patience = self.best.is_out_of_patience(self.evaluation_settings)
+            is_stopping = self.is_asked_to_stop() or is_out_of_patience
+            if self.saver.is_due(done, is_best, is_stopping):
+                # Catching up raises if the run has diverged, so no bad state is ever saved.
+                self.recorder.catch_up()
+                self.recorder.write()
+                self.save(done)
+            if is_stopping:
+                break
+
+        self.recorder.catch_up()
+        self.recorder.write()
+        return done

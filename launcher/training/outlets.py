@@ -1,0 +1,89 @@
+"""The files that lines of metrics go to. Each forgets the steps that a resumed run will redo."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+from launcher.experiment.files import to_json
+from launcher.experiment.run import RunWriter
+from launcher.training.recorder import Line
+
+STATUS_EVERY_SECONDS = 2.0
+
+
+class MetricsFile:
+    def __init__(self, writer: RunWriter, first_step: int) -> None:
+        file = writer.folder.metrics_file
+        self._stream = writer.open_to_append(file, _bytes_before(file, first_step))
+
+    def __call__(self, line: Line) -> None:
+        self._stream.write(to_json(line))
+
+    def sync(self) -> None:
+        """A checkpoint must never be ahead of the metrics, even after a power cut."""
+        os.fsync(self._stream.fileno())
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def _bytes_before(file: Path, step: int) -> int:
+    size = 0
+    if file.exists():
+        with file.open("rb") as lines:
+            for line in lines:
+                if not line.endswith(b"\n") or _step_of(line) >= step:
+                    break
+                size += len(line)
+    return size
+
+
+def _step_of(line: bytes) -> int:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return -1  # a line that someone mangled stays, and so do the good ones after it
+
+
+class TensorBoard:
+    def __init__(self, writer: RunWriter, first_step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        folder, scratch = writer.folder.tensorboard, writer.scratch()
+        folder.mkdir(exist_ok=True)
+        # As with the other files, a paused owner's open handle must lead nowhere.
+        shutil.copytree(folder, scratch)
+        self._events = SummaryWriter(
+            str(scratch),
+            purge_step=first_step,
+            flush_secs=10,
+            filename_suffix=f".{writer.status.attempts:04d}",
+        )
+        for file in scratch.glob("events.*"):
+            writer.commit(file, folder / file.name)
+
+    def __call__(self, line: Line) -> None:
+        for name, value in line.items():
+            if name != "step":
+                tag = name.replace("eval_", "eval/", 1) if name.startswith("eval_") else name
+                self._events.add_scalar(tag, value, line["step"])
+
+    def close(self) -> None:
+        self._events.close()
+
+
+class StatusFile:
+    """Keeps status.json fresh for those who watch from another shell."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer = writer
+        self._metrics = dict(writer.status.metrics)
+        self._due = 0.0
+
+    def __call__(self, line: Line) -> None:
+        self._metrics |= line
+        if time.monotonic() >= self._due:
+            self._writer.update(steps_done=line["step"] + 1, metrics=dict(self._metrics))
+            self._due = time.monotonic() + STATUS_EVERY_SECONDS

@@ -1,0 +1,131 @@
+"""Turns the device's results into lines of metrics, and notices a run that has diverged."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from launcher.config.schema import LogSettings
+from launcher.errors import RunError
+from launcher.plan.schedules import SMALLEST_DYNAMIC_SCALE, Curves
+from launcher.runners.protocol import StepResults
+from launcher.training.evaluation import mean_losses
+
+Line = dict[str, Any]
+
+
+class Recorder:
+    """It reads each call's results while the next call runs, so the device never waits for it."""
+
+    def __init__(
+        self,
+        settings: LogSettings,
+        curves: Curves,
+        global_batch: int,
+        outlets: Sequence[Callable[[Line], None]],
+        saved: Mapping[str, Any],
+    ) -> None:
+        self._settings, self._curves, self._global_batch = settings, curves, global_batch
+        self._outlets = outlets
+        self._window: deque[Any] = deque(saved.get("window", ()), maxlen=settings.window)
+        self._skipped_steps: int = saved.get("skipped_steps", 0)
+        self.latest: Line = saved.get("latest", {})
+        self._unread: tuple[range, StepResults] | None = None
+        self._unwritten: tuple[int, StepResults] | None = None
+        self._speedometer = Speedometer()
+
+    def state(self) -> dict[str, Any]:
+        window, latest = list(self._window), dict(self.latest)
+        return {"window": window, "skipped_steps": self._skipped_steps, "latest": latest}
+
+    def add(self, steps: range, results: StepResults) -> None:
+        self.catch_up()
+        self.write()
+        self._unread = steps, results
+        self._speedometer.start()
+
+    def catch_up(self) -> None:
+        """Wait for the last call. Its last line is held back, for an evaluation to join."""
+        if self._unread is None:
+            return
+        (steps, results), self._unread = self._unread, None
+        results = jax.device_get(results)
+        self._speedometer.stop(len(steps))
+        for index, step in enumerate(steps):
+            self.write()
+            result = jax.tree.map(lambda values, index=index: float(values[index]), results)
+            self._absorb(step, result)
+            self._unwritten = step, result
+
+    def write(self, scores: Mapping[str, float] | None = None) -> None:
+        """Write the held line, if its step is one to log."""
+        if self._unwritten is None:
+            return
+        (step, result), self._unwritten = self._unwritten, None
+        is_last = step == self._curves.length.steps - 1
+        if scores or is_last or step % self._settings.every_steps == 0:
+            line = self._line(step, result) | {f"eval_{k}": v for k, v in (scores or {}).items()}
+            self.latest |= line
+            for outlet in self._outlets:
+                outlet(line)
+
+    def _absorb(self, step: int, result: StepResults) -> None:
+        has_finite_loss = math.isfinite(sum(result.loss_sums.values()))
+        if has_finite_loss:
+            self._window.append([result.loss_sums, result.loss_counts])
+        if has_finite_loss and math.isfinite(result.gradient_norm):
+            return
+        culprit = "gradient" if has_finite_loss else "loss"
+        if not self._curves.is_scale_dynamic:
+            raise RunError(
+                f"the {culprit} is not finite at step {step}; lower the learning rate, or in "
+                "float16 set schedule.loss_scale.dynamic=true"
+            )
+        if result.loss_scale <= SMALLEST_DYNAMIC_SCALE:
+            raise RunError(
+                f"the {culprit} is not finite at step {step}, even at the smallest loss scale; "
+                "lower the learning rate, or use a wider precision"
+            )
+        self._skipped_steps += 1
+
+    def _line(self, step: int, result: StepResults) -> Line:
+        sums, counts = (
+            {name: sum(entry[side][name] for entry in self._window) for name in result.loss_sums}
+            for side in (0, 1)
+        )
+        if not math.isfinite(sum(result.loss_sums.values())):
+            sums, counts = result.loss_sums, result.loss_counts  # no average should hide that
+        curves = self._curves
+        line = {
+            "step": step,
+            "epoch": step // curves.length.steps_per_epoch,
+            **mean_losses(sums, counts),
+            "learning_rate": curves.learning_rate(step),
+            "loss_scale": result.loss_scale if curves.is_scale_dynamic else curves.loss_scale(step),
+            "gradient_norm": result.gradient_norm,
+            "examples_per_second": self._speedometer.read() * self._global_batch,
+        }
+        return line | ({"skipped_steps": self._skipped_steps} if curves.is_scale_dynamic else {})
+
+
+class Speedometer:
+    """Steps per second since the last reading. Compiling and evaluating do not count."""
+
+    def __init__(self) -> None:
+        self._started = self._seconds = self._rate = 0.0
+        self._steps = 0
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self, steps: int) -> None:
+        self._seconds += time.perf_counter() - self._started
+        self._steps += steps
+
+    def read(self) -> float:
+        if self._steps:
+            self._rate, self._seconds, self._steps = self._steps / self._seconds, 0.0, 0
+        return self._rate

@@ -1,0 +1,69 @@
+"""When to save and what to keep. Writing happens behind the training, one save at a time."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from launcher.config.schema import CheckpointSettings
+from launcher.errors import RunError
+from launcher.experiment.run import RunWriter
+from launcher.training import checkpoints
+from launcher.training.checkpoints import Checkpoint
+from launcher.training.timetable import Cadence
+
+logger = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(
+        self,
+        settings: CheckpointSettings,
+        cadence: Cadence,
+        writer: RunWriter,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings, self._cadence = settings, cadence
+        self._writer = writer
+        self._clock, self._last_save = clock, clock()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+
+    def is_due(self, done: int, is_best: bool, is_stopping: bool) -> bool:
+        if self._writing is not None and self._writing.done():
+            self.wait()  # a failed save should stop the run now, not at the next one
+        if is_best and self._settings.keep_best:
+            return True
+        minutes = (self._clock() - self._last_save) / 60
+        is_old = minutes >= (self._settings.every_minutes or math.inf)
+        return self._settings.keep_last > 0 and (
+            is_stopping or is_old or self._cadence.is_due(done)
+        )
+
+    def save(self, checkpoint: Checkpoint, best: int | None) -> None:
+        self.wait()
+        self._last_save = self._clock()
+        self._writing = self._thread.submit(self._write, checkpoint, best)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, checkpoint: Checkpoint, best: int | None) -> None:
+        for name, array in checkpoint.arrays.items():
+            if name.startswith("trained.") and not np.isfinite(array).all():
+                raise RunError(
+                    f"step {checkpoint.steps_done - 1} left non-finite weights in {name}; "
+                    "lower the learning rate"
+                )
+        checkpoints.write(self._writer, checkpoint)
+        logger.debug("saved a checkpoint after %d steps", checkpoint.steps_done)
+
+        newest_first = self._writer.folder.saved_steps()[::-1]
+        for steps_done in newest_first[self._settings.keep_last :]:
+            if not (self._settings.keep_best and steps_done == best):
+                self._writer.remove(self._writer.folder.checkpoint(steps_done))

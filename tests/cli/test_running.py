@@ -1,0 +1,150 @@
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.helpers import (
+    LINE,
+    ROOT,
+    assert_same_bits,
+    column,
+    command,
+    launcher,
+    only_run,
+    runs_of,
+    saved_arrays,
+    snapshot,
+    started,
+    wait_for,
+)
+
+SLOW = (*LINE, "task.pause_seconds=0.002", "train.steps=300", "log.every_steps=1")
+
+
+def wait_until_training(name):
+    run = only_run(name)
+    wait_for(lambda: run.metrics_file.exists() and run.metrics_file.stat().st_size)
+    return run
+
+
+def test_the_example_runs_from_outside_the_checkout():
+    example = shutil.copytree(ROOT / "examples" / "spirals", "elsewhere")
+    assert len(Path(example, "spirals.py").read_text().splitlines()) < 60
+    shown = launcher(
+        "--config-dir", "elsewhere/conf", "task=spirals", "schedule.learning_rate=0.02"
+    ).stdout
+
+    (run,) = Path("outputs").glob("*/*/runs/spirals-*")
+    assert str(run.absolute()) in shown
+    assert "step 10/600  loss" in shown
+    assert json.loads((run / "status.json").read_text())["metrics"]["eval_accuracy"] > 0.95
+    expected = {
+        "config.yaml",
+        "plan.json",
+        "metrics.jsonl",
+        "log.txt",
+        "tensorboard",
+        "checkpoints",
+    }
+    assert expected <= {file.name for file in run.iterdir()}
+
+
+def test_bert_killed_and_resumed_ends_bit_identical():
+    bert = ("task.model.hidden_size=16", "task.sequence_length=16", "train.steps=400")
+    bert += ("checkpoint.every_steps=50", "log.every_steps=1", "log.window=4")
+    launcher("name=unbroken", *bert)
+    with started("name=killed", *bert) as process:
+        run = only_run("killed")
+        wait_for(run.saved_steps)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        wait_for(lambda: run.status().state == "lost", seconds=10)
+        assert all(not each.is_running() or each.status() == "zombie" for each in workers)
+    assert run.saved_steps()[-1] < 400
+
+    assert "resuming from the checkpoint" in launcher("resume", "outputs/killed").stdout
+    unbroken = only_run("unbroken")
+    assert_same_bits(saved_arrays(run), saved_arrays(unbroken))
+    assert column(run, "step") == list(range(400))
+    assert column(run, "loss") == column(unbroken, "loss")
+    assert (run.path / "vocab.txt").read_text().startswith("[PAD]\n")
+
+
+@pytest.mark.parametrize(
+    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)]
+)
+def test_a_signal_saves_and_prints_the_command_that_resumes(number, send):
+    with started(*SLOW, "name='a b'", "train.steps=100000") as process:
+        run = wait_until_training("a b")
+        send(process.pid, number)
+        shown = process.communicate(timeout=60)[0]
+    assert process.returncode == 128 + number
+    assert f"launcher resume '{run.path.parents[1]}'" in shown
+    assert "Traceback" not in shown
+    status = run.status()
+    assert (status.state, run.saved_steps()) == ("cancelled", [status.steps_done])
+
+
+def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
+    with started(*SLOW, "name=x", "checkpoint.every_steps=20", "cluster.lease_seconds=2") as first:
+        run = wait_until_training("x")
+        assert "is being run by process" in launcher("resume", "outputs/x", status=2).stderr
+        os.killpg(first.pid, signal.SIGSTOP)
+        wait_for(lambda: run.status().state == "lost")
+        launcher("resume", "outputs/x")
+        before = snapshot(run.path.parents[1])
+        os.killpg(first.pid, signal.SIGCONT)
+        shown = first.communicate(timeout=60)[0]
+    assert (first.returncode, "Traceback" in shown) == (1, False)
+    assert "taken the run over" in shown
+    assert snapshot(run.path.parents[1]) == before
+    assert column(run, "step") == list(range(300))
+
+
+def test_a_named_run_is_kept_and_can_grow_in_another_layout():
+    words = (*LINE, "name=x", "train.steps=10", "schedule=constant", "log.every_steps=1")
+    launcher(*words)
+    launcher(*words, "log.window=5")
+    run = only_run("x")
+    assert run.status().attempts == 1
+
+    assert "seed=1: was 0" in launcher("resume", "outputs/x", "seed=1", status=2).stderr
+    refused = launcher("resume", "outputs/x", "batch.accumulation=2", status=2).stderr
+    assert "global batch of 16, and this run's is 8" in refused
+    launcher("resume", run.path, "train.steps=20", "batch.micro=2", "batch.replicas=2")
+    launcher(*words, "name=straight", "train.steps=20")
+    assert column(run, "loss") == pytest.approx(column(only_run("straight"), "loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("raise", "is cursed"), ("kill", "SIGKILL")])
+def test_a_failed_run_gives_status_1_and_its_reason(fault, reason):
+    shown = launcher(*LINE, "name=x", "train.shuffle=false", f"task.fault={fault}", status=1).stdout
+    assert reason in shown
+    assert only_run("x").status().state == "failed"
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    process = subprocess.Popen(command(*SLOW, "train.steps=60"), stdout=theirs, env=environment)
+    os.close(theirs)
+    shown = b""
+    with pytest.raises(OSError, match="Input/output"):  # how a terminal says that it has closed
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    assert process.wait() == 0
+    assert all(word in shown.decode() for word in ("━", "loss", "rate", "examples/s", "left"))
+    assert b"step 10/60" not in shown
+
+
+def test_hydras_own_launcher_runs_the_points():
+    launcher(
+        "-m", *LINE, "hydra/launcher=basic", "hydra.sweep.dir=outputs", "train.steps=2", "seed=1,2"
+    )
+    assert [runs_of(number)[0].config().seed for number in "01"] == [1, 2]

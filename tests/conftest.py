@@ -1,0 +1,35 @@
+import os
+
+import jax
+import pytest
+
+# Set before JAX looks for devices, here or in any process that a test starts.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache of data and compiled programs for all tests, and never the user's own."""
+    root = tmp_path_factory.getbasetemp()
+    home = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+    os.environ["XDG_CACHE_HOME"] = str(home)
+    jax.config.update("jax_compilation_cache_dir", str(home / "launcher" / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"CI has everything, so nothing may be skipped: {report.longrepr}"
+    return report

@@ -1,0 +1,152 @@
+"""Three ways to drive the launcher: plan only, train in this process, and the real command."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from launcher.cli.arguments import plan_overrides
+from launcher.config.compose import Composer
+from launcher.config.targets import allow_imports_from
+from launcher.errors import InputError
+from launcher.experiment.run import RunFolder
+
+ROOT = Path(__file__).parents[1]
+OWN_CONF = ROOT / "tests" / "own" / "conf"
+LINE = ("--config-dir", str(OWN_CONF), "task=line", "batch.micro=8")
+
+SMALL_BERT = (
+    "task.data=generated",
+    "task.sequence_length=16",
+    "task.model.hidden_size=16",
+    "task.model.vocab_size=64",
+    "task.model.max_positions=16",
+    "task.model.init_std=0.2",
+)
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the reference data ../shared/data/{name} is not here")
+    return path
+
+
+def oracle(name):
+    return json.loads(shared(name).read_text())
+
+
+@functools.cache
+def composer():
+    allow_imports_from([str(OWN_CONF.parent)])
+    return Composer([OWN_CONF])
+
+
+def plan(*overrides):
+    return plan_overrides(composer(), overrides)
+
+
+def problems(*overrides):
+    with pytest.raises(InputError) as caught:
+        plan(*overrides)
+    return caught.value.problems
+
+
+def workload(*overrides):
+    from launcher.training.workload import load_workload
+
+    return load_workload(plan(*overrides))
+
+
+def train(*overrides, folder=None, stop=lambda: None):
+    """One attempt, in this process. Giving the same folder again resumes."""
+    from launcher.training.attempt import run_attempt
+
+    quiet = (
+        () if any("log.tensorboard" in each for each in overrides) else ["log.tensorboard=false"]
+    )
+    loaded = workload("log.every_steps=1", *quiet, *overrides)
+    folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
+    with folder.take() as writer:
+        writer.freeze(loaded.plan)
+    run_attempt(folder, loaded, stop)
+    return folder
+
+
+def lines(folder):
+    return [json.loads(line) for line in folder.metrics_file.read_text().splitlines()]
+
+
+def column(folder, name):
+    return [line[name] for line in lines(folder) if name in line]
+
+
+def saved_arrays(folder, steps_done=None):
+    from launcher.training.checkpoints import read
+
+    return read(folder.checkpoint(steps_done or folder.saved_steps()[-1])).arrays
+
+
+def assert_same_bits(first, second):
+    assert {name: array.tobytes() for name, array in first.items()} == {
+        name: array.tobytes() for name, array in second.items()
+    }
+
+
+def command(*words):
+    return [sys.executable, "-m", "launcher", *map(str, words)]
+
+
+def launcher(*words, status=0, **options):
+    done = subprocess.run(command(*words), capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    if status == 2:
+        assert "Traceback" not in done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def started(*words):
+    """The command, in a process group of its own that does not outlive the test."""
+    process = subprocess.Popen(
+        command(*words),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        process.stdout.close()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def runs_of(name):
+    return [RunFolder(path.absolute()) for path in sorted(Path("outputs", name).glob("runs/*"))]
+
+
+def only_run(name):
+    (run,) = wait_for(lambda: runs_of(name))
+    return run
+
+
+def snapshot(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}

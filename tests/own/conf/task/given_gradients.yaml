@@ -1,0 +1,3 @@
+_target_: own_tasks.GivenGradients
+start: ???
+gradients: ???
