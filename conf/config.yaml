@@ -25,12 +25,12 @@ batch:
   device_iterations: 1  # weight updates per host call
 
 train:
-  steps: 600  # length in weight updates
+  steps: 500  # length in weight updates
   epochs: null  # length in passes over the data, in place of steps
   shuffle: true  # a new order of examples in each epoch
 
 eval:
-  every_steps: 200  # score the held-out data this often, and always at the end
+  every_steps: 250  # score the held-out data this often, and always at the end
   every_epochs: null  # the same in epochs, in place of every_steps
   max_examples: null  # score only the first so many; 0 turns evaluation off
   metric: loss  # decides which evaluation is the best

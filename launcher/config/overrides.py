@@ -23,8 +23,8 @@ TABLES = ("schedule.table", "schedule.loss_scale.table", "optimizer.rate_factors
 
 # Ways to say the same thing, each with the value that conf/ gives it.
 ALTERNATIVES: list[tuple[str, dict[str, Any]]] = [
-    ("train", {"steps": 600, "epochs": None}),
-    ("eval", {"every_steps": 200, "every_epochs": None}),
+    ("train", {"steps": 500, "epochs": None}),
+    ("eval", {"every_steps": 250, "every_epochs": None}),
     ("batch", {"accumulation": None, "global_size": None}),
     ("schedule", {"warmup_steps": None, "warmup_epochs": None, "warmup_fraction": 0.1}),
 ]

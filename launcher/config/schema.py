@@ -85,13 +85,13 @@ class BatchSettings(Settings):
 
 
 class TrainSettings(Settings):
-    steps: Count | None = 600
+    steps: Count | None = 500
     epochs: Positive | None = None
     shuffle: bool = True
 
 
 class EvalSettings(Settings):
-    every_steps: Count | None = 200
+    every_steps: Count | None = 250
     every_epochs: Count | None = None
     max_examples: Index | None = None
     metric: Text = "loss"

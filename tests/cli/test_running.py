@@ -42,7 +42,7 @@ def test_the_example_runs_from_outside_the_checkout():
 
     (run,) = Path("outputs").glob("*/*/runs/spirals-*")
     assert str(run.absolute()) in shown
-    assert "step 10/600  loss" in shown
+    assert "step 10/500  loss" in shown
     assert json.loads((run / "status.json").read_text())["metrics"]["eval_accuracy"] > 0.95
     expected = {
         "config.yaml",

@@ -110,7 +110,7 @@ def test_a_broken_file_is_named(content, words):
 def test_the_command_line_beats_a_recipes_alternative():
     config = plan("experiment=bert_base", "train.epochs=2", "schedule.warmup_epochs=1").config
     assert (config.train.steps, config.schedule.warmup_steps) == (None, None)
-    assert "alternatives" in problems("train.epochs=2", "train.steps=600")[0]
+    assert "alternatives" in problems("train.epochs=2", "train.steps=500")[0]
 
 
 def test_a_name_that_looks_like_a_number_stays_as_typed():
