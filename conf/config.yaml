@@ -6,6 +6,7 @@ defaults:
   - schedule: cosine
   - hardware: cpu
   - optimizer: adamw
+  - infeed: per_host
   - cluster: local
   - experiment: null
   - override hydra/job_logging: stdout
@@ -55,6 +56,20 @@ task:
   data: files  # files, generated (random, made on the host) or synthetic (one batch, kept on the device)
   generated_examples: 1024  # the length of an epoch of generated or synthetic data
   frozen: []  # patterns of parameters that are not trained, such as "layers.0.*"
+  passthrough: []  # fields that stay on the host and are handed to score(), such as strings
+
+execution_mode:
+  recompute: false  # keep only each layer's input, and redo the layer in the backward pass
+  offload_optimizer: false  # keep the optimizer state in host memory
+
+infeed:
+  parallelism: 1  # threads that build batches; their order stays the same
+  prefetch: 2  # batches that each thread may work ahead
+  skip_enqueue: false  # compile the step on shapes, feed nothing and end
+  benchmark_only: false  # build the batches with no device, and report their rate
+
+cluster:
+  lease_seconds: 30.0  # a run whose owner is silent for this long may be taken over
 
 schedule:
   learning_rate: 0.001  # the peak rate

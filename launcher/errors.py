@@ -1,4 +1,4 @@
-"""The two failures that are reported in words, with no traceback."""
+"""The failures that are reported in words, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -20,6 +20,10 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run cannot go on, and the message says all there is to know. Exit status 1."""
+
+
+class Diverged(RunError):
+    """The loss or the gradient is no longer finite."""
 
 
 def refuse(problems: Iterable[str]) -> None:

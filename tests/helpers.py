@@ -17,6 +17,7 @@ from launcher.config.compose import Composer
 from launcher.config.targets import allow_imports_from
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
+from launcher.peers import Peers
 
 ROOT = Path(__file__).parents[1]
 OWN_CONF = ROOT / "tests" / "own" / "conf"
@@ -62,7 +63,7 @@ def problems(*overrides):
 def workload(*overrides):
     from launcher.training.workload import load_workload
 
-    return load_workload(plan(*overrides))
+    return load_workload(plan(*overrides), Peers())
 
 
 def train(*overrides, folder=None, stop=lambda: None):
@@ -76,7 +77,7 @@ def train(*overrides, folder=None, stop=lambda: None):
     folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
     with folder.take() as writer:
         writer.freeze(loaded.plan)
-    run_attempt(folder, loaded, stop)
+    run_attempt(folder, loaded, Peers(), stop)
     return folder
 
 

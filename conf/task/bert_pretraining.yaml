@@ -14,5 +14,5 @@ mask_fraction: 0.15  # the share of tokens to predict
 
 parts:
   before: [word_embedding, input_embedding]  # run ahead of the stack of layers, in this order
-  after: [nsp_head, mlm_transform, mlm_head]  # run behind it
+  after: [mlm_transform, mlm_head, nsp_head]  # run behind it
   ties: {mlm_head: word_embedding}  # the first also reads the weights of the second

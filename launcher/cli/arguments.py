@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.cli.workers import joined_peers
 from launcher.config.compose import Composer
 from launcher.config.inputs import freeze_paths
 from launcher.config.targets import allow_imports_from
@@ -53,6 +54,9 @@ def plan_overrides(composer: Composer, overrides: Sequence[str]) -> RunPlan:
 
 def plan_values(values: Values, problems: list[str]) -> RunPlan:
     freeze_paths(values, problems)
+    hardware = values.get("hardware")
+    if (peers := joined_peers()) and isinstance(hardware, dict) and hardware.get("hosts") is None:
+        hardware["hosts"] = peers.size
     config = validate(values, problems)
     if config is None:
         raise InputError(*problems)

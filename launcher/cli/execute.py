@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from launcher.cli.summary import print_summary
+from launcher.cli.workers import start_worker
 from launcher.clusters import local
 from launcher.clusters.requests import Check, Train
-from launcher.clusters.worker_process import WorkerDied, WorkerProcess
+from launcher.clusters.worker_process import WorkerDied
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Origin, writing_to
 from launcher.experiment.run import RunFolder
@@ -28,7 +29,7 @@ def execute(
             print_summary(earlier)
             return 0, earlier
 
-    with WorkerProcess() as worker:
+    with start_worker(plan) as worker:
         try:
             checked = worker.ask(Check(plan.config, origin.import_dirs, rebuild_cache))
         except WorkerDied as death:

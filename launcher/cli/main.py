@@ -3,9 +3,11 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
+from launcher.cli.workers import joined_peers, joined_ranks
 from launcher.errors import InputError, RunError
 
 # Each is a module of this package with a `main(arguments) -> int`, imported only when used.
@@ -19,7 +21,8 @@ def run(arguments: Sequence[str]) -> int:
     has_command = bool(arguments) and arguments[0] in COMMANDS
     command = import_module(f"launcher.cli.{arguments[0] if has_command else 'launch'}")
     try:
-        return command.main(arguments[has_command:])
+        with _leading() as is_leader:
+            return command.main(arguments[has_command:]) if is_leader else 0
     except InputError as error:
         count = len(error.problems)
         print(f"launcher: {count} problem{'s' if count > 1 else ''}", file=sys.stderr)
@@ -31,6 +34,21 @@ def run(arguments: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+@contextmanager
+def _leading() -> Iterator[bool]:
+    """Under the user's own mpiexec, rank 0 carries the command out and the others serve it."""
+    if (peers := joined_peers()) is None or (ranks := joined_ranks()) is None:
+        yield True
+    elif peers.is_leader:
+        try:
+            yield True
+        finally:
+            ranks.dismiss()
+    else:
+        ranks.follow()
+        yield False
 
 
 def main() -> None:

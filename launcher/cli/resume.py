@@ -15,10 +15,14 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import RunPlan, make_plan
 
+LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
 CHANGEABLE = (
     "cluster",
     "hardware",
     "execution_mode",
+    "infeed.kind",
+    "infeed.parallelism",
+    "infeed.prefetch",
     "batch",
     "log",
     "checkpoint",
@@ -60,15 +64,19 @@ def main(words: Sequence[str]) -> int:
 def amended_plan(composer: Composer, run: RunFolder, overrides: Sequence[str]) -> RunPlan:
     before = make_plan(run.config())
     values = before.config.to_values()
-    if any(
-        line.lstrip("+~").startswith(("batch", "hardware", "execution_mode")) for line in overrides
-    ):
+    if any(line.lstrip("+~").startswith(LAYOUT) for line in overrides):
         # A new layout keeps the global batch, and the accumulation follows.
-        values["batch"] |= {"global_size": before.program.batch.global_size, "accumulation": None}
+        values["batch"] |= {"global_size": before.layout.batch.global_size, "accumulation": None}
     problems: list[str] = []
     after = plan_values(composer.amend(values, overrides, problems), problems)
     refuse(_forbidden_changes(before, after))
     return after
+
+
+def _scaling(plan: RunPlan) -> object:
+    stages = plan.hyperparameters.stages
+    is_scaled = any(stage != stages[-1] for stage in stages)
+    return (stages, plan.layout.placement) if is_scaled else None
 
 
 def _forbidden_changes(before: RunPlan, after: RunPlan) -> Iterator[str]:
@@ -79,7 +87,12 @@ def _forbidden_changes(before: RunPlan, after: RunPlan) -> Iterator[str]:
                 f"{key}={spell(value)}: was {spell(old.get(key))}, and a resume may change only "
                 "the cluster, hardware, layout, logging, checkpoints or length; launch a new run"
             )
-    size, batch = before.program.batch.global_size, after.program.batch
+    if _scaling(before) != _scaling(after):
+        yield (
+            "execution_mode: per-stage scaling would give the layers other rates or momenta than "
+            "so far; keep the stages and the scaling, or launch a new run"
+        )
+    size, batch = before.layout.batch.global_size, after.layout.batch
     if batch.global_size != size:
         yield (
             f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "

@@ -1,51 +1,104 @@
 """A plan, for people to read."""
 
+import itertools
+from collections.abc import Iterator
+
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from launcher.cli.chart import chart
+from launcher.clusters.requests import MemoryReport
 from launcher.config.schema import kind_of
 from launcher.config.values import spell
 from launcher.experiment.naming import run_name
+from launcher.plan.optimizer import coefficients
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
 
 
-def show_plan(plan: RunPlan) -> None:
+def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     overview = Table.grid(padding=(0, 2))
     overview.add_column(style="bold")
     overview.add_column(overflow="fold")
-    for row in _overview(plan):
+    for row in [*_overview(plan), *([("memory", describe_memory(memory))] if memory else [])]:
         overview.add_row(*row)
     console.print(overview)
+    console.print(_batch_table(plan))
+    if plan.layout.placement.devices > 1:
+        console.print(_placement_table(plan))
     _show_curves(console, plan)
     for note in plan.notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
 
 
-def _overview(plan: RunPlan) -> list[tuple[str, str]]:
-    config, batch = plan.config, plan.program.batch
-    numbers = plan.hyperparameters.coefficients
-    optimizer = plan.program.update_rule.target or kind_of(config.optimizer)
-    train = config.train
-    rows = [
-        ("run", run_name(config)),
-        ("task", config.task.target),
-        ("length", f"{train.steps:,} steps" if train.steps else f"{train.epochs:g} epochs"),
-        (
-            "batch",
-            f"{batch.micro} micro x {batch.accumulation} accumulation x {batch.replicas} replicas "
-            f"= {batch.global_size:,} per step; {batch.device_iterations} per host call",
-        ),
-        ("devices", f"{plan.program.devices_needed} {plan.program.platform}, {config.precision}"),
-        ("optimizer", ", ".join([optimizer, *(f"{k} {v:g}" for k, v in numbers.items())])),
-    ]
+def describe_memory(memory: MemoryReport) -> str:
+    peak, limit, host = (size / 2**20 for size in vars(memory).values())
+    text = f"{peak:,.0f} MiB of {limit:,.0f} MiB per device"
+    return text + (f", and {host:,.0f} MiB on its host" if host else "")
+
+
+def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
+    config, layout, machine = plan.config, plan.layout, plan.layout.machine
+    yield "run", run_name(config)
+    yield "task", config.task.target
     if files := config.task.arguments.get("train_files"):
-        rows.insert(
-            2, ("data", spell(files[0]) + (f" and {len(files) - 1} more" if files[1:] else ""))
+        yield "data", spell(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
+    train = config.train
+    yield "length", f"{train.steps:,} steps" if train.steps else f"{train.epochs:g} epochs"
+    optimizer = plan.program.update_rule.target or kind_of(config.optimizer)
+    numbers = (f"{name} {value:g}" for name, value in coefficients(config.optimizer).items())
+    yield (
+        "optimizer",
+        ", ".join([optimizer, *numbers, f"clip_norm {spell(config.optimizer.clip_norm)}"]),
+    )
+    chips = f" {machine.slice.generation} {machine.slice.topology}" if machine.slice else ""
+    yield (
+        "devices",
+        f"{machine.kind}{chips}, {machine.hosts} x {machine.devices_per_host}: "
+        f"{machine.devices_needed} needed, {machine.devices_requested} requested",
+    )
+    mode = f"pipeline ({layout.schedule})" if layout.mode == "pipeline" else layout.mode
+    yield "execution", f"{mode}, {config.precision}, {layout.infeed.kind} infeed"
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def _batch_table(plan: RunPlan) -> Table:
+    batch = plan.layout.batch
+    table = _table("micro", "x accumulation", "x replicas", "= global", "steps per call", "idle")
+    sizes = (batch.micro, batch.accumulation, batch.replicas, batch.global_size)
+    table.add_row(*map(str, (*sizes, batch.device_iterations)), f"{plan.layout.idle_share:.0%}")
+    return table
+
+
+def _placement_table(plan: RunPlan) -> Table:
+    placement, stages = plan.layout.placement, plan.hyperparameters.stages
+    held = [(spot, name) for name, spot in placement.parts.items()]
+    for spot, group in itertools.groupby(enumerate(placement.layers), key=lambda each: each[1]):
+        first, *rest = (index for index, _ in group)
+        held.append((spot, f"layers {first}-{rest[-1]}" if rest else f"layer {first}"))
+    before = plan.config.task.parts.before if plan.config.task.parts else ()
+    held.sort(key=lambda each: (each[1] not in before, not each[1].startswith("layer")))
+    held.sort(key=lambda each: (each[0].phase or 0, each[0].stage))
+
+    is_phased = plan.layout.mode == "phased"
+    scaled = [
+        n for n in ("momentum", "dampening") if len({s.coefficients.get(n) for s in stages}) > 1
+    ]
+    table = _table("phase" if is_phased else "stage", "device", "holds", "rate factor", *scaled)
+    for spot, names in itertools.groupby(held, key=lambda each: each[0]):
+        values = stages[spot.stage]
+        table.add_row(
+            str(spot.phase if is_phased else spot.stage),
+            str(spot.device),
+            ", ".join(name for _, name in names),
+            *(f"{x:.4g}" for x in (values.rate_factor, *(values.coefficients[n] for n in scaled))),
         )
-    return rows
+    return table
 
 
 def _show_curves(console: Console, plan: RunPlan) -> None:
@@ -59,8 +112,8 @@ def _show_curves(console: Console, plan: RunPlan) -> None:
         title += ", with warm-up" if counts_in_epochs(config) else f", {warmup:,} steps of warm-up"
     scale = "loss scale" + (": dynamic, starting at" if curves.is_scale_dynamic else "")
     for heading, curve in ((title, curves.learning_rate), (scale, curves.loss_scale)):
-        console.print(f"\n{heading}", style="bold")
-        console.print("\n".join(chart(curve, length.steps, end, width)), soft_wrap=True)
+        console.print(heading, style="bold")
+        console.print("\n".join([*chart(curve, length.steps, end, width), ""]), soft_wrap=True)
     if counts_in_epochs(config):
         console.print(
             f"Drawn for an epoch of {length.steps_per_epoch:,} steps; a launch counts the data."

@@ -5,6 +5,14 @@ from datetime import timedelta
 
 from launcher.experiment.run import RunFolder
 
+SHOWN = (
+    "loss",
+    "skipped_steps",
+    "input_wait_share",
+    "flops_utilization",
+    "input_examples_per_second",
+)
+
 
 def print_summary(folder: RunFolder) -> None:
     status = folder.status()
@@ -14,7 +22,7 @@ def print_summary(folder: RunFolder) -> None:
 
     rows = {"reason": status.reason} if status.reason else {}
     for name, value in status.metrics.items():
-        if name in ("loss", "skipped_steps") or name.startswith(("eval_", "best_eval_")):
+        if name in SHOWN or name.startswith(("eval_", "best_eval_")):
             rows[name] = "not finite" if value is None else f"{value:.5g}"
     if saved := folder.saved_steps():
         rows["checkpoint"] = folder.checkpoint(saved[-1]).name

@@ -2,25 +2,26 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
-from launcher.clusters.requests import Train
-from launcher.clusters.worker_process import WorkerDied, WorkerProcess
-from launcher.errors import InputError, RunError, refuse
-from launcher.experiment.run import RunFolder
+from launcher.clusters.requests import Train, Worker
+from launcher.clusters.worker_process import WorkerDied
+from launcher.errors import RunError, refuse
 
 
-def train(worker: WorkerProcess, request: Train) -> int | None:
+def train(worker: Worker, request: Train) -> int | None:
     """Wait for the run to end. Return the signal that stopped it, if one did."""
     with _passing_signals_to(worker) as signals:
         try:
             reply = worker.ask(request)
         except WorkerDied as death:
             if signals:
-                _record(request.folder, "cancelled", "stopped at once, without a last save")
+                request.folder.record_unwatched_end(
+                    "cancelled", "stopped at once, without a last save"
+                )
             else:
-                _record(request.folder, "failed", str(death))
+                request.folder.record_unwatched_end("failed", str(death))
         else:
             refuse(reply.problems)
             if reply.failure:
@@ -28,15 +29,8 @@ def train(worker: WorkerProcess, request: Train) -> int | None:
     return signals[0] if signals else None
 
 
-def _record(folder: RunFolder, state: str, reason: str) -> None:
-    # If the run has a new owner by now, the status is that owner's to write.
-    with suppress(InputError), folder.take() as writer:
-        if writer.status.state in ("pending", "running"):
-            writer.update(state=state, reason=reason)
-
-
 @contextmanager
-def _passing_signals_to(worker: WorkerProcess) -> Iterator[list[int]]:
+def _passing_signals_to(worker: Worker) -> Iterator[list[int]]:
     """The first signal asks the worker to save and stop. A second Ctrl-C does not wait."""
     received: list[int] = []
 

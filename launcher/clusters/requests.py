@@ -1,29 +1,54 @@
 """What the launcher and a worker say to each other."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 from launcher.config.schema import Config
 from launcher.experiment.run import RunFolder
 
 
 @dataclass(frozen=True)
-class Check:
-    """Prepare the data and trace the task, and write nothing under output_dir."""
-
+class Request:
     config: Config
     import_dirs: Sequence[str]
+
+    def simulated(self) -> Self:
+        hardware = self.config.hardware.model_copy(update={"simulate": True})
+        return dataclasses.replace(
+            self, config=self.config.model_copy(update={"hardware": hardware})
+        )
+
+
+@dataclass(frozen=True)
+class Check(Request):
+    """Prepare the data and trace the task, and write nothing under output_dir."""
+
     rebuild_cache: bool = False
 
 
 @dataclass(frozen=True)
-class Train:
-    config: Config
-    import_dirs: Sequence[str]
+class Compile(Request):
+    """Compile the train step and report its memory."""
+
+
+@dataclass(frozen=True)
+class Train(Request):
     folder: RunFolder
 
 
-Request = Check | Train
+@dataclass(frozen=True)
+class MemoryReport:
+    """Per device."""
+
+    peak_memory_bytes: int
+    memory_limit_bytes: int
+    host_memory_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory_bytes <= self.memory_limit_bytes
 
 
 @dataclass(frozen=True)
@@ -31,3 +56,18 @@ class Reply:
     problems: Sequence[str] = ()
     failure: str | None = None  # one that the run's own status cannot tell
     steps: int | None = None
+    memory: MemoryReport | None = None
+
+
+class Worker(Protocol):
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def ask(self, request: Request) -> Reply:
+        """Wait for the reply. Raises `WorkerDied` if there will be none."""
+
+    def send_signal(self, number: int) -> None:
+        """Ask it to save and stop."""
+
+    def kill(self) -> None: ...

@@ -1,8 +1,10 @@
 """A worker on this machine, seen from the launcher."""
 
+import os
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from multiprocessing import Pipe
 from typing import Self
 
@@ -16,14 +18,16 @@ class WorkerDied(Exception):
 class WorkerProcess:
     """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._connection, theirs = Pipe()
         # -P keeps the working directory from hiding a library behind a file of the user's.
-        command = [sys.executable, "-P", "-m", "launcher.training.worker", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "launcher.training.local_main", str(theirs.fileno())]
         # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            self._process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], env={**os.environ, **(environment or {})}
+            )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()

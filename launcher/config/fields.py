@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 
 class Settings(BaseModel):
@@ -58,4 +58,11 @@ Fraction = Annotated[float, Field(ge=0, le=1), NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), NUMBER]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+
+# Telling the two shapes apart first gives one complaint about a bad value, not one for each shape.
+SHAPE_TAGS = ("[one]", "[many]")
+CountOrCounts = Annotated[
+    Annotated[Count, Tag("[one]")] | Annotated[tuple[Index, ...], Tag("[many]")],
+    Discriminator(lambda value: SHAPE_TAGS[isinstance(value, list | tuple)]),
+]
 Unit = Literal["step", "epoch"]

@@ -1,25 +1,60 @@
-"""Schemas of the groups that say where a run goes: `execution_mode`, `hardware`, `cluster`."""
+"""Schemas of the groups that lay a run out on devices: `execution_mode` and `infeed`."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from launcher.config.fields import Count, Positive, Settings
+from launcher.config.fields import Count, CountOrCounts, Index, NonNegative, Settings
+
+PipelineSchedule = Literal["interleaved", "grouped", "sequential"]
+InfeedKind = Literal["per_host", "single_host", "per_core", "partitioned"]
 
 
-class Replicated(Settings):
+class ModeSettings(Settings):
+    kind: str
+    recompute: bool = False
+    offload_optimizer: bool = False
+
+
+class Replicated(ModeSettings):
     kind: Literal["replicated"]
 
 
-class Cpu(Settings):
-    kind: Literal["cpu"]
+class Fsdp(ModeSettings):
+    kind: Literal["fsdp"]
+    recompute: bool = True
 
 
-class Gpu(Settings):
-    kind: Literal["gpu"]
-    devices_per_host: Count = 1
+class Phased(ModeSettings):
+    kind: Literal["phased"]
+    recompute: Literal[True] = True
+    offload_optimizer: Literal[True] = True
 
 
-class Local(Settings):
-    kind: Literal["local"]
-    lease_seconds: Annotated[Positive, Field(ge=1)] = 30.0
+class Staged(ModeSettings):
+    layers_per_stage: CountOrCounts | None = None
+    stages: Count | None = None
+    first_layer_device: Index | None = None
+
+
+class Sharded(Staged):
+    kind: Literal["sharded"]
+
+
+class Pipeline(Staged):
+    kind: Literal["pipeline"]
+    schedule: PipelineSchedule = "interleaved"
+    recompute: bool = True
+    scale_learning_rate: bool = False
+    learning_rate_offset: NonNegative = 0.25
+    scale_momentum: bool = False
+    momentum_offset: NonNegative = 0.1
+    dampening_offset: NonNegative | None = None
+
+
+class InfeedSettings(Settings):
+    kind: InfeedKind
+    parallelism: Annotated[Count, Field(le=256)] = 1
+    prefetch: Count = 2
+    skip_enqueue: bool = False
+    benchmark_only: bool = False

@@ -25,6 +25,7 @@ TABLES = ("schedule.table", "schedule.loss_scale.table", "optimizer.rate_factors
 ALTERNATIVES: list[tuple[str, dict[str, Any]]] = [
     ("train", {"steps": 500, "epochs": None}),
     ("eval", {"every_steps": 250, "every_epochs": None}),
+    ("execution_mode", {"layers_per_stage": None, "stages": None}),
     ("batch", {"accumulation": None, "global_size": None}),
     ("schedule", {"warmup_steps": None, "warmup_epochs": None, "warmup_fraction": 0.1}),
 ]

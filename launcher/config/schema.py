@@ -2,11 +2,11 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from launcher.config import layout, optimizer, schedule, task
+from launcher.config import cluster, hardware, layout, optimizer, schedule, task
 from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
 
 # The kind of a section that names the user's own code in `_target_`.
@@ -16,7 +16,13 @@ BUILT_IN_TASKS = {"launcher.tasks.bert_pretraining.BertPretraining": "bert_pretr
 
 KINDS: dict[str, dict[str, type[Settings]]] = {
     "task": {"bert_pretraining": task.BertPretrainingSettings, OWN: task.TaskSettings},
-    "execution_mode": {"replicated": layout.Replicated},
+    "execution_mode": {
+        "replicated": layout.Replicated,
+        "sharded": layout.Sharded,
+        "pipeline": layout.Pipeline,
+        "phased": layout.Phased,
+        "fsdp": layout.Fsdp,
+    },
     "schedule": {
         "cosine": schedule.Cosine,
         "constant": schedule.Constant,
@@ -25,7 +31,12 @@ KINDS: dict[str, dict[str, type[Settings]]] = {
         "polynomial": schedule.Polynomial,
         OWN: schedule.OwnSchedule,
     },
-    "hardware": {"cpu": layout.Cpu, "gpu": layout.Gpu},
+    "hardware": {
+        "cpu": hardware.Cpu,
+        "gpu": hardware.Gpu,
+        "tpu": hardware.Tpu,
+        "ipu": hardware.Ipu,
+    },
     "optimizer": {
         "adamw": optimizer.AdamW,
         "adam": optimizer.Adam,
@@ -33,7 +44,8 @@ KINDS: dict[str, dict[str, type[Settings]]] = {
         "lamb": optimizer.Lamb,
         OWN: optimizer.OwnOptimizer,
     },
-    "cluster": {"local": layout.Local},
+    "infeed": dict.fromkeys(get_args(layout.InfeedKind), layout.InfeedSettings),
+    "cluster": {"local": cluster.Local, "mpi": cluster.Mpi},
 }
 
 
@@ -50,24 +62,24 @@ def kind_of(section: Any) -> str:
 
 def _one_of(group: str) -> Any:
     tagged: list[Any] = [Annotated[schema, Tag(kind)] for kind, schema in KINDS[group].items()]
-    if len(KINDS[group]) == 1:
-        tagged.append(Annotated[None, Tag("?")])
     return Annotated[functools.reduce(operator.or_, tagged), Discriminator(kind_of)]
 
 
 if TYPE_CHECKING:
     AnyTask = task.TaskSettings
-    AnyExecutionMode = layout.Replicated
+    AnyExecutionMode = layout.ModeSettings
     AnySchedule = schedule.ScheduleSettings
-    AnyHardware = layout.Cpu | layout.Gpu
+    AnyHardware = hardware.HardwareSettings
     AnyOptimizer = optimizer.OptimizerSettings
-    AnyCluster = layout.Local
+    AnyInfeed = layout.InfeedSettings
+    AnyCluster = cluster.ClusterSettings
 else:
     AnyTask = _one_of("task")
     AnyExecutionMode = _one_of("execution_mode")
     AnySchedule = _one_of("schedule")
     AnyHardware = _one_of("hardware")
     AnyOptimizer = _one_of("optimizer")
+    AnyInfeed = _one_of("infeed")
     AnyCluster = _one_of("cluster")
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -128,6 +140,7 @@ class Config(Settings):
     schedule: AnySchedule
     hardware: AnyHardware
     optimizer: AnyOptimizer
+    infeed: AnyInfeed
     cluster: AnyCluster
 
     batch: BatchSettings = BatchSettings.model_construct()

@@ -32,6 +32,7 @@ class TaskSettings(TargetSettings):
     data: Literal["files", "generated", "synthetic"] = "files"
     generated_examples: Count = 1024
     frozen: Texts = ()
+    passthrough: Texts = ()
     parts: Parts | None = None
 
     @property
@@ -62,7 +63,7 @@ class BertPretrainingSettings(TaskSettings):
 
     parts: Parts = Parts.model_construct(
         before=("word_embedding", "input_embedding"),
-        after=("nsp_head", "mlm_transform", "mlm_head"),
+        after=("mlm_transform", "mlm_head", "nsp_head"),
         ties={"mlm_head": "word_embedding"},
     )
     model: BertModelSettings = BertModelSettings.model_construct()

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from launcher.config.fields import SHAPE_TAGS
 from launcher.config.schema import KINDS, OWN, Config, kind_of
 from launcher.config.values import Values, leaves, spell
 from launcher.errors import InputError, nearest
@@ -44,7 +45,7 @@ def validate(values: Values, problems: list[str]) -> Config | None:
 
 
 def _path(error: ErrorDetails) -> list[Any]:
-    path = [word for word in error["loc"] if word != "[key]"]
+    path = [word for word in error["loc"] if word not in ("[key]", *SHAPE_TAGS)]
     # Pydantic puts the kind of a group's section after the group.
     return [path[0], *path[2:]] if path[0] in KINDS else path
 

@@ -1,6 +1,7 @@
 """One run's folder: its frozen config and plan, and its status."""
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -51,6 +52,9 @@ class RunFolder:
     def is_frozen(self) -> bool:
         return (self.path / "config.yaml").exists()
 
+    def rank_log_file(self, rank: int) -> Path:
+        return self.path / f"log-rank{rank}.txt"
+
     def checkpoint(self, steps_done: int) -> Path:
         return self.path / "checkpoints" / f"step-{steps_done:08d}"
 
@@ -66,6 +70,12 @@ class RunFolder:
             return RunWriter(self, timeout_seconds)
         except LeaseHeld as held:
             raise self._busy(held.owner) from None
+
+    def record_unwatched_end(self, state: State, reason: str) -> None:
+        """For a worker that could not say it itself. A new owner's status is left alone."""
+        with suppress(InputError), self.take() as writer:
+            if writer.status.state in ("pending", "running"):
+                writer.update(state=state, reason=reason)
 
     def refuse_if_live(self) -> None:
         if owner := self.owner():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.config.fields import Settings
+from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
 from launcher.config.schema import Config
 from launcher.config.task import LAYERS, BertPretrainingSettings, TaskSettings
@@ -15,6 +16,10 @@ def check_config(config: Config) -> Iterator[str]:
     if config.train.steps is None and config.train.epochs is None:
         yield "train.steps=null: the run has no length; set train.steps or train.epochs"
     yield from _one_of(config.eval, "eval", "every_steps", "every_epochs")
+    if isinstance(config.execution_mode, Staged):
+        yield from _one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
+    if config.infeed.skip_enqueue:
+        yield from unused(config.infeed, "infeed", ["benchmark_only"], "with infeed.skip_enqueue")
     yield from _evaluation(config)
     yield from _checkpoints(config)
     yield from _schedule(config.schedule)
@@ -43,7 +48,9 @@ def unused(settings: Settings, section: str, names: list[str], reason: str) -> I
 
 def _one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:
     values = {name: getattr(settings, name) for name in names}
-    given = [f"{section}.{name}={value}" for name, value in values.items() if value is not None]
+    given = [
+        f"{section}.{name}={spell(value)}" for name, value in values.items() if value is not None
+    ]
     if len(given) > 1:
         yield f"{' and '.join(given)}: are alternatives; keep one"
 
@@ -90,6 +97,8 @@ def _task(settings: TaskSettings) -> Iterator[str]:
             if settings.arguments.get(name):
                 yield f"task.{name}: is not read with task.data={settings.data}; leave one out"
 
+
+def check_parts(settings: TaskSettings) -> Iterator[str]:
     if (parts := settings.parts) is None:
         return
     names = [*parts.before, *parts.after]

@@ -27,7 +27,7 @@ def update_rule(settings: OptimizerSettings) -> UpdateRule:
 
 
 def coefficients(settings: OptimizerSettings) -> dict[str, float]:
-    numbers = {"clip_norm": settings.clip_norm or math.inf}
+    numbers = {}
     if isinstance(settings, kinds.Decaying):
         numbers["weight_decay"] = settings.weight_decay
     if isinstance(settings, kinds.Sgd):

@@ -1,17 +1,17 @@
 """The frozen plan of one run."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config import layout
-from launcher.config.schedule import LossScaleSettings, OwnSchedule, Piecewise
-from launcher.config.schema import Config, Precision
-from launcher.config.task import BertPretrainingSettings, TaskSettings
-from launcher.errors import refuse
-from launcher.plan.batch import BatchPlan, plan_batch
-from launcher.plan.checks import check_config, check_loss_scale
+from launcher.config.schedule import LossScaleSettings, OwnSchedule
+from launcher.config.schema import Config, Precision, kind_of
+from launcher.config.task import TaskSettings
+from launcher.errors import InputError, refuse
+from launcher.plan.checks import check_config, check_loss_scale, check_parts
+from launcher.plan.layout import Layout, plan_layout
+from launcher.plan.notes import notes_on
 from launcher.plan.optimizer import UpdateRule, coefficients, update_rule
 from launcher.plan.schedules import (
     Curves,
@@ -20,6 +20,7 @@ from launcher.plan.schedules import (
     loss_scale_curve,
     sketched_length,
 )
+from launcher.plan.stage_scaling import StageValues, check_scaling, scale_stages
 
 FORMAT_VERSION = 1
 
@@ -30,14 +31,9 @@ class Program:
 
     task: TaskSettings
     precision: Precision
-    batch: BatchPlan
-    platform: str
+    layout: Layout
     update_rule: UpdateRule
     dynamic_loss_scale: bool
-
-    @property
-    def devices_needed(self) -> int:
-        return self.batch.replicas
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,8 @@ class Hyperparameters:
     """What reaches the device as arguments, beside each step's rate and loss scale."""
 
     seed: int
-    coefficients: Mapping[str, float]
+    stages: Sequence[StageValues]
+    clip_norm: float | None
     mean_reduction: bool
     rate_factors: Mapping[str, float]
     no_decay: Sequence[str] | None
@@ -60,6 +57,10 @@ class RunPlan:
     loss_scale: LossScaleSettings
     notes: tuple[str, ...]
 
+    @property
+    def layout(self) -> Layout:
+        return self.program.layout
+
     def curves(self, length: Length) -> Curves:
         return Curves(
             length,
@@ -69,24 +70,33 @@ class RunPlan:
         )
 
     def to_json(self) -> dict[str, Any]:
-        batch, train = self.program.batch, self.config.train
-        numbers = self.hyperparameters.coefficients
-        rate = learning_rate_curve(self.config.schedule, sketched_length(self.config))(0)
+        layout, machine, placement = self.layout, self.layout.machine, self.layout.placement
+        first_rate = learning_rate_curve(self.config.schedule, sketched_length(self.config))(0)
         return {
             "format_version": FORMAT_VERSION,
-            "devices_needed": self.program.devices_needed,
-            "devices_requested": self.program.devices_needed,
-            "global_batch": batch.global_size,
-            "batch": vars(batch),
-            "steps": train.steps,
-            "epochs": train.epochs,
-            "precision": self.program.precision,
+            "devices_needed": machine.devices_needed,
+            "devices_requested": machine.devices_requested,
+            "hosts": machine.hosts,
+            "assignment": machine.assignment,
+            "global_batch": layout.batch.global_size,
+            "batch": vars(layout.batch),
+            "layer_devices": [spot.device for spot in placement.layers],
+            "layer_stages": [spot.stage for spot in placement.layers],
+            "layer_phases": [spot.phase for spot in placement.layers],
+            "parts": {name: vars(spot) for name, spot in placement.parts.items()},
+            "idle_share": layout.idle_share,
             "stages": {
-                "0": {
-                    "learning_rate": rate,
-                    "momentum": numbers.get("momentum"),
-                    "dampening": numbers.get("dampening"),
+                str(number): {
+                    "learning_rate": first_rate * stage.rate_factor,
+                    "rate_factor": stage.rate_factor,
+                    "momentum": stage.coefficients.get("momentum"),
+                    "dampening": stage.coefficients.get("dampening"),
                 }
+                for number, stage in enumerate(self.hyperparameters.stages)
+            },
+            "infeed": {
+                "enqueues": [vars(each) for each in layout.infeed.enqueues],
+                "eval_enqueues": [vars(each) for each in layout.evaluation_infeed.enqueues],
             },
             "notes": list(self.notes),
             "config": self.config.to_values(),
@@ -95,39 +105,36 @@ class RunPlan:
 
 def make_plan(config: Config, earlier_problems: Sequence[str] = ()) -> RunPlan:
     """Raise an `InputError` with the earlier problems and those found here, if there are any."""
-    problems = list(check_config(config))
-    hardware = config.hardware
-    available = hardware.devices_per_host if isinstance(hardware, layout.Gpu) else None
-    batch = plan_batch(config.batch, available or 1, problems)
-    if available and batch.replicas > available:
-        problems.append(
-            f"batch.replicas={batch.replicas}: needs as many devices, but "
-            f"hardware.devices_per_host={available}; raise that, or lower the replicas"
-        )
-    loss_scale = _decide_loss_scale(config)
-    problems += check_loss_scale(loss_scale)
+    loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
+    problems = [
+        *check_config(config),
+        *check_loss_scale(loss_scale),
+        *check_scaling(config.execution_mode, kind_of(optimizer)),
+    ]
+    try:
+        refuse(check_parts(config.task))
+        layout = plan_layout(config)
+    except InputError as error:
+        problems += error.problems
     refuse([*earlier_problems, *_unexplained(problems, earlier_problems)])
 
     if isinstance(config.schedule, OwnSchedule):
         learning_rate_curve(config.schedule, sketched_length(config))(0)
-    optimizer = config.optimizer
     program = Program(
-        task=config.task,
-        precision=config.precision,
-        batch=batch,
-        platform=hardware.kind,
-        update_rule=update_rule(optimizer),
-        dynamic_loss_scale=bool(loss_scale.dynamic),
+        config.task, config.precision, layout, update_rule(optimizer), bool(loss_scale.dynamic)
     )
     hyperparameters = Hyperparameters(
         seed=config.seed,
-        coefficients=coefficients(optimizer),
+        stages=scale_stages(
+            config.execution_mode, layout.placement.stages, coefficients(optimizer)
+        ),
+        clip_norm=optimizer.clip_norm,
         mean_reduction=optimizer.reduction == "mean",
         rate_factors=optimizer.rate_factors,
         no_decay=getattr(optimizer, "no_decay", None),
         growth_interval=loss_scale.growth_interval,
     )
-    return RunPlan(config, program, hyperparameters, loss_scale, tuple(_notes(config)))
+    return RunPlan(config, program, hyperparameters, loss_scale, tuple(notes_on(config, layout)))
 
 
 def _decide_loss_scale(config: Config) -> LossScaleSettings:
@@ -142,14 +149,3 @@ def _unexplained(problems: list[str], earlier: Sequence[str]) -> list[str]:
     """A refused value was planned with its default, so what follows from that is no news."""
     refused = {re.split("[=:]", problem)[0] for problem in earlier}
     return [each for each in problems if refused.isdisjoint(re.findall(r"\w+(?:\.\w+)+", each))]
-
-
-def _notes(config: Config) -> Iterator[str]:
-    task, schedule = config.task, config.schedule
-    if task.data != "files":
-        yield f"{task.data} data: the losses mean nothing"
-    elif isinstance(task, BertPretrainingSettings) and not task.train_files:
-        yield "demo data: the text of Python's own help; name yours in task.train_files"
-    is_overruled = isinstance(schedule, Piecewise) and 0 in (schedule.table or {})
-    if is_overruled and schedule.differs_from_default("learning_rate"):
-        yield "schedule.table has a key 0, which takes the place of schedule.learning_rate"

@@ -5,25 +5,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from launcher.config.task import LAYERS, TaskSettings
+from launcher.config.task import LAYERS
 from launcher.errors import InputError, refuse
+from launcher.plan.run_plan import Program
 from launcher.runners.parameters import WHOLE, Arrays, Parameters, Weights, is_float
 from launcher.runners.protocol import Batch
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import Task, overrides
+
+# Turns a part's or a layer's arrays, as a device stores them, into whole arrays on that device.
+Fetch = Callable[[str, Arrays], Arrays]
 
 
 def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
+def _as_they_are(part: str, arrays: Arrays) -> Arrays:
+    return arrays
+
+
 class Model:
     def __init__(
-        self, task: Task, settings: TaskSettings, parameters: Parameters, dtype: str, training: bool
+        self, task: Task, parameters: Parameters, program: Program, training: bool
     ) -> None:
-        self.task, self.parts, self.parameters = task, settings.parts, parameters
-        self.dtype, self.training = jnp.dtype(dtype), training
+        self.task, self.parts, self.parameters = task, program.task.parts, parameters
+        self.dtype, self.training = jnp.dtype(program.precision), training
+        self._recompute = program.layout.recompute
         if self.parts:
             refuse(
                 f"task.parts: {type(task).__name__} has no method {name}(); add it"
@@ -31,16 +41,37 @@ class Model:
                 if not callable(getattr(task, name, None))
             )
 
-    def predict(self, weights: Weights, batch: Batch) -> Any:
+    def predict(self, weights: Weights, batch: Batch, fetch: Fetch = _as_they_are) -> Any:
         if self.parts is None:
-            return self._run_whole(weights[WHOLE], batch)
-
-        def run_layer(carry: Any, layer: tuple[Arrays, jax.Array]) -> tuple[Any, None]:
-            return self.layer(*layer, carry, batch), None
-
+            run = self._recomputed(lambda arrays: self._run_whole(fetch(WHOLE, arrays), batch))
+            return run(weights[WHOLE])
+        ends = {part: fetch(part, arrays) for part, arrays in weights.items() if part != LAYERS}
         indices = jnp.arange(self.parameters.num_layers)
-        carry, _ = jax.lax.scan(run_layer, self.before(weights, batch), (weights[LAYERS], indices))
-        return self.after(weights, carry, batch)
+        carry = self.stack(weights[LAYERS], indices, self.before(ends, batch), batch, fetch)
+        return self.after(ends, carry, batch)
+
+    def stack(
+        self,
+        layers: Arrays,
+        indices: jax.Array,
+        carry: Any,
+        batch: Batch,
+        fetch: Fetch = _as_they_are,
+        is_padded: bool = False,
+    ) -> Any:
+        """Run stacked layers. In a padded stack, those with a negative index change nothing."""
+
+        @self._recomputed
+        def run_layer(carry: Any, layer: tuple[Arrays, jax.Array]) -> tuple[Any, None]:
+            arrays, index = layer
+            result = self.layer(fetch(LAYERS, arrays), index, carry, batch)
+            return optax.tree.where(index >= 0, result, carry) if is_padded else result, None
+
+        return jax.lax.scan(run_layer, carry, (layers, indices))[0]
+
+    def _recomputed(self, function: Any) -> Any:
+        is_in_scan = self.parts is not None  # where XLA cannot merge the two computations anyway
+        return jax.checkpoint(function, prevent_cse=not is_in_scan) if self._recompute else function
 
     def before(self, weights: Weights, batch: Batch) -> Any:
         assert self.parts

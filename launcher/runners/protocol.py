@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+# A device: its host, and its ordinal on that host.
+Core = tuple[int, int]
+
 
 class Batch(NamedTuple):
     """Examples, stacked. In one host call every leaf starts with [iterations, passes, rows]."""
@@ -30,17 +33,20 @@ class Runner(Protocol):
     def initialize(self) -> None:
         """Start from the task's initial weights."""
 
+    def compile(self) -> None:
+        """Get the train step ready. It needs only shapes."""
+
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Take over a state that any runner exported, in any layout."""
 
     def export(self) -> dict[str, np.ndarray]:
-        """A copy of the state on the host, by name."""
+        """A copy of the state, by name, on the first process. All processes must call it."""
 
-    def place(self, batch: Batch) -> Batch:
-        """Send a host batch to the devices. Prefetching threads call this."""
+    def place(self, blocks: Mapping[Core, Batch]) -> Batch:
+        """Send each of this process's devices its block of rows."""
 
     def advance(self, batch: Batch, rates: Sequence[float], scales: Sequence[float]) -> StepResults:
         """Make one weight update per rate, without waiting for them."""
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
-        """A host batch's losses and decoded predictions, with leading axes [passes, rows]."""
+        """Each row's losses and decoded prediction, as [passes, rows], with the rows by replica."""

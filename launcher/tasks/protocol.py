@@ -39,7 +39,7 @@ class Workspace(Protocol):
 class Task:
     """Data, a model and its losses. Subclass it, and name the class in a YAML file's `_target_`.
 
-    Every method sees one example, with no batch axis; the launcher batches them. So nothing can
+    The model sees one example, with no batch axis; the launcher batches them. So nothing can
     depend on which examples share a device, and the layout never changes the answer.
 
     A task whose YAML has `parts` runs layer by layer. In place of `predict` it has a method for
@@ -60,6 +60,17 @@ class Task:
     def generate(self, rng: np.random.Generator) -> Example:
         """A random example of the true shapes, for `task.data=generated` and `synthetic`."""
         raise NotImplementedError(f"{type(self).__name__} has no generate(); use task.data=files")
+
+    def lookup(self, sparse: Mapping[str, Any]) -> Example:
+        """Dense fields in place of an example's SciPy sparse ones, which never leave the host."""
+        raise NotImplementedError(f"{type(self).__name__} has no lookup()")
+
+    def collate(self, examples: Sequence[Example], shards: int) -> Example | list[Example]:
+        """Stack the examples that this host builds for one pass, in order.
+
+        A list of `shards` equal batches counts as already sharded, one for each device that is fed.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no collate()")
 
     def init(self, key: jax.Array) -> Any:
         """The initial parameters: any pytree."""

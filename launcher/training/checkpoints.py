@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from launcher.errors import InputError, RunError
@@ -91,4 +92,10 @@ def _orbax() -> Any:
     # It takes over a second to import, which the first step should not wait for.
     import orbax.checkpoint as ocp
 
-    return ocp.PyTreeCheckpointer()
+    # Only the leader reads and writes, so Orbax must not wait for the other processes.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        me, active_processes={me}, barrier_sync_key_prefix="run"
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

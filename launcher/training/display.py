@@ -48,7 +48,7 @@ def file_handler(stream: IO[str]) -> logging.Handler:
 
 
 class ProgressDisplay:
-    def __init__(self, first_step: int, steps: int, global_batch: int) -> None:
+    def __init__(self, first_step: int, steps: int, global_batch: int, has_bar: bool) -> None:
         self._steps, self._global_batch = steps, global_batch
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -57,7 +57,7 @@ class ProgressDisplay:
             console=console,
             transient=True,
             refresh_per_second=4,
-            disable=not (console.is_terminal and logger.isEnabledFor(logging.INFO)),
+            disable=not (has_bar and console.is_terminal and logger.isEnabledFor(logging.INFO)),
         )
         self._task = self._bar.add_task("starting", total=steps, completed=first_step)
         self._bar.start()

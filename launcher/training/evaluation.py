@@ -1,7 +1,7 @@
 """Scoring the held-out data, and deciding when to stop early."""
 
 import math
-from collections import Counter
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +11,11 @@ import numpy as np
 
 from launcher.config.schema import EvalSettings
 from launcher.errors import InputError, nearest
-from launcher.runners.protocol import Batch
+from launcher.peers import Peers
+from launcher.plan.layout import Layout
 from launcher.tasks.protocol import Example
-from launcher.training.data import Batcher, Split
+from launcher.training.infeed.batcher import Batcher, Blocks
+from launcher.training.infeed.splits import Split
 
 
 def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
@@ -23,30 +25,50 @@ def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[
     return {"loss": sum(means.values()), **named}
 
 
-def evaluate(
-    run: Callable[[Batch], Any], batcher: Batcher, split: Split, size: int, batch_size: int
-) -> dict[str, float]:
-    """Each example counts once, whatever the batch size."""
-    sums: Counter[Any] = Counter()
-    counts: Counter[Any] = Counter()
+@dataclass(frozen=True)
+class Evaluator:
+    """Scores the first `size` examples. Each counts once, whatever the layout."""
 
-    def results() -> Iterator[tuple[Example, Any]]:
-        for start in range(0, size, batch_size):
-            indices = range(start, min(start + batch_size, size))
-            examples, batch = batcher.for_evaluation(split, indices)
-            outputs = run(batch)
-            losses, decoded = jax.tree.map(lambda x: x.reshape(batch_size, *x.shape[2:]), outputs)
-            for name, values in losses.items():
-                sums[name] += values[: len(indices)].sum(dtype=np.float64)
-                counts[name] += (batch.counts.get(name, 1) * batch.is_real).sum(dtype=np.float64)
-            for row, example in enumerate(examples):
-                yield example, jax.tree.map(lambda x, row=row: x[row], decoded)
+    split: Split
+    size: int
+    batcher: Batcher
+    layout: Layout
+    peers: Peers
+    run: Callable[[Blocks], Any]
 
-    stream = results()
-    scores = split.task.score(stream)
-    for _ in stream:  # the losses need every batch, even if the task reads none
-        pass
-    return {name: float(value) for name, value in {**mean_losses(sums, counts), **scores}.items()}
+    def __call__(self) -> dict[str, float]:
+        sums: defaultdict[str, float] = defaultdict(float)
+        counts: defaultdict[str, float] = defaultdict(float)
+
+        def results() -> Iterator[tuple[Example, Any]]:
+            for example, losses, decoded in self._rows():
+                own_counts = self.split.task.counts(example)
+                for name, loss in losses.items():
+                    sums[name] += float(loss)
+                    counts[name] += float(own_counts.get(name, 1))
+                yield example, decoded
+
+        stream = results()
+        scores = self.split.task.score(stream) if self.peers.is_leader else {}
+        for _ in stream:  # the losses need every row, even if the task reads none
+            pass
+        merged = {**mean_losses(sums, counts), **scores}
+        return self.peers.broadcast({name: float(value) for name, value in merged.items()})
+
+    def _rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
+        """On the leader, each example rejoined with its outputs, in the order of the data."""
+        layout, size = self.layout, self.layout.batch.global_size
+        columns = np.argsort(layout.evaluation_infeed.places_by_replica(layout.machine.assignment))
+        for start in range(0, self.size, size):
+            indices = range(start, min(start + size, self.size))
+            own_examples, blocks = self.batcher.for_evaluation(self.split, indices)
+            leaves, form = jax.tree.flatten(self.run(blocks))
+            examples = ChainMap(*self.peers.gather(own_examples))
+            for place, index in enumerate(indices if self.peers.is_leader else ()):
+                one_pass, row = divmod(place, layout.batch.rows_per_pass)
+                own = [leaf[one_pass, columns[row]] for leaf in leaves]
+                losses, decoded = jax.tree.unflatten(form, own)
+                yield examples[index], losses, decoded
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from launcher.config.schema import LogSettings
-from launcher.errors import RunError
+from launcher.errors import Diverged
 from launcher.plan.schedules import SMALLEST_DYNAMIC_SCALE, Curves
 from launcher.runners.protocol import StepResults
 from launcher.training.evaluation import mean_losses
@@ -25,11 +25,12 @@ class Recorder:
         settings: LogSettings,
         curves: Curves,
         global_batch: int,
+        efficiency: Callable[[float], Line],
         outlets: Sequence[Callable[[Line], None]],
         saved: Mapping[str, Any],
     ) -> None:
         self._settings, self._curves, self._global_batch = settings, curves, global_batch
-        self._outlets = outlets
+        self._efficiency, self._outlets = efficiency, outlets
         self._window: deque[Any] = deque(saved.get("window", ()), maxlen=settings.window)
         self._skipped_steps: int = saved.get("skipped_steps", 0)
         self.latest: Line = saved.get("latest", {})
@@ -80,12 +81,12 @@ class Recorder:
             return
         culprit = "gradient" if has_finite_loss else "loss"
         if not self._curves.is_scale_dynamic:
-            raise RunError(
+            raise Diverged(
                 f"the {culprit} is not finite at step {step}; lower the learning rate, or in "
                 "float16 set schedule.loss_scale.dynamic=true"
             )
         if result.loss_scale <= SMALLEST_DYNAMIC_SCALE:
-            raise RunError(
+            raise Diverged(
                 f"the {culprit} is not finite at step {step}, even at the smallest loss scale; "
                 "lower the learning rate, or use a wider precision"
             )
@@ -98,7 +99,7 @@ class Recorder:
         )
         if not math.isfinite(sum(result.loss_sums.values())):
             sums, counts = result.loss_sums, result.loss_counts  # no average should hide that
-        curves = self._curves
+        curves, speed = self._curves, self._speedometer.read() * self._global_batch
         line = {
             "step": step,
             "epoch": step // curves.length.steps_per_epoch,
@@ -106,7 +107,8 @@ class Recorder:
             "learning_rate": curves.learning_rate(step),
             "loss_scale": result.loss_scale if curves.is_scale_dynamic else curves.loss_scale(step),
             "gradient_norm": result.gradient_norm,
-            "examples_per_second": self._speedometer.read() * self._global_batch,
+            "examples_per_second": speed,
+            **self._efficiency(speed),
         }
         return line | ({"skipped_steps": self._skipped_steps} if curves.is_scale_dynamic else {})
 

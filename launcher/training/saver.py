@@ -11,6 +11,7 @@ import numpy as np
 from launcher.config.schema import CheckpointSettings
 from launcher.errors import RunError
 from launcher.experiment.run import RunWriter
+from launcher.peers import Peers
 from launcher.training import checkpoints
 from launcher.training.checkpoints import Checkpoint
 from launcher.training.timetable import Cadence
@@ -23,11 +24,11 @@ class Saver:
         self,
         settings: CheckpointSettings,
         cadence: Cadence,
-        writer: RunWriter,
+        peers: Peers,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings, self._cadence = settings, cadence
-        self._writer = writer
+        self._peers = peers
         self._clock, self._last_save = clock, clock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -38,32 +39,32 @@ class Saver:
         if is_best and self._settings.keep_best:
             return True
         minutes = (self._clock() - self._last_save) / 60
-        is_old = minutes >= (self._settings.every_minutes or math.inf)
+        is_old = self._peers.broadcast(minutes >= (self._settings.every_minutes or math.inf))
         return self._settings.keep_last > 0 and (
             is_stopping or is_old or self._cadence.is_due(done)
         )
 
-    def save(self, checkpoint: Checkpoint, best: int | None) -> None:
+    def save(self, writer: RunWriter, checkpoint: Checkpoint, best: int | None) -> None:
         self.wait()
         self._last_save = self._clock()
-        self._writing = self._thread.submit(self._write, checkpoint, best)
+        self._writing = self._thread.submit(self._write, writer, checkpoint, best)
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
 
-    def _write(self, checkpoint: Checkpoint, best: int | None) -> None:
+    def _write(self, writer: RunWriter, checkpoint: Checkpoint, best: int | None) -> None:
         for name, array in checkpoint.arrays.items():
             if name.startswith("trained.") and not np.isfinite(array).all():
                 raise RunError(
                     f"step {checkpoint.steps_done - 1} left non-finite weights in {name}; "
                     "lower the learning rate"
                 )
-        checkpoints.write(self._writer, checkpoint)
+        checkpoints.write(writer, checkpoint)
         logger.debug("saved a checkpoint after %d steps", checkpoint.steps_done)
 
-        newest_first = self._writer.folder.saved_steps()[::-1]
+        newest_first = writer.folder.saved_steps()[::-1]
         for steps_done in newest_first[self._settings.keep_last :]:
             if not (self._settings.keep_best and steps_done == best):
-                self._writer.remove(self._writer.folder.checkpoint(steps_done))
+                writer.remove(writer.folder.checkpoint(steps_done))

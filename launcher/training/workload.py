@@ -2,71 +2,136 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
 
 from launcher.config.targets import blaming, instantiate
+from launcher.config.task import TaskSettings
 from launcher.errors import InputError, refuse
+from launcher.peers import Peers
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import Curves, Length
+from launcher.runners.xla.devices import find_mesh, own_devices, peak_flops
 from launcher.runners.xla.runner import XlaRunner
+from launcher.runners.xla.traced import TracedProgram
 from launcher.tasks.protocol import Task
 from launcher.training.cache import DataCache
-from launcher.training.data import Batcher, Split, load_splits
-from launcher.training.evaluation import evaluate, metric_name
-from launcher.training.order import DataOrder
+from launcher.training.evaluation import Evaluator, metric_name
+from launcher.training.infeed.batcher import Batcher, Blocks
+from launcher.training.infeed.feeder import Feeder
+from launcher.training.infeed.order import DataOrder
+from launcher.training.infeed.splits import Split, load_splits
+
+
+@dataclass(frozen=True)
+class TaskData:
+    task: Task
+    cache: DataCache
+    training: Split
+    held_out: Split | None
 
 
 @dataclass(frozen=True)
 class Workload:
     plan: RunPlan
-    cache: DataCache
-    training: Split
-    held_out: Split | None
+    data: TaskData
     batcher: Batcher
     order: DataOrder
     curves: Curves
+    traced: TracedProgram
     runner: XlaRunner
+    feeder: Feeder
+    evaluator: Evaluator | None
 
-    def evaluate(self) -> dict[str, float]:
-        assert self.held_out is not None
-        size = min(len(self.held_out), self.plan.config.eval.max_examples or len(self.held_out))
-        return evaluate(
-            self.runner.evaluate, self.batcher, self.held_out, size, self.order.global_batch
+    def build(self, steps: range) -> Blocks:
+        return self.batcher.for_training(self.data.training, self.order, steps)
+
+    def efficiency(self, examples_per_second: float) -> dict[str, float]:
+        flops = self.traced.steps.flops_per_example * examples_per_second
+        peak = peak_flops(self.plan.layout.machine, self.traced.mesh)
+        figures = {"input_wait_share": self.feeder.wait_share(), "tflops_per_second": flops / 1e12}
+        return figures | ({"flops_utilization": flops / peak} if peak else {})
+
+
+def make_task(settings: TaskSettings) -> Task:
+    task = instantiate("task", settings.target, settings.arguments)
+    if not isinstance(task, Task):
+        raise InputError(f"task._target_={settings.target}: should subclass launcher.Task")
+    return task
+
+
+def load_data(task: Task, settings: TaskSettings, cache: DataCache, is_generated: bool) -> TaskData:
+    with blaming(f"task._target_={settings.target}"):
+        if not is_generated:
+            task.prepare(cache)
+        return TaskData(task, cache, *load_splits(task, settings, is_generated))
+
+
+def trace(plan: RunPlan, data: TaskData, mesh: Mesh) -> tuple[Batcher, TracedProgram]:
+    settings = plan.config.task
+    hosts = [host for host, _ in own_devices(plan.layout.machine, mesh)]
+    with blaming(f"task._target_={settings.target}"):
+        first = data.training.example(0, [0])
+        batcher = Batcher(data.task, settings.passthrough, plan.layout, hosts, first)
+        traced = TracedProgram(plan.program, plan.hyperparameters, data.task, batcher.example, mesh)
+    return batcher, traced
+
+
+def load_workload(plan: RunPlan, peers: Peers, rebuild_cache: bool = False) -> Workload:
+    """Compiles nothing, and reports a mistake in the data or the task's code as an `InputError`."""
+    settings, mesh = plan.config.task, find_mesh(plan.layout.machine)
+    cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache)
+    data = load_data(make_task(settings), settings, cache, settings.data != "files")
+    return assemble(plan, data, *trace(plan, data, mesh), peers)
+
+
+def assemble(
+    plan: RunPlan, data: TaskData, batcher: Batcher, traced: TracedProgram, peers: Peers
+) -> Workload:
+    config, layout = plan.config, plan.layout
+    held_out = None if config.eval.max_examples == 0 else data.held_out
+    refuse(_data_problems(plan, len(data.training), has_held_out=held_out is not None))
+    order = DataOrder(
+        len(data.training), layout.batch.global_size, config.seed, config.train.shuffle
+    )
+    curves = plan.curves(Length.of(config.train, order.steps_per_epoch))
+    runner = XlaRunner(traced, plan.hyperparameters, curves.loss_scale(0), peers)
+    feeder = Feeder(config.infeed, runner, peers)
+
+    evaluator = None
+    with blaming(f"task._target_={config.task.target}"):
+        batcher.for_training(data.training, order, range(1))
+        if held_out is not None:
+            size = min(len(held_out), config.eval.max_examples or len(held_out))
+            evaluator = Evaluator(
+                held_out, size, batcher, layout, peers, lambda x: runner.evaluate(feeder.deliver(x))
+            )
+            _rehearse_evaluation(plan, held_out, batcher, traced, peers)
+    return Workload(plan, data, batcher, order, curves, traced, runner, feeder, evaluator)
+
+
+def _rehearse_evaluation(
+    plan: RunPlan, held_out: Split, batcher: Batcher, traced: TracedProgram, peers: Peers
+) -> None:
+    def blank_outputs(blocks: Blocks) -> Any:
+        return jax.tree.map(
+            lambda x: np.zeros(x.shape, x.dtype), traced.traced["evaluate"].out_info
         )
 
-
-def load_workload(plan: RunPlan, rebuild_cache: bool = False) -> Workload:
-    """Compiles nothing, and reports a mistake in the data or the task's code as an `InputError`."""
-    config, batch = plan.config, plan.program.batch
-    task = instantiate("task", config.task.target, config.task.arguments)
-    if not isinstance(task, Task):
-        raise InputError(f"task._target_={config.task.target}: should subclass launcher.Task")
-
-    with blaming(f"task._target_={config.task.target}"):
-        cache = DataCache(Path(str(config.cache_dir)), rebuild_cache)
-        if config.task.data == "files":
-            task.prepare(cache)
-        training, held_out = load_splits(task, config.task)
-        if config.eval.max_examples == 0:
-            held_out = None
-        refuse(_data_problems(plan, len(training), has_held_out=held_out is not None))
-
-        order = DataOrder(len(training), batch.global_size, config.seed, config.train.shuffle)
-        curves = plan.curves(Length.of(config.train, order.steps_per_epoch))
-        batcher = Batcher(task, training.example(0, [0]), batch)
-        batcher.for_training(training, order, range(1))
-        first_scale = curves.loss_scale(0)
-        runner = XlaRunner(plan.program, plan.hyperparameters, first_scale, task, batcher.example)
-        if held_out is not None and config.eval.differs_from_default("metric"):
-            # Only a scoring tells the metrics' names, so score blank predictions of one batch.
-            size = min(len(held_out), batch.global_size)
-            scores = evaluate(runner.blank_evaluation, batcher, held_out, size, batch.global_size)
-            metric_name(config.eval, scores)
-    return Workload(plan, cache, training, held_out, batcher, order, curves, runner)
+    size = min(len(held_out), plan.layout.batch.global_size)
+    batcher.for_evaluation(held_out, range(size))
+    # Only a scoring tells the metrics' names. It needs all rows, which one rank of several lacks.
+    if plan.config.eval.differs_from_default("metric") and peers.size == 1:
+        scores = Evaluator(held_out, size, batcher, plan.layout, peers, blank_outputs)()
+        metric_name(plan.config.eval, scores)
 
 
 def _data_problems(plan: RunPlan, examples: int, has_held_out: bool) -> list[str]:
     problems = []
-    config, size = plan.config, plan.program.batch.global_size
+    config, size = plan.config, plan.layout.batch.global_size
     if examples < size:
         problems.append(
             f"batch: the data gives {examples} training examples, fewer than one global batch of "

@@ -29,9 +29,7 @@ def weights_after_each_step(start, gradients, *overrides):
     runner, curves = loaded.runner, loaded.curves
     runner.initialize()
     for step in range(loaded.order.steps_per_epoch):
-        batch = runner.place(
-            loaded.batcher.for_training(loaded.training, loaded.order, range(step, step + 1))
-        )
+        batch = runner.place(loaded.build(range(step, step + 1)))
         runner.advance(batch, [curves.learning_rate(step)], [curves.loss_scale(step)])
         yield {name: runner.export()[f"trained.model.{name}"] for name in start}
 

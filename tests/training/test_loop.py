@@ -6,6 +6,7 @@ import pytest
 
 from launcher.config.schema import CheckpointSettings
 from launcher.errors import InputError
+from launcher.peers import Peers
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence
 from tests.helpers import (
@@ -37,7 +38,7 @@ def test_the_window_averages_over_steps_that_are_not_logged():
 
 def test_evaluation_counts_each_example_once():
     folder = train(*LINE, "train.steps=3")
-    arrays, held_out = saved_arrays(folder), workload(*LINE).held_out.examples
+    arrays, held_out = saved_arrays(folder), workload(*LINE).data.held_out.examples
     kernel, bias = arrays["trained.model.kernel"], arrays["trained.model.bias"]
     expected = np.mean([(each["x"] @ kernel + bias - each["y"]) ** 2 for each in held_out])
     last = lines(folder)[-1]
@@ -88,7 +89,9 @@ def test_checkpoints_are_saved_and_kept_as_asked(overrides, kept):
 
 def test_a_save_is_due_by_the_clock():
     time = SimpleNamespace(seconds=0)
-    saver = Saver(CheckpointSettings(every_minutes=2), Cadence((), 99), None, lambda: time.seconds)
+    saver = Saver(
+        CheckpointSettings(every_minutes=2), Cadence((), 99), Peers(), lambda: time.seconds
+    )
     time.seconds = 119
     assert not saver.is_due(1, is_best=False, is_stopping=False)
     time.seconds = 120

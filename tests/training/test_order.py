@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.training.order import DataOrder, permute
+from launcher.training.infeed.order import DataOrder, permute
 from launcher.training.timetable import Cadence, host_calls
 
 

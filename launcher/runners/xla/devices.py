@@ -1,38 +1,146 @@
 """Setting JAX up for a plan, and finding the devices that the plan names."""
 
+import functools
+import importlib.util
+import socket
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from launcher.errors import InputError
-from launcher.plan.run_plan import Program
+from launcher.peers import Peers
+from launcher.plan.machine import Machine
+from launcher.plan.tpu import GENERATIONS, Slice
+from launcher.runners.protocol import Core
+from launcher.runners.xla.modes.mode import CORE, REPLICA
 
-REPLICA = "replica"
+# Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
+PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+LOOPBACK = "127.0.0.1"
+
+# Dense bfloat16 peaks, by a part of the device's name. The first match counts.
+GPU_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def configure_jax(program: Program, cache_dir: Path) -> None:
-    """Once per process, before any JAX operation."""
-    # Naming one platform keeps JAX from falling back to the CPU, and from probing for a TPU.
-    jax.config.update("jax_platforms", {"gpu": "cuda"}.get(program.platform, program.platform))
-    if program.platform == "cpu":
-        jax.config.update("jax_num_cpu_devices", program.devices_needed)
-    jax.config.update("jax_compilation_cache_dir", str(cache_dir / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def configure_jax(machine: Machine, cache_dir: Path, peers: Peers, is_offline: bool) -> None:
+    """Once per process, before any JAX operation. Offline, a TPU is only described."""
+    if machine.platform == "tpu" and importlib.util.find_spec("libtpu") is None:
+        raise InputError('hardware: a TPU needs the tpu extra; run pip install ".[tpu]"')
+    platform = "cpu" if is_offline and machine.platform == "tpu" else machine.platform
+    jax.config.update("jax_platforms", PLATFORMS[platform])
+    if machine.platform == "cpu":
+        devices = machine.hosts * machine.devices_per_host // peers.size
+        jax.config.update("jax_num_cpu_devices", devices)
+    if not is_offline:  # a cached program no longer knows how much memory it needs
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if peers.size > 1:
+        _connect(machine, peers)
 
 
-def make_mesh(program: Program) -> Mesh:
+def _connect(machine: Machine, peers: Peers) -> None:
+    names = peers.all_gather(socket.gethostname())
+    is_one_machine = len(set(names)) == 1
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        port = peers.broadcast(probe.getsockname()[1])
+    # Processes that share a machine share out its GPUs.
+    first = names[: peers.rank].count(names[peers.rank]) * machine.devices_per_host
+    gpus = list(range(first, first + machine.devices_per_host))
+    # Otherwise JAX takes SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        coordinator_address=f"{LOOPBACK if is_one_machine else names[0]}:{port}",
+        coordinator_bind_address=f"{LOOPBACK}:{port}" if is_one_machine else None,
+        num_processes=peers.size,
+        process_id=peers.rank,
+        local_device_ids=gpus if machine.platform == "gpu" else None,
+        cluster_detection_method="deactivate",
+    )
+    if is_one_machine:
+        _bind_gloo_to_loopback()
+
+
+def _bind_gloo_to_loopback() -> None:
+    # Gloo listens on the host name's address, and JAX has no public setting for that.
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    client: Any = distributed.global_state.client
+    gloo = _jax.make_gloo_tcp_collectives(client, hostname=LOOPBACK)
+    make_client = functools.partial(xla_bridge.make_cpu_client, collectives=gloo)
+    xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
+
+
+def find_mesh(machine: Machine) -> Mesh:
+    """Refuses devices that differ from the config."""
+    way_out = "choose the hardware option that fits, or set hardware.simulate=true"
+    found: str | None
     try:
         devices = jax.devices()
     except (RuntimeError, AssertionError) as error:
+        found = str(error).partition("\n")[0] or "none"
+    else:
+        found = _mismatch(machine, devices)
+    if found:
+        name = machine.slice.topology + " TPU" if machine.slice else machine.platform.upper()
+        extra = ', install ".[cuda]"' if machine.platform == "gpu" else ""
         raise InputError(
-            f"hardware={program.platform}: JAX finds no such device ({error}); install "
-            "accel-launcher[cuda] on a machine that has one, or use hardware=cpu"
-        ) from None
-    if len(devices) < program.devices_needed:
-        raise InputError(
-            f"hardware={program.platform}: the plan needs {program.devices_needed} devices and "
-            f"{len(devices)} were found; set hardware.devices_per_host={len(devices)}"
+            f"hardware: the config has {machine.hosts} x {machine.devices_per_host} devices "
+            f"({name}), but JAX found: {found}; {way_out}{extra}"
         )
-    return Mesh(np.array(devices[: program.devices_needed]), (REPLICA,))
+    return make_mesh(machine, devices)
+
+
+def _mismatch(machine: Machine, devices: Sequence[Any]) -> str | None:
+    """A machine may have more GPUs than the run uses, but a TPU slice has to be the one named."""
+    box, count = machine.slice, machine.hosts * machine.devices_per_host
+    fits = devices[0].platform == machine.platform and len(devices) >= count
+    if fits and box and machine.platform == "tpu":
+        corner = tuple(1 + np.max([device.coords for device in devices], axis=0))
+        kind = GENERATIONS[box.generation].device_kind
+        fits = (len(devices), corner, devices[0].device_kind) == (count, box.bounds, kind)
+    return None if fits else f"{len(devices)} x {devices[0].device_kind}"
+
+
+def make_mesh(machine: Machine, devices: Sequence[Any]) -> Mesh:
+    if machine.slice and machine.platform == "tpu":
+        # A TPU's ids are not contiguous within a host, so go by where the chips are.
+        located = {machine.slice.locate(device.coords): device for device in devices}
+    else:
+        ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+        located = {divmod(n, machine.devices_per_host): each for n, each in enumerate(ordered)}
+    grid = [[located[core] for core in replica] for replica in machine.assignment]
+    return Mesh(np.array(grid), (REPLICA, CORE))
+
+
+def own_devices(machine: Machine, mesh: Mesh) -> dict[Core, Any]:
+    """This process's: those of one host under MPI, and otherwise all."""
+    cores = (core for replica in machine.assignment for core in replica)
+    devices = zip(cores, mesh.devices.flat, strict=True)
+    return {core: each for core, each in devices if each.process_index == jax.process_index()}
+
+
+def describe_tpu(box: Slice) -> Sequence[Any]:
+    """Devices that can be compiled for and not run on. This loads libtpu."""
+    from jax.experimental.topologies import get_topology_desc
+
+    options: dict[str, Any] = {"chips_per_host_bounds": box.host_bounds}
+    if box.generation == "v4":
+        options["chip_config_name"] = "megacore"  # one device per chip
+    try:
+        return get_topology_desc(f"{box.generation}:{box.topology}", "tpu", **options).devices
+    except RuntimeError as error:
+        raise InputError(f"hardware.topology={box.topology}: {error}; name another slice") from None
+
+
+def peak_flops(machine: Machine, mesh: Mesh) -> float | None:
+    """Of all the devices in use together."""
+    name = mesh.devices.flat[0].device_kind
+    known = (tflops for part, tflops in GPU_PEAK_TFLOPS.items() if part in name)
+    tflops = machine.peak_tflops or next(known, None)
+    return tflops * 1e12 * mesh.size if tflops else None

@@ -1,128 +1,107 @@
-"""The XLA runner: it holds the state on the devices, and calls the compiled steps."""
+"""The XLA runner: it holds one run's state on the devices, and calls the compiled steps."""
 
-import logging
-import time
+import functools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from launcher.errors import RunError
-from launcher.plan.run_plan import Hyperparameters, Program
+from launcher.peers import Peers
+from launcher.plan.run_plan import Hyperparameters
 from launcher.runners.parameters import path_name
-from launcher.runners.protocol import Batch, StepResults
-from launcher.runners.xla.devices import REPLICA, make_mesh
-from launcher.runners.xla.steps import Hyper, State, Steps
-from launcher.runners.xla.tuning import make_tunings
-from launcher.tasks.protocol import Task
-
-logger = logging.getLogger(__name__)
+from launcher.runners.protocol import Batch, Core, StepResults
+from launcher.runners.xla.devices import own_devices
+from launcher.runners.xla.state import State, put
+from launcher.runners.xla.traced import TracedProgram
 
 
 class XlaRunner:
-    """Making one traces the task on shapes, which is quick and finds mistakes in its code."""
-
     def __init__(
-        self,
-        program: Program,
-        hyperparameters: Hyperparameters,
-        first_scale: float,
-        task: Task,
-        example: Batch,
+        self, traced: TracedProgram, hyper: Hyperparameters, first_scale: float, peers: Peers
     ) -> None:
-        mesh, batch = make_mesh(program), program.batch
-        self._iterations = batch.device_iterations
-        self._everywhere = everywhere = NamedSharding(mesh, P())
-        self._by_rows = NamedSharding(mesh, P(None, None, REPLICA))
-
-        def batch_of(*axes: int, sharding: NamedSharding | None = self._by_rows) -> Batch:
-            return jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype, sharding=sharding),
-                example,
-            )
-
-        steps = Steps(program, task, mesh, batch_of(batch.micro, sharding=None))
-        self.parameter_count = steps.parameters.count
-        hyper = Hyper(
-            make_tunings(hyperparameters, steps.parameters),
-            np.float32(hyperparameters.coefficients["clip_norm"]),
-            np.bool_(hyperparameters.mean_reduction),
-            np.int32(hyperparameters.growth_interval),
-        )
-        self._hyper = jax.device_put(hyper, everywhere)
-        self._start = np.uint32(hyperparameters.seed), np.float32(first_scale), self._hyper
-
-        # Accelerators multiply float32 in less unless told, and then layouts would disagree.
-        exact = "float32" if program.precision == "float32" else None
-        with jax.default_matmul_precision(exact):
-            initialize = jax.jit(steps.initialize, out_shardings=everywhere).trace(*self._start)
-            self._shapes = state = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
-                initialize.out_info,
-            )
-            rows = batch.accumulation, batch.rows_per_pass
-            rates = np.zeros(self._iterations, np.float32)
-            train = jax.jit(steps.train, out_shardings=everywhere, donate_argnums=0).trace(
-                state, batch_of(self._iterations, *rows), rates, rates, np.int32(0), self._hyper
-            )
-            evaluate = jax.jit(steps.evaluate, out_shardings=everywhere).trace(
-                state, batch_of(1, *rows)
-            )
-        self._traced = {"initialize": initialize, "train": train, "evaluate": evaluate}
-        self._compiler = ThreadPoolExecutor(2, thread_name_prefix="compile")
-        self._compiling: dict[str, Future[Any]] = {}
+        self._traced, self._storage, self._peers = traced, traced.storage, peers
+        self._layout = traced.program.layout
+        self._start = np.uint32(hyper.seed), np.float32(first_scale), traced.tunings(hyper)
+        self._arguments = traced.arguments(hyper)
+        self._devices = own_devices(self._layout.machine, traced.mesh)
         self._state: State
 
-    def _compiled(self, name: str) -> Any:
-        # The train step takes longest, so it compiles beside whatever is needed first.
-        for each in (name, "train"):
-            if each not in self._compiling:
-                self._compiling[each] = self._compiler.submit(self._compile, each)
-        return self._compiling[name].result()
-
-    def _compile(self, name: str) -> Any:
-        started = time.perf_counter()
-        compiled = self._traced[name].lower().compile()
-        logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
-        return compiled
+    def compile(self) -> None:
+        self._traced.compiled("train")
 
     def initialize(self) -> None:
-        self._state = self._compiled("initialize")(*self._start)
+        state = self._traced.compiled("initialize")(*self._start)
+        self.restore(
+            {path_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state)}
+        )
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        def load(path: Any, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        def load(path: Any, plain: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
             name = path_name(path)
-            if name not in arrays or arrays[name].shape != shape.shape:
+            if name not in arrays or arrays[name].shape != plain.shape:
                 found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
                 raise RunError(
                     f"the checkpoint has {found} for {name}, and the task now needs "
-                    f"{shape.shape}; undo the change to the task, or start a new run"
+                    f"{plain.shape}; undo the change to the task, or start a new run"
                 )
-            return jax.device_put(arrays[name], shape.sharding, may_alias=False)
+            return put(self._storage.padded(_part(path), arrays[name]), stored.sharding)
 
-        self._state = jax.tree.map_with_path(load, self._shapes)
+        self._state = jax.tree.map_with_path(load, self._traced.plain_shapes, self._traced.shapes)
 
     def export(self) -> dict[str, np.ndarray]:
-        # A true copy: the next step reuses the device's buffers.
-        return {path_name(path): np.array(x) for path, x in jax.tree.leaves_with_path(self._state)}
+        arrays = {}
+        for path, array in jax.tree.leaves_with_path(self._state):
+            own = [
+                (s.index, np.asarray(s.data)) for s in array.addressable_shards if not s.replica_id
+            ]
+            gathered = self._peers.gather(own)
+            if self._peers.is_leader:
+                # A true copy: the next step reuses the device's buffers.
+                whole = np.empty(array.shape, array.dtype)
+                for index, shard in (each for shards in gathered for each in shards):
+                    whole[index] = shard
+                arrays[path_name(path)] = self._storage.unpadded(_part(path), whole)
+        return arrays
 
-    def place(self, batch: Batch) -> Batch:
-        return jax.device_put(batch, self._by_rows)
+    def place(self, blocks: Mapping[Core, Batch]) -> Batch:
+        cores = [core for core in self._devices if core in blocks]
+        example = self._traced.example
+
+        def join(one_row: np.ndarray, *given: np.ndarray) -> jax.Array:
+            shape = (*leading, self._layout.infeed.block_rows, *one_row.shape)
+            by_core = dict(zip(cores, given, strict=True))
+            shards = [
+                by_core[core] if core in by_core else self._zeros(device, shape, one_row.dtype)
+                for core, device in self._devices.items()
+            ]
+            whole = (*leading, self._traced.mesh.size * shape[2], *one_row.shape)
+            shards = jax.device_put(shards, list(self._devices.values()))
+            return jax.make_array_from_single_device_arrays(whole, self._traced.by_blocks, shards)
+
+        leading = next(iter(blocks.values())).is_real.shape[:2]
+        return jax.tree.map(join, example, *(blocks[core] for core in cores))
 
     def advance(self, batch: Batch, rates: Sequence[float], scales: Sequence[float]) -> StepResults:
-        numbers = np.ones((2, self._iterations), np.float32)
+        numbers = np.ones((2, self._layout.batch.device_iterations), np.float32)
         numbers[:, : len(rates)] = rates, scales
-        train, count = self._compiled("train"), np.int32(len(rates))
+        train, count = self._traced.compiled("train"), np.int32(len(rates))
         self._state, results = train(self._state, batch, *numbers, count, self._hyper)
         return results
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
-        return jax.device_get(self._compiled("evaluate")(self._state, self.place(batch)))
+        return jax.device_get(self._traced.compiled("evaluate")(self._state, batch))
 
-    def blank_evaluation(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
-        """Zeros in the form of `evaluate`'s result, with no compile."""
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._traced["evaluate"].out_info)
+    @functools.cached_property
+    def _hyper(self) -> Any:
+        return jax.tree.map(lambda x: put(np.asarray(x), self._storage.everywhere), self._arguments)
+
+    @functools.cached_property
+    def _zeros(self) -> Any:
+        """A device that is fed nothing still needs a block. It gets the same one every time."""
+        return functools.cache(lambda device, *form: jax.device_put(np.zeros(*form), device))
+
+
+def _part(path: Any) -> str | None:
+    return getattr(path[1], "key", None)

@@ -1,67 +1,63 @@
 """The functions that get compiled: initialisation, training and evaluation."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
-from launcher.config.task import LAYERS
 from launcher.plan.run_plan import Program
+from launcher.runners.flops import TRAINING_FACTOR, count_flops
 from launcher.runners.model import Model
-from launcher.runners.parameters import Arrays, Parameters, Weights, merge
+from launcher.runners.parameters import Parameters, Weights, merge
 from launcher.runners.protocol import Batch, StepResults
-from launcher.runners.xla import replicated
 from launcher.runners.xla.loss_scale import DynamicScale
-from launcher.runners.xla.optimizers import Tuning, make_optimizer
+from launcher.runners.xla.modes import make_mode
+from launcher.runners.xla.modes.mode import CORE, REPLICA, ByLoss
+from launcher.runners.xla.state import State, map_parts
+from launcher.runners.xla.update import Tunings, Updater, init_optimizer
 from launcher.tasks.protocol import Task
 
-
-class State(NamedTuple):
-    trained: Weights
-    frozen: Weights
-    optimizer: dict[str, Any]
-    loss_scale: DynamicScale | None
+# A step's batch is [passes, rows], and every device has a block of the rows.
+BLOCKS = P(None, (REPLICA, CORE))
 
 
 class Hyper(NamedTuple):
-    """A run's hyperparameters, as arguments of the compiled functions."""
+    """A run's hyperparameters, as arguments of the train step."""
 
-    tunings: dict[str, Tuning]
+    tunings: Tunings
     clip_norm: Any
     mean_reduction: Any
     growth_interval: Any
 
 
-def _each_layer(part: str, function: Any) -> Any:
-    return jax.vmap(function) if part == LAYERS else function
-
-
 class Steps:
     def __init__(self, program: Program, task: Task, mesh: Mesh, micro_batch: Batch) -> None:
-        self.program, self.mesh = program, mesh
+        self._program, self._mesh = program, mesh
         self.parameters = parameters = Parameters(task, program.task)
-        self._training = Model(task, program.task, parameters, program.precision, training=True)
-        self._scoring = Model(task, program.task, parameters, program.precision, training=False)
-        self._loss_names = list(jax.eval_shape(self._losses, parameters.shapes, micro_batch))
+        self.mode = make_mode(program.layout, parameters)
+        self._updater = Updater(program.update_rule, self.mode, mesh)
+        self._training = Model(task, parameters, program, training=True)
+        self._scoring = scoring = Model(task, parameters, program, training=False)
 
-    def _losses(self, weights: Weights, batch: Batch) -> dict[str, jax.Array]:
-        return self._scoring.losses(self._scoring.predict(weights, batch), batch)
+        forward = jax.jit(
+            lambda weights, batch: scoring.losses(scoring.predict(weights, batch), batch)
+        )
+        traced = forward.trace(parameters.shapes, micro_batch)
+        self._loss_names = list(traced.out_info)
+        self.flops_per_example = (
+            TRAINING_FACTOR * count_flops(traced.jaxpr) / program.layout.batch.micro
+        )
 
-    def initialize(self, seed: jax.Array, first_scale: jax.Array, hyper: Hyper) -> State:
-        def init_optimizer(arrays: Arrays, tuning: Tuning) -> Any:
-            return make_optimizer(self.program.update_rule, jnp.zeros(()), tuning).init(arrays)
-
+    def initialize(self, seed: jax.Array, first_scale: jax.Array, tunings: Tunings) -> State:
+        """The plain state, which does not depend on the layout."""
         trained, frozen = self.parameters.split(self.parameters.init(jax.random.key(seed)))
-        optimizer = {
-            part: _each_layer(part, init_optimizer)(arrays, hyper.tunings[part])
-            for part, arrays in trained.items()
-            if arrays
-        }
+        optimizer = init_optimizer(self._program.update_rule, trained, tunings)
         dynamic = DynamicScale(first_scale, jnp.zeros((), jnp.int32))
         return State(
-            trained, frozen, optimizer, dynamic if self.program.dynamic_loss_scale else None
+            trained, frozen, optimizer, dynamic if self._program.dynamic_loss_scale else None
         )
 
     def train(
@@ -86,10 +82,12 @@ class Steps:
         return jax.lax.fori_loop(0, count, step_and_record, (state, blank))
 
     def evaluate(self, state: State, batch: Batch) -> Any:
-        batch = jax.tree.map(lambda leaf: leaf[0], batch)
-        return replicated.reports(
-            self.mesh, self._scoring, merge(state.trained, state.frozen), batch
-        )
+        def reports(weights: Weights, blocks: Batch) -> Any:
+            return self.mode.reports(self._scoring, weights, self._replicas_rows(blocks))
+
+        weights = merge(state.trained, state.frozen)
+        mapped = self._on_each_device(reports, (self._specs(weights), BLOCKS), P(None, REPLICA))
+        return mapped(weights, jax.tree.map(lambda leaf: leaf[0], batch))
 
     def _step(
         self, state: State, batch: Batch, rate: Any, scale: Any, hyper: Hyper
@@ -105,39 +103,41 @@ class Steps:
             name: scale / jnp.where(hyper.mean_reduction & (count > 0), count, 1)
             for name, count in counts.items()
         }
-        gradients, sums = replicated.gradients(
-            self.mesh, self._training, state.trained, state.frozen, batch, factors
+        gradients, sums = self._gradients(state, batch, factors)
+
+        norm = self._updater.gradient_norm(gradients, scale, hyper.tunings)
+        factor = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
+        loss_scale, is_applied = state.loss_scale, None
+        if loss_scale is not None:
+            is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values()))
+            loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
+        trained, optimizer = self._updater.update(
+            state, gradients, hyper.tunings, rate, factor, is_applied
         )
-
-        def squared_norm(arrays: Arrays, tuning: Tuning) -> jax.Array:
-            kept = {n: jnp.where(tuning.is_trained[n], x / scale, 0) for n, x in arrays.items()}
-            return optax.tree.norm(kept, squared=True)
-
-        squares = [
-            _each_layer(part, squared_norm)(gradients[part], hyper.tunings[part]).sum()
-            for part in state.optimizer
-        ]
-        norm = jnp.sqrt(sum(squares))
-        is_finite = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values()))
-        shrink = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
-        state = self._update(state, gradients, shrink, rate, is_finite, hyper)
+        state = State(trained, state.frozen, optimizer, loss_scale)
         return state, StepResults(sums, counts, norm, scale)
 
-    def _update(
-        self, state: State, gradients: Weights, shrink: Any, rate: Any, is_finite: Any, hyper: Hyper
-    ) -> State:
-        def update(arrays: Arrays, memory: Any, gradient: Arrays, tuning: Tuning) -> Any:
-            optimizer = make_optimizer(self.program.update_rule, rate, tuning)
-            steps, new_memory = optimizer.update(optax.tree.scale(shrink, gradient), memory, arrays)
-            updated = optax.apply_updates(arrays, steps), new_memory
-            if state.loss_scale is None:
-                return updated
-            return optax.tree.where(is_finite, updated, (arrays, memory))
+    def _gradients(self, state: State, batch: Batch, factors: ByLoss) -> tuple[Weights, ByLoss]:
+        def gradients(trained: Weights, frozen: Weights, blocks: Batch, factors: ByLoss) -> Any:
+            rows = self._replicas_rows(blocks)
+            return self.mode.gradients(self._training, trained, frozen, rows, factors)
 
-        trained, optimizer = dict(state.trained), {}
-        for part, memory in state.optimizer.items():
-            trained[part], optimizer[part] = _each_layer(part, update)(
-                trained[part], memory, gradients[part], hyper.tunings[part]
-            )
-        loss_scale = state.loss_scale and state.loss_scale.after(is_finite, hyper.growth_interval)
-        return State(trained, state.frozen, optimizer, loss_scale)
+        trained, frozen = self._specs(state.trained), self._specs(state.frozen)
+        mapped = self._on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
+        return mapped(state.trained, state.frozen, batch, factors)
+
+    def _replicas_rows(self, blocks: Batch) -> Batch:
+        """In every infeed mode, a replica's rows come first among its devices' blocks."""
+        if self._mesh.shape[CORE] == 1:
+            return blocks
+        gathered = jax.lax.all_gather(blocks, CORE, axis=1, tiled=True)
+        return jax.tree.map(lambda leaf: leaf[:, : self._program.layout.batch.micro], gathered)
+
+    def _specs(self, weights: Weights) -> Any:
+        return map_parts(lambda part, leaf: self.mode.spec(part, leaf.shape), weights)
+
+    def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        # The modes place their own collectives, so JAX must not add any.
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )

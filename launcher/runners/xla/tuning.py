@@ -1,15 +1,20 @@
-"""From the plan's patterns and coefficients to one `Tuning` per part."""
+"""From the plan's patterns and per-stage values to one `Tuning` per part."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from launcher.config.task import LAYERS
 from launcher.errors import refuse
-from launcher.plan.run_plan import Hyperparameters
+from launcher.plan.run_plan import Hyperparameters, Program
+from launcher.plan.stage_scaling import weight_stages
 from launcher.runners.parameters import Parameters
 from launcher.runners.xla.optimizers import Tuning
 
 
-def make_tunings(hyper: Hyperparameters, parameters: Parameters) -> dict[str, Tuning]:
+def make_tunings(
+    program: Program, hyper: Hyperparameters, parameters: Parameters
+) -> dict[str, Tuning]:
     """In the stack's tuning, every number has one entry per layer."""
     refuse(
         [
@@ -17,15 +22,33 @@ def make_tunings(hyper: Hyperparameters, parameters: Parameters) -> dict[str, Tu
             *parameters.unmatched("optimizer.no_decay", hyper.no_decay or ()),
         ]
     )
-    trained, _ = parameters.split(parameters.shapes)
-    return {part: _tuning(hyper, parameters, part, list(trained[part])) for part in trained}
+    placement = program.layout.placement
+    stages = weight_stages(program.task.parts, placement)
+    layer_stages = [spot.stage for spot in placement.layers]
+    return {
+        part: _tuning(
+            hyper,
+            parameters,
+            part,
+            list(arrays),
+            layer_stages if part == LAYERS else stages.get(part, 0),
+        )
+        for part, arrays in parameters.split(parameters.shapes)[0].items()
+    }
 
 
-def _tuning(hyper: Hyperparameters, parameters: Parameters, part: str, names: list[str]) -> Tuning:
-    ones = np.ones((parameters.num_layers,) if part == LAYERS else (), np.float32)
+def _tuning(
+    hyper: Hyperparameters,
+    parameters: Parameters,
+    part: str,
+    names: list[str],
+    stage: int | Sequence[int],
+) -> Tuning:
+    def at_stage(values: list[float]) -> np.ndarray:
+        return np.array(values, np.float32)[stage]
 
     def rate_factor(name: str) -> np.ndarray:
-        factor = ones
+        factor = at_stage([each.rate_factor for each in hyper.stages])
         for pattern, value in hyper.rate_factors.items():
             factor = np.where(parameters.matches([pattern], part, name), factor * value, factor)
         return factor
@@ -34,11 +57,14 @@ def _tuning(hyper: Hyperparameters, parameters: Parameters, part: str, names: li
         if hyper.no_decay is not None:
             return ~parameters.matches(hyper.no_decay, part, name)
         # A norm's parameters are vectors. So are biases, except a convolution's.
-        is_matrix = parameters.shapes[part][name].ndim - ones.ndim >= 2
-        return np.full(ones.shape, is_matrix and not name.endswith("bias"))
+        is_matrix = parameters.shapes[part][name].ndim - np.ndim(stage) >= 2
+        return np.full(np.shape(stage), is_matrix and not name.endswith("bias"))
 
     return Tuning(
-        coefficients={name: ones * value for name, value in hyper.coefficients.items()},
+        coefficients={
+            name: at_stage([each.coefficients[name] for each in hyper.stages])
+            for name in hyper.stages[0].coefficients
+        },
         rate_factors={name: rate_factor(name) for name in names},
         is_decayed={name: is_decayed(name) for name in names},
         is_trained={name: parameters.is_trained(part, name) for name in names},

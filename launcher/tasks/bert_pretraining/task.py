@@ -152,23 +152,21 @@ class BertPretraining(Task):
     ) -> jax.Array:
         return layer(x_SH, jnp.arange(len(x_SH)) < example["length"], dropout)
 
-    def nsp_head(
+    def mlm_transform(
         self, params: Params, x_SH: jax.Array, example: Example, dropout: Dropout
     ) -> Heads:
-        head = params["nsp_head"]
-        return {"nsp": head["classifier"](jnp.tanh(head["pooler"](x_SH[0]))), "mlm": x_SH}
-
-    def mlm_transform(
-        self, params: Params, heads: Heads, example: Example, dropout: Dropout
-    ) -> Heads:
         # Only the masked positions go on to the costly projection onto the vocabulary.
-        x_SH, transform = heads["mlm"], params["mlm_transform"]
         x_MH = jax.nn.one_hot(example["masked_positions"], len(x_SH), dtype=x_SH.dtype) @ x_SH
-        return heads | {"mlm": transform["norm"](bert.gelu(transform["dense"](x_MH)))}
+        transform = params["mlm_transform"]
+        return {"mlm": transform["norm"](bert.gelu(transform["dense"](x_MH))), "nsp": x_SH[0]}
 
     def mlm_head(self, params: Params, heads: Heads, example: Example, dropout: Dropout) -> Heads:
         logits_MV = heads["mlm"] @ params["word_embedding"]["table"].T + params["mlm_head"]["bias"]
         return heads | {"mlm": logits_MV}
+
+    def nsp_head(self, params: Params, heads: Heads, example: Example, dropout: Dropout) -> Heads:
+        head = params["nsp_head"]
+        return heads | {"nsp": head["classifier"](jnp.tanh(head["pooler"](heads["nsp"])))}
 
     # Losses and scores
 

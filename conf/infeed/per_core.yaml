@@ -1,0 +1,1 @@
+kind: per_core  # every host builds a slice of a micro batch for each of its devices

@@ -1,0 +1,1 @@
+kind: per_host  # every host builds the rows of its own replicas

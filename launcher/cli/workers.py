@@ -1,0 +1,50 @@
+"""Choosing the worker for a plan, and joining an MPI job that the user started."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from launcher.clusters.mpi import MpiJob
+from launcher.clusters.requests import Worker
+from launcher.clusters.worker_process import WorkerProcess
+from launcher.config.cluster import Mpi
+from launcher.errors import InputError
+from launcher.peers import MpiPeers, is_under_mpiexec
+from launcher.plan.run_plan import RunPlan
+
+if TYPE_CHECKING:
+    from launcher.training.mpi_main import Ranks
+
+
+@functools.cache
+def joined_peers() -> MpiPeers | None:
+    return MpiPeers() if is_under_mpiexec() else None
+
+
+@functools.cache
+def joined_ranks() -> "Ranks | None":
+    if (peers := joined_peers()) is None:
+        return None
+    from launcher.training.mpi_main import Ranks
+
+    return Ranks(peers)
+
+
+def start_worker(plan: RunPlan) -> Worker:
+    machine, cluster = plan.layout.machine, plan.config.cluster
+    if machine.platform == "ipu":
+        raise InputError("hardware: there is no IPU runner yet; add hardware.simulate=true")
+    if (peers := joined_peers()) and (ranks := joined_ranks()):
+        if machine.hosts != peers.size:
+            raise InputError(
+                f"hardware.hosts={machine.hosts}: mpiexec started {peers.size} processes, and each "
+                f"is one host; use -n {machine.hosts}, or hardware.hosts={peers.size}"
+            )
+        return ranks
+    if isinstance(cluster, Mpi):
+        return MpiJob(cluster, machine.hosts)
+    if machine.hosts > 1 and machine.platform != "cpu":
+        raise InputError(
+            f"cluster=local: starts one process, and the hardware has {machine.hosts} hosts; use "
+            "cluster=mpi, or hardware.simulate=true"
+        )
+    return WorkerProcess()

@@ -1,0 +1,63 @@
+"""`cluster=mpi`: one process per host, started by mpiexec."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from typing import Self
+
+from launcher.clusters.requests import Reply, Request, Train
+from launcher.clusters.worker_process import WorkerDied, WorkerProcess
+from launcher.config.cluster import Mpi
+from launcher.errors import InputError
+from launcher.peers import MISSING_EXTRA
+
+
+def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
+    # The MPICH wheel puts its mpiexec beside Python, which need not be on PATH.
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    program = shutil.which(settings.mpiexec, path=folders)
+    if importlib.util.find_spec("mpi4py") is None:
+        raise InputError(MISSING_EXTRA)
+    if program is None:
+        raise InputError(f"cluster.mpiexec={settings.mpiexec}: no such program; name your mpiexec")
+    return [program, *settings.arguments, "-n", str(processes)]
+
+
+class MpiJob:
+    """A worker whose training is an MPI job. A check takes only one process, on the CPU."""
+
+    def __init__(self, settings: Mpi, processes: int) -> None:
+        self._command = mpiexec_command(settings, processes)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+
+    def ask(self, request: Request) -> Reply:
+        if not isinstance(request, Train):
+            with WorkerProcess() as worker:
+                return worker.ask(request.simulated())
+        main = [sys.executable, "-P", "-m", "launcher.training.mpi_main", str(request.folder.path)]
+        # In a session of its own, mpiexec does not see Ctrl-C, on which it would kill the ranks.
+        self._process = subprocess.Popen(
+            [*self._command, *main], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
+        if code := self._process.wait():
+            raise WorkerDied(f"a rank died, and mpiexec exited with status {code}")
+        return Reply()
+
+    def send_signal(self, number: int) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(OSError, ValueError):
+                self._process.stdin.write(bytes([number]))
+
+    def kill(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()  # rank 0 exits at that, and mpiexec ends the rest

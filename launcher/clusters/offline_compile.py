@@ -1,0 +1,36 @@
+"""Compiling in a process of its own, in which libtpu looks for no TPU."""
+
+import tempfile
+from collections.abc import Sequence
+
+from launcher.clusters.requests import Compile, MemoryReport
+from launcher.clusters.worker_process import WorkerDied, WorkerProcess
+from launcher.errors import InputError, RunError, refuse
+from launcher.plan.run_plan import RunPlan
+
+# Without these, libtpu asks a cloud metadata server, and refuses to be loaded twice at once.
+# The type and the host name only silence its complaints, and need not match the target.
+OFFLINE_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+def compile_plan(plan: RunPlan, import_dirs: Sequence[str]) -> MemoryReport:
+    platform = plan.layout.machine.platform
+    if platform == "ipu":
+        raise InputError("--compile: there is no IPU compiler yet; add hardware.simulate=true")
+    with tempfile.TemporaryDirectory() as logs:
+        environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if platform == "tpu" else {}
+        with WorkerProcess(environment) as worker:
+            try:
+                reply = worker.ask(Compile(plan.config, import_dirs))
+            except WorkerDied as death:
+                raise RunError(f"{death} while compiling") from None
+    refuse(reply.problems)
+    assert reply.memory is not None
+    return reply.memory

@@ -1,0 +1,125 @@
+"""Putting placement, batch arithmetic, devices and infeed together."""
+
+from dataclasses import dataclass
+
+from launcher.config import layout as modes
+from launcher.config.layout import PipelineSchedule
+from launcher.config.schema import Config
+from launcher.errors import InputError, refuse
+from launcher.plan.batch import BatchPlan, divisors, plan_batch
+from launcher.plan.infeed import InfeedPlan, check_infeed, plan_infeed
+from launcher.plan.machine import Machine, plan_machine, stated_size
+from launcher.plan.placement import (
+    Placement,
+    place_in_phases,
+    place_in_stages,
+    place_on_one_device,
+    split_layers,
+)
+
+# One IPU for the word table, and one for the other embeddings and the heads.
+FIRST_LAYER_IPU = 2
+PING_PONG_IPUS = 2
+DEFAULT_STAGES = 2
+MOST_LAYERS = 10_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    mode: str
+    schedule: PipelineSchedule | None
+    recompute: bool
+    offload_optimizer: bool
+    placement: Placement
+    batch: BatchPlan
+    machine: Machine
+    infeed: InfeedPlan
+    evaluation_infeed: InfeedPlan
+
+    @property
+    def idle_share(self) -> float:
+        """The share of a step in which a device waits, if all stages take equally long."""
+        if self.schedule in ("grouped", "interleaved"):
+            stages = self.placement.stages
+            return (stages - 1) / (self.batch.accumulation + stages - 1)
+        return 1 - 1 / self.placement.devices
+
+
+def plan_layout(config: Config) -> Layout:
+    mode, kind = config.execution_mode, config.infeed.kind
+    placement = _place(config)
+    problems: list[str] = []
+    settings = config.batch
+    if config.hardware.assignment and settings.replicas is None:
+        settings = settings.model_copy(update={"replicas": len(config.hardware.assignment)})
+    batch = plan_batch(settings, _default_replicas(config, placement.devices), problems)
+    try:
+        machine = plan_machine(config.hardware, batch.replicas, placement.devices)
+    except InputError as error:
+        raise InputError(*problems, *error.problems) from None
+    assignment, hosts = machine.assignment, machine.hosts
+    refuse(
+        [*problems, *check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)]
+    )
+    return Layout(
+        mode=mode.kind,
+        schedule=getattr(mode, "schedule", "sequential")
+        if isinstance(mode, modes.Staged)
+        else None,
+        recompute=mode.recompute,
+        offload_optimizer=mode.offload_optimizer,
+        placement=placement,
+        batch=batch,
+        machine=machine,
+        infeed=plan_infeed(kind, assignment, hosts, batch.micro),
+        evaluation_infeed=plan_infeed(kind, assignment, hosts, batch.micro, evaluating=True),
+    )
+
+
+def _place(config: Config) -> Placement:
+    mode, parts, num_layers = config.execution_mode, config.task.parts, config.task.num_layers
+    is_ipu = config.hardware.kind == "ipu"
+    if parts is None:
+        if isinstance(mode, modes.Staged | modes.Phased):
+            raise InputError(
+                f"execution_mode={mode.kind}: works layer by layer, and the task declares no "
+                "parts; add task.parts, or use replicated or fsdp"
+            )
+        return Placement()
+    if num_layers > MOST_LAYERS:
+        raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MOST_LAYERS}")
+    if isinstance(mode, modes.Phased):
+        return place_in_phases(parts, num_layers, PING_PONG_IPUS if is_ipu else 1)
+    if not isinstance(mode, modes.Staged):
+        return place_on_one_device(parts, num_layers)
+    first = mode.first_layer_device
+    if first is None:
+        first = FIRST_LAYER_IPU if is_ipu else 0
+    counts = split_layers(mode, num_layers, _default_stages(config, first))
+    return place_in_stages(parts, counts, first, isinstance(mode, modes.Pipeline), is_ipu)
+
+
+def _default_stages(config: Config, first_device: int) -> int:
+    """As many as the hardware has room for, and at most one per layer."""
+    hardware, num_layers = config.hardware, config.task.num_layers
+    hosts, per_host = stated_size(hardware)
+    if hardware.assignment:
+        cores = len(hardware.assignment[0])
+    elif per_host is None:
+        cores = first_device + max(
+            DEFAULT_STAGES, hosts if config.infeed.kind == "partitioned" else 0
+        )
+    elif config.batch.replicas or hardware.kind == "ipu" or config.infeed.kind == "partitioned":
+        cores = hosts * per_host // (config.batch.replicas or 1)
+    else:  # replicas will fill each host, so none of its devices may be left over
+        cores = max(each for each in divisors(per_host) if each <= first_device + num_layers)
+    return min(max(cores - first_device, 1), num_layers)
+
+
+def _default_replicas(config: Config, cores: int) -> int:
+    hosts, per_host = stated_size(config.hardware)
+    if config.hardware.kind == "ipu" or config.infeed.kind == "partitioned":
+        return 1
+    if per_host is None:
+        return hosts
+    return max(hosts * (per_host // cores) or hosts * per_host // cores, 1)

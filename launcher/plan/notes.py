@@ -1,0 +1,45 @@
+"""What a user should know about a plan that is valid."""
+
+from collections.abc import Iterator
+
+from launcher.config.layout import Pipeline
+from launcher.config.schedule import Piecewise
+from launcher.config.schema import Config
+from launcher.config.task import BertPretrainingSettings
+from launcher.plan.layout import Layout
+
+
+def notes_on(config: Config, layout: Layout) -> Iterator[str]:
+    yield from _data(config)
+    yield from _hardware(layout)
+    schedule, mode = config.schedule, config.execution_mode
+    is_overruled = isinstance(schedule, Piecewise) and 0 in (schedule.table or {})
+    if is_overruled and schedule.differs_from_default("learning_rate"):
+        yield "schedule.table has a key 0, which takes the place of schedule.learning_rate"
+    if isinstance(mode, Pipeline) and (mode.scale_learning_rate or mode.scale_momentum):
+        yield "per-stage scaling is on, so the losses depend on the stages"
+
+
+def _data(config: Config) -> Iterator[str]:
+    task = config.task
+    if task.data != "files":
+        yield f"{task.data} data: the losses mean nothing"
+    elif isinstance(task, BertPretrainingSettings) and not task.train_files:
+        yield "demo data: the text of Python's own help; name yours in task.train_files"
+
+
+def _hardware(layout: Layout) -> Iterator[str]:
+    machine, batch = layout.machine, layout.batch
+    if machine.is_simulated:
+        yield f"simulated: this {machine.kind.upper()} plan runs on virtual CPU devices"
+    if machine.kind != "cpu" and machine.devices_needed < machine.devices_requested:
+        yield f"only {machine.devices_needed} of the {machine.devices_requested} devices are in use"
+    is_pipeline = layout.mode == "pipeline" and layout.placement.stages > 1
+    if machine.kind == "ipu":
+        yield "an IPU draws its own dropout masks, so its losses differ from a simulation's"
+        if is_pipeline and batch.accumulation == 1:
+            yield "an IPU pipeline without accumulation uses stale weights; a simulation does not"
+    elif is_pipeline and batch.accumulation == 1:
+        yield "with one micro batch per step the stages cannot overlap; raise batch.accumulation"
+    if layout.mode == "fsdp" and batch.replicas == 1:
+        yield "fsdp with one replica shards nothing; raise batch.replicas"

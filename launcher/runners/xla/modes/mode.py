@@ -1,0 +1,46 @@
+"""What an execution mode provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from launcher.plan.layout import Layout
+from launcher.runners.model import Model
+from launcher.runners.parameters import Parameters, Weights
+from launcher.runners.protocol import Batch
+
+# The mesh's axes: replicas, and the devices within one.
+REPLICA, CORE = "replica", "core"
+
+PADDING = -1
+
+ByLoss = dict[str, jax.Array]
+
+
+class Mode(ABC):
+    """`gradients` and `reports` run on every device, on its own shards and its replica's rows."""
+
+    has_weights_on_host = False
+    has_stack_across_cores = False
+
+    def __init__(self, layout: Layout, parameters: Parameters) -> None:
+        self.layout, self.parameters = layout, parameters
+        # Which layer each row of the stored stack holds.
+        self.slots = np.arange(parameters.num_layers)
+
+    def spec(self, part: str, shape: tuple[int, ...]) -> P:
+        """How an array of a part, be it a weight or optimizer state, is spread over the mesh."""
+        return P()
+
+    @abstractmethod
+    def gradients(
+        self, model: Model, trained: Weights, frozen: Weights, batch: Batch, factors: ByLoss
+    ) -> tuple[Weights, ByLoss]:
+        """Gradients and loss sums of the whole global batch. `batch` is [passes, micro]."""
+
+    @abstractmethod
+    def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
+        """`model.report` of every pass, stacked."""

@@ -1,0 +1,97 @@
+"""A program, traced on shapes and compiled on demand. It puts nothing on any device."""
+
+import logging
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+from launcher.plan.run_plan import Hyperparameters, Program
+from launcher.runners.protocol import Batch
+from launcher.runners.xla.state import Storage, map_parts
+from launcher.runners.xla.steps import BLOCKS, Hyper, Steps
+from launcher.runners.xla.tuning import make_tunings
+from launcher.runners.xla.update import Tunings
+from launcher.tasks.protocol import Task
+
+logger = logging.getLogger(__name__)
+
+
+class TracedProgram:
+    """Tracing is quick and finds the mistakes in a task's code. Runs that differ only in their
+    hyperparameters share one of these, and so one compile.
+    """
+
+    def __init__(
+        self, program: Program, hyper: Hyperparameters, task: Task, example: Batch, mesh: Mesh
+    ) -> None:
+        self.program, self.mesh, self.example = program, mesh, example
+        self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
+        self.steps = Steps(program, task, mesh, self._batch_shapes(program.layout.batch.micro))
+        self.storage = Storage(self.steps.mode, mesh)
+        # Accelerators multiply float32 in less unless told, and then layouts would disagree.
+        with jax.default_matmul_precision("float32" if program.precision == "float32" else None):
+            self.traced = self._trace(hyper)
+        self._compiler = ThreadPoolExecutor(2, thread_name_prefix="compile")
+        self._compiling: dict[str, Future[Any]] = {}
+
+    def tunings(self, hyper: Hyperparameters) -> Tunings:
+        return make_tunings(self.program, hyper, self.steps.parameters)
+
+    def arguments(self, hyper: Hyperparameters) -> Hyper:
+        return Hyper(
+            map_parts(self.storage.padded, self.tunings(hyper)),
+            np.float32(hyper.clip_norm or math.inf),
+            np.bool_(hyper.mean_reduction),
+            np.int32(hyper.growth_interval),
+        )
+
+    def compiled(self, name: str) -> Any:
+        # The train step takes longest, so it compiles beside whatever is needed first.
+        for each in (name, "train"):
+            if each not in self._compiling:
+                self._compiling[each] = self._compiler.submit(self._compile, each)
+        return self._compiling[name].result()
+
+    def _compile(self, name: str) -> Any:
+        started = time.perf_counter()
+        compiled = self.traced[name].lower().compile()
+        logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
+        return compiled
+
+    def _trace(self, hyper: Hyperparameters) -> dict[str, Any]:
+        layout, storage = self.program.layout, self.storage
+        # The state starts on the host's CPU. So it is the same on every backend, and a model that
+        # only fits when spread out or streamed never has to fit one device.
+        on_cpu = SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        initialize = jax.jit(
+            self.steps.initialize, in_shardings=on_cpu, out_shardings=on_cpu
+        ).trace(np.uint32(0), np.float32(1), self.tunings(hyper))
+        self.plain_shapes = initialize.out_info
+        self.shapes = state = storage.shapes(self.plain_shapes)
+
+        iterations, passes = layout.batch.device_iterations, layout.batch.accumulation
+        rows = self.mesh.size * layout.infeed.block_rows
+        rates = np.zeros(iterations, np.float32)
+        numbers = (rates, rates, np.int32(0), self.arguments(hyper))
+        outputs = jax.tree.map(lambda leaf: leaf.sharding, state), storage.everywhere
+        train = jax.jit(self.steps.train, out_shardings=outputs, donate_argnums=0).trace(
+            state,
+            self._batch_shapes(iterations, passes, rows, sharding=self.by_blocks),
+            *jax.tree.map(storage.shape_everywhere, numbers),
+        )
+        evaluate = jax.jit(self.steps.evaluate, out_shardings=storage.everywhere).trace(
+            state, self._batch_shapes(1, passes, rows, sharding=self.by_blocks)
+        )
+        return {"initialize": initialize, "train": train, "evaluate": evaluate}
+
+    def _batch_shapes(self, *axes: int, sharding: NamedSharding | None = None) -> Batch:
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype, sharding=sharding),
+            self.example,
+        )

@@ -1,0 +1,103 @@
+"""The weight update, one part or one layer at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from launcher.config.task import LAYERS
+from launcher.plan.optimizer import UpdateRule
+from launcher.runners.parameters import Arrays, Weights
+from launcher.runners.xla.memory import to_device, to_host
+from launcher.runners.xla.modes.mode import CORE, Mode
+from launcher.runners.xla.optimizers import Tuning, make_optimizer
+from launcher.runners.xla.state import State
+
+Tunings = dict[str, Tuning]
+
+
+def init_optimizer(rule: UpdateRule, trained: Weights, tunings: Tunings) -> dict[str, Any]:
+    def init(arrays: Arrays, tuning: Tuning) -> Any:
+        return make_optimizer(rule, jnp.zeros(()), tuning).init(arrays)
+
+    return {
+        part: (jax.vmap(init) if part == LAYERS else init)(arrays, tunings[part])
+        for part, arrays in trained.items()
+        if arrays
+    }
+
+
+class Updater:
+    def __init__(self, rule: UpdateRule, mode: Mode, mesh: Mesh) -> None:
+        self._rule, self._mode, self._mesh = rule, mode, mesh
+        self._is_streamed = mode.layout.offload_optimizer
+
+    def gradient_norm(self, gradients: Weights, scale: Any, tunings: Tunings) -> jax.Array:
+        def square(scale: Any, arrays: Arrays, tuning: Tuning) -> jax.Array:
+            unscaled = optax.tree.scale(1 / scale, self._fetched(arrays))
+            return optax.tree.norm(_trained_only(unscaled, tuning), squared=True)
+
+        squares = [
+            self._by_layer(part, square, scale, arrays, tunings[part]).sum()
+            for part, arrays in gradients.items()
+            if arrays
+        ]
+        return jnp.sqrt(sum(squares))
+
+    def update(
+        self, state: State, gradients: Weights, tunings: Tunings, *numbers: Any
+    ) -> tuple[Weights, dict[str, Any]]:
+        """`numbers`: the rate, a factor on the gradients, and whether to apply them (or None)."""
+        trained, optimizer = dict(state.trained), {}
+        for part, memory in state.optimizer.items():
+            trained[part], optimizer[part] = self._by_layer(
+                part, self._update, numbers, (trained[part], memory, gradients[part]), tunings[part]
+            )
+        return trained, optimizer
+
+    def _update(self, numbers: Any, stored: Any, tuning: Tuning) -> tuple[Arrays, Any]:
+        (rate, factor, is_applied), (arrays, memory, gradients) = numbers, self._fetched(stored)
+        gradients = _trained_only(optax.tree.scale(factor, gradients), tuning)
+        steps, new_memory = make_optimizer(self._rule, rate, tuning).update(
+            gradients, memory, arrays
+        )
+        updated = optax.apply_updates(arrays, steps), new_memory
+        if is_applied is not None:
+            updated = optax.tree.where(is_applied, updated, (arrays, memory))
+        arrays, memory = updated
+        return (
+            to_host(arrays) if self._mode.has_weights_on_host else arrays,
+            to_host(memory) if self._is_streamed else memory,
+        )
+
+    def _fetched(self, tree: Any) -> Any:
+        return to_device(tree) if self._is_streamed else tree
+
+    def _by_layer(self, part: str, function: Callable[..., Any], shared: Any, *stacked: Any) -> Any:
+        """`function(shared, *stacked)`, for each layer if the part is the stack."""
+        if part != LAYERS:
+            return function(shared, *stacked)
+        if not self._is_streamed:
+            return jax.vmap(lambda each: function(shared, *each))(stacked)
+
+        # One after another, so that the device holds only one layer's state at a time.
+        def in_turn(shared: Any, stacked: Any) -> Any:
+            return jax.lax.map(lambda each: function(shared, *each), stacked)
+
+        if self._mode.has_stack_across_cores:
+            in_turn = jax.shard_map(
+                in_turn,
+                mesh=self._mesh,
+                in_specs=(P(), P(CORE)),
+                out_specs=P(CORE),
+                check_vma=False,
+            )
+        return in_turn(shared, stacked)
+
+
+def _trained_only(gradients: Arrays, tuning: Tuning) -> Arrays:
+    return {name: jnp.where(tuning.is_trained[name], x, 0) for name, x in gradients.items()}

@@ -1,0 +1,108 @@
+"""`plan --compile`: build the real train step with the backend's compiler, and see if it fits."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import psutil
+
+from launcher.clusters.requests import MemoryReport
+from launcher.errors import InputError
+from launcher.plan.batch import divisors
+from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh
+from launcher.tasks.protocol import overrides
+from launcher.training.cache import DataCache
+from launcher.training.workload import load_data, make_task, trace
+
+GIB = 2**30
+UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
+
+
+class MemoryCheck:
+    def __init__(self, plan: RunPlan) -> None:
+        self._plan, machine, settings = plan, plan.layout.machine, plan.config.task
+        if machine.slice and machine.platform == "tpu":
+            self._mesh = make_mesh(machine, describe_tpu(machine.slice))
+        else:
+            self._mesh = find_mesh(machine)
+        task, cache = make_task(settings), DataCache(Path(str(plan.config.cache_dir)))
+        # Only shapes matter, so a task that can generate an example is spared its preparation.
+        is_generated = settings.data != "files" or overrides(task, "generate")
+        self._data = load_data(task, settings, cache, is_generated)
+
+    def report(self) -> MemoryReport:
+        """Raises an `InputError`, with a batch that would fit, if this one does not."""
+        report = self._measure(self._plan)
+        if report.fits:
+            return report
+        needed, limit = report.peak_memory_bytes, report.memory_limit_bytes
+        raise InputError(
+            f"batch.micro={self._plan.layout.batch.micro}: the train step needs {needed:,} bytes "
+            f"({needed / GIB:.2f} GiB) per device, and {limit:,} ({limit / GIB:.2f} GiB) are "
+            f"available; {self._way_out(report)}"
+        )
+
+    def _way_out(self, too_large: MemoryReport) -> str:
+        smaller = list(self._smaller_plans())
+        fitting = smaller[0] if smaller else None
+        if fitting is None or not (least := self._measure(fitting)).fits:
+            return (
+                "no smaller micro batch fits either. Try execution_mode=fsdp, pipeline or phased, "
+                "execution_mode.recompute=true, or larger hardware"
+            )
+        # A compile can take a minute, so only try the sizes that a straight line says will fit.
+        low, high = fitting.layout.batch.micro, self._plan.layout.batch.micro
+        slope = max(too_large.peak_memory_bytes - least.peak_memory_bytes, 1) / (high - low)
+        largest = low + (least.memory_limit_bytes - least.peak_memory_bytes) / slope
+        likely = [plan for plan in reversed(smaller[1:]) if plan.layout.batch.micro <= largest]
+        batch = next((plan for plan in likely if self._measure(plan).fits), fitting).layout.batch
+        return (
+            f"batch.micro={batch.micro} batch.accumulation={batch.accumulation} keeps the global "
+            "batch, and fits"
+        )
+
+    def _smaller_plans(self) -> Iterator[RunPlan]:
+        config, batch = self._plan.config, self._plan.layout.batch
+        for micro in divisors(batch.micro * batch.accumulation):
+            if micro < batch.micro:
+                sizes = {"micro": micro, "accumulation": None, "replicas": batch.replicas}
+                settings = config.batch.model_copy(
+                    update=sizes | {"global_size": batch.global_size}
+                )
+                try:
+                    yield make_plan(config.model_copy(update={"batch": settings}))
+                except InputError:  # a micro batch that this infeed cannot cut
+                    continue
+
+    def _measure(self, plan: RunPlan) -> MemoryReport:
+        limit = self._limit()
+        try:
+            figures = trace(plan, self._data, self._mesh)[1].compiled("train").memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0)
+
+        on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes
+        peak = figures.peak_memory_in_bytes
+        # The TPU compiler's peak includes host memory, and the CPU's leaves temporaries out.
+        if on_host or plan.layout.machine.platform == "cpu":
+            peak = figures.argument_size_in_bytes + figures.temp_size_in_bytes
+        return MemoryReport(peak, limit, on_host)
+
+    def _limit(self) -> int:
+        machine = self._plan.layout.machine
+        if machine.memory_gib:
+            return int(machine.memory_gib * GIB)
+        if machine.platform == "gpu":
+            return self._mesh.devices.flat[0].memory_stats()["bytes_limit"]
+        return psutil.virtual_memory().total // self._mesh.size
+
+
+def _bytes_named_in(message: str) -> int:
+    """The largest size in the first lines of the compiler's refusal, which is what it wanted."""
+    sizes = re.findall(r"(\d+(?:\.\d+)?)([BKMGT])i?B?\b", message[:400])
+    sizes += [(number, "B") for number in re.findall(r"size=(\d+)", message[:400])]
+    return max((int(float(number) * UNITS[unit]) for number, unit in sizes), default=0)

@@ -1,0 +1,143 @@
+"""Builds the loop's parts, from the newest checkpoint if there is one, and runs it."""
+
+import logging
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from typing import Any
+
+from launcher.errors import RunError
+from launcher.experiment.run import RunWriter
+from launcher.peers import Peers
+from launcher.runners.protocol import Batch
+from launcher.training import checkpoints
+from launcher.training.checkpoints import Checkpoint
+from launcher.training.display import ProgressDisplay
+from launcher.training.evaluation import BestSoFar
+from launcher.training.loop import Loop
+from launcher.training.outlets import MetricsFile, StatusFile, TensorBoard
+from launcher.training.recorder import Line, Recorder
+from launcher.training.saver import Saver
+from launcher.training.timetable import Cadence, host_calls
+from launcher.training.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+
+class Training:
+    """Of several processes, only the leader has a writer."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        peers: Peers,
+        writer: RunWriter | None,
+        is_asked_to_stop: Callable[[], bool],
+    ) -> None:
+        self._workload, self._peers, self._writer = workload, peers, writer
+        self._is_asked_to_stop = is_asked_to_stop
+        self._config, self._length = workload.plan.config, workload.curves.length
+        self._data = {"examples": workload.order.examples, "prepared": workload.data.cache.entries}
+
+    def run(self) -> dict[str, Any]:
+        """Return the changes to the status."""
+        done, saved = self._restore()
+        self._announce(done, saved)
+        best, settings = BestSoFar(**saved.get("best", {})), self._config.eval
+        with ExitStack() as stack:
+            loop = self._make_loop(stack, done, saved, best)
+            if not best.is_out_of_patience(settings):
+                done = loop.run(done, stack.enter_context(closing(self._batches(done))))
+
+        metrics = loop.recorder.latest
+        if best.value is not None:
+            metrics[f"best_eval_{settings.metric.removeprefix('eval_')}"] = best.value
+        ending = {"state": "finished", "steps_done": done, "metrics": metrics}
+        if done >= self._length.steps:
+            return ending
+        if best.is_out_of_patience(settings):
+            reason = f"stopped early: the best evaluation was after {best.steps_done} steps"
+            return ending | {"reason": reason}
+        return ending | {"state": "cancelled"}
+
+    def _restore(self) -> tuple[int, dict[str, Any]]:
+        runner, writer = self._workload.runner, self._writer
+        checkpoint = self._peers.broadcast(checkpoints.read_newest(writer) if writer else None)
+        if checkpoint is None:
+            runner.initialize()
+            return 0, {}
+        if checkpoint.host_state["data"] != self._data:
+            raise RunError(
+                "the data has changed since the checkpoint; put it back, or start a new run"
+            )
+        runner.restore(checkpoint.arrays)
+        logger.info("resuming from the checkpoint after %d steps", checkpoint.steps_done)
+        return checkpoint.steps_done, checkpoint.host_state
+
+    def _announce(self, done: int, saved: dict[str, Any]) -> None:
+        workload, length = self._workload, self._length
+        held_out = workload.evaluator.size if workload.evaluator else 0
+        logger.info(
+            f"{workload.traced.steps.parameters.count:,} parameters; {workload.order.examples:,} "
+            f"training and {held_out:,} held-out examples; {length.steps:,} steps, "
+            f"{length.steps_per_epoch:,} per epoch"
+        )
+        if writer := self._writer:
+            for name, content in workload.data.cache.kept.items():
+                writer.write(writer.folder.path / name, content)
+            latest = saved.get("recorder", {}).get("latest", {})
+            writer.update(steps=length.steps, steps_done=done, metrics=latest)
+
+    def _make_loop(
+        self, stack: ExitStack, done: int, saved: dict[str, Any], best: BestSoFar
+    ) -> Loop:
+        config, workload, writer = self._config, self._workload, self._writer
+        global_batch = workload.order.global_batch
+        display = ProgressDisplay(
+            done, self._length.steps, global_batch, has_bar=writer is not None
+        )
+        outlets: list[Callable[[Line], None]] = [stack.enter_context(closing(display))]
+        if writer:
+            metrics_file = stack.enter_context(closing(MetricsFile(writer, done)))
+            outlets += [metrics_file, StatusFile(writer)]
+            if config.log.tensorboard:
+                outlets.append(stack.enter_context(closing(TensorBoard(writer, done))))
+        recorder = Recorder(
+            config.log,
+            workload.curves,
+            global_batch,
+            workload.efficiency,
+            outlets,
+            saved.get("recorder", {}),
+        )
+        saver = Saver(config.checkpoint, Cadence.of(config.checkpoint, self._length), self._peers)
+        stack.callback(saver.wait)
+
+        def save(done: int) -> None:
+            saver.wait()  # so that only one copy of the state is ever on the host
+            host_state = {"data": self._data, "recorder": recorder.state(), "best": {**vars(best)}}
+            checkpoint = Checkpoint(done, workload.runner.export(), host_state)
+            if writer:
+                metrics_file.sync()
+                saver.save(writer, checkpoint, best.steps_done)
+
+        return Loop(
+            runner=workload.runner,
+            curves=workload.curves,
+            recorder=recorder,
+            evaluate=workload.evaluator,
+            evaluation_cadence=Cadence.of(config.eval, self._length),
+            evaluation_settings=config.eval,
+            best=best,
+            saver=saver,
+            save=save,
+            is_asked_to_stop=self._is_asked_to_stop,
+        )
+
+    def _batches(self, done: int) -> Generator[tuple[range, Batch], None, None]:
+        workload, config = self._workload, self._config
+        cadences = (Cadence.of(each, self._length) for each in (config.eval, config.checkpoint))
+        calls = host_calls(done, workload.plan.layout.batch.device_iterations, *cadences)
+        if config.task.data == "synthetic":
+            resident = workload.feeder.deliver(workload.build(range(1)))
+            return ((steps, resident) for steps in calls)
+        return workload.feeder.batches(workload.build, calls)
