@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+# The tests that need the TPU compiler are skipped without EXTRAS=dev,tpu.
+EXTRAS ?= dev
+INSTALLED := .venv/.installed-$(EXTRAS)
 
 .PHONY: run test lint format
 
@@ -23,5 +25,5 @@ format: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@

@@ -35,7 +35,7 @@ eval:
   every_epochs: null  # the same in epochs, in place of every_steps
   max_examples: null  # score only the first so many; 0 turns evaluation off
   metric: loss  # decides which evaluation is the best
-  goal: min  # min or max
+  goal: null  # min or max; null is min, and will do only for a loss
   patience: null  # stop after this many evaluations in a row without a new best
   min_delta: 0.0  # a smaller gain than this is no new best
 
@@ -74,8 +74,7 @@ cluster:
 schedule:
   learning_rate: 0.001  # the peak rate
   warmup_steps: null  # rise from 0 over this many steps
-  warmup_epochs: null  # or over this many epochs
-  warmup_fraction: null  # or over this share of the run
+  warmup_epochs: null  # or over this many epochs; each option has a warmup_fraction too
   loss_scale:
     value: null  # the scale, or the first one; null is 1, or 32768 when dynamic
     table: null  # such as {0: 128, 500: 1024}; each value holds until the next key

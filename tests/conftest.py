@@ -1,7 +1,11 @@
+import functools
 import os
 
 import jax
 import pytest
+
+from launcher.experiment.run import RunFolder
+from tests.helpers import train
 
 # Set before JAX looks for devices, here or in any process that a test starts.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -24,6 +28,17 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """Trains each config once, for all the tests that compare with it."""
+
+    @functools.cache
+    def trained(*overrides):
+        return train(*overrides, folder=RunFolder(tmp_path_factory.mktemp("reference")))
+
+    return trained
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,12 +16,15 @@ from launcher.cli.arguments import plan_overrides
 from launcher.config.compose import Composer
 from launcher.config.targets import allow_imports_from
 from launcher.errors import InputError
+from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
 from launcher.peers import Peers
 
 ROOT = Path(__file__).parents[1]
 OWN_CONF = ROOT / "tests" / "own" / "conf"
 LINE = ("--config-dir", str(OWN_CONF), "task=line", "batch.micro=8")
+
+STACK = ("task=stack", "schedule=constant", "schedule.learning_rate=0.01", "train.steps=10")
 
 SMALL_BERT = (
     "task.data=generated",
@@ -76,7 +79,7 @@ def train(*overrides, folder=None, stop=lambda: None):
     loaded = workload("log.every_steps=1", *quiet, *overrides)
     folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
     with folder.take() as writer:
-        writer.freeze(loaded.plan)
+        writer.freeze(loaded.plan, Provenance(Origin(str(Path.cwd()))))
     run_attempt(folder, loaded, Peers(), stop)
     return folder
 
@@ -99,6 +102,14 @@ def assert_same_bits(first, second):
     assert {name: array.tobytes() for name, array in first.items()} == {
         name: array.tobytes() for name, array in second.items()
     }
+
+
+def assert_same_losses(folder, expected):
+    assert folder.status().state == "finished", folder.status().reason
+    for name in ("loss", "gradient_norm", "eval_loss"):
+        assert column(folder, name) == pytest.approx(column(expected, name), abs=1e-4, rel=1e-5), (
+            name
+        )
 
 
 def command(*words):

@@ -1,3 +1,3 @@
 kind: mpi  # one process for each of hardware.hosts; needs the mpi extra
-mpiexec: mpiexec  # the program that starts them; the one beside Python comes before PATH
-arguments: []  # more arguments for it, such as [-hosts, "a,b"]
+mpiexec: null  # the program that starts them; null stays on this machine and opens no port
+arguments: []  # more arguments for that program, such as [-hosts, "a,b"]

@@ -2,3 +2,4 @@ kind: piecewise  # rates from a table; learning_rate holds before its first key
 table: null  # such as {0: 1.0e-4, 100: 1.0e-3}
 unit: step  # what the table's keys count: step or epoch
 interpolate: false  # true draws straight lines between the entries
+warmup_fraction: null  # warm up over this share of the run

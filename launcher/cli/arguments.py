@@ -11,7 +11,7 @@ from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
 from launcher.config.values import Values
 from launcher.errors import InputError
-from launcher.experiment.folder import Origin
+from launcher.experiment.origin import Origin
 from launcher.plan.run_plan import RunPlan, make_plan
 
 
@@ -40,9 +40,15 @@ def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_adopt_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--adopt", action="store_true", help="continue although code or input files have changed"
+    )
+
+
 def origin_of(arguments: argparse.Namespace) -> Origin:
-    folders = (folder.expanduser().resolve() for folder in arguments.config_dir)
-    origin = Origin(Path.cwd(), tuple(folders))
+    folders = (str(folder.expanduser().resolve()) for folder in arguments.config_dir)
+    origin = Origin(str(Path.cwd()), tuple(folders))
     allow_imports_from(origin.import_dirs)
     return origin
 

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import yaml
 
-from launcher.cli.arguments import config_parser, origin_of, plan_overrides
+from launcher.cli.arguments import add_adopt_flag, config_parser, origin_of, plan_overrides
 from launcher.cli.execute import execute
 from launcher.cli.main import COMMANDS
 from launcher.config.compose import GROUPS, Composer
 from launcher.config.values import lookup
 from launcher.errors import InputError, nearest
-from launcher.experiment.folder import Experiment, Origin
+from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import INCIDENTAL_KEYS, run_name
+from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import RunPlan, make_plan
 
@@ -39,10 +40,12 @@ def main(words: Sequence[str]) -> int:
     if arguments.cfg or arguments.resolve:
         _print_config(plan, arguments.package)
         return 0
-    return launch(plan, origin, ["launcher", *words])[0]
+    return launch(plan, origin, ["launcher", *words], arguments.adopt)[0]
 
 
-def launch(plan: RunPlan, origin: Origin, command: Sequence[str]) -> tuple[int, RunFolder]:
+def launch(
+    plan: RunPlan, origin: Origin, command: Sequence[str], adopt: bool = False
+) -> tuple[int, RunFolder]:
     config, name = plan.config, run_name(plan.config)
     output_dir, earlier = Path(config.output_dir), None
     if config.name and (folder := Experiment(output_dir / config.name).run(name)).is_frozen:
@@ -50,10 +53,13 @@ def launch(plan: RunPlan, origin: Origin, command: Sequence[str]) -> tuple[int, 
         incidental = {key: getattr(config, key) for key in INCIDENTAL_KEYS}
         plan, earlier = make_plan(folder.config().model_copy(update=incidental)), folder
 
-    def open_folder() -> RunFolder:
-        return Experiment.create(output_dir, config.name, command, origin).run(name)
+    def open_folder(adopted: Sequence[str]) -> RunFolder:
+        experiment = Experiment.create(output_dir, config.name, command)
+        if experiment.runs():
+            experiment.note_command(command, adopted)
+        return experiment.run(name)
 
-    return execute(plan, origin, earlier, open_folder)
+    return execute(plan, origin, earlier, open_folder, adopt)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -61,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config in place of running")
     parser.add_argument("--resolve", action="store_true", help="the same; it is always resolved")
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: only this section")
+    add_adopt_flag(parser)
     version = f"launcher {importlib.metadata.version('accel-launcher')}"
     parser.add_argument("--version", action="version", version=version)
     return parser

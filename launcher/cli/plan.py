@@ -21,7 +21,7 @@ def main(words: Sequence[str]) -> int:
 
     origin = origin_of(arguments)
     plan = plan_overrides(Composer(origin.config_dirs, arguments.config_name), arguments.overrides)
-    memory = compile_plan(plan, origin.import_dirs) if arguments.compile else None
+    memory = compile_plan(plan, origin) if arguments.compile else None
     if arguments.json:
         print(json.dumps(plan.to_json() | (vars(memory) if memory else {})))
     else:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launcher.cli.arguments import plan_values
+from launcher.cli.arguments import add_adopt_flag, plan_values
 from launcher.cli.execute import execute
 from launcher.config.compose import Composer
 from launcher.config.targets import allow_imports_from
@@ -41,34 +41,39 @@ def main(words: Sequence[str]) -> int:
     )
     parser.add_argument("folder", type=Path, help="an experiment's folder, or one run's")
     parser.add_argument("overrides", nargs="*", help=f"changes to {', '.join(CHANGEABLE)}")
+    add_adopt_flag(parser)
     arguments = parser.parse_intermixed_args(words)
 
     experiment, runs = Experiment.find(arguments.folder)
-    origin = experiment.origin()
-    allow_imports_from(origin.import_dirs)
-    composer = Composer([folder for folder in origin.config_dirs if folder.is_dir()])
-    plans = {run: amended_plan(composer, run, arguments.overrides) for run in runs}
+    plans = {run: amended_plan(run, arguments.overrides) for run in runs}
 
-    def reopen(run: RunFolder) -> RunFolder:
-        experiment.note_command(["launcher", "resume", *words])
+    def reopen(run: RunFolder, adopted: Sequence[str]) -> RunFolder:
+        experiment.note_command(["launcher", "resume", *words], adopted)
         return run
 
     worst = 0
     for run, plan in plans.items():
-        worst = max(worst, execute(plan, origin, run, functools.partial(reopen, run))[0])
+        origin, open_folder = run.provenance().origin, functools.partial(reopen, run)
+        worst = max(worst, execute(plan, origin, run, open_folder, arguments.adopt)[0])
         if worst > 128:
             break
     return worst
 
 
-def amended_plan(composer: Composer, run: RunFolder, overrides: Sequence[str]) -> RunPlan:
+def amended_plan(run: RunFolder, overrides: Sequence[str]) -> RunPlan:
+    origin = run.provenance().origin
+    allow_imports_from(origin.import_dirs)
+    composer = Composer([folder for folder in origin.config_dirs if Path(folder).is_dir()])
     before = make_plan(run.config())
-    values = before.config.to_values()
+    values, size = before.config.to_values(), before.layout.batch.global_size
     if any(line.lstrip("+~").startswith(LAYOUT) for line in overrides):
         # A new layout keeps the global batch, and the accumulation follows.
-        values["batch"] |= {"global_size": before.layout.batch.global_size, "accumulation": None}
+        values["batch"] |= {"global_size": size, "accumulation": None}
     problems: list[str] = []
-    after = plan_values(composer.amend(values, overrides, problems), problems)
+    amended = composer.amend(values, overrides, problems)
+    if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
+        amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
+    after = plan_values(amended, problems)
     refuse(_forbidden_changes(before, after))
     return after
 

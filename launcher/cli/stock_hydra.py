@@ -17,7 +17,7 @@ from launcher.config.compose import Composer
 from launcher.config.sources import built_in_conf
 from launcher.config.targets import allow_imports_from
 from launcher.errors import InputError, RunError
-from launcher.experiment.folder import Origin
+from launcher.experiment.origin import Origin
 from launcher.plan.run_plan import make_plan
 
 
@@ -46,7 +46,7 @@ def run_point(origin: Origin) -> float | None:
     sources = [
         source for source in settings.runtime.config_sources if "searchpath" in source.provider
     ]
-    searched = [Path(source.path) for source in sources if source.schema == "file"]
+    searched = [source.path for source in sources if source.schema == "file"]
     origin = Origin(origin.working_dir, (*origin.config_dirs, *searched))
     allow_imports_from(origin.import_dirs)
     try:

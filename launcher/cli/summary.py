@@ -31,4 +31,7 @@ def print_summary(folder: RunFolder) -> None:
     for name, text in [*rows.items(), *(("note", note) for note in status.notes)]:
         print(f"  {name:<{width}}  {text}")
     if status.state in ("cancelled", "lost"):
-        print(f"\nto continue: {shlex.join(['launcher', 'resume', str(folder.path.parents[1])])}")
+        is_only_run = len(list(folder.path.parent.iterdir())) == 1
+        target = folder.path.parents[1] if is_only_run else folder.path
+        purpose = "continue" if saved else "start again"
+        print(f"\nto {purpose}: {shlex.join(['launcher', 'resume', str(target)])}")

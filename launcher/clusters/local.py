@@ -3,9 +3,9 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 from launcher.clusters.requests import Train, Worker
+from launcher.clusters.signals import handle_stop_signals
 from launcher.clusters.worker_process import WorkerDied
 from launcher.errors import RunError, refuse
 
@@ -34,13 +34,13 @@ def _passing_signals_to(worker: Worker) -> Iterator[list[int]]:
     """The first signal asks the worker to save and stop. A second Ctrl-C does not wait."""
     received: list[int] = []
 
-    def pass_on(number: int, frame: FrameType | None) -> None:
+    def pass_on(number: int) -> None:
         if number == signal.SIGINT and number in received:
             worker.kill()
         worker.send_signal(number)
         received.append(number)
 
-    previous = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, signal.SIGTERM)}
+    previous = handle_stop_signals(pass_on)
     try:
         yield received
     finally:

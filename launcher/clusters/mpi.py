@@ -19,11 +19,13 @@ from launcher.peers import MISSING_EXTRA
 def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
     # The MPICH wheel puts its mpiexec beside Python, which need not be on PATH.
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    program = shutil.which(settings.mpiexec, path=folders)
+    # MPICH's usual mpiexec listens on every interface, and its gforker on none.
+    names = [settings.mpiexec] if settings.mpiexec else ["mpiexec.gforker", "mpiexec"]
+    program = next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
     if importlib.util.find_spec("mpi4py") is None:
         raise InputError(MISSING_EXTRA)
     if program is None:
-        raise InputError(f"cluster.mpiexec={settings.mpiexec}: no such program; name your mpiexec")
+        raise InputError(f"cluster.mpiexec={names[-1]}: no such program; name your mpiexec")
     return [program, *settings.arguments, "-n", str(processes)]
 
 

@@ -1,11 +1,11 @@
 """Compiling in a process of its own, in which libtpu looks for no TPU."""
 
 import tempfile
-from collections.abc import Sequence
 
 from launcher.clusters.requests import Compile, MemoryReport
 from launcher.clusters.worker_process import WorkerDied, WorkerProcess
 from launcher.errors import InputError, RunError, refuse
+from launcher.experiment.origin import Origin
 from launcher.plan.run_plan import RunPlan
 
 # Without these, libtpu asks a cloud metadata server, and refuses to be loaded twice at once.
@@ -20,7 +20,7 @@ OFFLINE_TPU = {
 }
 
 
-def compile_plan(plan: RunPlan, import_dirs: Sequence[str]) -> MemoryReport:
+def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
     platform = plan.layout.machine.platform
     if platform == "ipu":
         raise InputError("--compile: there is no IPU compiler yet; add hardware.simulate=true")
@@ -28,7 +28,7 @@ def compile_plan(plan: RunPlan, import_dirs: Sequence[str]) -> MemoryReport:
         environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if platform == "tpu" else {}
         with WorkerProcess(environment) as worker:
             try:
-                reply = worker.ask(Compile(plan.config, import_dirs))
+                reply = worker.ask(Compile(plan.config, origin))
             except WorkerDied as death:
                 raise RunError(f"{death} while compiling") from None
     refuse(reply.problems)

@@ -1,18 +1,19 @@
 """What the launcher and a worker say to each other."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from launcher.config.schema import Config
+from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 
 
 @dataclass(frozen=True)
 class Request:
     config: Config
-    import_dirs: Sequence[str]
+    origin: Origin
 
     def simulated(self) -> Self:
         hardware = self.config.hardware.model_copy(update={"simulate": True})
@@ -56,6 +57,8 @@ class Reply:
     problems: Sequence[str] = ()
     failure: str | None = None  # one that the run's own status cannot tell
     steps: int | None = None
+    data: Mapping[str, Any] | None = None
+    code_files: Sequence[str] = ()
     memory: MemoryReport | None = None
 
 

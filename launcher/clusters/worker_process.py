@@ -9,6 +9,7 @@ from multiprocessing import Pipe
 from typing import Self
 
 from launcher.clusters.requests import Reply, Request
+from launcher.clusters.signals import STOP_SIGNALS
 
 
 class WorkerDied(Exception):
@@ -23,7 +24,7 @@ class WorkerProcess:
         # -P keeps the working directory from hiding a library behind a file of the user's.
         command = [sys.executable, "-P", "-m", "launcher.training.local_main", str(theirs.fileno())]
         # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], env={**os.environ, **(environment or {})}

@@ -18,5 +18,5 @@ class Local(ClusterSettings):
 
 class Mpi(ClusterSettings):
     kind: Literal["mpi"]
-    mpiexec: Text = "mpiexec"
+    mpiexec: Text | None = None
     arguments: Texts = ()

@@ -25,13 +25,13 @@ GROUPS = [*KINDS, "task/model", "experiment"]
 class Composer:
     """Turns override lines into resolved plain values. Mistakes are added to `problems`."""
 
-    def __init__(self, config_dirs: Sequence[Path] = (), config_name: str = "config") -> None:
+    def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
         refuse(
             f"--config-dir {folder}: there is no such folder"
             for folder in config_dirs
-            if not folder.is_dir()
+            if not Path(folder).is_dir()
         )
-        self._loader = make_loader([folder.absolute() for folder in config_dirs])
+        self._loader = make_loader([Path(folder).absolute() for folder in config_dirs])
         self._config_name = config_name
 
     def options(self, group: str) -> list[str]:

@@ -12,13 +12,13 @@ def is_path_key(key: str) -> bool:
     return key.endswith(("_file", "_files", "_dir"))
 
 
-def input_files(config: Config) -> list[Path]:
+def input_files(config: Config) -> list[str]:
     """Every file that the task's `*_file` and `*_files` keys name."""
     files: list[str] = []
     for name, value in config.task.arguments.items():
         if value and name.endswith(("_file", "_files")):
             files += [value] if isinstance(value, str) else value
-    return [Path(file) for file in files]
+    return files
 
 
 def freeze_paths(values: Values, problems: list[str]) -> None:
@@ -35,6 +35,8 @@ def freeze_paths(values: Values, problems: list[str]) -> None:
         key = f"task.{name}"
         if key.endswith("_file") and isinstance(value, str):
             problems += _file_problems(key, _absolute(value))
+            values["task"][name] = str(_absolute(value))
+        elif key.endswith("_dir") and isinstance(value, str):
             values["task"][name] = str(_absolute(value))
         elif key.endswith("_files") and isinstance(value, str | list):
             patterns = [value] if isinstance(value, str) else value

@@ -13,22 +13,25 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from launcher.config.fields import Settings
 from launcher.config.inputs import is_path_key
-from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.layout import Staged
+from launcher.config.schedule import Decay
+from launcher.config.schema import KINDS, OWN, BatchSettings, EvalSettings, TrainSettings, kind_of
 from launcher.config.values import Values, leaves, lookup
 from launcher.errors import nearest
 
 # Mappings that are one value: an override replaces them whole.
 TABLES = ("schedule.table", "schedule.loss_scale.table", "optimizer.rate_factors")
 
-# Ways to say the same thing, each with the value that conf/ gives it.
-ALTERNATIVES: list[tuple[str, dict[str, Any]]] = [
-    ("train", {"steps": 500, "epochs": None}),
-    ("eval", {"every_steps": 250, "every_epochs": None}),
-    ("execution_mode", {"layers_per_stage": None, "stages": None}),
-    ("batch", {"accumulation": None, "global_size": None}),
-    ("schedule", {"warmup_steps": None, "warmup_epochs": None, "warmup_fraction": 0.1}),
-]
+# Ways to say the same thing, with the schema that knows their defaults.
+ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
+    "train": (TrainSettings, ["steps", "epochs"]),
+    "eval": (EvalSettings, ["every_steps", "every_epochs"]),
+    "execution_mode": (Staged, ["layers_per_stage", "stages"]),
+    "batch": (BatchSettings, ["accumulation", "global_size"]),
+    "schedule": (Decay, ["warmup_steps", "warmup_epochs", "warmup_fraction"]),
+}
 
 _parser = functools.cache(OverridesParser.create)
 
@@ -135,7 +138,7 @@ def _keep_shared_keys(section: Values, group: str) -> None:
     shared = KINDS[group][OWN].model_fields
     for name in set(section) - set(shared):
         del section[name]
-    if section.get("warmup_fraction") == 0.1:
+    if section.get("warmup_fraction") == Decay.model_fields["warmup_fraction"].default:
         section["warmup_fraction"] = None
 
 
@@ -166,7 +169,8 @@ def _given_keys(overrides: Sequence[Override]) -> set[str]:
 
 def _settle_alternatives(values: Values, given: set[str]) -> None:
     """The command line beats a file, and a file beats the default. Equals are left to clash."""
-    for name, defaults in ALTERNATIVES:
+    for name, (schema, keys) in ALTERNATIVES.items():
+        defaults = {key: schema.model_fields[key].default for key in keys}
         section = lookup(values, name)
         if not isinstance(section, dict):
             continue

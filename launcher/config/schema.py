@@ -107,7 +107,7 @@ class EvalSettings(Settings):
     every_epochs: Count | None = None
     max_examples: Index | None = None
     metric: Text = "loss"
-    goal: Literal["min", "max"] = "min"
+    goal: Literal["min", "max"] | None = None
     patience: Count | None = None
     min_delta: NonNegative = 0.0
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import pkgutil
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,18 @@ from launcher.errors import InputError, RunError, nearest, refuse
 def allow_imports_from(folders: Iterable[str]) -> None:
     # At the end of the path, so that a user's file never stands in for a library.
     sys.path.extend(folder for folder in folders if folder not in sys.path)
+
+
+def users_code_files() -> list[str]:
+    """The modules loaded so far that belong to neither a library nor the launcher."""
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+    return [file for file in files if isinstance(file, str) and _is_users(file)]
+
+
+def _is_users(file: str) -> bool:
+    paths = sysconfig.get_paths()
+    libraries = (paths["stdlib"], paths["scripts"], f"{Path(__file__).parents[1]}/")
+    return file.startswith("/") and not file.startswith(libraries) and "-packages/" not in file
 
 
 def locate(key: str, target: str) -> Callable[..., Any]:
@@ -56,8 +69,7 @@ def blaming(subject: str) -> Iterator[None]:
 
 def _place(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    own = [frame for frame in frames if _is_users(frame.filename)]
     return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
 
 

@@ -12,6 +12,15 @@ from launcher.config.schema import KINDS, OWN, Config, kind_of
 from launcher.config.values import Values, leaves, spell
 from launcher.errors import InputError, nearest
 
+# What other programs call our keys.
+NICKNAMES = {
+    "lr": "learning_rate",
+    "batch_size": "global_size",
+    "max_steps": "steps",
+    "dtype": "precision",
+    "eps": "epsilon",
+}
+
 
 def parse_config(values: Values) -> Config:
     """For values that were checked before, such as those of a frozen config.yaml."""
@@ -86,6 +95,11 @@ def _unknown_kind(group: str, section: Any) -> str:
     kinds = [kind for kind in KINDS[group] if kind != OWN]
     if group == "task":
         return f"task.{OWN}: is missing; name the task's class in its YAML file"
+    if isinstance(section, dict) and "kind" not in section:
+        return (
+            f"{group}: your option's file does not say what it builds on; start it with "
+            f"'defaults: [{kinds[0]}, _self_]', or another of the built-in options"
+        )
     kind = spell(section.get("kind") if isinstance(section, dict) else section)
     return f"{group}.kind={kind}: should be one of {', '.join(kinds)}"
 
@@ -97,5 +111,6 @@ def _unknown_key(key: str, values: Values, known: list[str]) -> str:
     if owners and (chosen := kind_of(values[group])) not in owners:
         return f"{group}={chosen} has no such key; it belongs to {group}={' or '.join(owners)}"
     # Someone who types learning_rate=0.1 has the name right and the section wrong.
-    same_name = [other for other in known if other.endswith(f".{key.rpartition('.')[2]}")]
+    word = key.rpartition(".")[2]
+    same_name = [other for other in known if other.rpartition(".")[2] == NICKNAMES.get(word, word)]
     return f"unknown key; did you mean {nearest(key, same_name or [*known, *KINDS, 'experiment'])}?"

@@ -22,32 +22,17 @@ PACKAGES = ("accel-launcher", "hydra-core", "jax", "jaxlib", "numpy", "optax", "
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where a launch found the user's configs and code."""
-
-    working_dir: Path
-    config_dirs: tuple[Path, ...] = ()
-
-    @property
-    def import_dirs(self) -> list[str]:
-        beside_configs = (each for folder in self.config_dirs for each in (folder, folder.parent))
-        return list(dict.fromkeys(map(str, (self.working_dir, *beside_configs))))
-
-
-@dataclass(frozen=True)
 class Experiment:
     path: Path
 
     @classmethod
-    def create(cls, output_dir: Path, name: str | None, command: Sequence[str], at: Origin) -> Self:
+    def create(cls, output_dir: Path, name: str | None, command: Sequence[str]) -> Self:
         """Make a new folder, or continue the one with this name."""
         with writing_to(output_dir):
             experiment = cls(output_dir / name if name else _dated_folder(output_dir))
             (experiment.path / "runs").mkdir(parents=True, exist_ok=True)
-            if (experiment.path / RECORD).exists():
-                experiment.note_command(command)
-            else:
-                experiment._write(_first_record(command, at))
+            if not (experiment.path / RECORD).exists():
+                experiment._write(_first_record(command))
         return experiment
 
     @classmethod
@@ -70,10 +55,6 @@ class Experiment:
         except ValueError as error:
             raise InputError(f"{self.path / RECORD}: is damaged ({error}); restore it") from None
 
-    def origin(self) -> Origin:
-        record = self.record()
-        return Origin(Path(record["working_dir"]), tuple(map(Path, record["config_dirs"])))
-
     def runs(self) -> list[RunFolder]:
         folders = map(RunFolder, sorted((self.path / "runs").glob("*")))
         return [folder for folder in folders if folder.is_frozen]
@@ -81,9 +62,10 @@ class Experiment:
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / "runs" / name)
 
-    def note_command(self, command: Sequence[str]) -> None:
+    def note_command(self, command: Sequence[str], adopted: Sequence[str] = ()) -> None:
         record = self.record()
-        record["later_commands"].append({"time": _now(), "command": list(command)})
+        entry = {"time": _now(), "command": list(command), "adopted": list(adopted)}
+        record["later_commands"].append(entry)
         self._write(record)
 
     def _write(self, record: dict[str, Any]) -> None:
@@ -121,23 +103,21 @@ def _now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
-def _first_record(command: Sequence[str], origin: Origin) -> dict[str, Any]:
+def _first_record(command: Sequence[str]) -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in PACKAGES}
     return {
         "created": _now(),
         "command": list(command),
         "later_commands": [],
-        "working_dir": str(origin.working_dir),
-        "config_dirs": [str(folder) for folder in origin.config_dirs],
-        "git_commit": _git_commit(origin.working_dir),
+        "git_commit": _git_commit(),
         "versions": {"python": platform.python_version(), **versions},
     }
 
 
-def _git_commit(folder: Path) -> str | None:
+def _git_commit() -> str | None:
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        described = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        described = subprocess.run(command, capture_output=True, text=True)
     except FileNotFoundError:
         return None
     return described.stdout.strip() or None

@@ -11,6 +11,7 @@ import yaml
 from launcher.config.schema import Config
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
+from launcher.experiment import origin
 from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.plan.run_plan import RunPlan
@@ -97,6 +98,13 @@ class RunFolder:
             raise InputError(f"{file}: holds no config; copy it back from plan.json")
         return parse_config(values)
 
+    def provenance(self) -> origin.Provenance:
+        file = self.path / "origin.json"
+        try:
+            return origin.Provenance.from_json(read_versioned(file, origin.FORMAT_VERSION))
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{file}: cannot be read ({error}); restore it") from None
+
     def status(self) -> Status:
         status = self.recorded_status()
         if status.state == "running" and self.owner() is None:
@@ -123,7 +131,9 @@ class RunWriter(Lease):
         self.folder = folder
         self.status = folder.recorded_status()
 
-    def freeze(self, plan: RunPlan) -> None:
+    def freeze(self, plan: RunPlan, provenance: origin.Provenance) -> None:
+        """config.yaml comes last, since it is what makes the folder count as a run."""
+        self.write(self.folder.path / "origin.json", to_json(provenance.to_json(), indent=2))
         self.write(self.folder.path / "plan.json", to_json(plan.to_json(), indent=2))
         self.write(self.folder.path / "config.yaml", config_as_yaml(plan.config))
         self.update(state="pending", reason=None, notes=list(plan.notes))

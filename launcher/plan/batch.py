@@ -29,21 +29,27 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def _largest_share(total: int | None, limit: int) -> int:
-    return max(each for each in divisors(total) if each <= limit) if total else limit
+def _largest_share(total: int, limit: int) -> int:
+    return max(each for each in divisors(total) if each <= limit)
+
+
+def _choose_open_factors(settings: BatchSettings, default_replicas: int) -> tuple[int, int]:
+    """The micro batch and the replicas. Those left null are fitted to the global size."""
+    given = (settings.micro or 1) * (settings.accumulation or 1) * (settings.replicas or 1)
+    if settings.global_size is None or settings.global_size % given:
+        return settings.micro or DEFAULT_MICRO, settings.replicas or default_replicas
+
+    spare, replicas = settings.global_size // given, settings.replicas
+    if replicas is None:
+        replicas = _largest_share(spare, default_replicas)
+        spare //= replicas
+    fitted = spare if settings.accumulation else _largest_share(spare, DEFAULT_MICRO)
+    return settings.micro or fitted, replicas
 
 
 def plan_batch(settings: BatchSettings, default_replicas: int, problems: list[str]) -> BatchPlan:
     size = settings.global_size
-    given = (settings.micro or 1) * (settings.accumulation or 1) * (settings.replicas or 1)
-    # What the given factors leave of the global size goes to the open ones, replicas first.
-    spare = size // given if size and size % given == 0 else None
-    replicas = settings.replicas or _largest_share(spare, default_replicas)
-    if spare and not settings.replicas:
-        spare //= replicas
-    is_forced = spare and settings.accumulation
-    micro = settings.micro or (spare if is_forced else None) or _largest_share(spare, DEFAULT_MICRO)
-
+    micro, replicas = _choose_open_factors(settings, default_replicas)
     accumulation = settings.accumulation or 1
     if size is not None:
         accumulation, remainder = divmod(size, micro * replicas)

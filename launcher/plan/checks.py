@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from launcher.config.cluster import Mpi
 from launcher.config.fields import Settings
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
@@ -18,6 +19,8 @@ def check_config(config: Config) -> Iterator[str]:
     yield from _one_of(config.eval, "eval", "every_steps", "every_epochs")
     if isinstance(config.execution_mode, Staged):
         yield from _one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
+    if isinstance(config.cluster, Mpi) and config.cluster.mpiexec is None:
+        yield from unused(config.cluster, "cluster", ["arguments"], "without cluster.mpiexec")
     if config.infeed.skip_enqueue:
         yield from unused(config.infeed, "infeed", ["benchmark_only"], "with infeed.skip_enqueue")
     yield from _evaluation(config)
@@ -41,7 +44,7 @@ def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
 
 def unused(settings: Settings, section: str, names: list[str], reason: str) -> Iterator[str]:
     for name in names:
-        if settings.differs_from_default(name):
+        if settings.differs_from_default(name) and getattr(settings, name) is not None:
             value = spell(getattr(settings, name))
             yield f"{section}.{name}={value}: does nothing {reason}; change one of the two"
 
@@ -68,13 +71,17 @@ def _name(name: str | None) -> Iterator[str]:
 def _evaluation(config: Config) -> Iterator[str]:
     if config.eval.max_examples == 0:
         reason = "with eval.max_examples=0"
-        yield from unused(config.eval, "eval", ["patience"], reason)
+        yield from unused(
+            config.eval, "eval", ["every_steps", "every_epochs", "metric", "patience"], reason
+        )
         yield from unused(config.checkpoint, "checkpoint", ["keep_best"], reason)
+    if config.eval.goal is None and "loss" not in config.eval.metric:
+        yield f"eval.metric={config.eval.metric}: is more better or worse? Add eval.goal=max or min"
 
 
 def _checkpoints(config: Config) -> Iterator[str]:
     if config.checkpoint.keep_last == 0:
-        names = ["every_steps", "every_epochs"]
+        names = ["every_steps", "every_epochs", "every_minutes"]
         yield from unused(config.checkpoint, "checkpoint", names, "with checkpoint.keep_last=0")
 
 

@@ -16,6 +16,8 @@ def notes_on(config: Config, layout: Layout) -> Iterator[str]:
     is_overruled = isinstance(schedule, Piecewise) and 0 in (schedule.table or {})
     if is_overruled and schedule.differs_from_default("learning_rate"):
         yield "schedule.table has a key 0, which takes the place of schedule.learning_rate"
+    if config.train.steps and (schedule.warmup_steps or 0) >= config.train.steps:
+        yield f"the run ends before its {schedule.warmup_steps:,} steps of warm-up do"
     if isinstance(mode, Pipeline) and (mode.scale_learning_rate or mode.scale_momentum):
         yield "per-stage scaling is on, so the losses depend on the stages"
 

@@ -10,16 +10,12 @@ from typing import Any
 
 from launcher.errors import InputError
 from launcher.experiment.lease import Lease, LeaseHeld
+from launcher.experiment.origin import file_digest
 
 logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 30.0
 POLL_SECONDS = 0.2
-
-
-def file_digest(file: str | Path) -> str:
-    with Path(file).open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 class DataCache:

@@ -12,7 +12,7 @@ from typing import NoReturn, Self
 
 from launcher.clusters.requests import Reply, Request, Train
 from launcher.errors import InputError
-from launcher.experiment.folder import Experiment
+from launcher.experiment.run import RunFolder
 from launcher.peers import MpiPeers
 from launcher.training.worker import Worker
 
@@ -69,8 +69,8 @@ def main() -> None:
         ranks.follow()
         return
     threading.Thread(target=_obey, args=(ranks,), daemon=True).start()
-    experiment, (folder,) = Experiment.find(Path(sys.argv[1]))
-    reply = ranks.ask(Train(folder.config(), experiment.origin().import_dirs, folder))
+    folder = RunFolder(Path(sys.argv[1]))
+    reply = ranks.ask(Train(folder.config(), folder.provenance().origin, folder))
     ranks.dismiss()
     if reason := reply.failure or str(InputError(*reply.problems)):
         folder.record_unwatched_end("failed", reason)

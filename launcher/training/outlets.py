@@ -85,5 +85,10 @@ class StatusFile:
     def __call__(self, line: Line) -> None:
         self._metrics |= line
         if time.monotonic() >= self._due:
-            self._writer.update(steps_done=line["step"] + 1, metrics=dict(self._metrics))
+            self.flush()
             self._due = time.monotonic() + STATUS_EVERY_SECONDS
+
+    def flush(self) -> None:
+        if (step := self._metrics.get("step")) is not None:
+            done = max(int(step) + 1, self._writer.status.steps_done)
+            self._writer.update(steps_done=done, metrics=dict(self._metrics))

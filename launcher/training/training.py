@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from typing import Any
 
-from launcher.errors import RunError
 from launcher.experiment.run import RunWriter
 from launcher.peers import Peers
 from launcher.runners.protocol import Batch
@@ -36,7 +35,6 @@ class Training:
         self._workload, self._peers, self._writer = workload, peers, writer
         self._is_asked_to_stop = is_asked_to_stop
         self._config, self._length = workload.plan.config, workload.curves.length
-        self._data = {"examples": workload.order.examples, "prepared": workload.data.cache.entries}
 
     def run(self) -> dict[str, Any]:
         """Return the changes to the status."""
@@ -65,10 +63,6 @@ class Training:
         if checkpoint is None:
             runner.initialize()
             return 0, {}
-        if checkpoint.host_state["data"] != self._data:
-            raise RunError(
-                "the data has changed since the checkpoint; put it back, or start a new run"
-            )
         runner.restore(checkpoint.arrays)
         logger.info("resuming from the checkpoint after %d steps", checkpoint.steps_done)
         return checkpoint.steps_done, checkpoint.host_state
@@ -98,7 +92,8 @@ class Training:
         outlets: list[Callable[[Line], None]] = [stack.enter_context(closing(display))]
         if writer:
             metrics_file = stack.enter_context(closing(MetricsFile(writer, done)))
-            outlets += [metrics_file, StatusFile(writer)]
+            outlets += [metrics_file, status_file := StatusFile(writer)]
+            stack.callback(status_file.flush)
             if config.log.tensorboard:
                 outlets.append(stack.enter_context(closing(TensorBoard(writer, done))))
         recorder = Recorder(
@@ -114,7 +109,7 @@ class Training:
 
         def save(done: int) -> None:
             saver.wait()  # so that only one copy of the state is ever on the host
-            host_state = {"data": self._data, "recorder": recorder.state(), "best": {**vars(best)}}
+            host_state = {"recorder": recorder.state(), "best": {**vars(best)}}
             checkpoint = Checkpoint(done, workload.runner.export(), host_state)
             if writer:
                 metrics_file.sync()

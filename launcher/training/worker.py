@@ -1,13 +1,14 @@
 """Checks and runs what the launcher asks for. Each process of a run has one worker."""
 
 import logging
+import os
 import signal
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from types import FrameType
 
 from launcher.clusters.requests import Check, Compile, Reply, Request, Train
-from launcher.config.targets import allow_imports_from
+from launcher.clusters.signals import handle_stop_signals
+from launcher.config.targets import allow_imports_from, users_code_files
 from launcher.errors import InputError, RunError, refuse
 from launcher.peers import Peers
 from launcher.plan.run_plan import make_plan
@@ -25,15 +26,15 @@ class Worker:
         self._workload: Workload | None = None
         self._stop_reason: str | None = None
         logging.getLogger("absl").setLevel(logging.ERROR)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.note_signal)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        handle_stop_signals(self.note_signal)
 
-    def note_signal(self, number: int, frame: FrameType | None = None) -> None:
+    def note_signal(self, number: int) -> None:
         self._stop_reason = self._stop_reason or f"stopped by {signal.Signals(number).name}"
 
     def serve(self, request: Request) -> Reply:
-        allow_imports_from(request.import_dirs)
+        allow_imports_from(request.origin.import_dirs)
+        with suppress(OSError):  # a task may open relative paths of its own
+            os.chdir(request.origin.working_dir)
         is_shown = self._peers.is_leader and not isinstance(request, Compile)
         try:
             with (
@@ -68,4 +69,10 @@ class Worker:
         assert self._workload is not None
         if isinstance(request, Train):
             run_attempt(request.folder, self._workload, self._peers, lambda: self._stop_reason)
-        return Reply(steps=self._workload.curves.length.steps)
+        data = {
+            "examples": self._workload.order.examples,
+            "prepared": self._workload.data.cache.entries,
+        }
+        return Reply(
+            steps=self._workload.curves.length.steps, data=data, code_files=users_code_files()
+        )

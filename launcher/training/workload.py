@@ -1,5 +1,6 @@
 """Everything a run needs before it has a folder: its task, its data and its traced program."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,8 @@ def assemble(
 def _rehearse_evaluation(
     plan: RunPlan, held_out: Split, batcher: Batcher, traced: TracedProgram, peers: Peers
 ) -> None:
+    """Score blank predictions for one batch, to meet a slip in `score` before the training."""
+
     def blank_outputs(blocks: Blocks) -> Any:
         return jax.tree.map(
             lambda x: np.zeros(x.shape, x.dtype), traced.traced["evaluate"].out_info
@@ -123,10 +126,16 @@ def _rehearse_evaluation(
 
     size = min(len(held_out), plan.layout.batch.global_size)
     batcher.for_evaluation(held_out, range(size))
-    # Only a scoring tells the metrics' names. It needs all rows, which one rank of several lacks.
-    if plan.config.eval.differs_from_default("metric") and peers.size == 1:
-        scores = Evaluator(held_out, size, batcher, plan.layout, peers, blank_outputs)()
-        metric_name(plan.config.eval, scores)
+    if peers.size > 1:  # scoring needs all rows, and this process has only its own
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            scores = Evaluator(held_out, size, batcher, plan.layout, peers, blank_outputs)()
+    except (AttributeError, ImportError, KeyError, NameError, TypeError):
+        raise
+    except Exception:
+        return  # a sound metric may well be undefined for a few blank predictions
+    metric_name(plan.config.eval, scores)
 
 
 def _data_problems(plan: RunPlan, examples: int, has_held_out: bool) -> list[str]:

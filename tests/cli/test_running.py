@@ -11,6 +11,7 @@ import pytest
 
 from tests.helpers import (
     LINE,
+    OWN_CONF,
     ROOT,
     assert_same_bits,
     column,
@@ -77,7 +78,8 @@ def test_bert_killed_and_resumed_ends_bit_identical():
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)]
+    ("number", "send"),
+    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill), (signal.SIGHUP, os.killpg)],
 )
 def test_a_signal_saves_and_prints_the_command_that_resumes(number, send):
     with started(*SLOW, "name='a b'", "train.steps=100000") as process:
@@ -115,7 +117,7 @@ def test_a_named_run_is_kept_and_can_grow_in_another_layout():
     assert run.status().attempts == 1
 
     assert "seed=1: was 0" in launcher("resume", "outputs/x", "seed=1", status=2).stderr
-    refused = launcher("resume", "outputs/x", "batch.accumulation=2", status=2).stderr
+    refused = launcher("resume", "outputs/x", "batch.global_size=16", status=2).stderr
     assert "global batch of 16, and this run's is 8" in refused
     launcher("resume", run.path, "train.steps=20", "batch.micro=2", "batch.replicas=2")
     launcher(*words, "name=straight", "train.steps=20")
@@ -127,6 +129,40 @@ def test_a_failed_run_gives_status_1_and_its_reason(fault, reason):
     shown = launcher(*LINE, "name=x", "train.shuffle=false", f"task.fault={fault}", status=1).stdout
     assert reason in shown
     assert only_run("x").status().state == "failed"
+
+
+def test_changed_code_or_input_is_refused_until_it_is_adopted():
+    shutil.copytree(OWN_CONF.parent, "mine")
+    Path("notes.txt").write_text("one")
+    Path("mine/noted.py").write_text(
+        "import own_tasks\nclass Noted(own_tasks.Line):\n"
+        "    def __init__(self, notes_file, **rest): super().__init__(**rest)\n"
+    )
+    words = (
+        "-cd",
+        "mine/conf",
+        "task=line",
+        "task._target_=noted.Noted",
+        "name=x",
+        "train.steps=2",
+    )
+    words += ("+task.notes_file=notes.txt",)
+    launcher(*words)
+    before = snapshot(Path("outputs"))
+    Path("notes.txt").write_text("two")
+    with Path("mine/own_tasks.py").open("a") as code:
+        code.write("# edited")
+
+    for again in (words, ("resume", "outputs/x", "train.steps=4")):
+        refused = launcher(*again, status=2).stderr
+        assert "notes.txt: has changed" in refused
+        assert "own_tasks.py: has changed" in refused
+    assert snapshot(Path("outputs")) == before
+
+    launcher("resume", Path("outputs/x").absolute(), "train.steps=4", "--adopt", cwd="/")
+    (later,) = json.loads(Path("outputs/x/experiment.json").read_text())["later_commands"]
+    assert [Path(file).name for file in later["adopted"]] == ["own_tasks.py", "notes.txt"]
+    assert only_run("x").status().steps_done == 4
 
 
 def test_a_terminal_gets_a_progress_bar():

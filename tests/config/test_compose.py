@@ -81,6 +81,7 @@ def test_a_users_option_wins_over_the_built_in_one():
     write("mine/schedule/cosine.yaml", "end_learning_rate: 1e-5\n")
     schedule = own_config().schedule
     assert (kind_of(schedule), schedule.end_learning_rate) == ("cosine", 1e-5)
+    assert schedule.warmup_fraction == plan().config.schedule.warmup_fraction
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff", "\ufeff\r\n\r\n", "# My recipe\r\n"])

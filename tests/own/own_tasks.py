@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 import launcher
 
@@ -52,7 +54,8 @@ class Line(launcher.Task):
         return {"squared": (prediction - example["y"]) ** 2}
 
     def score(self, results):
-        indices = [example["index"] for example, _ in results]
+        key = "idnex" if self.fault == "score" else "index"
+        indices = [example[key] for example, _ in results]
         return {"seen": len(indices), "in_order": indices == sorted(set(indices))}
 
 
@@ -73,6 +76,115 @@ class GivenGradients(launcher.Task):
 
     def losses(self, prediction, example):
         return {"loss": prediction}
+
+
+class Stack(launcher.Task):
+    """A small layered model with a tied table, and a mask of booleans in its carry."""
+
+    def __init__(self, model, fault):
+        self.depth, self.width, self.fault = model["num_layers"], model["width"], fault
+
+    def examples(self, split):
+        return range(64) if split == "train" else range(1000, 1013)
+
+    def augment(self, number, rng):
+        rank = os.environ.get("PMI_RANK")
+        if folder := os.environ.get("NOTE_READS_IN"):
+            with Path(folder, f"reads-{rank}").open("a") as notes:
+                print(number, file=notes)
+        if rank == "1" and number == 46 and self.fault == "raise":
+            raise ZeroDivisionError("example 46 is cursed")
+        if rank == "1" and number == 46 and self.fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        tokens = rng.integers(32, size=8)
+        return {"tokens": tokens, "length": 3 + number % 6, "id": number, "name": f"n°{number}"}
+
+    def init(self, key):
+        table, layers = jax.random.split(key)
+        return {
+            "embed": jax.random.normal(table, (32, self.width)) / 4,
+            "layers": {
+                "kernel": jax.random.normal(layers, (self.depth, self.width, self.width)) / 4,
+                "bias": jnp.zeros((self.depth, self.width)),
+            },
+            "head": {"bias": jnp.zeros(32)},
+        }
+
+    def embed(self, params, carry, example, dropout):
+        x = dropout(params["embed"][example["tokens"]], 0.1)
+        return {"x": x, "mask": jnp.arange(8) < example["length"]}
+
+    def layer(self, params, carry, example, dropout):
+        change = jnp.tanh(carry["x"] @ params["kernel"] + params["bias"])
+        return carry | {"x": carry["x"] + dropout(change, 0.1) * carry["mask"][:, None]}
+
+    def head(self, params, carry, example, dropout):
+        logits = carry["x"] @ params["embed"].T + params["head"]["bias"]
+        return {"logits": logits, "mask": carry["mask"], "id": example["id"]}
+
+    def losses(self, prediction, example):
+        scores = jax.nn.log_softmax(prediction["logits"]) * jax.nn.one_hot(
+            example["tokens"][::-1], 32
+        )
+        return {"word": -jnp.sum(scores.sum(-1) * prediction["mask"])}
+
+    def counts(self, example):
+        return {"word": example["length"]}
+
+    def score(self, results):
+        names = [(example["name"], f"n°{output['id']}") for example, output in results]
+        return {"rejoined": names == [(f"n°{number}",) * 2 for number in self.examples("eval")]}
+
+
+class Fields(launcher.Task):
+    """Numbered rows with one odd field, or an odd way of collating them."""
+
+    def __init__(self, odd):
+        self.odd = odd
+
+    def examples(self, split):
+        return [{"ids": number} | self.extra(number) for number in range(64)]
+
+    def extra(self, number):
+        return {
+            "dynamic": {"d": np.ones(1 + number % 2)},
+            "string": {"text": "words"},
+            "huge": {"uid": 2**33 + number},
+            "sparse": {"sp": scipy.sparse.csr_array(np.eye(3)[[number % 3]])},
+        }.get(self.odd, {})
+
+    def init(self, key):
+        return jnp.zeros(())
+
+    def predict(self, params, example, dropout):
+        return params + example["ids"]
+
+    def losses(self, prediction, example):
+        return {"loss": prediction}
+
+
+class Filtered(Fields):
+    def extra(self, number):
+        dense, sparse = np.ones(3), scipy.sparse.csr_array(np.eye(3)[[number % 3]])
+        keys = {"bucket_keys": dense, "my_bucket_keys": dense, "bucket_keys_x": dense}
+        return keys | {"src": {"bucket_keys": dense, "text": "words", "w": dense}, "sp": sparse}
+
+    def lookup(self, sparse):
+        return {f"looked_up_{name}": (x @ np.array([10, 20, 30]))[0] for name, x in sparse.items()}
+
+
+class Collated(Fields):
+    def collate(self, examples, shards):
+        ids = np.array([example["ids"] for example in examples])
+        pieces = [{"ids": piece} for piece in np.split(ids, shards)]
+        return {
+            "sharded": pieces,
+            "too_few": pieces[1:],
+            "too_many": pieces * 2,
+            "unlike": [*pieces[1:], {"other": ids}],
+            "scalar": {"ids": ids, "s": 1.0},
+            "short": {"ids": ids[1:]},
+        }[self.odd]
 
 
 def halving(learning_rate, period):

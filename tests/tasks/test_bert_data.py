@@ -71,9 +71,11 @@ def test_case_is_kept_on_request():
 
 
 def test_a_given_vocabulary_decides_the_ids_and_the_table():
-    Path("vocab.txt").write_text("\ufeff" + "\r\n".join(["the", *SPECIAL_TOKENS, "ca", "##fe", ""]))
+    Path("vocab.txt").write_text(
+        "\ufeff" + "\r\n".join(["the", *SPECIAL_TOKENS, "ca", "##fe", ".", ""])
+    )
     task = from_text(TEXT, "task.vocab_file=vocab.txt")
-    assert task.vocab_size == 8
+    assert task.vocab_size == 9
     assert list(task.examples("train").tokens[:4]) == [0, 6, 7, 2]
 
 
@@ -82,6 +84,12 @@ def test_a_doubtful_vocabulary_is_refused(text, words):
     Path("vocab.txt").write_text(text)
     with pytest.raises(InputError, match=words):
         Vocabulary.read(Path("vocab.txt"))
+
+
+def test_a_vocabulary_that_misses_the_text_is_refused():
+    Path("vocab.txt").write_text("\n".join([*SPECIAL_TOKENS, "The", "It"]))
+    with pytest.raises(InputError, match=r"100% of the text becomes .UNK.*task.lowercase"):
+        from_text(TEXT, "task.vocab_file=vocab.txt")
 
 
 def test_the_commonest_pairs_merge_first():

@@ -105,6 +105,7 @@ def test_a_non_finite_loss_names_the_step_and_keeps_the_last_good_checkpoint(ite
     assert "loss is not finite at step 5" in folder.status().reason
     assert folder.saved_steps() == [2, 4]
     assert column(folder, "step") == [0, 1, 2, 3, 4]
+    assert folder.status().steps_done == 5
 
 
 def test_dynamic_scaling_skips_and_counts_an_overflow():
@@ -170,12 +171,6 @@ def test_when_all_are_damaged_nothing_is_overwritten():
     assert (snapshot(folder.path / "checkpoints"), lines(folder)) == before
 
 
-def test_a_resume_on_other_data_is_refused():
-    folder = train(*LINE, "train.steps=2")
-    train(*LINE, "train.steps=4", "task.size=72", folder=folder)
-    assert "the data has changed" in folder.status().reason
-
-
 def test_synthetic_data_never_leaves_the_device(monkeypatch):
     from launcher.runners.xla.runner import XlaRunner
 
@@ -195,7 +190,8 @@ def test_synthetic_data_never_leaves_the_device(monkeypatch):
         ("+task.sise=3", "did you mean task.size"),
         ("task.size=4", "4 training examples, fewer than one global batch of 8"),
         ("task.data=generated", "has no generate"),
-        ("eval.metric=sen", "did you mean seen"),
+        ("eval={metric:sen,goal:max}", "did you mean seen"),
+        ("task.fault=score", "KeyError: .idnex"),
         ("task.frozen=*", "no parameter is left to train"),
     ],
 )

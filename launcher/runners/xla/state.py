@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from launcher.config.task import LAYERS
 from launcher.runners.parameters import Weights
 from launcher.runners.xla.loss_scale import DynamicScale
+from launcher.runners.xla.memory import belongs_on_host
 from launcher.runners.xla.modes.mode import PADDING, Mode
 
 
@@ -38,16 +39,17 @@ class Storage:
     def shapes(self, plain: State) -> State:
         mode = self._mode
         return State(
-            self.shapes_by_part(plain.trained, mode.has_weights_on_host),
-            self.shapes_by_part(plain.frozen, mode.has_weights_on_host),
-            self.shapes_by_part(plain.optimizer, mode.layout.offload_optimizer),
+            self._shapes_by_part(plain.trained, mode.has_weights_on_host),
+            self._shapes_by_part(plain.frozen, mode.has_weights_on_host),
+            self._shapes_by_part(plain.optimizer, mode.layout.offload_optimizer),
             jax.tree.map(self.shape_everywhere, plain.loss_scale),
         )
 
-    def shapes_by_part(self, plain: dict[str, Any], is_on_host: bool = False) -> dict[str, Any]:
+    def _shapes_by_part(self, plain: dict[str, Any], is_on_host: bool) -> dict[str, Any]:
         def stored(part: str, leaf: Any) -> jax.ShapeDtypeStruct:
             shape = (len(self._mode.slots), *leaf.shape[1:]) if part == LAYERS else leaf.shape
-            memory = "pinned_host" if is_on_host else None
+            one_layer = shape[1:] if part == LAYERS else shape
+            memory = "pinned_host" if is_on_host and belongs_on_host(one_layer) else None
             sharding = NamedSharding(self._mesh, self._mode.spec(part, shape), memory_kind=memory)
             return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
 

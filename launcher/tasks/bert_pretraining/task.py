@@ -4,6 +4,7 @@ Shapes: S positions, M masked positions, H width, V vocabulary.
 """
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from launcher.tasks.bert_pretraining.documents import (
 from launcher.tasks.bert_pretraining.masking import Masking
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import Example, Task, Workspace
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_VOCAB_SIZE = 2048
 
@@ -86,7 +89,9 @@ class BertPretraining(Task):
 
         vocabulary = Vocabulary.read(self.folder / "vocab.txt")
         self.masking = Masking(vocabulary, self.masking.sequence_length, self.masking.mask_fraction)
-        frequencies = np.load(self.folder / "frequencies.npy") + 1
+        counts = np.load(self.folder / "frequencies.npy")
+        _check_unknown_share(counts[vocabulary.unk] / max(counts.sum(), 1))
+        frequencies = counts + 1
         self.word_losses = -np.log(frequencies / frequencies.sum())
 
     def _build(self, folder: Path) -> None:
@@ -200,3 +205,14 @@ class BertPretraining(Task):
             # What word frequencies alone score on the same words: the loss to beat.
             "unigram_loss": frequency_loss / words,
         }
+
+
+def _check_unknown_share(share: float) -> None:
+    message = (
+        f"task.vocab_file: {share:.0%} of the text becomes [UNK]; see that the vocabulary is in "
+        "the text's language and large enough, and that task.lowercase suits it"
+    )
+    if share > 0.9:
+        raise InputError(message)
+    if share > 0.05:
+        logger.warning(message)

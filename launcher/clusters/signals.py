@@ -1,0 +1,31 @@
+"""The signals that ask a run to save and stop."""
+
+import os
+import signal
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def handle_stop_signals(handler: Callable[[int], None]) -> dict[int, Any]:
+    """Return the handlers that were in place."""
+
+    def receive(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGHUP:
+            _let_go_of_the_terminal()
+        handler(number)
+
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and is_under_nohup)]
+    previous: dict[int, Any] = {number: signal.signal(number, receive) for number in numbers}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return previous
+
+
+def _let_go_of_the_terminal() -> None:
+    # Printing to one that has closed would fail the run before it could save.
+    for descriptor in (1, 2):
+        if os.fstat(descriptor).st_rdev:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -1,0 +1,2 @@
+_target_: own_tasks.Fields
+odd: null
