@@ -51,8 +51,10 @@ class MpiJob:
         self._process = subprocess.Popen(
             [*self._command, *main], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
-        if code := self._process.wait():
-            raise WorkerDied(f"a rank died, and mpiexec exited with status {code}")
+        code = self._process.wait()
+        # MPICH's gforker exits with 0 when a signal killed a rank.
+        if code or request.folder.recorded_status().state == "running":
+            raise WorkerDied("a rank died, and mpiexec ended the others; see its output")
         return Reply()
 
     def send_signal(self, number: int) -> None:

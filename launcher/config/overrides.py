@@ -22,7 +22,12 @@ from launcher.config.values import Values, leaves, lookup
 from launcher.errors import nearest
 
 # Mappings that are one value: an override replaces them whole.
-TABLES = ("schedule.table", "schedule.loss_scale.table", "optimizer.rate_factors")
+TABLES = (
+    "schedule.table",
+    "schedule.loss_scale.table",
+    "optimizer.rate_factors",
+    "task.parts.ties",
+)
 
 # Ways to say the same thing, with the schema that knows their defaults.
 ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
@@ -114,7 +119,7 @@ def _delete(values: Values, key: str, node: Any, name: Any) -> None:
         del node[name]
     else:
         # Without the key, the schema's default would come back unasked.
-        node[name] = {} if key == "optimizer.rate_factors" else None
+        node[name] = {} if key in TABLES and not key.endswith("table") else None
 
 
 def _assign(node: Any, name: Any, key: str, value: Any) -> None:

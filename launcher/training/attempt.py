@@ -79,6 +79,8 @@ def _work_or_explain(
     except Exception as error:
         is_plain = isinstance(error, RunError | InputError)
         reason = str(error) if is_plain else f"{type(error).__name__}: {error}".partition("\n")[0]
+        if "Gloo" in reason:
+            reason = f"it lost another rank, which has probably died ({reason})"
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
         # Every rank sees a divergence at once. Anything else leaves the others waiting.
         is_alone = isinstance(peers, MpiPeers) and not isinstance(error, Diverged)

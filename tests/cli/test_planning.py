@@ -28,7 +28,12 @@ def test_plan_as_json():
     words = ("schedule=piecewise", "schedule.table={0:1e-4}", "optimizer=sgd", "batch.replicas=2")
     plan = json.loads(launcher("plan", "--json", *words).stdout)
     assert (plan["global_batch"], plan["devices_needed"]) == (32, 2)
-    assert plan["stages"]["0"] == {"learning_rate": 1e-4, "momentum": 0.9, "dampening": 0}
+    assert plan["stages"]["0"] == {
+        "learning_rate": 1e-4,
+        "rate_factor": 1,
+        "momentum": 0.9,
+        "dampening": 0,
+    }
 
 
 def test_help_lists_built_in_and_own_options():

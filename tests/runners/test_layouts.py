@@ -62,14 +62,15 @@ OFFLOAD = "execution_mode.offload_optimizer=true"
         f"{PIPELINE} batch.micro=1 execution_mode.recompute=false batch.device_iterations=4",
         f"{PIPELINE} batch.micro=2 execution_mode.schedule=grouped {OFFLOAD}",
         f"{PIPELINE} batch.micro=4 execution_mode.schedule=sequential infeed=single_host",
+        "infeed.parallelism=3",
         "execution_mode=pipeline execution_mode.stages=1",
         "execution_mode=pipeline execution_mode.stages=3 batch.micro=4 infeed=partitioned",
         "execution_mode=pipeline hardware=ipu_pod4 hardware.simulate=true batch.micro=2",
         "execution_mode=phased hardware=ipu_pod4 hardware.simulate=true batch.micro=8",
-        "execution_mode=sharded hardware=tpu_v5e_8 hardware.simulate=true infeed=per_core batch.micro=4",
+        "execution_mode=sharded hardware=tpu_v5e_8 hardware.simulate=true infeed=per_core",
         f"execution_mode=fsdp batch.replicas=4 {OFFLOAD}",
         f"batch.micro=8 execution_mode.recompute=true {OFFLOAD} batch.device_iterations=3",
-        "hardware.hosts=2 hardware.assignment=[[[1,1]],[[0,0]],[[1,0]],[[0,1]]] infeed.parallelism=3",
+        "hardware.hosts=2 hardware.assignment=[[[1,1]],[[0,0]],[[1,0]],[[0,1]]]",
     ],
 )
 def test_a_users_layered_task_follows_one_device(layout, reference):

@@ -110,7 +110,7 @@ def test_the_oracles_wrong_layouts_are_refused_by_the_plan(name, words):
         ("hardware.hosts=2 batch.replicas=3", "hold [2, 1] of the replicas' first devices"),
         ("hardware.hosts=2 batch.replicas=1", "host 1 would have no device in use"),
         (
-            "execution_mode=sharded hardware.hosts=2 hardware.assignment=[[[0,0],[1,0]],[[0,1],[1,1]]]",
+            "execution_mode=sharded hardware={hosts:2,assignment:[[[0,0],[1,0]],[[0,1],[1,1]]]}",
             "hold [2, 0]",
         ),
         ("hardware.hosts=0", "hardware.hosts=0: should be greater"),
