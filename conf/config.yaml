@@ -52,6 +52,16 @@ checkpoint:
   keep_last: 2  # how many of the newest to keep; 0 without keep_best saves nothing
   keep_best: false  # also save and keep the best by eval.metric
 
+search:
+  trials: null  # with -m, try this many points chosen by Optuna in place of all; needs the search extra
+  objective: null  # a metric from metrics.jsonl; null is the held-out eval.metric, or else the loss
+  goal: null  # min or max; null follows eval.goal, and is min for a loss
+  sampler: tpe  # tpe or random
+  seed: 0  # of the sampler
+  startup_trials: 5  # trials that must finish before any is modelled or pruned
+  prune: false  # stop a trial that is worse than the median of the finished ones at the same step
+  prune_after_steps: 0  # prune no trial before this step
+
 task:
   data: files  # files, generated (random, made on the host) or synthetic (one batch, kept on the device)
   generated_examples: 1024  # the length of an epoch of generated or synthetic data
@@ -70,6 +80,7 @@ infeed:
 
 cluster:
   lease_seconds: 30.0  # a run whose owner is silent for this long may be taken over
+  stall_seconds: 3600.0  # a run that makes no progress for this long is ended as hung; null waits for ever
 
 schedule:
   learning_rate: 0.001  # the peak rate

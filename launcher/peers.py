@@ -1,6 +1,7 @@
 """The processes of one run, and the little that they say to each other outside the devices."""
 
 import os
+import socket
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ Value = TypeVar("Value")
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 MISSING_EXTRA = 'cluster: MPI needs the mpi extra; run pip install ".[mpi]"'
 
+LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.1
 SECONDS_TO_REPORT = 20
 
@@ -41,6 +43,19 @@ class Peers:
 
     def any(self, flag: bool) -> bool:
         return any(self.all_gather(flag))
+
+    def meeting_point(self) -> tuple[str, int]:
+        """The leader's address, which is loopback if all are on one machine, and a free port."""
+        names = self.all_gather(socket.gethostname())
+        with socket.socket() as probe:
+            probe.bind((LOOPBACK, 0))
+            port = self.broadcast(probe.getsockname()[1])
+        return LOOPBACK if len(set(names)) == 1 else names[0], port
+
+    def local_rank(self) -> int:
+        """This process's number among those on its machine."""
+        names = self.all_gather(socket.gethostname())
+        return names[: self.rank].count(names[self.rank])
 
 
 class MpiPeers(Peers):

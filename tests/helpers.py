@@ -7,18 +7,22 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from launcher.cli.arguments import plan_overrides
+from launcher.cli.arguments import config_parser
+from launcher.cli.planning import plan_command
+from launcher.clusters.requests import Train
 from launcher.config.compose import Composer
-from launcher.config.targets import allow_imports_from
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin, Provenance
-from launcher.experiment.run import RunFolder
+from launcher.experiment.run import RunFolder, Stop
 from launcher.peers import Peers
+from launcher.sweeps.points import Planner
 
 ROOT = Path(__file__).parents[1]
 OWN_CONF = ROOT / "tests" / "own" / "conf"
@@ -49,12 +53,17 @@ def oracle(name):
 
 @functools.cache
 def composer():
-    allow_imports_from([str(OWN_CONF.parent)])
     return Composer([OWN_CONF])
 
 
+def planner():
+    fresh = Planner(Origin(str(Path.cwd()), (str(OWN_CONF),)))
+    fresh.composer = composer()
+    return fresh
+
+
 def plan(*overrides):
-    return plan_overrides(composer(), overrides)
+    return planner().plan(overrides)
 
 
 def problems(*overrides):
@@ -64,23 +73,30 @@ def problems(*overrides):
 
 
 def workload(*overrides):
-    from launcher.training.workload import load_workload
+    from launcher.training.workload import Workloads
 
-    return load_workload(plan(*overrides), Peers())
+    return Workloads(Peers()).load(plan(*overrides))
 
 
 def train(*overrides, folder=None, stop=lambda: None):
     """One attempt, in this process. Giving the same folder again resumes."""
-    from launcher.training.attempt import run_attempt
+    from launcher.training.attempt import Attempt
+    from launcher.training.jax_work import run_workload
 
     quiet = (
         () if any("log.tensorboard" in each for each in overrides) else ["log.tensorboard=false"]
     )
     loaded = workload("log.every_steps=1", *quiet, *overrides)
     folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
+    origin = Origin(str(Path.cwd()))
     with folder.take() as writer:
-        writer.freeze(loaded.plan, Provenance(Origin(str(Path.cwd()))))
-    run_attempt(folder, loaded, Peers(), stop)
+        writer.freeze(loaded.plan, Provenance(origin))
+
+    def signalled():
+        return Stop("cancelled", reason) if (reason := stop()) else None
+
+    attempt = Attempt(Train(loaded.plan.config, origin, folder), Peers(), signalled)
+    attempt.run(functools.partial(run_workload, loaded))
     return folder
 
 
@@ -162,3 +178,44 @@ def only_run(name):
 
 def snapshot(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def asked(*words):
+    """What `launcher -m` would plan."""
+    arguments = config_parser("launcher", "").parse_intermixed_args(["-m", *words])
+    return plan_command(planner(), arguments)
+
+
+def states(name):
+    """By the swept values, joined with spaces."""
+    return {
+        " ".join(line.partition("=")[2] for line in run.provenance().swept): run.status()
+        for run in runs_of(name)
+    }
+
+
+def script(code, *words):
+    """Overrides that run some Python as the task. It may call report(step=..., loss=...)."""
+    Path("script.py").write_text(
+        "import json, os, sys, time\n"
+        "args = dict(word.lstrip('-').partition('=')[::2] for word in sys.argv[1:])\n"
+        "def report(**line):\n"
+        "    with open(os.environ['LAUNCHER_METRICS_FILE'], 'a') as file:\n"
+        "        print(json.dumps(line), file=file)\n" + textwrap.dedent(code)
+    )
+    return (
+        "task=script",
+        f"task.command=[{sys.executable},script.py]",
+        "log.tensorboard=false",
+        *words,
+    )
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))

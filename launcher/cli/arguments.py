@@ -1,18 +1,9 @@
-"""The flags that launching and planning share, and the way from them to a plan."""
+"""The flags that several commands share."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.cli.workers import joined_peers
-from launcher.config.compose import Composer
-from launcher.config.inputs import freeze_paths
-from launcher.config.targets import allow_imports_from
-from launcher.config.validate import validate
-from launcher.config.values import Values
-from launcher.errors import InputError
 from launcher.experiment.origin import Origin
-from launcher.plan.run_plan import RunPlan, make_plan
 
 
 def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
@@ -37,33 +28,48 @@ def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "-cn", "--config-name", default="config", metavar="NAME", help="another top-level config"
     )
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over the values")
+    parser.add_argument("--zip", action="store_true", help="pair up the values of all swept keys")
+    parser.add_argument(
+        "--zip-keys",
+        action="append",
+        default=[],
+        type=lambda keys: [key.strip() for key in keys.split(",")],
+        metavar="KEY,KEY",
+        help="pair up the values of these keys, and cross the pairs with the rest",
+    )
+    parser.add_argument(
+        "--skip-invalid", action="store_true", help="leave out the points that have problems"
+    )
     return parser
 
 
-def add_adopt_flag(parser: argparse.ArgumentParser) -> None:
+def folder_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"launcher {command}", description=description, allow_abbrev=False
+    )
+    parser.add_argument("folder", type=Path, help="an experiment's folder, or one run's")
+    return parser
+
+
+def add_continuing_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--failed", action="store_true", help="try the failed runs again too")
     parser.add_argument(
         "--adopt", action="store_true", help="continue although code or input files have changed"
     )
 
 
+def add_ranking_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sort", metavar="METRIC", help="rank by this, in place of the objective")
+    parser.add_argument("--goal", choices=["min", "max"], help="whether less or more is better")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} should be a whole number, 0 or more")
+    return int(text)
+
+
 def origin_of(arguments: argparse.Namespace) -> Origin:
     folders = (str(folder.expanduser().resolve()) for folder in arguments.config_dir)
-    origin = Origin(str(Path.cwd()), tuple(folders))
-    allow_imports_from(origin.import_dirs)
-    return origin
-
-
-def plan_overrides(composer: Composer, overrides: Sequence[str]) -> RunPlan:
-    problems: list[str] = []
-    return plan_values(composer.compose(overrides, problems), problems)
-
-
-def plan_values(values: Values, problems: list[str]) -> RunPlan:
-    freeze_paths(values, problems)
-    hardware = values.get("hardware")
-    if (peers := joined_peers()) and isinstance(hardware, dict) and hardware.get("hosts") is None:
-        hardware["hosts"] = peers.size
-    config = validate(values, problems)
-    if config is None:
-        raise InputError(*problems)
-    return make_plan(config, problems)
+    return Origin(str(Path.cwd()), tuple(folders), arguments.config_name)

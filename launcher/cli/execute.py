@@ -1,76 +1,96 @@
-"""What launching and resuming share: check in a worker, freeze, train, sum up."""
+"""What launching and resuming share: check, freeze, train, sum up."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from launcher.cli.summary import print_summary
-from launcher.cli.workers import start_worker
-from launcher.clusters import local
-from launcher.clusters.requests import Check, Train
-from launcher.clusters.worker_process import WorkerDied
-from launcher.config.inputs import input_files
-from launcher.errors import InputError, RunError, refuse
-from launcher.experiment.folder import writing_to
-from launcher.experiment.origin import Fingerprints, Origin, Provenance
+from launcher.cli.planning import print_left_out
+from launcher.cli.progress import SweepProgress
+from launcher.cli.summary import print_run_summary, print_sweep_summary
+from launcher.cli.workers import make_pool
+from launcher.clusters.pool import Pool
+from launcher.clusters.requests import Train
+from launcher.errors import InputError, RunError
+from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.sweeps.launch import Launch, train_request
+from launcher.sweeps.points import Point
+
+if TYPE_CHECKING:
+    from launcher.sweeps.search import Search
 
 
-def execute(
-    plan: RunPlan,
-    origin: Origin,
-    earlier: RunFolder | None,
-    open_folder: Callable[[Sequence[str]], RunFolder],
-    adopt: bool = False,
-) -> tuple[int, RunFolder]:
-    """Return the exit status. `earlier` is the run's folder, if it has one already."""
-    rebuild_cache = plan.config.rebuild_cache
-    if rebuild_cache:  # it is an order for this launch, and no part of the run
-        plan = make_plan(plan.config.model_copy(update={"rebuild_cache": False}))
-    fingerprints, changes = Fingerprints(), []
-    if earlier is not None:
-        earlier.refuse_if_live()
-        changes = list(earlier.provenance().changed_files(fingerprints))
-        _refuse_changes(changes, adopt)
-        if earlier.status().state == "finished" and earlier.config().train == plan.config.train:
-            print("This run has finished already, so nothing was run.")
-            print_summary(earlier)
-            return 0, earlier
+@dataclass(frozen=True)
+class Work:
+    points: Sequence[Point]  # to be run
+    kept: Sequence[RunFolder]  # asked for too, and left as they are
+    search: "Search | None" = None
 
-    with start_worker(plan) as worker:
-        try:
-            checked = worker.ask(Check(plan.config, origin, rebuild_cache))
-        except WorkerDied as death:
-            raise RunError(f"{death} while checking the task") from None
-        refuse(checked.problems)
-        if earlier is not None:
-            _refuse_shortening(earlier, checked.steps or 0)
-            if not changes and earlier.provenance().data != checked.data:
-                changes = ["the task's data"]
-                _refuse_changes(changes, adopt)
-        files = fingerprints.of([*input_files(plan.config), *checked.code_files])
-        folder = open_folder(changes)
-        with writing_to(folder.path), folder.take() as writer:
-            writer.freeze(plan, Provenance(origin, files, checked.data))
-        signal = local.train(worker, Train(plan.config, origin, folder))
+    @property
+    def size(self) -> int:
+        return len(self.points) + (self.search.trials_left if self.search else 0)
 
-    print_summary(folder)
-    state = folder.status().state
-    return (0 if state == "finished" else 128 + signal if signal else 1), folder
+    @property
+    def is_one_run(self) -> bool:
+        return self.search is None and len(self.points) + len(self.kept) == 1
 
 
-def _refuse_changes(changes: Sequence[str], adopt: bool) -> None:
-    refuse(
-        f"{change}: has changed since the run started; put it back, use another name, or go on "
-        "with --adopt"
-        for change in changes
-        if not adopt
-    )
+def execute(launch: Launch, work: Work) -> tuple[int, list[RunFolder]]:
+    """Return the exit status, and the runs that the command stands for."""
+    launch.refuse_changed_files()
+    runs, signal = list(work.kept), 0
+    if work.size:
+        probes = work.search.probes if work.search and work.search.trials_left else []
+        with make_pool([each.plan for each in [*work.points, *probes]], work.size) as pool:
+            points = _check(launch, pool, work, probes)
+            experiment = launch.freeze(points)
+            runs += [experiment.run(point.name) for point in points]
+            with experiment.attended():
+                signal = _train(pool, experiment, points, work)
+    else:
+        print("Nothing is left to run.")
+    assert launch.experiment is not None
+    runs = launch.experiment.runs() if work.search else runs
+
+    if work.is_one_run:
+        print_run_summary(runs[0])
+    else:
+        print_sweep_summary(launch.experiment, runs)
+    if work.search and work.search.problem:
+        raise InputError(work.search.problem)
+    is_done = all(run.status().state in ("finished", "pruned") for run in runs)
+    is_cut_short = signal and (work.search or not is_done)
+    return (128 + signal if is_cut_short else 0 if is_done else 1), runs
 
 
-def _refuse_shortening(folder: RunFolder, steps: int) -> None:
-    saved = max(folder.saved_steps(), default=0)
-    if steps < saved:
-        raise InputError(
-            f"train: the run would now be {steps} steps long, but it has saved {saved}; "
-            f"ask for at least train.steps={saved}"
-        )
+def _check(launch: Launch, pool: Pool, work: Work, probes: Sequence[Point]) -> list[Point]:
+    if probes:
+        launch.check(pool, probes, runs_each=(work.size - len(work.points)) / len(probes))
+    points = launch.check(pool, work.points) if work.points else []
+    print_left_out(launch.problems)
+    for warning in launch.warnings():
+        print(f"warning: {warning}", file=sys.stderr)
+    return points
+
+
+def _train(pool: Pool, experiment: Experiment, points: Sequence[Point], work: Work) -> int:
+    waiting, search = iter(points), work.search
+    total = work.size - len(work.points) + len(points)
+    if search:
+        search.begin(experiment)
+
+    def next_run() -> Train | None:
+        for point in waiting:
+            request = train_request(experiment, point, is_quiet=not work.is_one_run)
+            if request.folder.requested_stop() is None:
+                return request
+            request.folder.record_unwatched_end("cancelled", "cancelled before it started")
+        return search.next_run() if search else None
+
+    with closing(SweepProgress(experiment, total, is_shown=not work.is_one_run)) as progress:
+        signal = pool.train(next_run, [progress, search] if search else [progress])
+    if work.is_one_run and progress.failures:
+        raise RunError(*progress.failures)
+    return signal

@@ -7,19 +7,22 @@ from pathlib import Path
 
 import yaml
 
-from launcher.cli.arguments import add_adopt_flag, config_parser, origin_of, plan_overrides
-from launcher.cli.execute import execute
+from launcher.cli.arguments import add_continuing_flags, config_parser, origin_of
 from launcher.cli.main import COMMANDS
+from launcher.cli.planning import Asked, plan_command
+from launcher.cli.workers import joined_hosts
 from launcher.config.compose import GROUPS, Composer
 from launcher.config.values import lookup
 from launcher.errors import InputError, nearest
 from launcher.experiment.folder import Experiment
-from launcher.experiment.naming import INCIDENTAL_KEYS, run_name
-from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.experiment.search_record import SearchRecord
+from launcher.plan.run_plan import RunPlan
+from launcher.sweeps.launch import Launch
+from launcher.sweeps.points import Planner
+from launcher.sweeps.resuming import matched_with_runs, sort_out, stored_points
 
-HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help", "-m", "--multirun"}
+HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
 
 def main(words: Sequence[str]) -> int:
@@ -30,44 +33,53 @@ def main(words: Sequence[str]) -> int:
 
     parser = _parser()
     arguments = parser.parse_intermixed_args(words)
-    origin = origin_of(arguments)
-    composer = Composer(origin.config_dirs, arguments.config_name)
+    planner = Planner(origin_of(arguments), joined_hosts())
     if arguments.help:
-        print(parser.format_help() + _overview(composer))
+        print(parser.format_help() + _overview(planner.composer))
         return 0
     _refuse_mistyped_command(arguments.overrides)
-    plan = plan_overrides(composer, arguments.overrides)
+    asked = plan_command(planner, arguments)
     if arguments.cfg or arguments.resolve:
-        _print_config(plan, arguments.package)
+        configs = (_as_yaml(point.plan, arguments.package) for point in asked.planned.points)
+        print("---\n".join(configs), end="")
         return 0
-    return launch(plan, origin, ["launcher", *words], arguments.adopt)[0]
+    flags = arguments.adopt, arguments.skip_invalid, arguments.failed
+    return launch(planner, asked, ["launcher", *words], *flags)[0]
 
 
 def launch(
-    plan: RunPlan, origin: Origin, command: Sequence[str], adopt: bool = False
-) -> tuple[int, RunFolder]:
-    config, name = plan.config, run_name(plan.config)
-    output_dir, earlier = Path(config.output_dir), None
-    if config.name and (folder := Experiment(output_dir / config.name).run(name)).is_frozen:
-        # A resume may have changed the length or the layout since, and that stands.
-        incidental = {key: getattr(config, key) for key in INCIDENTAL_KEYS}
-        plan, earlier = make_plan(folder.config().model_copy(update=incidental)), folder
+    planner: Planner,
+    asked: Asked,
+    command: Sequence[str],
+    adopt: bool = False,
+    skip_invalid: bool = False,
+    retry_failed: bool = False,
+) -> tuple[int, list[RunFolder]]:
+    from launcher.cli.execute import Work, execute
 
-    def open_folder(adopted: Sequence[str]) -> RunFolder:
-        experiment = Experiment.create(output_dir, config.name, command)
-        if experiment.runs():
-            experiment.note_command(command, adopted)
-        return experiment.run(name)
+    points, search = asked.planned.points, None
+    config = points[0].config
+    output_dir = Path(config.output_dir)
+    experiment = Experiment(output_dir / config.name) if config.name else None
+    if asked.is_search:
+        from launcher.sweeps.search import Search
 
-    return execute(plan, origin, earlier, open_folder, adopt)
+        record = SearchRecord.read(experiment) if experiment else None
+        search = Search(planner, asked.sweep, points, record)
+        points = stored_points(experiment.runs() if experiment and record else [], like=config)
+    elif experiment:
+        points = matched_with_runs(experiment, points)
+    to_run, kept = sort_out(points, retry_failed, is_named_alone=len(points) == 1 and not search)
+    start = Launch(command, output_dir, experiment, adopt, skip_invalid, asked.planned.problems)
+    return execute(start, Work(to_run, kept, search))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = config_parser("launcher", "Check a training run, then start it.")
+    parser = config_parser("launcher", "Check a training run or a sweep, then start it.")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config in place of running")
     parser.add_argument("--resolve", action="store_true", help="the same; it is always resolved")
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: only this section")
-    add_adopt_flag(parser)
+    add_continuing_flags(parser)
     version = f"launcher {importlib.metadata.version('accel-launcher')}"
     parser.add_argument("--version", action="version", version=version)
     return parser
@@ -93,15 +105,16 @@ def _overview(composer: Composer) -> str:
     lines += [f"  {name:<16}{purpose}" for name, purpose in COMMANDS.items()]
     lines += ["", "config groups (choose with group=option; --cfg job shows every key):"]
     lines += [f"  {group:<16}{', '.join(composer.options(group))}" for group in GROUPS]
-    lines += ["", "example:", "  launcher schedule=piecewise 'schedule.table={0:1e-4,100:1e-3}'"]
+    lines += ["", "examples:", "  launcher schedule=piecewise 'schedule.table={0:1e-4,100:1e-3}'"]
+    lines += ["  launcher -m schedule.learning_rate=3e-4,1e-3 'seed=range(3)' cluster.workers=2"]
     return "\n".join(lines)
 
 
-def _print_config(plan: RunPlan, package: str | None) -> None:
+def _as_yaml(plan: RunPlan, package: str | None) -> str:
     values = plan.config.to_values()
     shown = lookup(values, package, ...) if package else values
     if shown is ...:
         raise InputError(
             f"--package {package}: no such key; did you mean {nearest(str(package), values)}?"
         )
-    print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).removesuffix("...\n"), end="")
+    return yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).removesuffix("...\n")

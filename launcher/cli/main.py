@@ -14,6 +14,12 @@ from launcher.errors import InputError, RunError
 COMMANDS = {
     "plan": "check and show what would run",
     "resume": "continue an experiment or one of its runs",
+    "status": "show how far each run has got",
+    "logs": "print or follow the runs' logs",
+    "cancel": "ask runs to save and stop",
+    "results": "rank the runs, as a table, JSON or CSV",
+    "report": "write one HTML page with curves and a table",
+    "clean": "drop all checkpoints but the best",
 }
 
 

@@ -3,9 +3,13 @@
 import json
 from collections.abc import Sequence
 
-from launcher.cli.arguments import config_parser, origin_of, plan_overrides
+from launcher.cli.arguments import config_parser, origin_of
+from launcher.cli.planning import plan_command, print_left_out
+from launcher.cli.workers import joined_hosts
 from launcher.clusters.offline_compile import compile_plan
-from launcher.config.compose import Composer
+from launcher.clusters.requests import MemoryReport
+from launcher.errors import InputError
+from launcher.sweeps.points import Planned, Planner
 
 
 def main(words: Sequence[str]) -> int:
@@ -19,13 +23,37 @@ def main(words: Sequence[str]) -> int:
         parser.print_help()
         return 0
 
-    origin = origin_of(arguments)
-    plan = plan_overrides(Composer(origin.config_dirs, arguments.config_name), arguments.overrides)
-    memory = compile_plan(plan, origin) if arguments.compile else None
+    asked = plan_command(Planner(origin_of(arguments), joined_hosts()), arguments)
+    planned = asked.planned
+    memory = _compile(planned, arguments.skip_invalid) if arguments.compile else {}
+    print_left_out(planned.problems)
     if arguments.json:
-        print(json.dumps(plan.to_json() | (vars(memory) if memory else {})))
+        for point in planned.points:
+            report = memory.get(point.plan.program.key)
+            own = {"run": point.name, "swept": point.swept, "program": point.plan.program.key}
+            print(json.dumps(own | point.plan.to_json() | (vars(report) if report else {})))
+    elif asked.sweep.axes:
+        from launcher.cli.show_sweep import show_sweep
+
+        show_sweep(asked, memory)
     else:
         from launcher.cli.show_plan import show_plan
 
-        show_plan(plan, memory)
+        show_plan(planned.points[0].plan, next(iter(memory.values()), None))
     return 0
+
+
+def _compile(planned: Planned, skip_invalid: bool) -> dict[str, MemoryReport]:
+    """Each program once. The points that do not fit are dropped."""
+    reports, problems = {}, {}
+    for point in planned.points:
+        if (key := point.plan.program.key) not in reports and key not in problems:
+            try:
+                reports[key] = compile_plan(point.plan, point.provenance.origin)
+            except InputError as error:
+                problems[key] = error.problems
+        planned.problems.add(point.swept, problems.get(key, ()))
+    planned.points = [point for point in planned.points if point.plan.program.key in reports]
+    if problems and not (skip_invalid and reports):
+        raise InputError(*planned.problems.describe())
+    return reports

@@ -1,105 +1,68 @@
 """`launcher resume FOLDER [overrides]`."""
 
-import argparse
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from launcher.cli.arguments import add_adopt_flag, plan_values
-from launcher.cli.execute import execute
-from launcher.config.compose import Composer
-from launcher.config.targets import allow_imports_from
-from launcher.config.values import is_under, leaves, spell
-from launcher.errors import refuse
+from launcher.cli.arguments import add_continuing_flags, folder_parser
+from launcher.cli.execute import Work, execute
+from launcher.cli.planning import plan_search, require_optuna
+from launcher.cli.workers import joined_hosts
+from launcher.config.sweep import read_sweep
+from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment
-from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.experiment.origin import Origin
+from launcher.experiment.search_record import SearchRecord
+from launcher.sweeps.launch import Launch
+from launcher.sweeps.points import Planner
+from launcher.sweeps.resuming import CHANGEABLE, amended_lines, amended_point, sort_out
 
-LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
-CHANGEABLE = (
-    "cluster",
-    "hardware",
-    "execution_mode",
-    "infeed.kind",
-    "infeed.parallelism",
-    "infeed.prefetch",
-    "batch",
-    "log",
-    "checkpoint",
-    "cache_dir",
-    "rebuild_cache",
-    "train.steps",
-    "train.epochs",
-)
+if TYPE_CHECKING:
+    from launcher.sweeps.search import Search
 
 
 def main(words: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="launcher resume",
-        description="Continue what is unfinished, from its newest checkpoint.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("folder", type=Path, help="an experiment's folder, or one run's")
+    parser = folder_parser("resume", "Continue what is unfinished, from its newest checkpoint.")
     parser.add_argument("overrides", nargs="*", help=f"changes to {', '.join(CHANGEABLE)}")
-    add_adopt_flag(parser)
+    add_continuing_flags(parser)
     arguments = parser.parse_intermixed_args(words)
 
     experiment, runs = Experiment.find(arguments.folder)
-    plans = {run: amended_plan(run, arguments.overrides) for run in runs}
-
-    def reopen(run: RunFolder, adopted: Sequence[str]) -> RunFolder:
-        experiment.note_command(["launcher", "resume", *words], adopted)
-        return run
-
-    worst = 0
-    for run, plan in plans.items():
-        origin, open_folder = run.provenance().origin, functools.partial(reopen, run)
-        worst = max(worst, execute(plan, origin, run, open_folder, arguments.adopt)[0])
-        if worst > 128:
-            break
-    return worst
-
-
-def amended_plan(run: RunFolder, overrides: Sequence[str]) -> RunPlan:
-    origin = run.provenance().origin
-    allow_imports_from(origin.import_dirs)
-    composer = Composer([folder for folder in origin.config_dirs if Path(folder).is_dir()])
-    before = make_plan(run.config())
-    values, size = before.config.to_values(), before.layout.batch.global_size
-    if any(line.lstrip("+~").startswith(LAYOUT) for line in overrides):
-        # A new layout keeps the global batch, and the accumulation follows.
-        values["batch"] |= {"global_size": size, "accumulation": None}
-    problems: list[str] = []
-    amended = composer.amend(values, overrides, problems)
-    if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
-        amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
-    after = plan_values(amended, problems)
-    refuse(_forbidden_changes(before, after))
-    return after
+    is_whole = arguments.folder.absolute() == experiment.path
+    record = SearchRecord.read(experiment) if is_whole else None
+    points = [
+        amended_point(_planner(run.provenance().origin), run, arguments.overrides) for run in runs
+    ]
+    search = _search(experiment, record, arguments.overrides) if record else None
+    refuse(
+        f"{line}: this folder holds no search; leave it out"
+        for line in arguments.overrides
+        if line.lstrip("+~").startswith("search") and not search
+    )
+    to_run, kept = sort_out(points, arguments.failed, is_named_alone=len(runs) == 1 and not search)
+    launch = Launch(["launcher", "resume", *words], experiment.path, experiment, arguments.adopt)
+    return execute(launch, Work(to_run, kept, search))[0]
 
 
-def _scaling(plan: RunPlan) -> object:
-    stages = plan.hyperparameters.stages
-    is_scaled = any(stage != stages[-1] for stage in stages)
-    return (stages, plan.layout.placement) if is_scaled else None
+@functools.cache
+def _planner(origin: Origin) -> Planner:
+    still_there = [folder for folder in origin.config_dirs if Path(folder).is_dir()]
+    has_own_top = still_there == list(origin.config_dirs)
+    return Planner(
+        origin if has_own_top else Origin(origin.working_dir), joined_hosts(), still_there
+    )
 
 
-def _forbidden_changes(before: RunPlan, after: RunPlan) -> Iterator[str]:
-    old, new = (dict(leaves(plan.config.to_values())) for plan in (before, after))
-    for key, value in new.items():
-        if value != old.get(key) and not is_under(key, *CHANGEABLE):
-            yield (
-                f"{key}={spell(value)}: was {spell(old.get(key))}, and a resume may change only "
-                "the cluster, hardware, layout, logging, checkpoints or length; launch a new run"
-            )
-    if _scaling(before) != _scaling(after):
-        yield (
-            "execution_mode: per-stage scaling would give the layers other rates or momenta than "
-            "so far; keep the stages and the scaling, or launch a new run"
-        )
-    size, batch = before.layout.batch.global_size, after.layout.batch
-    if batch.global_size != size:
-        yield (
-            f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
-            f"of {batch.global_size}, and this run's is {size}; keep that product"
-        )
+def _search(experiment: Experiment, record: SearchRecord, overrides: Sequence[str]) -> "Search":
+    require_optuna()
+    from launcher.sweeps.search import Search, planner_for
+
+    planner = planner_for(experiment, record, joined_hosts())
+    sweep = read_sweep(planner.composer, amended_lines(record.overrides, overrides))
+    if sweep.axes != read_sweep(planner.composer, record.overrides).axes:
+        raise InputError(f"{' '.join(overrides)}: would change what is searched; launch anew")
+    planned = plan_search(planner, sweep)
+    if not planned.points:
+        raise InputError(*planned.problems.describe())
+    return Search(planner, sweep, planned.points, record, is_resumed=True)

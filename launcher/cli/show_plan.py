@@ -1,6 +1,7 @@
 """A plan, for people to read."""
 
 import itertools
+import shlex
 from collections.abc import Iterator
 
 from rich import box
@@ -10,11 +11,13 @@ from rich.table import Table
 from launcher.cli.chart import chart
 from launcher.clusters.requests import MemoryReport
 from launcher.config.schema import kind_of
+from launcher.config.task import ScriptSettings
 from launcher.config.values import spell
 from launcher.experiment.naming import run_name
 from launcher.plan.optimizer import coefficients
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
+from launcher.plan.script import script_command
 
 
 def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
@@ -25,6 +28,9 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
     for row in [*_overview(plan), *([("memory", describe_memory(memory))] if memory else [])]:
         overview.add_row(*row)
     console.print(overview)
+    if isinstance(plan.config.task, ScriptSettings):
+        console.print(shlex.join(script_command(plan.config.task)), soft_wrap=True)
+        return
     console.print(_batch_table(plan))
     if plan.layout.placement.devices > 1:
         console.print(_placement_table(plan))
@@ -43,6 +49,9 @@ def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
     config, layout, machine = plan.config, plan.layout, plan.layout.machine
     yield "run", run_name(config)
     yield "task", config.task.target
+    if plan.is_script:
+        yield "processes", str(machine.hosts)
+        return
     if files := config.task.arguments.get("train_files"):
         yield "data", spell(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
     train = config.train

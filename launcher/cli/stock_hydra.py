@@ -1,5 +1,6 @@
 """What is addressed to Hydra itself: `--info`, shell completion, launchers and sweepers."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +12,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
-from launcher.cli.arguments import config_parser, origin_of, plan_overrides
+from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
-from launcher.config.compose import Composer
+from launcher.cli.planning import Asked
 from launcher.config.sources import built_in_conf
-from launcher.config.targets import allow_imports_from
+from launcher.config.sweep import Sweep
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
 from launcher.plan.run_plan import make_plan
+from launcher.sweeps.points import Planned, Planner
+from launcher.sweeps.results import default_objective
 
 
 def main(words: Sequence[str]) -> int:
@@ -47,19 +50,22 @@ def run_point(origin: Origin) -> float | None:
         source for source in settings.runtime.config_sources if "searchpath" in source.provider
     ]
     searched = [source.path for source in sources if source.schema == "file"]
-    origin = Origin(origin.working_dir, (*origin.config_dirs, *searched))
-    allow_imports_from(origin.import_dirs)
+    config_dirs = (*origin.config_dirs, *searched)
+    origin = Origin(origin.working_dir, config_dirs, str(settings.job.config_name))
     try:
-        composer = Composer(origin.config_dirs, str(settings.job.config_name))
-        config = plan_overrides(composer, overrides).config
+        planner, sweep = Planner(origin), Sweep(tuple(overrides), ())
+        point = planner.point(sweep, ())
+        if point.config.name is None:
+            place = {"output_dir": str(folder.parent), "name": folder.name}
+            point = dataclasses.replace(
+                point, plan=make_plan(point.config.model_copy(update=place))
+            )
+        asked = Asked(sweep, Planned([point]), is_search=False)
+        status, (run,) = launch(planner, asked, ["launcher", *overrides])
     except InputError as error:
         print(f"launcher: {error}", file=sys.stderr)
         raise SystemExit(2) from None
-    if config.name is None:
-        config = config.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
-
-    status, run = launch(make_plan(config), origin, ["launcher", *overrides])
     if status != 0:
         raise RunError(f"{run.path}: {run.status().reason}")
     metrics = run.status().metrics
-    return metrics.get(f"eval_{config.eval.metric.removeprefix('eval_')}", metrics.get("loss"))
+    return metrics.get(default_objective(point.config.to_values(), list(metrics)).metric)

@@ -1,9 +1,16 @@
-"""The closing summary of a run."""
+"""The closing summary of a run or a sweep."""
 
 import shlex
+from collections.abc import Sequence
 from datetime import timedelta
 
+from launcher.cli.tables import console, count_states, number, reasons, runs_table, seeds_table
+from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
+from launcher.experiment.search_record import SearchRecord
+from launcher.sweeps.results import Ranking, Result, choose_ranking, over_seeds, read_results
+
+MOST_ROWS = 20
 
 SHOWN = (
     "loss",
@@ -14,7 +21,7 @@ SHOWN = (
 )
 
 
-def print_summary(folder: RunFolder) -> None:
+def print_run_summary(folder: RunFolder) -> None:
     status = folder.status()
     length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
     time = timedelta(seconds=round(status.seconds))
@@ -23,7 +30,7 @@ def print_summary(folder: RunFolder) -> None:
     rows = {"reason": status.reason} if status.reason else {}
     for name, value in status.metrics.items():
         if name in SHOWN or name.startswith(("eval_", "best_eval_")):
-            rows[name] = "not finite" if value is None else f"{value:.5g}"
+            rows[name] = number(value)
     if saved := folder.saved_steps():
         rows["checkpoint"] = folder.checkpoint(saved[-1]).name
     rows["folder"] = str(folder.path)
@@ -33,5 +40,40 @@ def print_summary(folder: RunFolder) -> None:
     if status.state in ("cancelled", "lost"):
         is_only_run = len(list(folder.path.parent.iterdir())) == 1
         target = folder.path.parents[1] if is_only_run else folder.path
-        purpose = "continue" if saved else "start again"
-        print(f"\nto {purpose}: {shlex.join(['launcher', 'resume', str(target)])}")
+        print(f"\nto continue: {shlex.join(['launcher', 'resume', str(target)])}")
+
+
+def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> None:
+    results = read_results(runs)
+    ranking = choose_ranking(results, None, None)
+    print_ranked(results, ranking, [ranking.metric], MOST_ROWS)
+    search = SearchRecord.read(experiment)
+    for problem in dict.fromkeys(
+        p for trial in (search.trials if search else ()) for p in trial.problems
+    ):
+        print(f"a trial could not be planned: {problem}")
+    for note in dict.fromkeys(note for result in results for note in result.status.notes):
+        print(f"note: {note}")
+    print(f"{count_states(result.status for result in results)} in {experiment.path}")
+
+    states = {result.status.state for result in results}
+    resume = shlex.join(["launcher", "resume", str(experiment.path)])
+    if states & {"pending", "cancelled", "lost"}:
+        print(f"to continue: {resume}")
+    if "failed" in states:
+        print(f"to retry the failures: {resume} --failed")
+
+
+def print_ranked(
+    results: Sequence[Result], ranking: Ranking, metrics: Sequence[str], most: int
+) -> None:
+    console.print(runs_table(ranking.sorted(results)[:most], metrics))
+    if results[most:]:
+        print(f"and {len(results) - most:,} more")
+    if groups := over_seeds(results, ranking):
+        console.print(seeds_table(groups[:most], ranking))
+    for reason in reasons(results, most):
+        print(reason)
+    if best := ranking.best(results):
+        side = "lowest" if ranking.goal == "min" else "highest"
+        print(f"the {side} {ranking.metric} is from: {best.command()}")

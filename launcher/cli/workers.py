@@ -1,10 +1,13 @@
 """Choosing the worker for a plan, and joining an MPI job that the user started."""
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from launcher.clusters.mpi import MpiJob
+from launcher.clusters.pool import Pool
 from launcher.clusters.requests import Worker
+from launcher.clusters.shares import Share, share_out
 from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
@@ -29,9 +32,24 @@ def joined_ranks() -> "Ranks | None":
     return Ranks(peers)
 
 
-def start_worker(plan: RunPlan) -> Worker:
+def joined_hosts() -> int | None:
+    return peers.size if (peers := joined_peers()) else None
+
+
+def make_pool(plans: Sequence[RunPlan], runs: int) -> Pool:
+    """For so many runs, whose plans are like these."""
+    workers = getattr(plans[0].config.cluster, "workers", 1)
+    if workers > 1 and joined_peers():
+        raise InputError("cluster.workers: under mpiexec the ranks are one worker; leave it out")
+    machines = (plan.layout.machine for plan in plans)
+    gpus = max(each.devices_requested if each.platform == "gpu" else 0 for each in machines)
+    # Shares stay the same size however few runs are left, so that a resume changes no result.
+    return Pool(share_out(workers, gpus)[:runs], start_worker)
+
+
+def start_worker(plan: RunPlan, share: Share) -> Worker:
     machine, cluster = plan.layout.machine, plan.config.cluster
-    if machine.platform == "ipu":
+    if machine.platform == "ipu" and not plan.is_script:
         raise InputError("hardware: there is no IPU runner yet; add hardware.simulate=true")
     if (peers := joined_peers()) and (ranks := joined_ranks()):
         if machine.hosts != peers.size:
@@ -42,9 +60,9 @@ def start_worker(plan: RunPlan) -> Worker:
         return ranks
     if isinstance(cluster, Mpi):
         return MpiJob(cluster, machine.hosts)
-    if machine.hosts > 1 and machine.platform != "cpu":
+    if machine.hosts > 1 and machine.platform != "cpu" and not plan.is_script:
         raise InputError(
             f"cluster=local: starts one process, and the hardware has {machine.hosts} hosts; use "
             "cluster=mpi, or hardware.simulate=true"
         )
-    return WorkerProcess()
+    return WorkerProcess(share)

@@ -7,10 +7,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from typing import Self
 
 from launcher.clusters.requests import Reply, Request, Train
-from launcher.clusters.worker_process import WorkerDied, WorkerProcess
+from launcher.clusters.shares import Share
+from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
 from launcher.peers import MISSING_EXTRA
@@ -36,26 +36,25 @@ class MpiJob:
         self._command = mpiexec_command(settings, processes)
         self._process: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.kill()
-
     def ask(self, request: Request) -> Reply:
         if not isinstance(request, Train):
-            with WorkerProcess() as worker:
+            with contextlib.closing(WorkerProcess(Share())) as worker:
                 return worker.ask(request.simulated())
         main = [sys.executable, "-P", "-m", "launcher.training.mpi_main", str(request.folder.path)]
+        main += ["--quiet"] if request.is_quiet else []
         # In a session of its own, mpiexec does not see Ctrl-C, on which it would kill the ranks.
         self._process = subprocess.Popen(
             [*self._command, *main], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
         code = self._process.wait()
+        self.close()
         # MPICH's gforker exits with 0 when a signal killed a rank.
         if code or request.folder.recorded_status().state == "running":
-            raise WorkerDied("a rank died, and mpiexec ended the others; see its output")
+            return Reply(death="a rank died, and mpiexec ended the others; see its output")
         return Reply()
+
+    def close(self) -> None:
+        self.kill()
 
     def send_signal(self, number: int) -> None:
         if self._process and self._process.stdin:

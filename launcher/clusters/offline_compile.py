@@ -1,9 +1,11 @@
 """Compiling in a process of its own, in which libtpu looks for no TPU."""
 
 import tempfile
+from contextlib import closing
 
 from launcher.clusters.requests import Compile, MemoryReport
-from launcher.clusters.worker_process import WorkerDied, WorkerProcess
+from launcher.clusters.shares import Share
+from launcher.clusters.worker_process import WorkerProcess
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.origin import Origin
 from launcher.plan.run_plan import RunPlan
@@ -22,15 +24,16 @@ OFFLINE_TPU = {
 
 def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
     platform = plan.layout.machine.platform
+    if plan.is_script:
+        raise InputError("--compile: task=script has no step to compile; leave it out")
     if platform == "ipu":
         raise InputError("--compile: there is no IPU compiler yet; add hardware.simulate=true")
     with tempfile.TemporaryDirectory() as logs:
         environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if platform == "tpu" else {}
-        with WorkerProcess(environment) as worker:
-            try:
-                reply = worker.ask(Compile(plan.config, origin))
-            except WorkerDied as death:
-                raise RunError(f"{death} while compiling") from None
+        with closing(WorkerProcess(Share(environment=environment))) as worker:
+            reply = worker.ask(Compile(plan.config, origin))
+    if reply.death:
+        raise RunError(f"{reply.death} while compiling")
     refuse(reply.problems)
     assert reply.memory is not None
     return reply.memory

@@ -37,6 +37,7 @@ class Compile(Request):
 @dataclass(frozen=True)
 class Train(Request):
     folder: RunFolder
+    is_quiet: bool = False  # all output goes to the run's log, and none to the terminal
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,21 @@ class MemoryReport:
 class Reply:
     problems: Sequence[str] = ()
     failure: str | None = None  # one that the run's own status cannot tell
-    steps: int | None = None
     data: Mapping[str, Any] | None = None
     code_files: Sequence[str] = ()
+    checkpoint_bytes: int = 0
     memory: MemoryReport | None = None
+    death: str | None = None  # how the worker ended, in place of answering
+    is_spent: bool = False  # after an error that nobody expected, it is not to be used again
 
 
 class Worker(Protocol):
-    def __enter__(self) -> Self: ...
-
-    def __exit__(self, *exception: object) -> None: ...
-
-    def ask(self, request: Request) -> Reply:
-        """Wait for the reply. Raises `WorkerDied` if there will be none."""
+    def ask(self, request: Request) -> Reply: ...
 
     def send_signal(self, number: int) -> None:
         """Ask it to save and stop."""
 
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """End it from another thread than the one that is asking."""
+
+    def close(self) -> None: ...

@@ -7,6 +7,8 @@ from types import FrameType
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Makes a hung worker write its threads' stacks to the run's log.
+DUMP_SIGNAL = signal.SIGUSR1
 
 
 def handle_stop_signals(handler: Callable[[int], None]) -> dict[int, Any]:

@@ -1,52 +1,44 @@
 """A worker on this machine, seen from the launcher."""
 
-import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
 from multiprocessing import Pipe
-from typing import Self
 
 from launcher.clusters.requests import Reply, Request
+from launcher.clusters.shares import Share
 from launcher.clusters.signals import STOP_SIGNALS
-
-
-class WorkerDied(Exception):
-    """Its message says how."""
 
 
 class WorkerProcess:
     """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, share: Share) -> None:
         self._connection, theirs = Pipe()
         # -P keeps the working directory from hiding a library behind a file of the user's.
         command = [sys.executable, "-P", "-m", "launcher.training.local_main", str(theirs.fileno())]
         # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], env={**os.environ, **(environment or {})}
-            )
+            with share.for_children() as environment:
+                self._process = subprocess.Popen(
+                    command, pass_fds=[theirs.fileno()], env=environment
+                )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.kill()
-        self._process.wait()
-        self._connection.close()
 
     def ask(self, request: Request) -> Reply:
         try:
             self._connection.send(request)
             return self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerDied(describe_exit(self._process.wait())) from None
+            return Reply(death=describe_exit("the worker", self._process.wait()))
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._connection.close()
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
@@ -55,8 +47,8 @@ class WorkerProcess:
         self._process.kill()
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(subject: str, code: int) -> str:
     if code >= 0:
-        return f"the worker exited with status {code}"
+        return f"{subject} exited with status {code}"
     hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
-    return f"the worker was killed by {signal.Signals(-code).name}{hint}"
+    return f"{subject} was killed by {signal.Signals(-code).name}{hint}"

@@ -1,8 +1,11 @@
 """Composition: Hydra merges the groups' files, and value overrides go on top."""
 
-import copy
+import functools
+import pickle
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,19 +14,30 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config import overrides as value_overrides
+from launcher.config.interpolation import escaped, resolve
 from launcher.config.schema import KINDS, OWN
 from launcher.config.sources import make_loader
-from launcher.config.values import Values, leaves
+from launcher.config.values import Values
 from launcher.errors import InputError, nearest, refuse
 
 GROUPS = [*KINDS, "task/model", "experiment"]
 
 
+@dataclass(frozen=True)
+class _Merged:
+    """What the files give for one combination of options."""
+
+    pickled_values: bytes  # unpickling is the quickest way to a deep copy
+    with_hydra: DictConfig
+
+
 class Composer:
-    """Turns override lines into resolved plain values. Mistakes are added to `problems`."""
+    """Turns override lines into resolved plain values. Mistakes are added to `problems`.
+
+    Hydra's part is slow, so it is done once for each combination of options.
+    """
 
     def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
         refuse(
@@ -33,20 +47,31 @@ class Composer:
         )
         self._loader = make_loader([Path(folder).absolute() for folder in config_dirs])
         self._config_name = config_name
-
-    def options(self, group: str) -> list[str]:
-        return self._loader.repository.get_group_options(group)
+        self._merged: dict[tuple[str, ...], _Merged | InputError] = {}
+        # Shared by all points, so that ${now:} is one moment.
+        self._resolver_cache: dict[str, Any] = defaultdict(dict)
+        self.options = functools.cache(self._loader.repository.get_group_options)
+        self.is_group = functools.cache(self._loader.repository.group_exists)
 
     def compose(self, lines: Sequence[str], problems: list[str]) -> Values:
         choices, overrides = self._sort(lines, problems)
         values = self._merge_files(choices, problems)
         value_overrides.apply(values, overrides, problems)
-        return _resolve(values, problems)
+        return self._resolve(values, problems)
+
+    def declared_sweep(self, lines: Sequence[str]) -> tuple[list[str], bool]:
+        """The lines of `hydra.sweeper.params`, and whether `hydra.mode` is MULTIRUN."""
+        merged = self._merged_for(self._sort(lines, [])[0])
+        if isinstance(merged, InputError):
+            return [], False  # composing will say why
+        hydra = merged.with_hydra.hydra
+        params = cast(Values, OmegaConf.to_container(hydra.sweeper)).get("params") or {}
+        return [f"{key}={text}" for key, text in params.items()], hydra.mode == RunMode.MULTIRUN
 
     def amend(self, frozen: Values, lines: Sequence[str], problems: list[str]) -> Values:
         """Override a frozen config. Only the groups that are chosen anew are read from files."""
         choices, overrides = self._sort(lines, problems)
-        values = _escaped(frozen)
+        values = escaped(frozen)
         if choices:
             fresh = self._merge_files(choices, problems)
             for choice in choices:
@@ -56,7 +81,7 @@ class Composer:
                     continue
                 values[group] = fresh[group]
         value_overrides.apply(values, overrides, problems)
-        return _resolve(values, problems)
+        return self._resolve(values, problems)
 
     def _sort(self, lines: Sequence[str], problems: list[str]) -> tuple[list[str], list[Override]]:
         """Tell the choices of options, which are Hydra's to carry out, from value overrides."""
@@ -67,7 +92,7 @@ class Composer:
                 problems.append(
                     f"{line}: is a sweep; add -m, or write a list as [a,b] and text in quotes"
                 )
-            elif isinstance(override.value(), dict) or not self._is_group(group):
+            elif isinstance(override.value(), dict) or not self.is_group(group):
                 overrides.append(override)
             elif override.is_delete() or override.package or group not in GROUPS:
                 choices.append(line)
@@ -81,10 +106,22 @@ class Composer:
                 )
         return choices, overrides
 
-    def _is_group(self, name: str) -> bool:
-        return self._loader.repository.group_exists(name)
-
     def _merge_files(self, choices: list[str], problems: list[str]) -> Values:
+        merged = self._merged_for(choices)
+        if isinstance(merged, InputError):
+            raise InputError(*problems, *merged.problems)
+        HydraConfig.instance().set_config(merged.with_hydra)  # serves ${hydra:runtime.cwd}
+        return pickle.loads(merged.pickled_values)
+
+    def _merged_for(self, choices: list[str]) -> _Merged | InputError:
+        if (key := tuple(choices)) not in self._merged:
+            try:
+                self._merged[key] = self._ask_hydra(choices)
+            except InputError as error:
+                self._merged[key] = error
+        return self._merged[key]
+
+    def _ask_hydra(self, choices: list[str]) -> _Merged:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
@@ -92,10 +129,7 @@ class Composer:
         except (HydraException, ValueError) as error:
             words = str(error or error.__cause__).partition("Config search path")[0]
             words = words.partition("Search path")[0]
-            raise InputError(*problems, " ".join(words.split())) from None
-        except InputError as error:
-            raise InputError(*problems, *error.problems) from None
-        HydraConfig.instance().set_config(composed)  # serves ${hydra:runtime.cwd} and the like
+            raise InputError(" ".join(words.split())) from None
         chosen = composed.hydra.runtime.choices
         names = [str(name) for name in composed if name != "hydra"]
         values = cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(composed, names)))
@@ -105,57 +139,7 @@ class Composer:
             is_plain = group != "task" and isinstance(section, dict) and OWN not in section
             if is_plain and chosen.get(group) in kinds:
                 values[group].setdefault("kind", chosen[group])
-        return values
+        return _Merged(pickle.dumps(values), composed)
 
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
-def _escaped(value: Any) -> Any:
-    """A copy of resolved values in which text that looks like an interpolation stays text."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
-
-
-def _resolve(values: Values, problems: list[str]) -> Values:
-    """Resolve interpolations key by key, so that each broken one is named. Those are dropped."""
-    if not any(
-        text == "???" or "${" in text for _, item in leaves(values) for text in _texts(item)
-    ):
-        return values
-    try:
-        root = OmegaConf.create(values)
-    except OmegaConfBaseException as error:
-        raise InputError(*problems, f"{error.full_key}: {_first_line(error)}") from None
-    return _resolve_section(root, copy.deepcopy(values), "", problems)
-
-
-def _resolve_section(node: DictConfig, raw: Values, prefix: str, problems: list[str]) -> Values:
-    resolved = {}
-    for name, value in raw.items():
-        key = f"{prefix}{name}"
-        if value == "???":
-            problems.append(f"{key}=???: has no value yet; give one, as {key}=VALUE")
-        elif isinstance(value, dict):
-            resolved[name] = _resolve_section(node[name], value, f"{key}.", problems)
-        else:
-            try:
-                item = node[name]
-                if OmegaConf.is_config(item):
-                    item = OmegaConf.to_container(item, resolve=True, throw_on_missing=True)
-                resolved[name] = item
-            except OmegaConfBaseException as error:
-                problems.append(f"{key}={value}: {_first_line(error)}; mend the interpolation")
-    return resolved
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).splitlines()[0].rstrip(".")
+    def _resolve(self, values: Values, problems: list[str]) -> Values:
+        return resolve(values, self._resolver_cache, problems)

@@ -41,11 +41,16 @@ ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
 _parser = functools.cache(OverridesParser.create)
 
 
+@functools.cache
+def _parse_line(line: str) -> Override:
+    return _parser().parse_override(line)
+
+
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
     overrides = []
     for line in lines:
         try:
-            overrides.append(_parser().parse_override(line))
+            overrides.append(_parse_line(line))
         except HydraException as error:
             key, equals, value = line.partition("=")
             quoted = shlex.quote(f'{key}="{value}"')
@@ -148,6 +153,8 @@ def _keep_shared_keys(section: Values, group: str) -> None:
 
 
 def _is_own_argument(values: Values, group: str, key: str) -> bool:
+    if key.startswith("task.args.") and kind_of(values.get("task")) == "script":
+        return True
     if group not in KINDS or key == group or kind_of(values.get(group)) != OWN:
         return False
     return key.split(".")[1] not in {OWN, *KINDS[group][OWN].model_fields}
@@ -156,7 +163,7 @@ def _is_own_argument(values: Values, group: str, key: str) -> bool:
 def _is_a_stranger_to_own_code(values: Values, key: str) -> bool:
     """No schema knows the arguments of a user's class, so its YAML file stands in for one."""
     group, _, _ = key.partition(".")
-    if not _is_own_argument(values, group, key):
+    if not _is_own_argument(values, group, key) or kind_of(values[group]) != OWN:
         return False
     node, name = _locate(values, key, create=True)
     return isinstance(node, dict) and name not in node

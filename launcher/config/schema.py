@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Discriminator, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from launcher.config import cluster, hardware, layout, optimizer, schedule, task
 from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
@@ -12,10 +12,17 @@ from launcher.config.fields import Count, Index, NonNegative, Positive, Settings
 # The kind of a section that names the user's own code in `_target_`.
 OWN = "_target_"
 
-BUILT_IN_TASKS = {"launcher.tasks.bert_pretraining.BertPretraining": "bert_pretraining"}
+BUILT_IN_TASKS = {
+    "launcher.tasks.bert_pretraining.BertPretraining": "bert_pretraining",
+    "script": "script",
+}
 
 KINDS: dict[str, dict[str, type[Settings]]] = {
-    "task": {"bert_pretraining": task.BertPretrainingSettings, OWN: task.TaskSettings},
+    "task": {
+        "bert_pretraining": task.BertPretrainingSettings,
+        "script": task.ScriptSettings,
+        OWN: task.TaskSettings,
+    },
     "execution_mode": {
         "replicated": layout.Replicated,
         "sharded": layout.Sharded,
@@ -127,6 +134,17 @@ class CheckpointSettings(Settings):
     keep_best: bool = False
 
 
+class SearchSettings(Settings):
+    trials: Annotated[Count, Field(le=100_000)] | None = None
+    objective: Text | None = None
+    goal: Literal["min", "max"] | None = None
+    sampler: Literal["tpe", "random"] = "tpe"
+    seed: Index = 0
+    startup_trials: Index = 5
+    prune: bool = False
+    prune_after_steps: Index = 0
+
+
 class Config(Settings):
     name: Text | None = None
     seed: Index = 0
@@ -148,6 +166,10 @@ class Config(Settings):
     eval: EvalSettings = EvalSettings.model_construct()
     log: LogSettings = LogSettings.model_construct()
     checkpoint: CheckpointSettings = CheckpointSettings.model_construct()
+    # `~search` turns a recipe's search off, to run one of its points alone.
+    search: Annotated[SearchSettings, BeforeValidator(lambda section: section or {})] = (
+        SearchSettings.model_construct()
+    )
 
     def to_values(self) -> dict[str, Any]:
         """Plain dicts, lists and scalars, as in a YAML file."""

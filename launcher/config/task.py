@@ -1,8 +1,9 @@
 """Schemas of the `task` group."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from launcher.config.fields import (
     BelowOne,
@@ -74,3 +75,16 @@ class BertPretrainingSettings(TaskSettings):
     lowercase: bool = True
     sequence_length: Annotated[Count, Field(ge=8)] = 64
     mask_fraction: Annotated[Positive, Field(le=1)] = 0.15
+
+
+def _words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
+
+
+class ScriptSettings(TaskSettings):
+    model_config = ConfigDict(extra="forbid")
+
+    command: Annotated[tuple[Text, ...], BeforeValidator(_words), Field(min_length=1)]
+    args: dict[Text, Any] = {}
+    arg_style: Literal["flags", "hydra"] = "flags"
+    grace_seconds: Positive = 60.0

@@ -1,7 +1,8 @@
-"""Versioned JSON files."""
+"""Versioned JSON files, and files that are read while they grow."""
 
 import json
 import math
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +33,33 @@ def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
             f"{newest_version}; upgrade accel-launcher"
         )
     return record
+
+
+def write_atomically(file: Path, text: str) -> None:
+    """For a file that no lease guards."""
+    scratch = file.with_name(f".{uuid.uuid4().hex}")
+    scratch.write_text(text, encoding="utf-8")
+    scratch.replace(file)
+
+
+class Tail:
+    """Gives what was added to a file since the last look. The file need not exist yet."""
+
+    def __init__(self, file: Path, offset: int = 0) -> None:
+        self._file, self._offset = file, offset
+
+    def new_bytes(self) -> bytes:
+        try:
+            with self._file.open("rb") as stream:
+                stream.seek(self._offset)
+                added = stream.read()
+        except FileNotFoundError:
+            return b""
+        self._offset += len(added)
+        return added
+
+    def new_lines(self) -> list[bytes]:
+        """A line that is still being written is left for the next look."""
+        *lines, unfinished = self.new_bytes().split(b"\n")
+        self._offset -= len(unfinished)
+        return lines

@@ -3,9 +3,10 @@
 import importlib.metadata
 import itertools
 import platform
+import shutil
 import subprocess
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,10 +15,15 @@ from typing import Any, Self
 
 from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json
-from launcher.experiment.run import RunFolder
+from launcher.experiment.lease import Lease, Owner, live_owner, wait_for_lease
+from launcher.experiment.naming import hash_in
+from launcher.experiment.origin import Provenance
+from launcher.experiment.run import RunFolder, Status, frozen_files
+from launcher.plan.run_plan import RunPlan
 
 FORMAT_VERSION = 1
 RECORD = "experiment.json"
+LEASE_SECONDS = 30.0
 PACKAGES = ("accel-launcher", "hydra-core", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint")
 
 
@@ -26,14 +32,9 @@ class Experiment:
     path: Path
 
     @classmethod
-    def create(cls, output_dir: Path, name: str | None, command: Sequence[str]) -> Self:
-        """Make a new folder, or continue the one with this name."""
+    def dated(cls, output_dir: Path) -> Self:
         with writing_to(output_dir):
-            experiment = cls(output_dir / name if name else _dated_folder(output_dir))
-            (experiment.path / "runs").mkdir(parents=True, exist_ok=True)
-            if not (experiment.path / RECORD).exists():
-                experiment._write(_first_record(command))
-        return experiment
+            return cls(_dated_folder(output_dir))
 
     @classmethod
     def find(cls, folder: Path) -> tuple[Self, list[RunFolder]]:
@@ -49,6 +50,10 @@ class Experiment:
             "or one in its runs/"
         )
 
+    @property
+    def exists(self) -> bool:
+        return (self.path / RECORD).exists()
+
     def record(self) -> dict[str, Any]:
         try:
             return read_versioned(self.path / RECORD, FORMAT_VERSION)
@@ -59,20 +64,70 @@ class Experiment:
         folders = map(RunFolder, sorted((self.path / "runs").glob("*")))
         return [folder for folder in folders if folder.is_frozen]
 
+    def runs_by_hash(self) -> dict[str, RunFolder]:
+        return {hash_in(run.path.name): run for run in self.runs()}
+
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / "runs" / name)
 
-    def note_command(self, command: Sequence[str], adopted: Sequence[str] = ()) -> None:
-        record = self.record()
-        entry = {"time": _now(), "command": list(command), "adopted": list(adopted)}
-        record["later_commands"].append(entry)
-        self._write(record)
+    @contextmanager
+    def editing(self) -> Iterator["ExperimentWriter"]:
+        """Several launches may share an experiment, so each waits its turn to change it."""
+        with writing_to(self.path), wait_for_lease(self.path / ".lease", LEASE_SECONDS) as lease:
+            yield ExperimentWriter(self, lease)
 
-    def _write(self, record: dict[str, Any]) -> None:
-        scratch = self.path / f".{uuid.uuid4().hex}"
+    @contextmanager
+    def attended(self) -> Iterator[None]:
+        """While a launcher is in here, others can tell that pending runs will be started."""
+        directory = self.path / ".launchers" / uuid.uuid4().hex
+        try:
+            with Lease(directory, LEASE_SECONDS):
+                yield
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def launchers(self) -> list[Owner]:
+        return list(filter(None, map(live_owner, self.path.glob(".launchers/*"))))
+
+    @property
+    def stop_file(self) -> Path:
+        """While it exists, a search starts no more trials."""
+        return self.path / ".stop"
+
+
+@dataclass(frozen=True)
+class ExperimentWriter:
+    experiment: Experiment
+    lease: Lease
+
+    def note_launch(
+        self, command: Sequence[str], files: Mapping[str, Any], adopted: Sequence[str]
+    ) -> None:
+        """`files` holds the fingerprints of the code and inputs that the runs stand on."""
+        if self.experiment.exists:
+            record = self.experiment.record()
+            entry = {"time": _now(), "command": list(command), "adopted": list(adopted)}
+            record["later_commands"].append(entry)
+        else:
+            record = _first_record(command)
+        record["files"] |= files
         text = to_json({"format_version": FORMAT_VERSION, **record}, indent=2)
-        scratch.write_text(text, encoding="utf-8")
-        scratch.replace(self.path / RECORD)
+        self.lease.write(self.experiment.path / RECORD, text)
+        self.experiment.stop_file.unlink(missing_ok=True)
+
+    def add_runs(self, runs: Iterable[tuple[str, RunPlan, Provenance]]) -> None:
+        """All are built aside first, so that a launch that is killed leaves no half a sweep."""
+        built = self.lease.scratch()
+        built.mkdir()
+        for name, plan, provenance in runs:
+            status = {"status.json": Status(notes=list(plan.notes)).to_text()}
+            (built / name).mkdir()
+            for file, text in (status | frozen_files(plan, provenance)).items():
+                (built / name / file).write_text(text, encoding="utf-8")
+        (self.experiment.path / "runs").mkdir(exist_ok=True)
+        for folder in list(built.iterdir()):
+            if not (target := self.experiment.run(folder.name)).is_frozen:
+                self.lease.commit(folder, target.path)
 
 
 @contextmanager
@@ -111,6 +166,7 @@ def _first_record(command: Sequence[str]) -> dict[str, Any]:
         "later_commands": [],
         "git_commit": _git_commit(),
         "versions": {"python": platform.python_version(), **versions},
+        "files": {},
     }
 
 

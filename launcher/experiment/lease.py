@@ -14,6 +14,7 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Self
@@ -21,6 +22,7 @@ from typing import IO, Self
 import psutil
 
 OWNER_FILE = "owner.json"
+POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,19 @@ class Lease:
             # A hiccup of the file system is no reason to fall silent for good.
             with contextlib.suppress(OSError):
                 os.utime(self._turn / OWNER_FILE)
+
+
+def wait_for_lease(
+    directory: Path, timeout_seconds: float, announce: Callable[[Owner], None] | None = None
+) -> Lease:
+    while True:
+        try:
+            return Lease(directory, timeout_seconds)
+        except LeaseHeld as held:
+            if announce:
+                announce(held.owner)
+            announce = None
+            time.sleep(POLL_SECONDS)
 
 
 def _take_next_turn(directory: Path, owner: Owner) -> Path:

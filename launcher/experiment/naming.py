@@ -3,8 +3,11 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable, Sequence
 
 from launcher.config.schema import Config
+from launcher.config.sweep import key_of
+from launcher.config.values import is_under, lookup
 
 # These cannot change a result, so a command that differs only in them continues the same run.
 INCIDENTAL_KEYS = {
@@ -15,21 +18,39 @@ INCIDENTAL_KEYS = {
     "cluster",
     "log",
     "checkpoint",
+    "search",
 }
 
 SLUG_LENGTH = 48
 
 
-def config_hash(config: Config) -> str:
+def config_hash(config: Config, swept_keys: Iterable[str] = ()) -> str:
     # Without the defaults, a key that a later release adds leaves every hash as it was.
-    values = config.model_dump(mode="json", exclude=INCIDENTAL_KEYS, exclude_defaults=True)
+    values = config.model_dump(mode="json", exclude_defaults=True)
+    swept = {key: lookup(values, key, ...) for key in swept_keys if is_under(key, *INCIDENTAL_KEYS)}
+    values = {key: value for key, value in values.items() if key not in INCIDENTAL_KEYS}
+    values |= {key: value for key, value in swept.items() if value is not ...}
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def run_name(config: Config) -> str:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
-    return f"{_slug(words)}-{config_hash(config)}"
+def run_name(config: Config, swept: Sequence[str] = ()) -> str:
+    """`swept` holds the overrides that set this point apart from the others."""
+    pairs = [line.partition("=")[::2] for line in swept]
+    words = "-".join(f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in pairs)
+    task = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
+    return f"{_slug(words or task)}-{config_hash(config, map(key_of, swept))}"
+
+
+def hash_in(name: str) -> str:
+    """Another command may reach the same config under another slug, so only this part counts."""
+    return name.rpartition("-")[2]
+
+
+def _short(value: str) -> str:
+    if re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", value):
+        return f"{float(value):.3g}"
+    return value.strip("'\"").rstrip("/").rpartition("/")[2][:16]
 
 
 def _slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9_.+]+", "-", text.lower())[:SLUG_LENGTH].strip("-.") or "run"
+    return re.sub(r"[^a-z0-9_.]+", "-", text.lower())[:SLUG_LENGTH].strip("-._") or "run"

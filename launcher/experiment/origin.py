@@ -1,8 +1,8 @@
 """What a run stands on outside its folder: the user's configs, code and input files."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,11 @@ class Origin:
 
     working_dir: str
     config_dirs: tuple[str, ...] = ()
+    config_name: str = "config"
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        return cls(record["working_dir"], tuple(record["config_dirs"]), record["config_name"])
 
     @property
     def import_dirs(self) -> list[str]:
@@ -36,6 +41,13 @@ class Fingerprints:
     def of(self, files: Iterable[str], recorded: Mapping[str, Any] = {}) -> dict[str, Any]:
         return {file: self._of_one(file, recorded.get(file)) for file in sorted(files)}
 
+    def changes(self, recorded: Mapping[str, Any]) -> list[str]:
+        return [
+            file
+            for file, now in self.of(recorded, recorded).items()
+            if (now or {}).get("sha256") != (recorded[file] or {}).get("sha256")
+        ]
+
     def _of_one(self, file: str, recorded: Any) -> dict[str, Any] | None:
         if not Path(file).is_file():
             return None
@@ -52,19 +64,15 @@ class Provenance:
     """The content of a run's origin.json."""
 
     origin: Origin
-    files: Mapping[str, Any] = field(default_factory=dict)  # code and inputs, with fingerprints
+    overrides: tuple[str, ...] = ()  # all that it takes to launch this run alone
+    swept: tuple[str, ...] = ()  # those of them that a sweep chose
     data: Mapping[str, Any] | None = None  # how many examples, and which prepared data
 
     def to_json(self) -> dict[str, Any]:
-        own = {"files": self.files, "data": self.data}
+        own = {"overrides": self.overrides, "swept": self.swept, "data": self.data}
         return {"format_version": FORMAT_VERSION, **vars(self.origin), **own}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        origin = Origin(record["working_dir"], tuple(record["config_dirs"]))
-        return cls(origin, record["files"], record["data"])
-
-    def changed_files(self, fingerprints: Fingerprints) -> Iterator[str]:
-        for file, now in fingerprints.of(self.files, self.files).items():
-            if (now or {}).get("sha256") != (self.files[file] or {}).get("sha256"):
-                yield file
+        overrides, swept = tuple(record["overrides"]), tuple(record["swept"])
+        return cls(Origin.from_json(record), overrides, swept, record["data"])

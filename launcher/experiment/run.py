@@ -1,6 +1,9 @@
 """One run's folder: its frozen config and plan, and its status."""
 
 import dataclasses
+import json
+import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +15,23 @@ from launcher.config.schema import Config
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
 from launcher.experiment import origin
-from launcher.experiment.files import read_versioned, to_json
+from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.plan.run_plan import RunPlan
 
 STATUS_VERSION = 1
+PROGRESS_EVERY_SECONDS = 0.2
 
 State = Literal["pending", "running", "finished", "failed", "lost", "cancelled", "pruned"]
+ACTIVE = ("pending", "running")
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A request to end a run, and what to write down when it has ended."""
+
+    state: State
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,9 @@ class Status:
     metrics: dict[str, float | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    def to_text(self) -> str:
+        return to_json({"format_version": STATUS_VERSION, **vars(self)}, indent=2)
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -40,6 +56,18 @@ class RunFolder:
     @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def plan_file(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / ".stop"
 
     @property
     def log_file(self) -> Path:
@@ -75,8 +103,23 @@ class RunFolder:
     def record_unwatched_end(self, state: State, reason: str) -> None:
         """For a worker that could not say it itself. A new owner's status is left alone."""
         with suppress(InputError), self.take() as writer:
-            if writer.status.state in ("pending", "running"):
+            if writer.status.state in ACTIVE:
                 writer.update(state=state, reason=reason)
+
+    def request_stop(self, stop: Stop) -> None:
+        """Anyone may ask, from any host. The owner looks for the file between steps."""
+        write_atomically(self.stop_file, to_json(vars(stop)))
+
+    def requested_stop(self) -> Stop | None:
+        try:
+            return Stop(**json.loads(self.stop_file.read_bytes()))
+        except FileNotFoundError:
+            return None
+
+    def last_progress(self) -> tuple[int, ...]:
+        """Changes whenever the run gets anywhere."""
+        files = (self.status_file, self.log_file)
+        return tuple(file.stat().st_mtime_ns for file in files if file.exists())
 
     def refuse_if_live(self) -> None:
         if owner := self.owner():
@@ -116,7 +159,7 @@ class RunFolder:
 
     def recorded_status(self) -> Status:
         try:
-            return Status(**read_versioned(self.path / "status.json", STATUS_VERSION))
+            return Status(**read_versioned(self.status_file, STATUS_VERSION))
         except FileNotFoundError:
             return Status()
         except (ValueError, TypeError):
@@ -130,21 +173,34 @@ class RunWriter(Lease):
         super().__init__(folder.path / ".lease", timeout_seconds)
         self.folder = folder
         self.status = folder.recorded_status()
+        self._next_note = 0.0
 
     def freeze(self, plan: RunPlan, provenance: origin.Provenance) -> None:
-        """config.yaml comes last, since it is what makes the folder count as a run."""
-        self.write(self.folder.path / "origin.json", to_json(provenance.to_json(), indent=2))
-        self.write(self.folder.path / "plan.json", to_json(plan.to_json(), indent=2))
-        self.write(self.folder.path / "config.yaml", config_as_yaml(plan.config))
+        """Make the run ready for another attempt."""
+        for name, text in frozen_files(plan, provenance).items():
+            self.write(self.folder.path / name, text)
+        self.folder.stop_file.unlink(missing_ok=True)
         self.update(state="pending", reason=None, notes=list(plan.notes))
 
     def update(self, **changes: Any) -> None:
         self.status = dataclasses.replace(self.status, **changes)
-        record = {"format_version": STATUS_VERSION, **vars(self.status)}
-        self.write(self.folder.path / "status.json", to_json(record, indent=2))
+        self.write(self.folder.status_file, self.status.to_text())
+
+    def note_progress(self) -> None:
+        """Tells whoever watches for a hung run that this one is not."""
+        if time.monotonic() >= self._next_note and not self.is_lost:
+            os.utime(self.folder.status_file)
+            self._next_note = time.monotonic() + PROGRESS_EVERY_SECONDS
 
 
-def config_as_yaml(config: Config) -> str:
-    return yaml.dump(
-        config.to_values(), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+def frozen_files(plan: RunPlan, provenance: origin.Provenance) -> dict[str, str]:
+    record = plan.to_json()
+    config = yaml.dump(
+        record["config"], Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
     )
+    # config.yaml comes last, since it is what makes the folder count as a run.
+    return {
+        "origin.json": to_json(provenance.to_json(), indent=2),
+        "plan.json": to_json(record),
+        "config.yaml": config,
+    }

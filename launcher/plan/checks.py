@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from launcher.config.cluster import Mpi
+from launcher.config.cluster import Local, Mpi
 from launcher.config.fields import Settings
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
-from launcher.config.schema import Config
-from launcher.config.task import LAYERS, BertPretrainingSettings, TaskSettings
+from launcher.config.schema import Config, SearchSettings
+from launcher.config.task import LAYERS, BertPretrainingSettings, ScriptSettings, TaskSettings
 from launcher.config.values import spell
 
 
@@ -29,6 +29,12 @@ def check_config(config: Config) -> Iterator[str]:
     yield from _task(config.task)
     if isinstance(config.task, BertPretrainingSettings):
         yield from _bert(config.task)
+    if isinstance(config.task, ScriptSettings):
+        yield from _script(config)
+    yield from _search(config.search)
+    is_shared = isinstance(config.cluster, Local) and config.cluster.workers > 1
+    if is_shared and config.hardware.kind == "tpu" and not config.hardware.simulate:
+        yield "cluster.workers: one process takes a whole TPU host; use cluster.workers=1"
 
 
 def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
@@ -83,6 +89,30 @@ def _checkpoints(config: Config) -> Iterator[str]:
     if config.checkpoint.keep_last == 0:
         names = ["every_steps", "every_epochs", "every_minutes"]
         yield from unused(config.checkpoint, "checkpoint", names, "with checkpoint.keep_last=0")
+
+
+def _search(settings: SearchSettings) -> Iterator[str]:
+    if settings.trials is None:
+        yield from unused(
+            settings, "search", list(SearchSettings.model_fields), "without search.trials"
+        )
+        return
+    if not settings.prune:
+        yield from unused(settings, "search", ["prune_after_steps"], "without search.prune=true")
+        if settings.sampler == "random":
+            yield from unused(settings, "search", ["startup_trials"], "with search.sampler=random")
+    if settings.goal is None and "loss" not in (settings.objective or "loss"):
+        yield (
+            f"search.objective={settings.objective}: is more better or worse? Add search.goal=max "
+            "or min"
+        )
+
+
+def _script(config: Config) -> Iterator[str]:
+    reason = "with task=script"
+    yield from unused(config.task, "task", ["data", "parts"], reason)
+    yield from unused(config.task, "task", ["frozen", "passthrough"], reason)
+    yield from unused(config.infeed, "infeed", ["skip_enqueue", "benchmark_only"], reason)
 
 
 def _schedule(settings: ScheduleSettings) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The frozen plan of one run."""
 
+import functools
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +9,7 @@ from typing import Any
 
 from launcher.config.schedule import LossScaleSettings, OwnSchedule
 from launcher.config.schema import Config, Precision, kind_of
-from launcher.config.task import TaskSettings
+from launcher.config.task import ScriptSettings, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.plan.checks import check_config, check_loss_scale, check_parts
 from launcher.plan.layout import Layout, plan_layout
@@ -35,6 +37,11 @@ class Program:
     update_rule: UpdateRule
     dynamic_loss_scale: bool
 
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for runs that can share a compile."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:10]
+
 
 @dataclass(frozen=True)
 class Hyperparameters:
@@ -60,6 +67,10 @@ class RunPlan:
     @property
     def layout(self) -> Layout:
         return self.program.layout
+
+    @property
+    def is_script(self) -> bool:
+        return isinstance(self.config.task, ScriptSettings)
 
     def curves(self, length: Length) -> Curves:
         return Curves(

@@ -1,49 +1,84 @@
 """One attempt at a run: from taking its folder to writing down how it ended."""
 
+import faulthandler
 import logging
 import time
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import IO, Any
 
+from launcher.clusters.requests import Train
+from launcher.clusters.signals import DUMP_SIGNAL
 from launcher.errors import Diverged, InputError, RunError
-from launcher.experiment.run import RunFolder, RunWriter
+from launcher.experiment.run import ACTIVE, RunWriter, Stop
 from launcher.peers import MpiPeers, Peers
-from launcher.training import dry_runs
-from launcher.training.display import file_handler, logging_to
-from launcher.training.training import Training
-from launcher.training.workload import Workload
+from launcher.training.display import file_handler, logging_to, output_to
 
 logger = logging.getLogger(__name__)
 
-# Gives the reason once the run has been asked to stop.
-StopRequest = Callable[[], str | None]
+# The changes to the status with which an attempt ends.
+Ending = dict[str, Any]
 
 
-def run_attempt(
-    folder: RunFolder, workload: Workload, peers: Peers, stop_request: StopRequest
-) -> None:
-    """Raises a `RunError` only if another process took the run over. Else status.json tells."""
-    config = workload.plan.config
-    if not peers.is_leader:
-        with (
-            folder.rank_log_file(peers.rank).open("a", encoding="utf-8") as own_log,
-            logging_to(file_handler(own_log), config.log.level),
-        ):
-            _work_or_explain(workload, peers, None, stop_request)
-        return
+@dataclass
+class Attempt:
+    """Of several processes, only the leader has a writer."""
 
-    started = time.monotonic()
-    with folder.take(config.cluster.lease_seconds) as writer:
-        if isinstance(peers, MpiPeers):
-            peers.record_failure = lambda report: _record_failure(writer, report)
+    request: Train
+    peers: Peers
+    signalled_stop: Callable[[], Stop | None]
+    writer: RunWriter | None = None
+    log: IO[str] | None = None
+    has_crashed: bool = False
+
+    def run(self, work: Callable[["Attempt"], Ending]) -> None:
+        """Raises a `RunError` only if another process has the run. Else status.json tells."""
+        folder = self.request.folder
+        if not self.peers.is_leader:
+            if self.peers.broadcast(False):
+                rank_log = folder.rank_log_file(self.peers.rank).open("a", encoding="utf-8")
+                with self._logging_to(rank_log):
+                    self._work_or_explain(work)
+            return
+
+        try:
+            self.writer = folder.take(self.request.config.cluster.lease_seconds)
+        except InputError as error:
+            self.peers.broadcast(False)
+            raise RunError(str(error)) from None
+        with self.writer as writer:
+            # While it waited for its turn, the run may have been cancelled, or done by another.
+            if self.peers.broadcast(writer.status.state in ACTIVE):
+                self._lead(writer, work)
+
+    def is_asked_to_stop(self) -> bool:
+        """All processes get the same answer."""
+        is_lost = self.writer is not None and self.writer.is_lost
+        return self.peers.any(is_lost or self.stop() is not None)
+
+    def check_in(self) -> bool:
+        """After a piece of work: note the progress, and learn whether to stop."""
+        self.note_progress()
+        return self.is_asked_to_stop()
+
+    def note_progress(self) -> None:
+        if self.writer:
+            self.writer.note_progress()
+
+    def stop(self) -> Stop | None:
+        requested = self.request.folder.requested_stop() if self.writer else None
+        return requested or self.signalled_stop()
+
+    def _lead(self, writer: RunWriter, work: Callable[["Attempt"], Ending]) -> None:
+        started = time.monotonic()
+        if isinstance(self.peers, MpiPeers):
+            self.peers.record_failure = lambda report: _record_failure(writer, report)
         try:
             writer.update(state="running", reason=None, attempts=writer.status.attempts + 1)
-            with (
-                writer.open_to_append(folder.log_file) as log,
-                logging_to(file_handler(log), config.log.level),
-            ):
-                ending = _work_or_explain(workload, peers, writer, stop_request)
+            with self._logging_to(writer.open_to_append(writer.folder.log_file)):
+                ending = self._work_or_explain(work)
             writer.update(**ending, seconds=writer.status.seconds + time.monotonic() - started)
         except OSError:
             if not writer.is_lost:
@@ -51,33 +86,34 @@ def run_attempt(
             message = "another process has taken the run over; nothing more was written"
             raise RunError(message) from None
 
+    @contextmanager
+    def _logging_to(self, log: IO[str]) -> Iterator[None]:
+        self.log = log
+        with (
+            log,
+            logging_to(file_handler(log), self.request.config.log.level),
+            output_to(log) if self.request.is_quiet else nullcontext(),
+        ):
+            faulthandler.register(DUMP_SIGNAL, log)
+            try:
+                yield
+            finally:
+                faulthandler.unregister(DUMP_SIGNAL)
 
-def _work(
-    workload: Workload, peers: Peers, writer: RunWriter | None, stop_request: StopRequest
-) -> dict[str, Any]:
-    """Return the changes to the status."""
+    def _work_or_explain(self, work: Callable[["Attempt"], Ending]) -> Ending:
+        try:
+            ending = work(self)
+        except Exception as error:
+            return self._explain(error)
+        if ending["state"] == "cancelled":
+            stop = next(filter(None, self.peers.all_gather(self.stop())), None)
+            ending |= vars(stop) if stop else {}
+        return ending
 
-    def is_asked_to_stop() -> bool:
-        return peers.any(stop_request() is not None or (writer is not None and writer.is_lost))
-
-    infeed = workload.plan.config.infeed
-    if infeed.skip_enqueue:
-        return dry_runs.compile_only(workload)
-    if infeed.benchmark_only:
-        return dry_runs.measure_input(workload, is_asked_to_stop)
-    ending = Training(workload, peers, writer, is_asked_to_stop).run()
-    if ending["state"] == "cancelled":
-        ending["reason"] = next(filter(None, peers.all_gather(stop_request())), None)
-    return ending
-
-
-def _work_or_explain(
-    workload: Workload, peers: Peers, writer: RunWriter | None, stop_request: StopRequest
-) -> dict[str, Any]:
-    try:
-        return _work(workload, peers, writer, stop_request)
-    except Exception as error:
+    def _explain(self, error: Exception) -> Ending:
+        peers, writer = self.peers, self.writer
         is_plain = isinstance(error, RunError | InputError)
+        self.has_crashed = not is_plain
         reason = str(error) if is_plain else f"{type(error).__name__}: {error}".partition("\n")[0]
         if "Gloo" in reason:
             reason = f"it lost another rank, which has probably died ({reason})"

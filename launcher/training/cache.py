@@ -3,19 +3,17 @@
 import hashlib
 import json
 import logging
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import InputError
-from launcher.experiment.lease import Lease, LeaseHeld
+from launcher.experiment.lease import Lease, Owner, wait_for_lease
 from launcher.experiment.origin import file_digest
 
 logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 30.0
-POLL_SECONDS = 0.2
 
 
 class DataCache:
@@ -44,20 +42,16 @@ class DataCache:
         return folder
 
     def _wait_for_turn(self, entry: Path) -> Lease:
-        is_announced = False
-        while True:
-            try:
-                return Lease(entry / ".lease", LEASE_SECONDS)
-            except LeaseHeld as held:
-                if not is_announced:
-                    logger.info("waiting for %s, which is preparing the same data", held)
-                is_announced = True
-                time.sleep(POLL_SECONDS)
-            except OSError as error:
-                raise InputError(
-                    f"cache_dir={self._root.parent}: cannot be written ({error.strerror}); "
-                    "name another folder"
-                ) from None
+        def announce(owner: Owner) -> None:
+            logger.info("waiting for %s, which is preparing the same data", owner)
+
+        try:
+            return wait_for_lease(entry / ".lease", LEASE_SECONDS, announce)
+        except OSError as error:
+            raise InputError(
+                f"cache_dir={self._root.parent}: cannot be written ({error.strerror}); "
+                "name another folder"
+            ) from None
 
 
 def _fill(lease: Lease, folder: Path, build: Callable[[Path], None]) -> None:

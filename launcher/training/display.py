@@ -1,6 +1,8 @@
 """What a run shows: a progress bar on a terminal, plain lines elsewhere, and log.txt."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,7 +11,7 @@ from typing import IO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from launcher.training.recorder import Line
+from launcher.experiment.metrics import Line
 
 logger = logging.getLogger(__name__)
 console = Console(highlight=False, markup=False, emoji=False)
@@ -39,6 +41,22 @@ def logging_to(handler: logging.Handler, level: str) -> Iterator[None]:
         yield
     finally:
         root.removeHandler(handler)
+
+
+@contextmanager
+def output_to(log: IO[str]) -> Iterator[None]:
+    """Catches what a task prints, and what libraries print from C."""
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    sys.stdout.flush()
+    for descriptor in originals:
+        os.dup2(log.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
 
 
 def file_handler(stream: IO[str]) -> logging.Handler:

@@ -36,12 +36,13 @@ class Evaluator:
     peers: Peers
     run: Callable[[Blocks], Any]
 
-    def __call__(self) -> dict[str, float]:
+    def __call__(self, note_progress: Callable[[], None] = lambda: None) -> dict[str, float]:
         sums: defaultdict[str, float] = defaultdict(float)
         counts: defaultdict[str, float] = defaultdict(float)
 
         def results() -> Iterator[tuple[Example, Any]]:
             for example, losses, decoded in self._rows():
+                note_progress()
                 own_counts = self.split.task.counts(example)
                 for name, loss in losses.items():
                     sums[name] += float(loss)

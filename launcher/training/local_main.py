@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 
 from launcher.clusters.requests import Request
 from launcher.peers import Peers
+from launcher.training.worker import Worker
 
 
 def _listen(connection: Connection, requests: "queue.Queue[Request]") -> None:
@@ -23,8 +24,6 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     requests: queue.Queue[Request] = queue.Queue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
-
-    from launcher.training.worker import Worker  # takes seconds, in which the launcher may die
 
     worker = Worker(Peers())
     while True:

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import NoReturn
 
 from launcher.clusters.requests import Reply, Request, Train
 from launcher.errors import InputError
@@ -23,12 +23,6 @@ class Ranks:
     def __init__(self, peers: MpiPeers) -> None:
         self._peers, self._worker = peers, Worker(peers)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
     def ask(self, request: Request) -> Reply:
         return self._serve(self._peers.broadcast(request))
 
@@ -37,6 +31,9 @@ class Ranks:
 
     def kill(self) -> NoReturn:
         os._exit(1)
+
+    def close(self) -> None:
+        """The ranks stay, until they are dismissed."""
 
     def follow(self) -> None:
         """What the other ranks do, until rank 0 dismisses them."""
@@ -70,7 +67,9 @@ def main() -> None:
         return
     threading.Thread(target=_obey, args=(ranks,), daemon=True).start()
     folder = RunFolder(Path(sys.argv[1]))
-    reply = ranks.ask(Train(folder.config(), folder.provenance().origin, folder))
+    reply = ranks.ask(
+        Train(folder.config(), folder.provenance().origin, folder, "--quiet" in sys.argv)
+    )
     ranks.dismiss()
     if reason := reply.failure or str(InputError(*reply.problems)):
         folder.record_unwatched_end("failed", reason)

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from launcher.experiment.files import to_json
+from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter
-from launcher.training.recorder import Line
 
 STATUS_EVERY_SECONDS = 2.0
 

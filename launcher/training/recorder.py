@@ -10,11 +10,10 @@ import jax
 
 from launcher.config.schema import LogSettings
 from launcher.errors import Diverged
+from launcher.experiment.metrics import Line
 from launcher.plan.schedules import SMALLEST_DYNAMIC_SCALE, Curves
 from launcher.runners.protocol import StepResults
 from launcher.training.evaluation import mean_losses
-
-Line = dict[str, Any]
 
 
 class Recorder:

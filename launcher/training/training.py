@@ -3,18 +3,19 @@
 import logging
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
-from launcher.experiment.run import RunWriter
-from launcher.peers import Peers
+from launcher.experiment.metrics import Line
 from launcher.runners.protocol import Batch
 from launcher.training import checkpoints
+from launcher.training.attempt import Attempt, Ending
 from launcher.training.checkpoints import Checkpoint
 from launcher.training.display import ProgressDisplay
 from launcher.training.evaluation import BestSoFar
 from launcher.training.loop import Loop
 from launcher.training.outlets import MetricsFile, StatusFile, TensorBoard
-from launcher.training.recorder import Line, Recorder
+from launcher.training.recorder import Recorder
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence, host_calls
 from launcher.training.workload import Workload
@@ -23,21 +24,12 @@ logger = logging.getLogger(__name__)
 
 
 class Training:
-    """Of several processes, only the leader has a writer."""
-
-    def __init__(
-        self,
-        workload: Workload,
-        peers: Peers,
-        writer: RunWriter | None,
-        is_asked_to_stop: Callable[[], bool],
-    ) -> None:
-        self._workload, self._peers, self._writer = workload, peers, writer
-        self._is_asked_to_stop = is_asked_to_stop
+    def __init__(self, workload: Workload, attempt: Attempt) -> None:
+        self._workload, self._attempt = workload, attempt
+        self._peers, self._writer = attempt.peers, attempt.writer
         self._config, self._length = workload.plan.config, workload.curves.length
 
-    def run(self) -> dict[str, Any]:
-        """Return the changes to the status."""
+    def run(self) -> Ending:
         done, saved = self._restore()
         self._announce(done, saved)
         best, settings = BestSoFar(**saved.get("best", {})), self._config.eval
@@ -85,7 +77,7 @@ class Training:
         self, stack: ExitStack, done: int, saved: dict[str, Any], best: BestSoFar
     ) -> Loop:
         config, workload, writer = self._config, self._workload, self._writer
-        global_batch = workload.order.global_batch
+        global_batch, evaluator = workload.order.global_batch, workload.evaluator
         display = ProgressDisplay(
             done, self._length.steps, global_batch, has_bar=writer is not None
         )
@@ -119,13 +111,13 @@ class Training:
             runner=workload.runner,
             curves=workload.curves,
             recorder=recorder,
-            evaluate=workload.evaluator,
+            evaluate=partial(evaluator, self._attempt.note_progress) if evaluator else None,
             evaluation_cadence=Cadence.of(config.eval, self._length),
             evaluation_settings=config.eval,
             best=best,
             saver=saver,
             save=save,
-            is_asked_to_stop=self._is_asked_to_stop,
+            is_asked_to_stop=self._attempt.check_in,
         )
 
     def _batches(self, done: int) -> Generator[tuple[range, Batch], None, None]:

@@ -81,12 +81,26 @@ def trace(plan: RunPlan, data: TaskData, mesh: Mesh) -> tuple[Batcher, TracedPro
     return batcher, traced
 
 
-def load_workload(plan: RunPlan, peers: Peers, rebuild_cache: bool = False) -> Workload:
-    """Compiles nothing, and reports a mistake in the data or the task's code as an `InputError`."""
-    settings, mesh = plan.config.task, find_mesh(plan.layout.machine)
-    cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache)
-    data = load_data(make_task(settings), settings, cache, settings.data != "files")
-    return assemble(plan, data, *trace(plan, data, mesh), peers)
+class Workloads:
+    """Runs that follow each other share their prepared data, and their program if they can."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._data: dict[str, TaskData] = {}
+        self._traced: dict[str, tuple[Batcher, TracedProgram]] = {}
+
+    def load(self, plan: RunPlan, rebuild_cache: bool = False) -> Workload:
+        """Compiles nothing. A mistake in the data or the task's code is an `InputError`."""
+        settings, mesh = plan.config.task, find_mesh(plan.layout.machine)
+        if (task := repr(settings)) not in self._data or rebuild_cache:
+            self._data, self._traced = {}, {}
+            cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache)
+            is_generated = settings.data != "files"
+            self._data[task] = load_data(make_task(settings), settings, cache, is_generated)
+        data = self._data[task]
+        if (program := plan.program.key) not in self._traced:
+            self._traced = {program: trace(plan, data, mesh)}
+        return assemble(plan, data, *self._traced[program], self._peers)
 
 
 def assemble(

@@ -100,12 +100,12 @@ def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
         os.killpg(first.pid, signal.SIGSTOP)
         wait_for(lambda: run.status().state == "lost")
         launcher("resume", "outputs/x")
-        before = snapshot(run.path.parents[1])
+        before = snapshot(run.path)
         os.killpg(first.pid, signal.SIGCONT)
         shown = first.communicate(timeout=60)[0]
     assert (first.returncode, "Traceback" in shown) == (1, False)
     assert "taken the run over" in shown
-    assert snapshot(run.path.parents[1]) == before
+    assert snapshot(run.path) == before
     assert column(run, "step") == list(range(300))
 
 

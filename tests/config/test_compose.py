@@ -4,12 +4,13 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from launcher.cli.arguments import plan_overrides
 from launcher.config.compose import GROUPS, Composer
 from launcher.config.schema import KINDS, kind_of
 from launcher.config.sources import built_in_conf
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
+from launcher.experiment.origin import Origin
+from launcher.sweeps.points import Planner
 from tests.helpers import composer, plan, problems
 
 CHOICES = [f"{group}={option}" for group in GROUPS for option in Composer().options(group)]
@@ -22,12 +23,13 @@ def write(name, content):
 
 
 def own_config(*overrides):
-    return plan_overrides(Composer([Path("mine")]), overrides).config
+    return Planner(Origin(str(Path.cwd()), ("mine",))).plan(overrides).config
 
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_option_composes_as_in_stock_hydra(choice):
     overrides = [choice, "seed=3", "schedule.loss_scale.value=8", "log.window=${seed}"]
+    overrides += ["task.command=x"] if choice == "task=script" else []
     with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
         expected = OmegaConf.to_container(compose("config", overrides), resolve=True)
     values = composer().compose(overrides, [])
@@ -40,9 +42,14 @@ def test_every_option_composes_as_in_stock_hydra(choice):
 @pytest.mark.parametrize("group", KINDS)
 def test_yaml_and_schemas_have_the_same_keys_and_defaults(group):
     for option in set(composer().options(group)) & set(KINDS[group]):
-        values = composer().compose([f"{group}={option}"], [])
+        needed = ["task.command=[x]"] if option == "script" else []
+        values = composer().compose([f"{group}={option}", *needed], [])
         bare = {
-            name: {key: values[name][key] for key in ("kind", "_target_") if key in values[name]}
+            name: {
+                key: values[name][key]
+                for key in ("kind", "_target_", "command")
+                if key in values[name]
+            }
             for name in KINDS
         }
         assert parse_config(bare).to_values() == values
@@ -120,7 +127,11 @@ def test_a_name_that_looks_like_a_number_stays_as_typed():
 
 def test_interpolations_reach_the_environment_and_hydra(monkeypatch):
     monkeypatch.setenv("STEPS", "7")
-    config = plan("train.steps=${oc.env:STEPS}", "output_dir=${hydra:runtime.cwd}/o").config
+    config = (
+        Planner(Origin(str(Path.cwd())))
+        .plan(["train.steps=${oc.env:STEPS}", "output_dir=${hydra:runtime.cwd}/o"])
+        .config
+    )
     assert (config.train.steps, config.output_dir) == (7, str(Path.cwd() / "o"))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from launcher.errors import InputError
-from launcher.peers import Peers
+from launcher.peers import LOOPBACK, Peers
 from launcher.plan.machine import Machine
 from launcher.plan.tpu import GENERATIONS, Slice
 from launcher.runners.protocol import Core
@@ -20,7 +19,6 @@ from launcher.runners.xla.modes.mode import CORE, REPLICA
 
 # Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
-LOOPBACK = "127.0.0.1"
 
 # Dense bfloat16 peaks, by a part of the device's name. The first match counts.
 GPU_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -43,18 +41,15 @@ def configure_jax(machine: Machine, cache_dir: Path, peers: Peers, is_offline: b
 
 
 def _connect(machine: Machine, peers: Peers) -> None:
-    names = peers.all_gather(socket.gethostname())
-    is_one_machine = len(set(names)) == 1
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        port = peers.broadcast(probe.getsockname()[1])
+    host, port = peers.meeting_point()
+    is_one_machine = host == LOOPBACK
     # Processes that share a machine share out its GPUs.
-    first = names[: peers.rank].count(names[peers.rank]) * machine.devices_per_host
+    first = peers.local_rank() * machine.devices_per_host
     gpus = list(range(first, first + machine.devices_per_host))
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
-        coordinator_address=f"{LOOPBACK if is_one_machine else names[0]}:{port}",
+        coordinator_address=f"{host}:{port}",
         coordinator_bind_address=f"{LOOPBACK}:{port}" if is_one_machine else None,
         num_processes=peers.size,
         process_id=peers.rank,

@@ -1,0 +1,82 @@
+"""From a command line to planned points, for launching and for `plan`."""
+
+import argparse
+import importlib.util
+import sys
+from dataclasses import dataclass
+
+from launcher.config.sweep import Sweep, read_sweep, with_declared_sweep
+from launcher.config.values import lookup
+from launcher.errors import InputError, refuse
+from launcher.sweeps.points import Planned, Planner
+from launcher.sweeps.problems import Problems
+
+MOST_LISTED = 50
+
+
+@dataclass(frozen=True)
+class Asked:
+    """For a search, the planned points are only probes of its space."""
+
+    sweep: Sweep
+    planned: Planned
+    is_search: bool
+
+
+def plan_command(planner: Planner, arguments: argparse.Namespace) -> Asked:
+    lines, is_multirun = with_declared_sweep(planner.composer, arguments.overrides)
+    is_zipped = arguments.zip or arguments.zip_keys
+    if is_multirun or arguments.multirun:
+        sweep = read_sweep(planner.composer, lines)
+    else:
+        sweep = Sweep(tuple(lines), ())  # planning names each sweep among them, and asks for -m
+    if is_zipped and not sweep.axes:
+        raise InputError(
+            "--zip: nothing is swept; add -m and lists of values, as in -m a=1,2 b=3,4"
+        )
+
+    is_search = _asks_for_search(planner, sweep)
+    if is_search:
+        refuse(["--zip: does not apply to a search; leave it out"] if is_zipped else [])
+        planned = plan_search(planner, sweep)
+    else:
+        zipped = [[axis.key for axis in sweep.axes]] if arguments.zip else arguments.zip_keys
+        planned = planner.points(sweep, sweep.grid(zipped))
+    if planned.problems and not (arguments.skip_invalid and planned.points):
+        raise InputError(*planned.problems.describe())
+    return Asked(sweep, planned, is_search)
+
+
+def plan_search(planner: Planner, sweep: Sweep) -> Planned:
+    if not sweep.axes:
+        raise InputError(
+            "search.trials: there is nothing to search; add -m and, say, "
+            "'schedule.learning_rate=tag(log,interval(1e-4,1e-2))', or run one point with '~search'"
+        )
+    require_optuna()
+    from launcher.sweeps.space import probes
+
+    return planner.points(sweep, probes(sweep))
+
+
+def require_optuna() -> None:
+    if importlib.util.find_spec("optuna") is None:
+        raise InputError('search: needs the search extra; run pip install ".[search]"')
+
+
+def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:
+    swept = {axis.line for axis in sweep.axes}
+    try:
+        values = planner.composer.compose([x for x in sweep.lines if x not in swept], [])
+    except InputError:
+        return False  # planning will say why
+    return lookup(values, "search.trials") is not None
+
+
+def print_left_out(problems: Problems) -> None:
+    if points := problems.points:
+        lines = [f"left out {len(points):,} invalid point{'s' if points[1:] else ''}:"]
+        lines += [f"  {' '.join(point)}" for point in points[:MOST_LISTED]]
+        lines += [f"  and {len(points) - MOST_LISTED:,} more"] if points[MOST_LISTED:] else []
+        lines += ["because:", *(f"  {problem}" for problem in problems.describe())]
+        print("\n".join(lines), file=sys.stderr)

@@ -1,0 +1,31 @@
+"""`launcher report FOLDER`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.cli.arguments import add_ranking_flags, folder_parser
+from launcher.errors import InputError
+from launcher.experiment.files import write_atomically
+from launcher.experiment.folder import Experiment
+from launcher.report.page import render
+from launcher.sweeps.results import choose_ranking, read_results
+
+
+def main(words: Sequence[str]) -> int:
+    parser = folder_parser("report", "Write one HTML page, which needs no network or server.")
+    add_ranking_flags(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="in place of FOLDER/report.html"
+    )
+    arguments = parser.parse_args(words)
+
+    experiment, runs = Experiment.find(arguments.folder)
+    results = read_results(runs)
+    page = render(experiment, results, choose_ranking(results, arguments.sort, arguments.goal))
+    file = (arguments.output or arguments.folder / "report.html").absolute()
+    try:
+        write_atomically(file, page)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be written ({error.strerror}); use --output") from None
+    print(file)
+    return 0

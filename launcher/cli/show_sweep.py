@@ -1,0 +1,49 @@
+"""A sweep's plan, for people to read."""
+
+from collections.abc import Mapping
+
+from launcher.cli.planning import Asked
+from launcher.cli.show_plan import describe_memory
+from launcher.cli.tables import cell, console, table
+from launcher.clusters.requests import MemoryReport
+from launcher.sweeps.points import Point
+
+MOST_ROWS = 100
+
+
+def show_sweep(asked: Asked, memory: Mapping[str, MemoryReport]) -> None:
+    points = asked.planned.points
+    keys = dict.fromkeys(point.plan.program.key for point in points if not point.plan.is_script)
+    programs = {key: str(number) for number, key in enumerate(keys, 1)}
+
+    def row(point: Point) -> list[str]:
+        layout, key = point.plan.layout, point.plan.program.key
+        cells = [cell(line.partition("=")[2]) for line in point.swept]
+        cells += [
+            programs.get(key, ""),
+            str(layout.machine.devices_needed),
+            str(layout.batch.global_size),
+        ]
+        return [*cells, *([describe_memory(memory[key])] if memory else []), point.name]
+
+    headings = [*(axis.key for axis in asked.sweep.axes), "program", "devices", "global batch"]
+    console.print(
+        table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MOST_ROWS]))
+    )
+    if points[MOST_ROWS:]:
+        print(f"and {len(points) - MOST_ROWS:,} more; --json prints them all")
+    for note in dict.fromkeys(note for point in points for note in point.plan.notes):
+        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+    if asked.is_search:
+        trials = points[0].config.search.trials
+        print(f"a search of {trials:,} trials; the points above, its ends and choices, are sound")
+        return
+    duplicates = asked.planned.duplicates
+    print(
+        f"{_count(len(points), 'point')}, {_count(len(programs), 'program')} to compile"
+        + (f", and {_count(duplicates, 'duplicate')} left out" if duplicates else "")
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

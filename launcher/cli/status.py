@@ -1,0 +1,63 @@
+"""`launcher status FOLDER`."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Group
+from rich.live import Live
+
+from launcher.cli.arguments import folder_parser
+from launcher.cli.tables import console, count_states, reasons, runs_table
+from launcher.experiment.files import to_json
+from launcher.experiment.folder import Experiment
+from launcher.sweeps.results import Result, choose_ranking, read_results
+
+REFRESH_SECONDS = 1.0
+MOST_REASONS = 10
+MOST_URGENT_FIRST = ["running", "failed", "lost", "cancelled", "pending", "finished", "pruned"]
+
+
+def main(words: Sequence[str]) -> int:
+    parser = folder_parser("status", "Show each run's state. A terminal's table stays live.")
+    parser.add_argument("--once", action="store_true", help="print the table, and do not wait")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per run")
+    arguments = parser.parse_args(words)
+
+    results, is_active = _look(arguments.folder)
+    if arguments.json:
+        for result in results:
+            own = {"run": result.run.path.name, "folder": str(result.run.path)}
+            print(
+                to_json(own | {"settings": result.settings} | dataclasses.asdict(result.status)),
+                end="",
+            )
+        return 0
+    if is_active and console.is_terminal and not arguments.once:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            while is_active:
+                live.update(_view(results, is_active, max(console.height - 8, 1)), refresh=True)
+                time.sleep(REFRESH_SECONDS + len(results) / 1000)
+                results, is_active = _look(arguments.folder)
+    console.print(_view(results, is_active, len(results)))
+    return 0
+
+
+def _look(folder: Path) -> tuple[list[Result], bool]:
+    experiment, runs = Experiment.find(folder)
+    is_attended = bool(experiment.launchers())
+    results = read_results(runs)
+    states = {result.status.state for result in results}
+    is_whole = folder.absolute() == experiment.path
+    return results, "running" in states or (is_attended and (is_whole or "pending" in states))
+
+
+def _view(results: Sequence[Result], is_active: bool, most: int) -> Group:
+    ordered = sorted(results, key=lambda result: MOST_URGENT_FIRST.index(result.status.state))
+    metrics = dict.fromkeys(["loss", choose_ranking(results, None, None).metric])
+    shown = [name for name in metrics if any(name in each.status.metrics for each in results)]
+    footer = count_states(result.status for result in results)
+    if not is_active and any(result.status.state == "pending" for result in results):
+        footer += "; no launcher is at work, so resume to start the pending runs"
+    return Group(runs_table(ordered[:most], shown), *reasons(results, MOST_REASONS), footer)

@@ -1,0 +1,82 @@
+"""Tables of runs, for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from launcher.config.values import spell
+from launcher.experiment.run import State, Status
+from launcher.sweeps.results import OverSeeds, Ranking, Result
+
+console = Console(highlight=False, markup=False, emoji=False)
+if not console.is_terminal:
+    console.width = 10_000  # a pipe has no edge to fold at
+
+
+def number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.5g}"
+
+
+def cell(value: Any) -> str:
+    text = f"{value:.6g}" if isinstance(value, float) else spell(value)
+    return text if text.isprintable() else repr(text)
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
+    built = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        built.add_column(heading, overflow="fold")
+    for row in rows:
+        built.add_row(*row)
+    return built
+
+
+def count_states(statuses: Iterable[Status]) -> str:
+    counts = Counter(status.state for status in statuses)
+    return ", ".join(f"{counts[s]:,} {s}" for s in get_args(State) if counts[s]) or "no runs"
+
+
+def runs_table(results: Sequence[Result], metrics: Sequence[str]) -> Table:
+    def row(result: Result) -> list[str]:
+        status = result.status
+        length = f"/{status.steps:,}" if status.steps not in (None, status.steps_done) else ""
+        scores = [number(status.metrics[m]) if m in status.metrics else "" for m in metrics]
+        settings = map(cell, result.settings.values())
+        return [
+            *settings,
+            status.state,
+            f"{status.steps_done:,}{length}",
+            *scores,
+            result.run.path.name,
+        ]
+
+    keys = results[0].settings if results else ()
+    return table([*keys, "state", "steps", *metrics, "run"], map(row, results))
+
+
+def seeds_table(groups: Sequence[OverSeeds], ranking: Ranking) -> Table:
+    def row(group: OverSeeds) -> list[str]:
+        spread = "" if group.spread is None else f"{group.spread:.2g}"
+        settings = map(cell, group.settings.values())
+        return [*settings, str(len(group.results)), number(group.mean), spread]
+
+    headings = [*groups[0].settings, "seeds", f"mean {ranking.metric}", "std"]
+    return table(headings, map(row, groups))
+
+
+def reasons(results: Sequence[Result], most: int) -> list[str]:
+    """Why runs have failed. Those that failed alike share a line."""
+    by_reason: dict[str, list[str]] = {}
+    for result in results:
+        if result.status.state in ("failed", "lost"):
+            reason = f"{result.status.state}: {result.status.reason}"
+            by_reason.setdefault(reason, []).append(result.label)
+    return [
+        f"{reason}\n  in {'; '.join(labels[:3])}"
+        + (f"; and {len(labels) - 3} more" if labels[3:] else "")
+        for reason, labels in list(by_reason.items())[:most]
+    ]

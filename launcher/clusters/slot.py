@@ -1,0 +1,77 @@
+"""A place for one worker, which stays warm for as long as it suits the requests."""
+
+import signal
+from collections.abc import Callable
+
+from launcher.clusters.requests import Reply, Request, Train, Worker
+from launcher.clusters.shares import Share
+from launcher.clusters.signals import DUMP_SIGNAL
+from launcher.clusters.worker_process import WorkerProcess
+from launcher.plan.run_plan import RunPlan, make_plan
+
+StartWorker = Callable[[RunPlan, Share], Worker]
+
+
+class Slot:
+    """One thread asks, and the main thread watches over it with `tick`, `stop` and `kill`."""
+
+    def __init__(self, share: Share, start_worker: StartWorker) -> None:
+        self._share, self._start_worker = share, start_worker
+        self._worker: Worker | None = None
+        self._setup: object = None
+        self.training: Train | None = None
+        self._progress: object = None
+        self._stalled_seconds = 0.0
+        self._is_hung = False
+
+    def ask(self, request: Request) -> Reply:
+        plan = make_plan(request.config)
+        if self._worker is None or self._setup != _setup(plan, request):
+            self.close()
+            self._worker, self._setup = self._start_worker(plan, self._share), _setup(plan, request)
+        self._progress, self._is_hung = None, False
+        self.training = request if isinstance(request, Train) else None
+        reply = self._worker.ask(request)
+        self.training = None
+        if reply.death or reply.is_spent or self._is_hung:
+            self.close()
+        if reply.death and self._is_hung:
+            limit = request.config.cluster.stall_seconds
+            return Reply(death=f"it hung: no progress in cluster.stall_seconds={limit:g}")
+        return reply
+
+    def tick(self, seconds: float) -> None:
+        """Time is counted in ticks, so that a sweep that was suspended does not look hung."""
+        training, worker = self.training, self._worker
+        if training is None or worker is None or training.config.cluster.stall_seconds is None:
+            return
+        progress, limit = training.folder.last_progress(), training.config.cluster.stall_seconds
+        if progress != self._progress and not self._is_hung:
+            self._progress, self._stalled_seconds = progress, 0.0
+        self._stalled_seconds += seconds
+        if self._stalled_seconds > limit + 1:
+            worker.kill()
+        elif self._stalled_seconds > limit and not self._is_hung:
+            self._is_hung = True
+            if isinstance(worker, WorkerProcess):
+                worker.send_signal(DUMP_SIGNAL)
+
+    def stop(self, number: signal.Signals) -> None:
+        if worker := self._worker:
+            worker.send_signal(number)
+
+    def kill(self) -> None:
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+
+def _setup(plan: RunPlan, request: Request) -> object:
+    """What a process can settle only once."""
+    machine, config = plan.layout.machine, plan.config
+    devices = machine.platform, machine.hosts, machine.devices_per_host
+    return devices, config.cache_dir, config.cluster.kind, request.origin

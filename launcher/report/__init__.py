@@ -1,0 +1,1 @@
+"""The HTML report: one page, with its charts as inline SVG."""

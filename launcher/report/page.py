@@ -1,0 +1,74 @@
+"""Gathering what the report shows."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+
+from launcher.config.values import spell
+from launcher.experiment.folder import Experiment
+from launcher.experiment.metrics import read_metrics, series
+from launcher.report import charts
+from launcher.report.charts import Chart, Series, lay_out
+from launcher.sweeps.results import Ranking, Result, metric_names, over_seeds
+
+# More lines than this in one chart show nothing, and make the page slow.
+MOST_CURVES = 50
+
+
+def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) -> str:
+    ranked = ranking.sorted(results)
+    names = metric_names(results)
+    scores = [name for name in names if name == "loss" or name.startswith("eval_")]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("launcher.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["shown"] = _shown
+    return templates.get_template("page.html.jinja").render(
+        title=experiment.path.name,
+        command=shlex.join(experiment.record()["command"]),
+        ranking=ranking,
+        results=ranked,
+        best=ranking.best(results),
+        metrics=list(dict.fromkeys([ranking.metric, *(scores if "epoch" in names else names)])),
+        groups=over_seeds(results, ranking),
+        curves=list(filter(None, _curves(ranked[:MOST_CURVES], ranking))),
+        most_curves=MOST_CURVES,
+        effects=list(filter(None, _effects(ranked, ranking))),
+        frame=charts,
+    )
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else spell(value)
+
+
+def _curves(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | None]:
+    names = dict.fromkeys(
+        ["loss", ranking.metric.removeprefix("best_"), "learning_rate", "loss_scale"]
+    )
+    drawn: dict[str, list[Series]] = {name: [] for name in names}
+    for number, result in enumerate(results):
+        lines = read_metrics(result.run)
+        for name in names:
+            drawn[name].append(Series(number, result.label, list(series(lines, name).items())))
+    if {value for each in drawn["loss_scale"] for _, value in each.points} == {1}:
+        del drawn["loss_scale"]
+    return (lay_out(name, "step", each) for name, each in drawn.items())
+
+
+def _effects(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | None]:
+    """The metric of the finished runs against each key that differs."""
+    for key in results[0].settings if results else ():
+        dots = [
+            Series(number, result.label, [(result.settings[key], value)])
+            for number, result in enumerate(results)
+            if result.status.state == "finished"
+            and (value := result.metric(ranking.metric)) is not None
+        ]
+        yield lay_out(ranking.metric, key, dots)

@@ -1,0 +1,69 @@
+"""The checks that need a worker: the data, the task's own code, and the room on the disk."""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from launcher.clusters.pool import Pool
+from launcher.clusters.requests import Check, Reply
+from launcher.config.schema import Config
+from launcher.errors import RunError
+from launcher.plan.schedules import Length
+from launcher.sweeps.points import Point
+
+
+def check_in_workers(pool: Pool, points: Sequence[Point], rebuild_cache: bool) -> list[Reply]:
+    """Points that differ only in numbers such as rates and seeds share one check."""
+    firsts: dict[object, Point] = {}
+    for point in points:
+        firsts.setdefault(_what_is_checked(point), point)
+    requests, tasks = [], set()
+    for point in firsts.values():
+        task = repr(point.config.task)
+        rebuild = rebuild_cache and task not in tasks
+        requests.append(Check(point.config, point.provenance.origin, rebuild))
+        tasks.add(task)
+    replies = dict(zip(firsts, map(_with_death_as_problem, pool.check(requests)), strict=True))
+    return [replies[_what_is_checked(point)] for point in points]
+
+
+def _what_is_checked(point: Point) -> object:
+    config, hyper = point.config, point.plan.hyperparameters
+    program = getattr(config.task, "command", None) if point.plan.is_script else None
+    patterns = tuple(hyper.rate_factors), hyper.no_decay
+    evaluation = config.eval, config.checkpoint.keep_best
+    return program or point.plan.program.key, patterns, evaluation, point.provenance.origin
+
+
+def _with_death_as_problem(reply: Reply) -> Reply:
+    if reply.failure:
+        raise RunError(reply.failure)
+    if reply.death:
+        return dataclasses.replace(reply, problems=[f"task: {reply.death} while checking it"])
+    return reply
+
+
+def length_of(point: Point, checked: Reply) -> Length | None:
+    """A script's is its own affair."""
+    if checked.data is None:
+        return None
+    steps_per_epoch = checked.data["examples"] // point.plan.layout.batch.global_size
+    return Length.of(point.config.train, steps_per_epoch)
+
+
+def checkpoint_bytes(config: Config, checked: Reply) -> int:
+    """What a finished run keeps. With no cadence of its own, it may well save only once."""
+    settings = config.checkpoint
+    has_cadence = settings.every_steps or settings.every_epochs
+    newest = settings.keep_last if has_cadence else min(settings.keep_last, 1)
+    return checked.checkpoint_bytes * (newest + settings.keep_best)
+
+
+def disk_warnings(output_dir: Path, needed: int) -> Iterator[str]:
+    existing = next(folder for folder in (output_dir, *output_dir.parents) if folder.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        yield (
+            f"the checkpoints will take at least {needed / 1e9:,.1f} GB, and {existing} has "
+            f"{free / 1e9:,.1f} GB free; lower checkpoint.keep_last, or set another output_dir"
+        )

@@ -1,0 +1,118 @@
+"""What launching and resuming share: check in workers, then write the runs' folders."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.clusters.pool import Pool
+from launcher.clusters.requests import Reply, Train
+from launcher.config.inputs import input_files
+from launcher.errors import InputError, refuse
+from launcher.experiment.folder import Experiment, writing_to
+from launcher.experiment.origin import Fingerprints
+from launcher.plan.run_plan import make_plan
+from launcher.sweeps.checking import check_in_workers, checkpoint_bytes, disk_warnings, length_of
+from launcher.sweeps.points import Point
+from launcher.sweeps.problems import Problems
+
+
+@dataclass
+class Launch:
+    """Nothing is written before `freeze`. Without a name, there is no experiment until then."""
+
+    command: Sequence[str]
+    output_dir: Path
+    experiment: Experiment | None
+    adopt: bool = False
+    skip_invalid: bool = False
+    problems: Problems = field(default_factory=Problems)
+    _adopted: list[str] = field(default_factory=list)
+    _files: set[str] = field(default_factory=set)
+    _fingerprints: Fingerprints = field(default_factory=Fingerprints)
+    _checkpoint_bytes: int = 0
+
+    def refuse_changed_files(self) -> None:
+        if self.experiment and self.experiment.exists:
+            changed = self._fingerprints.changes(self.experiment.record()["files"])
+            self._adopt_or_refuse(changed)
+            self._files.update(changed)
+
+    def check(self, pool: Pool, points: Sequence[Point], runs_each: float = 1) -> list[Point]:
+        """Return the sound points, with those that share a program next to each other."""
+        rebuild_cache = any(point.config.rebuild_cache for point in points)
+        points = _by_program([*map(_without_rebuild, points)] if rebuild_cache else points)
+        sound = []
+        for point, reply in zip(points, check_in_workers(pool, points, rebuild_cache), strict=True):
+            problems = reply.problems or list(_shortening(point, reply))
+            self.problems.add(point.swept, problems)
+            if not problems:
+                sound.append(self._accept(point, reply))
+                if not (point.earlier and point.earlier.saved_steps()):
+                    self._checkpoint_bytes += int(runs_each * checkpoint_bytes(point.config, reply))
+        if self.problems and not (self.skip_invalid and sound):
+            raise InputError(*self.problems.describe())
+        return sound
+
+    def warnings(self) -> Iterator[str]:
+        return disk_warnings(self.output_dir, self._checkpoint_bytes)
+
+    def freeze(self, points: Sequence[Point]) -> Experiment:
+        self.experiment = experiment = self.experiment or Experiment.dated(self.output_dir)
+        recorded = experiment.record()["files"] if experiment.exists else {}
+        files = self._fingerprints.of(self._files, recorded)
+        with experiment.editing() as writer:
+            writer.note_launch(self.command, files, self._adopted)
+            writer.add_runs((p.name, p.plan, p.provenance) for p in points if not p.earlier)
+        for point in points:
+            if point.earlier:
+                with writing_to(point.earlier.path), point.earlier.take() as run:
+                    run.freeze(point.plan, point.provenance)
+        return experiment
+
+    def _accept(self, point: Point, checked: Reply) -> Point:
+        if (
+            point.earlier
+            and not self._adopted
+            and point.provenance.data not in (None, checked.data)
+        ):
+            self._adopt_or_refuse(["the task's data"])
+        self._files.update(input_files(point.config), checked.code_files)
+        provenance = dataclasses.replace(point.provenance, data=checked.data)
+        return dataclasses.replace(point, provenance=provenance)
+
+    def _adopt_or_refuse(self, changes: Sequence[str]) -> None:
+        refuse(
+            f"{change}: has changed since the experiment began; put it back, use another name, "
+            "or go on with --adopt"
+            for change in changes
+            if not self.adopt
+        )
+        self._adopted += changes
+
+
+def train_request(experiment: Experiment, point: Point, is_quiet: bool) -> Train:
+    return Train(point.config, point.provenance.origin, experiment.run(point.name), is_quiet)
+
+
+def _without_rebuild(point: Point) -> Point:
+    # It is an order for this launch, and no part of the run.
+    config = point.config.model_copy(update={"rebuild_cache": False})
+    return dataclasses.replace(point, plan=make_plan(config))
+
+
+def _by_program(points: Sequence[Point]) -> list[Point]:
+    programs: dict[str, list[Point]] = {}
+    for point in points:
+        programs.setdefault(point.plan.program.key, []).append(point)
+    return [point for sharing in programs.values() for point in sharing]
+
+
+def _shortening(point: Point, checked: Reply) -> Iterator[str]:
+    if point.earlier and (length := length_of(point, checked)):
+        saved = max(point.earlier.saved_steps(), default=0)
+        if length.steps < saved:
+            yield (
+                f"train: the run would now be {length.steps} steps long, but it has saved {saved}; "
+                f"ask for at least train.steps={saved}"
+            )

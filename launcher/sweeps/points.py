@@ -1,0 +1,114 @@
+"""Planning the points of a sweep."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from launcher.config.compose import Composer
+from launcher.config.inputs import Paths
+from launcher.config.schema import Config
+from launcher.config.sweep import Sweep
+from launcher.config.targets import allow_imports_from
+from launcher.config.validate import validate
+from launcher.config.values import Values
+from launcher.errors import InputError, refuse
+from launcher.experiment.naming import hash_in, run_name
+from launcher.experiment.origin import Origin, Provenance
+from launcher.experiment.run import RunFolder
+from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.sweeps.problems import Problems
+
+
+@dataclass(frozen=True)
+class Point:
+    plan: RunPlan
+    provenance: Provenance
+    earlier: RunFolder | None = None  # its folder, if it has one already
+
+    @property
+    def config(self) -> Config:
+        return self.plan.config
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.earlier.path.name if self.earlier else run_name(self.config, self.swept)
+
+    @property
+    def swept(self) -> tuple[str, ...]:
+        return self.provenance.swept
+
+
+@dataclass
+class Planned:
+    points: list[Point] = field(default_factory=list)
+    problems: Problems = field(default_factory=Problems)
+    duplicates: int = 0
+
+
+class Planner:
+    """`hosts` is the number of processes that the user's own mpiexec has started, if any."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        hosts: int | None = None,
+        config_dirs: Sequence[str] | None = None,
+        found_files: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        allow_imports_from(origin.import_dirs)
+        self.origin, self.hosts = origin, hosts
+        folders = origin.config_dirs if config_dirs is None else config_dirs
+        self.composer = Composer(folders, origin.config_name)
+        self.paths = Paths(origin.working_dir, found_files)
+
+    def plan(self, overrides: Sequence[str]) -> RunPlan:
+        problems: list[str] = []
+        return self.plan_values(self.composer.compose(overrides, problems), problems)
+
+    def plan_values(self, values: Values, problems: list[str]) -> RunPlan:
+        self.paths.freeze(values, problems)
+        hardware = values.get("hardware")
+        if self.hosts and isinstance(hardware, dict) and hardware.get("hosts") is None:
+            hardware["hosts"] = self.hosts
+        config = validate(values, problems)
+        if config is None:
+            raise InputError(*problems)
+        return make_plan(config, problems)
+
+    def point(self, sweep: Sweep, chosen: Sequence[str]) -> Point:
+        overrides = sweep.overrides(chosen)
+        return Point(self.plan(overrides), Provenance(self.origin, overrides, tuple(chosen)))
+
+    def points(self, sweep: Sweep, choices: Iterable[tuple[str, ...]]) -> Planned:
+        planned, hashes = Planned(), set()
+        for chosen in choices:
+            try:
+                point = self.point(sweep, chosen)
+            except InputError as error:
+                planned.problems.add(chosen, error.problems)
+                continue
+            planned.problems.add(chosen, ())
+            if (digest := hash_in(point.name)) in hashes:
+                planned.duplicates += 1
+            else:
+                hashes.add(digest)
+                planned.points.append(point)
+        refuse(_disagreements(planned.points))
+        return planned
+
+
+def _disagreements(points: Sequence[Point]) -> Iterator[str]:
+    def whole_sweep_settings(config: Config) -> dict[str, object]:
+        return {
+            "name": config.name,
+            "output_dir": config.output_dir,
+            "search": config.search,
+            "cluster": config.cluster.kind,
+            "cluster.workers": getattr(config.cluster, "workers", None),
+        }
+
+    for point in points[1:]:
+        first, own = map(whole_sweep_settings, (points[0].config, point.config))
+        for key in first:
+            if first[key] != own[key]:
+                yield f"{key}: differs between points, and holds for a whole sweep; give one value"

@@ -1,0 +1,129 @@
+"""Which runs of an experiment go on, and what may change when they do."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from launcher.config.schema import Config
+from launcher.config.sweep import key_of
+from launcher.config.values import is_under, leaves, spell
+from launcher.errors import refuse
+from launcher.experiment.folder import Experiment
+from launcher.experiment.naming import INCIDENTAL_KEYS, hash_in
+from launcher.experiment.run import RunFolder
+from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.sweeps.points import Planner, Point
+
+LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
+CHANGEABLE = (
+    "cluster",
+    "hardware",
+    "execution_mode",
+    "infeed.kind",
+    "infeed.parallelism",
+    "infeed.prefetch",
+    "batch",
+    "log",
+    "checkpoint",
+    "search",
+    "cache_dir",
+    "rebuild_cache",
+    "train.steps",
+    "train.epochs",
+    "task.grace_seconds",
+)
+
+
+def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[Point]:
+    """For a repeated command: a point that has a folder takes its plan from there."""
+    runs = experiment.runs_by_hash()
+    return [
+        _continued(run, point.config) if (run := runs.get(hash_in(point.name))) else point
+        for point in points
+    ]
+
+
+def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
+    return [_continued(run, like) for run in runs]
+
+
+def _continued(run: RunFolder, asked: Config) -> Point:
+    # A resume may have changed the length or the layout since, and that stands.
+    incidental = {key: getattr(asked, key) for key in INCIDENTAL_KEYS}
+    return Point(make_plan(run.config().model_copy(update=incidental)), run.provenance(), run)
+
+
+def sort_out(
+    points: Sequence[Point], retry_failed: bool, is_named_alone: bool
+) -> tuple[list[Point], list[RunFolder]]:
+    """The points to run, and the runs to leave as they are."""
+    to_run, kept = [], []
+    for point in points:
+        if point.earlier is None or _goes_on(point.earlier, point, retry_failed, is_named_alone):
+            to_run.append(point)
+        else:
+            kept.append(point.earlier)
+    return to_run, kept
+
+
+def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: bool) -> bool:
+    """A run that is asked for by itself goes on even if it has failed or was pruned."""
+    run.refuse_if_live()
+    match run.status().state:
+        case "finished":
+            return run.config().train != point.config.train
+        case "failed":
+            return retry_failed or is_named_alone
+        case "pruned":
+            return is_named_alone
+    return True
+
+
+def amended_point(planner: Planner, run: RunFolder, overrides: Sequence[str]) -> Point:
+    provenance, before = run.provenance(), make_plan(run.config())
+    if not overrides:
+        return Point(before, provenance, run)
+    values, size = before.config.to_values(), before.layout.batch.global_size
+    if any(key_of(line).startswith(LAYOUT) for line in overrides):
+        # A new layout keeps the global batch, and the accumulation follows.
+        values["batch"] |= {"global_size": size, "accumulation": None}
+    problems: list[str] = []
+    amended = planner.composer.amend(values, overrides, problems)
+    if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
+        amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
+    after = planner.plan_values(amended, problems)
+    refuse(_forbidden_changes(before, after))
+    lines = amended_lines(provenance.overrides, overrides)
+    return Point(after, dataclasses.replace(provenance, overrides=lines), run)
+
+
+def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
+    """Choosing an option anew drops the keys that were set on the old one."""
+    replaced = [key_of(line) for line in overrides]
+    return (*(line for line in lines if not is_under(key_of(line), *replaced)), *overrides)
+
+
+def _scaling(plan: RunPlan) -> object:
+    stages = plan.hyperparameters.stages
+    is_scaled = any(stage != stages[-1] for stage in stages)
+    return (stages, plan.layout.placement) if is_scaled else None
+
+
+def _forbidden_changes(before: RunPlan, after: RunPlan) -> Iterator[str]:
+    old, new = (dict(leaves(plan.config.to_values())) for plan in (before, after))
+    for key, value in new.items():
+        if value != old.get(key) and not is_under(key, *CHANGEABLE):
+            yield (
+                f"{key}={spell(value)}: was {spell(old.get(key))}, and a resume may change only "
+                "the cluster, hardware, layout, logging, checkpoints or length; launch a new run"
+            )
+    if _scaling(before) != _scaling(after):
+        yield (
+            "execution_mode: per-stage scaling would give the layers other rates or momenta than "
+            "so far; keep the stages and the scaling, or launch a new run"
+        )
+    size, batch = before.layout.batch.global_size, after.layout.batch
+    if batch.global_size != size:
+        yield (
+            f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
+            f"of {batch.global_size}, and this run's is {size}; keep that product"
+        )

@@ -1,0 +1,58 @@
+"""A sweep's axes as Optuna's distributions, and Optuna's draws as overrides."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from launcher.config.sweep import Axis, Interval, Steps, Sweep
+from launcher.errors import InputError
+
+
+def distributions(sweep: Sweep) -> dict[str, BaseDistribution]:
+    return {axis.key: _distribution(axis) for axis in sweep.axes}
+
+
+def _distribution(axis: Axis) -> BaseDistribution:
+    values = axis.values
+    if axis.is_log and not (isinstance(values, Interval) and values.low > 0):
+        raise InputError(f"{axis.line}: only an interval above 0 can be tagged log; mend it")
+    if isinstance(values, Steps):
+        return IntDistribution(0, values.size - 1)  # its order means something, unlike a list's
+    if isinstance(values, tuple):
+        return CategoricalDistribution(tuple(dict.fromkeys(values)))
+    if values.is_whole:
+        return IntDistribution(int(values.low), int(values.high), log=axis.is_log)
+    return FloatDistribution(values.low, values.high, log=axis.is_log)
+
+
+def chosen_lines(sweep: Sweep, params: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(_line(axis, params[axis.key]) for axis in sweep.axes)
+
+
+def _line(axis: Axis, drawn: Any) -> str:
+    if isinstance(axis.values, Steps):
+        return axis.at(drawn)
+    # Six digits are plenty, and leave a command that can be read.
+    return f"{axis.prefix}={float(f'{drawn:.6g}') if isinstance(drawn, float) else drawn}"
+
+
+def probes(sweep: Sweep) -> Iterator[tuple[str, ...]]:
+    """Points to check before a search: each listed value and each end, on one axis at a time."""
+    extremes = {key: _extremes(each) for key, each in distributions(sweep).items()}
+    first = {key: values[0] for key, values in extremes.items()}
+    yield chosen_lines(sweep, first)
+    for key, values in extremes.items():
+        for value in values[1:]:
+            yield chosen_lines(sweep, first | {key: value})
+
+
+def _extremes(distribution: Any) -> tuple[Any, ...]:
+    if isinstance(distribution, CategoricalDistribution):
+        return tuple(distribution.choices)
+    return distribution.low, distribution.high

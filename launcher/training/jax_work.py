@@ -1,0 +1,68 @@
+"""A worker's side of a JAX task. It keeps the last data set and program for the next run."""
+
+import gc
+from pathlib import Path
+
+import jax
+
+from launcher.clusters.requests import MemoryReport, Reply
+from launcher.config.targets import users_code_files
+from launcher.errors import InputError, refuse
+from launcher.peers import Peers
+from launcher.plan.run_plan import RunPlan
+from launcher.runners.xla.devices import configure_jax
+from launcher.training import dry_runs
+from launcher.training.attempt import Attempt, Ending
+from launcher.training.memory_check import MemoryCheck
+from launcher.training.training import Training
+from launcher.training.workload import Workload, Workloads
+
+
+class JaxWork:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._is_configured = False
+        self._workloads = Workloads(peers)
+        self._workload: Workload | None = None
+
+    def measure_memory(self, plan: RunPlan) -> MemoryReport:
+        self._configure(plan, is_offline=True)
+        return MemoryCheck(plan).report()
+
+    def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
+        self._configure(plan, is_offline=False)
+        self._workload, problems = None, []
+        gc.collect()  # the last run's state must leave the devices before the next one's comes
+        try:
+            self._workload = self._workloads.load(plan, rebuild_cache and self._peers.is_leader)
+        except InputError as error:
+            problems = error.problems
+        # A problem that only one rank has must stop them all.
+        refuse(problem for found in self._peers.all_gather(problems) for problem in found)
+        workload = self._workload
+        assert workload is not None
+        arrays = jax.tree.leaves(workload.traced.plain_shapes)
+        return Reply(
+            data={"examples": workload.order.examples, "prepared": workload.data.cache.entries},
+            code_files=users_code_files(),
+            checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in arrays),
+        )
+
+    def run(self, attempt: Attempt) -> Ending:
+        assert self._workload is not None
+        return run_workload(self._workload, attempt)
+
+    def _configure(self, plan: RunPlan, is_offline: bool) -> None:
+        if not self._is_configured:
+            cache_dir = Path(str(plan.config.cache_dir))
+            configure_jax(plan.layout.machine, cache_dir, self._peers, is_offline)
+            self._is_configured = True
+
+
+def run_workload(workload: Workload, attempt: Attempt) -> Ending:
+    infeed = workload.plan.config.infeed
+    if infeed.skip_enqueue:
+        return dry_runs.compile_only(workload)
+    if infeed.benchmark_only:
+        return dry_runs.measure_input(workload, attempt.check_in)
+    return Training(workload, attempt).run()

@@ -1,0 +1,92 @@
+"""Passing on the metrics that a script reports, as the loop does with its own."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from launcher.config.schema import LogSettings
+from launcher.experiment.files import Tail
+from launcher.experiment.metrics import Line
+from launcher.experiment.run import RunWriter
+from launcher.training.outlets import MetricsFile, StatusFile, TensorBoard
+
+logger = logging.getLogger(__name__)
+
+
+class ScriptMetrics:
+    """The script appends to an inbox in the lease, so a superseded one can spoil nothing."""
+
+    def __init__(self, writer: RunWriter | None, settings: LogSettings) -> None:
+        self._writer, self._settings = writer, settings
+        self.inbox = writer.scratch() if writer else Path(os.devnull)
+        self._tail = Tail(self.inbox)
+        self._outlets: list[Callable[[Line], None]] = []
+        self._stack = ExitStack()
+        self._lines_read = 0
+        self._next_step = writer.status.steps_done if writer else 0
+
+    @property
+    def has_reported(self) -> bool:
+        return bool(self._outlets)
+
+    def read(self) -> bool:
+        """Return whether there was anything new."""
+        texts = self._tail.new_lines()
+        for text in texts:
+            self._lines_read += 1
+            try:
+                line = self._parse(text) if text.strip() else None
+            except ValueError as error:
+                logger.warning(
+                    "metrics line %d was left out: %s; write one JSON object of numbers, such as "
+                    '{"step": 0, "loss": 1.5}',
+                    *(self._lines_read, error),
+                )
+                continue
+            if line:
+                self._pass_on(line)
+        return bool(texts)
+
+    def close(self) -> None:
+        if self._writer and not self._writer.is_lost:
+            with self.inbox.open("ab") as inbox:
+                inbox.write(b"\n")  # the last line may lack one
+            self.read()
+        self._stack.close()
+
+    def _parse(self, text: bytes) -> Line:
+        line = json.loads(text)
+        if not isinstance(line, dict):
+            raise ValueError("it is no object")
+        step = line.pop("step", self._next_step)
+        if type(step) is not int or step < 0:
+            raise ValueError(f"its step is {step!r}")
+        for name, value in line.items():
+            if not isinstance(value, int | float | None):
+                raise ValueError(f"{name} is {value!r:.40}")
+        return {"step": step} | {k: math.nan if v is None else float(v) for k, v in line.items()}
+
+    def _pass_on(self, line: Line) -> None:
+        if not self._outlets:
+            self._open_outlets(line["step"])
+        self._next_step = line["step"] + 1
+        for outlet in self._outlets:
+            outlet(line)
+
+    def _open_outlets(self, first_step: int) -> None:
+        """Only the script knows where it resumes, so its first report decides what is redone."""
+        writer, stack = self._writer, self._stack
+        assert writer is not None
+        writer.update(steps_done=first_step)
+        status_file = StatusFile(writer)
+        stack.callback(status_file.flush)
+        self._outlets += [
+            stack.enter_context(closing(MetricsFile(writer, first_step))),
+            status_file,
+        ]
+        if self._settings.tensorboard:
+            self._outlets.append(stack.enter_context(closing(TensorBoard(writer, first_step))))
