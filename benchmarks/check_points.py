@@ -27,6 +27,4 @@ print(f"launcher, 1,000 points: {small:.2f} s, {hydra / small:.0f} times as fast
 resolving, _ = check(1000, "optimizer.weight_decay=${schedule.learning_rate}")
 print(f"the same with an interpolation: {resolving:.2f} s, {hydra / resolving:.0f} times as fast")
 large, peak = check(10_000)
-print(
-    f"launcher, 10,000 points: {large:.1f} s, {large / small:.1f} times as long, {peak / 1e6:.0f} MB"
-)
+print(f"10,000 points: {large:.1f} s, {large / small:.1f} times as long, {peak / 1e6:.0f} MB")

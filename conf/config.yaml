@@ -67,6 +67,7 @@ task:
   generated_examples: 1024  # the length of an epoch of generated or synthetic data
   frozen: []  # patterns of parameters that are not trained, such as "layers.0.*"
   passthrough: []  # fields that stay on the host and are handed to score(), such as strings
+  parts: null  # what runs before and after a stack of like layers; see docs/tasks.md
 
 execution_mode:
   recompute: false  # keep only each layer's input, and redo the layer in the backward pass

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
 from launcher.cli.tables import console, table
+from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
@@ -38,17 +39,17 @@ def main(words: Sequence[str]) -> int:
             run.path.name,
             best.name if (best := kept[run]) else "none",
             " ".join(f.name for f in folders),
-            _megabytes(sizes[run]),
+            spell_bytes(sizes[run]),
         ]
         for run, folders in doomed.items()
     )
     console.print(table(["run", "keeps", "drops", "frees"], rows))
-    if not (arguments.yes or _is_confirmed(_megabytes(sum(sizes.values())))):
+    if not (arguments.yes or _is_confirmed(spell_bytes(sum(sizes.values())))):
         print("Nothing was deleted. Add --yes to drop these without being asked.")
         return 0
     for run, folders in doomed.items():
         _drop(run, folders)
-    print(f"Freed {_megabytes(sum(sizes.values()))}.")
+    print(f"Freed {spell_bytes(sum(sizes.values()))}.")
     return 0
 
 
@@ -72,10 +73,6 @@ def _other_checkpoints(run: RunFolder, kept: Path | None) -> list[Path]:
 
 def _size(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
 
 
 def _is_confirmed(size: str) -> bool:

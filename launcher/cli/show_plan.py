@@ -12,9 +12,10 @@ from launcher.cli.chart import chart
 from launcher.clusters.requests import MemoryReport
 from launcher.config.schema import kind_of
 from launcher.config.task import ScriptSettings
-from launcher.config.values import spell
+from launcher.config.values import spell, spell_bytes
 from launcher.experiment.naming import run_name
 from launcher.plan.optimizer import coefficients
+from launcher.plan.placement import Spot
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
 from launcher.plan.script import script_command
@@ -40,9 +41,9 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
 
 
 def describe_memory(memory: MemoryReport) -> str:
-    peak, limit, host = (size / 2**20 for size in vars(memory).values())
-    text = f"{peak:,.0f} MiB of {limit:,.0f} MiB per device"
-    return text + (f", and {host:,.0f} MiB on its host" if host else "")
+    peak, limit, host = map(spell_bytes, vars(memory).values())
+    text = f"{peak} of {limit} per device"
+    return text + (f", and {host} on its host" if memory.host_memory_bytes else "")
 
 
 def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
@@ -90,9 +91,14 @@ def _placement_table(plan: RunPlan) -> Table:
     for spot, group in itertools.groupby(enumerate(placement.layers), key=lambda each: each[1]):
         first, *rest = (index for index, _ in group)
         held.append((spot, f"layers {first}-{rest[-1]}" if rest else f"layer {first}"))
+    is_pipeline, used = plan.layout.mode == "pipeline", {spot.device for spot, _ in held}
+    idle = (device for device in range(placement.devices) if device not in used)
+    held += [(Spot(device, device if is_pipeline else 0), "nothing") for device in idle]
     before = plan.config.task.parts.before if plan.config.task.parts else ()
     held.sort(key=lambda each: (each[1] not in before, not each[1].startswith("layer")))
-    held.sort(key=lambda each: (each[0].phase or 0, each[0].stage))
+    held.sort(
+        key=lambda each: (each[0].phase or 0, each[0].stage, each[0].device * (not is_pipeline))
+    )
 
     is_phased = plan.layout.mode == "phased"
     scaled = [

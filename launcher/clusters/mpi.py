@@ -13,6 +13,7 @@ from launcher.clusters.shares import Share
 from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
+from launcher.experiment.run import ACTIVE
 from launcher.peers import MISSING_EXTRA
 
 
@@ -42,15 +43,22 @@ class MpiJob:
                 return worker.ask(request.simulated())
         main = [sys.executable, "-P", "-m", "launcher.training.mpi_main", str(request.folder.path)]
         main += ["--quiet"] if request.is_quiet else []
-        # In a session of its own, mpiexec does not see Ctrl-C, on which it would kill the ranks.
-        self._process = subprocess.Popen(
-            [*self._command, *main], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
-        )
+        errors = request.folder.path / "log-mpiexec.txt"
+        with errors.open("ab") as stream:
+            # In a session of its own, mpiexec does not see Ctrl-C, on which it would kill the ranks.
+            self._process = subprocess.Popen(
+                [*self._command, *main],
+                stdin=subprocess.PIPE,
+                stderr=stream,
+                bufsize=0,
+                start_new_session=True,
+            )
         code = self._process.wait()
         self.close()
         # MPICH's gforker exits with 0 when a signal killed a rank.
-        if code or request.folder.recorded_status().state == "running":
-            return Reply(death="a rank died, and mpiexec ended the others; see its output")
+        if code or request.folder.recorded_status().state in ACTIVE:
+            last = errors.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+            return Reply(death=f"a rank died or never started; {errors.name} ends: {last}")
         return Reply()
 
     def close(self) -> None:

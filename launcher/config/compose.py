@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
 from launcher.config.interpolation import escaped, resolve
@@ -30,7 +30,7 @@ class _Merged:
     """What the files give for one combination of options."""
 
     pickled_values: bytes  # unpickling is the quickest way to a deep copy
-    with_hydra: DictConfig
+    hydra: Any  # Hydra's own section, in the form that HydraConfig keeps
 
 
 class Composer:
@@ -64,7 +64,7 @@ class Composer:
         merged = self._merged_for(self._sort(lines, [])[0])
         if isinstance(merged, InputError):
             return [], False  # composing will say why
-        hydra = merged.with_hydra.hydra
+        hydra = merged.hydra.hydra
         params = cast(Values, OmegaConf.to_container(hydra.sweeper)).get("params") or {}
         return [f"{key}={text}" for key, text in params.items()], hydra.mode == RunMode.MULTIRUN
 
@@ -110,7 +110,7 @@ class Composer:
         merged = self._merged_for(choices)
         if isinstance(merged, InputError):
             raise InputError(*problems, *merged.problems)
-        HydraConfig.instance().set_config(merged.with_hydra)  # serves ${hydra:runtime.cwd}
+        HydraConfig.instance().cfg = merged.hydra  # serves ${hydra:runtime.cwd} and the like
         return pickle.loads(merged.pickled_values)
 
     def _merged_for(self, choices: list[str]) -> _Merged | InputError:
@@ -139,7 +139,8 @@ class Composer:
             is_plain = group != "task" and isinstance(section, dict) and OWN not in section
             if is_plain and chosen.get(group) in kinds:
                 values[group].setdefault("kind", chosen[group])
-        return _Merged(pickle.dumps(values), composed)
+        HydraConfig.instance().set_config(composed)
+        return _Merged(pickle.dumps(values), HydraConfig.instance().cfg)
 
     def _resolve(self, values: Values, problems: list[str]) -> Values:
         return resolve(values, self._resolver_cache, problems)

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from launcher.config.fields import Count, CountOrCounts, Index, NonNegative, Settings
+from launcher.config.fields import Count, CountOrCounts, Fraction, Index, Settings
 
 PipelineSchedule = Literal["interleaved", "grouped", "sequential"]
 InfeedKind = Literal["per_host", "single_host", "per_core", "partitioned"]
@@ -25,10 +25,16 @@ class Fsdp(ModeSettings):
     recompute: bool = True
 
 
+def _always_on(value: bool) -> bool:
+    if not value:
+        raise ValueError("phased always does this; leave it out, or use another execution_mode")
+    return value
+
+
 class Phased(ModeSettings):
     kind: Literal["phased"]
-    recompute: Literal[True] = True
-    offload_optimizer: Literal[True] = True
+    recompute: Annotated[bool, AfterValidator(_always_on)] = True
+    offload_optimizer: Annotated[bool, AfterValidator(_always_on)] = True
 
 
 class Staged(ModeSettings):
@@ -46,10 +52,10 @@ class Pipeline(Staged):
     schedule: PipelineSchedule = "interleaved"
     recompute: bool = True
     scale_learning_rate: bool = False
-    learning_rate_offset: NonNegative = 0.25
+    learning_rate_offset: Fraction = 0.25
     scale_momentum: bool = False
-    momentum_offset: NonNegative = 0.1
-    dampening_offset: NonNegative | None = None
+    momentum_offset: Fraction = 0.1
+    dampening_offset: Fraction | None = None
 
 
 class InfeedSettings(Settings):

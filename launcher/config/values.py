@@ -36,3 +36,8 @@ def spell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ",".join(spell(item) for item in value) + "]"
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def spell_bytes(size: int) -> str:
+    power = min(max((size.bit_length() - 1) // 10, 1), 4)
+    return f"{size / 1024**power:,.2f} {' KMGT'[power]}iB"

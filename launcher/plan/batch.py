@@ -33,7 +33,9 @@ def _largest_share(total: int, limit: int) -> int:
     return max(each for each in divisors(total) if each <= limit)
 
 
-def _choose_open_factors(settings: BatchSettings, default_replicas: int) -> tuple[int, int]:
+def _choose_open_factors(
+    settings: BatchSettings, default_replicas: int, hosts: int
+) -> tuple[int, int]:
     """The micro batch and the replicas. Those left null are fitted to the global size."""
     given = (settings.micro or 1) * (settings.accumulation or 1) * (settings.replicas or 1)
     if settings.global_size is None or settings.global_size % given:
@@ -41,15 +43,22 @@ def _choose_open_factors(settings: BatchSettings, default_replicas: int) -> tupl
 
     spare, replicas = settings.global_size // given, settings.replicas
     if replicas is None:
-        replicas = _largest_share(spare, default_replicas)
-        spare //= replicas
+        unit = hosts if default_replicas % hosts == 0 else 1  # every host gets as many
+        replicas = (
+            unit * _largest_share(spare // unit, default_replicas // unit)
+            if spare % unit == 0
+            else unit
+        )
+        spare = max(spare // replicas, 1)
     fitted = spare if settings.accumulation else _largest_share(spare, DEFAULT_MICRO)
     return settings.micro or fitted, replicas
 
 
-def plan_batch(settings: BatchSettings, default_replicas: int, problems: list[str]) -> BatchPlan:
+def plan_batch(
+    settings: BatchSettings, default_replicas: int, hosts: int, problems: list[str]
+) -> BatchPlan:
     size = settings.global_size
-    micro, replicas = _choose_open_factors(settings, default_replicas)
+    micro, replicas = _choose_open_factors(settings, default_replicas, hosts)
     accumulation = settings.accumulation or 1
     if size is not None:
         accumulation, remainder = divmod(size, micro * replicas)

@@ -78,7 +78,15 @@ def check_infeed(
     kind: InfeedKind, assignment: Assignment, hosts: int, devices_per_host: int, micro: int
 ) -> Iterator[str]:
     replicas, cores = len(assignment), len(assignment[0])
-    if kind == "partitioned" and replicas > 1:
+    if idle := sorted(set(range(hosts)) - {host for replica in assignment for host, _ in replica}):
+        way_out = f"batch.replicas={math.lcm(hosts, cores) // cores}"
+        if kind == "partitioned":
+            way_out = f"infeed=per_host, a pipeline of {hosts * devices_per_host} stages"
+        yield (
+            f"hardware.hosts={hosts}: host {idle[0]} would have no device in use; use {way_out}, "
+            "or fewer hosts"
+        )
+    elif kind == "partitioned" and replicas > 1:
         yield (
             f"infeed=partitioned: feeds one replica, and batch.replicas={replicas}; use "
             "batch.replicas=1 or infeed=per_core"

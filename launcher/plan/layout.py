@@ -1,10 +1,12 @@
 """Putting placement, batch arithmetic, devices and infeed together."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from launcher.config import layout as modes
 from launcher.config.layout import PipelineSchedule
 from launcher.config.schema import Config
+from launcher.config.values import spell
 from launcher.errors import InputError, refuse
 from launcher.plan.batch import BatchPlan, divisors, plan_batch
 from launcher.plan.infeed import InfeedPlan, check_infeed, plan_infeed
@@ -49,23 +51,24 @@ def plan_layout(config: Config) -> Layout:
     mode, kind = config.execution_mode, config.infeed.kind
     placement = _place(config)
     problems: list[str] = []
-    settings = config.batch
+    settings, hardware = config.batch, config.hardware
+    if config.infeed.benchmark_only and hardware.kind != "cpu":  # it needs no real device
+        hardware = hardware.model_copy(update={"simulate": True})
     if config.hardware.assignment and settings.replicas is None:
         settings = settings.model_copy(update={"replicas": len(config.hardware.assignment)})
-    batch = plan_batch(settings, _default_replicas(config, placement.devices), problems)
+    hosts = stated_size(hardware)[0]
+    batch = plan_batch(settings, _default_replicas(config, placement.devices), hosts, problems)
     try:
-        machine = plan_machine(config.hardware, batch.replicas, placement.devices)
+        machine = plan_machine(hardware, batch.replicas, placement.devices)
     except InputError as error:
         raise InputError(*problems, *error.problems) from None
-    assignment, hosts = machine.assignment, machine.hosts
-    refuse(
-        [*problems, *check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)]
-    )
+    assignment = machine.assignment
+    problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)
+    refuse(problems or _part_of_a_slice(machine, placement))
+    schedule: PipelineSchedule | None = "sequential" if isinstance(mode, modes.Sharded) else None
     return Layout(
         mode=mode.kind,
-        schedule=getattr(mode, "schedule", "sequential")
-        if isinstance(mode, modes.Staged)
-        else None,
+        schedule=mode.schedule if isinstance(mode, modes.Pipeline) else schedule,
         recompute=mode.recompute,
         offload_optimizer=mode.offload_optimizer,
         placement=placement,
@@ -74,6 +77,20 @@ def plan_layout(config: Config) -> Layout:
         infeed=plan_infeed(kind, assignment, hosts, batch.micro),
         evaluation_infeed=plan_infeed(kind, assignment, hosts, batch.micro, evaluating=True),
     )
+
+
+def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
+    """The TPU compiler fails on collectives within groups, unless all the hosts' chips are used."""
+    chips, cores, replicas = machine.devices_requested, placement.devices, len(machine.assignment)
+    is_partial = machine.platform == "tpu" and machine.hosts > 1 and cores * replicas < chips
+    if is_partial and cores > 1 and replicas > 1:
+        stages = next(each for each in divisors(chips) if each >= cores)
+        counts = [sum(spot.device == core for spot in placement.layers) for core in range(stages)]
+        padding = f"'execution_mode.layers_per_stage={spell(counts)}' and " * (stages > cores)
+        yield (
+            f"hardware: {replicas} replicas of {cores} stages use only part of the {chips} chips, "
+            f"which cannot be compiled across hosts; use {padding}batch.replicas={chips // stages}"
+        )
 
 
 def _place(config: Config) -> Placement:
@@ -122,4 +139,6 @@ def _default_replicas(config: Config, cores: int) -> int:
         return 1
     if per_host is None:
         return hosts
-    return max(hosts * (per_host // cores) or hosts * per_host // cores, 1)
+    if cores <= per_host:
+        return hosts * (per_host // cores)
+    return max(hosts * per_host // cores, 1)  # each replica spans hosts

@@ -130,8 +130,3 @@ def _assignment_problems(
             yield f"{key}: there is no device [{host},{ordinal}]; the last is {last}"
         elif count > 1:
             yield f"{key}: names the device [{host},{ordinal}] {count} times; name each once"
-    if idle := sorted(set(range(hosts)) - {host for host, _ in used}):
-        yield (
-            f"hardware.hosts={hosts}: host {idle[0]} would have no device in use; use "
-            f"batch.replicas={math.lcm(hosts, cores) // cores}, or fewer hosts"
-        )

@@ -67,7 +67,7 @@ def place_in_stages(
 ) -> Placement:
     """Without a pipeline the devices take turns, and all is one stage."""
     devices = first_device + len(counts)
-    beside_stack = max(first_device - 1, 0)
+    beside_stack = max(first_device - 1, 0) if is_ipu else 0
     spots = {name: Spot(beside_stack, beside_stack) for name in parts.before}
     spots[parts.before[0]] = Spot(0, 0)
     layers = [

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.schedule import LossScaleSettings, OwnSchedule
-from launcher.config.schema import Config, Precision, kind_of
+from launcher.config.schema import Config, Precision
 from launcher.config.task import ScriptSettings, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.plan.checks import check_config, check_loss_scale, check_parts
@@ -120,7 +120,7 @@ def make_plan(config: Config, earlier_problems: Sequence[str] = ()) -> RunPlan:
     problems = [
         *check_config(config),
         *check_loss_scale(loss_scale),
-        *check_scaling(config.execution_mode, kind_of(optimizer)),
+        *check_scaling(config.execution_mode, optimizer),
     ]
     try:
         refuse(check_parts(config.task))

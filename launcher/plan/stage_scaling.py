@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from launcher.config.layout import ModeSettings, Pipeline
+from launcher.config.optimizer import OptimizerSettings, Sgd
 from launcher.config.task import Parts
 from launcher.plan.checks import unused
 from launcher.plan.placement import Placement
@@ -45,7 +46,7 @@ def weight_stages(parts: Parts | None, placement: Placement) -> dict[str, int]:
     return stages
 
 
-def check_scaling(mode: ModeSettings, optimizer: str) -> Iterator[str]:
+def check_scaling(mode: ModeSettings, optimizer: OptimizerSettings) -> Iterator[str]:
     if not isinstance(mode, Pipeline):
         return
     section = "execution_mode"
@@ -55,5 +56,9 @@ def check_scaling(mode: ModeSettings, optimizer: str) -> Iterator[str]:
     if not mode.scale_momentum:
         reason = f"without {section}.scale_momentum=true"
         yield from unused(mode, section, ["momentum_offset", "dampening_offset"], reason)
-    elif optimizer != "sgd":
+    elif not isinstance(optimizer, Sgd):
         yield f"{section}.scale_momentum=true: only SGD has a momentum to scale; add optimizer=sgd"
+    elif not (optimizer.momentum or optimizer.dampening):
+        yield from unused(mode, section, ["scale_momentum"], "with optimizer.momentum=0")
+    elif optimizer.dampening == 0:
+        yield from unused(mode, section, ["dampening_offset"], "with optimizer.dampening=0")

@@ -23,6 +23,11 @@ def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
+def _form(carry: Any) -> str:
+    """Of one example's carry."""
+    return str(jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", carry))
+
+
 def _as_they_are(part: str, arrays: Arrays) -> Arrays:
     return arrays
 
@@ -81,7 +86,12 @@ class Model:
         params = self.parameters.rebuild(LAYERS, cast_floats(arrays, self.dtype))
         method = getattr(self.task, "layer")  # noqa: B009
         with jax.named_scope(LAYERS):
-            return self._each_example(method, params, carry, batch, stream=2 * index + 1)
+            result = self._each_example(method, params, carry, batch, stream=2 * index + 1)
+        if (given := _form(carry)) != (returned := _form(result)):
+            raise InputError(
+                f"task: layer() was given {given} and returned {returned}; keep them alike"
+            )
+        return result
 
     def after(self, weights: Weights, carry: Any, batch: Batch) -> Any:
         assert self.parts

@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.clusters.pool import Pool
 from launcher.clusters.requests import Check, Reply
 from launcher.config.schema import Config
+from launcher.config.values import spell_bytes
 from launcher.errors import RunError
 from launcher.plan.schedules import Length
 from launcher.sweeps.points import Point
@@ -64,6 +65,6 @@ def disk_warnings(output_dir: Path, needed: int) -> Iterator[str]:
     existing = next(folder for folder in (output_dir, *output_dir.parents) if folder.exists())
     if needed > (free := shutil.disk_usage(existing).free):
         yield (
-            f"the checkpoints will take at least {needed / 1e9:,.1f} GB, and {existing} has "
-            f"{free / 1e9:,.1f} GB free; lower checkpoint.keep_last, or set another output_dir"
+            f"the checkpoints will take at least {spell_bytes(needed)}, and {existing} has "
+            f"{spell_bytes(free)} free; lower checkpoint.keep_last, or set another output_dir"
         )

@@ -1,5 +1,6 @@
 """Scoring the held-out data, and deciding when to stop early."""
 
+import functools
 import math
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,7 @@ class Evaluator:
     batcher: Batcher
     layout: Layout
     peers: Peers
+    build_ahead: Callable[..., Iterator[Any]]
     run: Callable[[Blocks], Any]
 
     def __call__(self, note_progress: Callable[[], None] = lambda: None) -> dict[str, float]:
@@ -60,9 +62,9 @@ class Evaluator:
         """On the leader, each example rejoined with its outputs, in the order of the data."""
         layout, size = self.layout, self.layout.batch.global_size
         columns = np.argsort(layout.evaluation_infeed.places_by_replica(layout.machine.assignment))
-        for start in range(0, self.size, size):
-            indices = range(start, min(start + size, self.size))
-            own_examples, blocks = self.batcher.for_evaluation(self.split, indices)
+        batches = (range(n, min(n + size, self.size)) for n in range(0, self.size, size))
+        build = functools.partial(self.batcher.for_evaluation, self.split)
+        for indices, (own_examples, blocks) in self.build_ahead(build, batches):
             leaves, form = jax.tree.flatten(self.run(blocks))
             examples = ChainMap(*self.peers.gather(own_examples))
             for place, index in enumerate(indices if self.peers.is_leader else ()):

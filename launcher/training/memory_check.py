@@ -8,6 +8,7 @@ import jax
 import psutil
 
 from launcher.clusters.requests import MemoryReport
+from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.plan.batch import divisors
 from launcher.plan.run_plan import RunPlan, make_plan
@@ -40,7 +41,7 @@ class MemoryCheck:
         needed, limit = report.peak_memory_bytes, report.memory_limit_bytes
         raise InputError(
             f"batch.micro={self._plan.layout.batch.micro}: the train step needs {needed:,} bytes "
-            f"({needed / GIB:.2f} GiB) per device, and {limit:,} ({limit / GIB:.2f} GiB) are "
+            f"({spell_bytes(needed)}) per device, and {limit:,} ({spell_bytes(limit)}) are "
             f"available; {self._way_out(report)}"
         )
 
@@ -82,7 +83,10 @@ class MemoryCheck:
             figures = trace(plan, self._data, self._mesh)[1].compiled("train").memory_analysis()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
+                words = str(error).strip().partition("\n")[0][:300]
+                raise InputError(
+                    f"hardware: the compiler cannot build this plan: {words}"
+                ) from None
             return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0)
 
         on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes

@@ -1,5 +1,6 @@
 """Everything a run needs before it has a folder: its task, its data and its traced program."""
 
+import dataclasses
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,15 +123,20 @@ def assemble(
         if held_out is not None:
             size = min(len(held_out), config.eval.max_examples or len(held_out))
             evaluator = Evaluator(
-                held_out, size, batcher, layout, peers, lambda x: runner.evaluate(feeder.deliver(x))
+                held_out,
+                size,
+                batcher,
+                layout,
+                peers,
+                feeder.build_ahead,
+                lambda blocks: runner.evaluate(feeder.deliver(blocks)),
             )
-            _rehearse_evaluation(plan, held_out, batcher, traced, peers)
+            if peers.is_leader:
+                _rehearse_evaluation(plan, evaluator, traced)
     return Workload(plan, data, batcher, order, curves, traced, runner, feeder, evaluator)
 
 
-def _rehearse_evaluation(
-    plan: RunPlan, held_out: Split, batcher: Batcher, traced: TracedProgram, peers: Peers
-) -> None:
+def _rehearse_evaluation(plan: RunPlan, evaluator: Evaluator, traced: TracedProgram) -> None:
     """Score blank predictions for one batch, to meet a slip in `score` before the training."""
 
     def blank_outputs(blocks: Blocks) -> Any:
@@ -138,13 +144,16 @@ def _rehearse_evaluation(
             lambda x: np.zeros(x.shape, x.dtype), traced.traced["evaluate"].out_info
         )
 
-    size = min(len(held_out), plan.layout.batch.global_size)
-    batcher.for_evaluation(held_out, range(size))
-    if peers.size > 1:  # scoring needs all rows, and this process has only its own
-        return
+    # Scoring needs all rows, so this process plays every host.
+    batcher = evaluator.batcher.for_hosts(range(plan.layout.machine.hosts))
+    size = min(evaluator.size, plan.layout.batch.global_size)
+    batcher.for_evaluation(evaluator.split, range(size))
+    alone = dataclasses.replace(
+        evaluator, size=size, batcher=batcher, peers=Peers(), run=blank_outputs
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
-            scores = Evaluator(held_out, size, batcher, plan.layout, peers, blank_outputs)()
+            scores = alone()
     except (AttributeError, ImportError, KeyError, NameError, TypeError):
         raise
     except Exception:

@@ -60,6 +60,7 @@ def test_each_generation_compiles(hardware):
 @needs_libtpu
 def test_bert_compiles_as_a_pipeline_across_hosts():
     layout = ("hardware=tpu_v5e_16", "execution_mode=pipeline", "precision=bfloat16")
+    layout += ("execution_mode.layers_per_stage=[1,1,0,0]",)
     assert compiled(*SMALL_BERT, *layout)["devices_needed"] == 16
 
 

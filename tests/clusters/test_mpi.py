@@ -109,3 +109,12 @@ def test_a_rank_that_is_killed_fails_the_run():
 def test_a_wrong_number_of_processes_is_refused():
     shown = under_mpiexec(*WORDS, "hardware.hosts=4", status=2).stderr
     assert shown.count("mpiexec started 2 processes") == 1
+
+
+def test_a_mistyped_metric_is_refused_before_training():
+    shown = under_mpiexec(*WORDS, "eval.metric=rejoind", "eval.goal=max", status=2).stderr
+    assert "did you mean rejoined?" in shown
+
+
+def test_an_mpiexec_that_starts_nothing_fails_the_run():
+    assert "never started" in launcher(*TWO_RANKS, "cluster.mpiexec=echo", status=1).stdout

@@ -172,3 +172,30 @@ def test_idle_share(schedule, share):
 def test_an_impossible_placement_is_refused(overrides, words):
     (problem,) = problems("execution_mode=pipeline", *overrides.split())
     assert words in problem
+
+
+def test_open_replicas_are_spread_over_all_hosts():
+    assert plan("hardware=tpu_v5e_16", "batch.global_size=1000").layout.batch.replicas == 8
+    assert "batch.global_size=14" in problems("hardware.hosts=2", "batch.global_size=15")[0]
+    assert "infeed=per_host" in problems("hardware=tpu_v5e_16", "infeed=partitioned")[0]
+
+
+def test_a_pipeline_on_part_of_a_slice_is_refused_with_one_that_fills_it():
+    words = ("hardware=tpu_v5e_16", "execution_mode=pipeline", "task.model.num_layers=4")
+    (problem,) = problems(*words, "execution_mode.layers_per_stage=[2,1,1]")
+    assert "layers_per_stage=[2,1,1,0]' and batch.replicas=4" in problem
+    assert (
+        plan(*words, "execution_mode.layers_per_stage=[2,1,1,0]").layout.machine.devices_needed
+        == 16
+    )
+
+
+def test_off_an_ipu_all_embeddings_are_on_the_first_device():
+    parts = plan(
+        "execution_mode=pipeline", "execution_mode.first_layer_device=3"
+    ).layout.placement.parts
+    assert parts["word_embedding"].device == parts["input_embedding"].device == 0
+
+
+def test_measuring_the_input_needs_no_device():
+    assert plan("hardware=gpu", "infeed.benchmark_only=true").layout.machine.platform == "cpu"

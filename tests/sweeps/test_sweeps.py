@@ -165,4 +165,4 @@ def test_stopping_a_sweep_saves_what_runs_and_starts_no_more(how):
 def test_checkpoints_that_cannot_fit_give_a_warning(tmp_path):
     free = shutil.disk_usage(tmp_path).free
     assert not list(disk_warnings(tmp_path / "not" / "yet", free // 2))
-    assert "GB free" in next(disk_warnings(tmp_path / "not" / "yet", 2 * free))
+    assert "iB free" in next(disk_warnings(tmp_path / "not" / "yet", 2 * free))

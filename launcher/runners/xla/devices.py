@@ -83,10 +83,10 @@ def find_mesh(machine: Machine) -> Mesh:
         found = _mismatch(machine, devices)
     if found:
         name = machine.slice.topology + " TPU" if machine.slice else machine.platform.upper()
-        extra = ', install ".[cuda]"' if machine.platform == "gpu" else ""
+        extra = 'install ".[cuda]", ' if machine.platform == "gpu" else ""
         raise InputError(
             f"hardware: the config has {machine.hosts} x {machine.devices_per_host} devices "
-            f"({name}), but JAX found: {found}; {way_out}{extra}"
+            f"({name}), but JAX found: {found}; {extra}{way_out}"
         )
     return make_mesh(machine, devices)
 

@@ -67,7 +67,7 @@ class XlaRunner:
 
     def place(self, blocks: Mapping[Core, Batch]) -> Batch:
         cores = [core for core in self._devices if core in blocks]
-        example = self._traced.example
+        example, leading = self._traced.example, next(iter(blocks.values())).is_real.shape[:2]
 
         def join(one_row: np.ndarray, *given: np.ndarray) -> jax.Array:
             shape = (*leading, self._layout.infeed.block_rows, *one_row.shape)
@@ -80,7 +80,6 @@ class XlaRunner:
             shards = jax.device_put(shards, list(self._devices.values()))
             return jax.make_array_from_single_device_arrays(whole, self._traced.by_blocks, shards)
 
-        leading = next(iter(blocks.values())).is_real.shape[:2]
         return jax.tree.map(join, example, *(blocks[core] for core in cores))
 
     def advance(self, batch: Batch, rates: Sequence[float], scales: Sequence[float]) -> StepResults:

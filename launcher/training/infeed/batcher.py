@@ -1,17 +1,18 @@
 """Building the blocks of rows that this process's hosts produce."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from launcher.errors import InputError
+from launcher.errors import InputError, refuse
 from launcher.plan.infeed import InfeedPlan
 from launcher.plan.layout import Layout
 from launcher.runners.protocol import Batch, Core
 from launcher.tasks.protocol import Example, Task, overrides
-from launcher.training.infeed.fields import Routed, conform, route, stack
+from launcher.training.infeed.fields import Routed, conform, route, stack, unknown_fields
 from launcher.training.infeed.order import DataOrder
 from launcher.training.infeed.splits import Split, Stream
 
@@ -33,6 +34,7 @@ class Batcher:
     ) -> None:
         self._task, self._passthrough, self._layout, self._hosts = task, passthrough, layout, hosts
         self._like: Example | None = None
+        refuse(unknown_fields(first, passthrough))
         self._count_names = list(task.counts(route(task, first, passthrough).on_host))
         rows = [route(task, first, passthrough)] * layout.infeed.rows_per_producer
         batch = self._batch(
@@ -40,6 +42,11 @@ class Batcher:
         )
         self.example: Batch = jax.tree.map(lambda leaf: leaf[0], batch)
         self._like = self.example.fields
+
+    def for_hosts(self, hosts: Sequence[int]) -> Self:
+        other = copy.copy(self)
+        other._hosts = hosts
+        return other
 
     def for_training(self, split: Split, order: DataOrder, steps: range) -> Blocks:
         """A short call is filled up with copies of its last step, which the device skips."""
@@ -109,7 +116,7 @@ class Batcher:
             return conform(stack(examples), len(examples), self._like)
         shards = plan.blocks_per_producer
         collated = self._task.collate(examples, shards)
-        if not isinstance(collated, list):
+        if not isinstance(collated, list | tuple):
             return conform(collated, len(examples), self._like)
         if plan.kind not in ("per_host", "per_core"):
             raise InputError(

@@ -8,7 +8,7 @@ from launcher.config.layout import InfeedSettings
 from launcher.peers import Peers
 from launcher.runners.protocol import Batch, Runner
 from launcher.training.infeed.batcher import Blocks
-from launcher.training.infeed.prefetch import prefetched
+from launcher.training.infeed.prefetch import Result, prefetched
 
 
 class Feeder:
@@ -26,8 +26,8 @@ class Feeder:
         return self._runner.place(blocks)
 
     def build_ahead(
-        self, build: Callable[[range], Blocks], calls: Iterable[range]
-    ) -> Generator[tuple[range, Blocks], None, None]:
+        self, build: Callable[[range], Result], calls: Iterable[range]
+    ) -> Generator[tuple[range, Result], None, None]:
         threads = self._settings.parallelism
         return prefetched(build, calls, threads, ahead=threads * self._settings.prefetch)
 
@@ -46,5 +46,5 @@ class Feeder:
                 self._started = self._started or asked  # the first call's time is the compiler's
 
     def wait_share(self) -> float:
-        """The device may still be busy while the loop waits, so this is an upper bound."""
+        """Of all the time since the first step. The device may still be busy during a wait."""
         return self._waited / (time.perf_counter() - self._started) if self._started else 0.0

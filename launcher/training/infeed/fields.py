@@ -1,12 +1,13 @@
 """Which of an example's fields go to the device, and in what form."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from launcher.errors import InputError
+from launcher.config.values import leaves
+from launcher.errors import InputError, nearest
 from launcher.tasks.protocol import Example, Task, overrides
 
 
@@ -28,6 +29,14 @@ def route(task: Task, example: Example, passthrough: Collection[str]) -> Routed:
             )
         fed |= task.lookup(sparse)
     return Routed(fed, on_host)
+
+
+def unknown_fields(example: Example, passthrough: Collection[str]) -> Iterator[str]:
+    names = [name for name, _ in leaves(example)] if isinstance(example, dict) else []
+    for name in passthrough:
+        if names and name not in names:
+            advice = f"did you mean {nearest(name, names)}?"
+            yield f"task.passthrough={name}: an example has no such field; {advice}"
 
 
 def _split(
