@@ -45,7 +45,7 @@ class MpiJob:
         main += ["--quiet"] if request.is_quiet else []
         errors = request.folder.path / "log-mpiexec.txt"
         with errors.open("ab") as stream:
-            # In a session of its own, mpiexec does not see Ctrl-C, on which it would kill the ranks.
+            # In a session of its own, mpiexec misses Ctrl-C, on which it would kill the ranks.
             self._process = subprocess.Popen(
                 [*self._command, *main],
                 stdin=subprocess.PIPE,

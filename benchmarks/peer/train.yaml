@@ -1,0 +1,3 @@
+lr: 0.001
+steps: 50
+cache_dir: ???
