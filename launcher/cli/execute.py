@@ -50,6 +50,7 @@ def execute(launch: Launch, work: Work) -> tuple[int, list[RunFolder]]:
             with experiment.attended():
                 signal = _train(pool, experiment, points, work)
     else:
+        launch.record_adoption()
         print("Nothing is left to run.")
     assert launch.experiment is not None
     runs = launch.experiment.runs() if work.search else runs

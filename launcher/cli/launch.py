@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +30,12 @@ def main(words: Sequence[str]) -> int:
     if _is_for_hydra(words):
         from launcher.cli.stock_hydra import main as stock_main
 
+        if any(word.lstrip("+~").startswith(("hydra.run.", "hydra.sweep.")) for word in words):
+            print(
+                "note: a hydra.* key hands the command to stock Hydra, which checks no point "
+                "ahead; to choose the folder without that, set output_dir and name",
+                file=sys.stderr,
+            )
         return stock_main(words)
 
     parser = _parser()

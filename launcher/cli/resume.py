@@ -16,7 +16,13 @@ from launcher.experiment.origin import Origin
 from launcher.experiment.search_record import SearchRecord
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Planner
-from launcher.sweeps.resuming import CHANGEABLE, amended_lines, amended_point, sort_out
+from launcher.sweeps.resuming import (
+    CHANGEABLE,
+    amended_lines,
+    amended_point,
+    sort_out,
+    swept_keys_among,
+)
 
 if TYPE_CHECKING:
     from launcher.sweeps.search import Search
@@ -31,6 +37,7 @@ def main(words: Sequence[str]) -> int:
     experiment, runs = Experiment.find(arguments.folder)
     is_whole = arguments.folder.absolute() == experiment.path
     record = SearchRecord.read(experiment) if is_whole else None
+    refuse(swept_keys_among(arguments.overrides, runs) if runs[1:] and not record else ())
     points = [
         amended_point(_planner(run.provenance().origin), run, arguments.overrides) for run in runs
     ]

@@ -52,6 +52,9 @@ def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> No
         p for trial in (search.trials if search else ()) for p in trial.problems
     ):
         print(f"a trial could not be planned: {problem}")
+    drawn = [trial.run for trial in search.trials if trial.run] if search else []
+    if repeats := len(drawn) - len(set(drawn)):
+        print(f"{repeats:,} of the trials found no point left that had not been tried")
     for note in dict.fromkeys(note for result in results for note in result.status.notes):
         print(f"note: {note}")
     print(f"{count_states(result.status for result in results)} in {experiment.path}")

@@ -16,6 +16,9 @@ from launcher.errors import InputError
 from launcher.experiment.run import ACTIVE
 from launcher.peers import MISSING_EXTRA
 
+# MPI's transports listen on every interface that they find, even for a job on one machine.
+LOOPBACK_ONLY = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
+
 
 def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
     # The MPICH wheel puts its mpiexec beside Python, which need not be on PATH.
@@ -35,6 +38,7 @@ class MpiJob:
 
     def __init__(self, settings: Mpi, processes: int) -> None:
         self._command = mpiexec_command(settings, processes)
+        self._environment = {} if settings.mpiexec else LOOPBACK_ONLY
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, request: Request) -> Reply:
@@ -51,6 +55,7 @@ class MpiJob:
                 stdin=subprocess.PIPE,
                 stderr=stream,
                 bufsize=0,
+                env=os.environ | self._environment,
                 start_new_session=True,
             )
         code = self._process.wait()

@@ -21,6 +21,9 @@ from launcher.plan.run_plan import RunPlan
 
 STATUS_VERSION = 1
 PROGRESS_EVERY_SECONDS = 0.2
+NEW_LENGTH = (
+    "the length was changed on the way, so a fresh run of this length may follow other rates"
+)
 
 State = Literal["pending", "running", "finished", "failed", "lost", "cancelled", "pruned"]
 ACTIVE = ("pending", "running")
@@ -177,10 +180,13 @@ class RunWriter(Lease):
 
     def freeze(self, plan: RunPlan, provenance: origin.Provenance) -> None:
         """Make the run ready for another attempt."""
+        folder = self.folder
+        has_new_length = folder.saved_steps() and folder.config().train != plan.config.train
+        notes = [NEW_LENGTH] if has_new_length or NEW_LENGTH in self.status.notes else []
         for name, text in frozen_files(plan, provenance).items():
             self.write(self.folder.path / name, text)
         self.folder.stop_file.unlink(missing_ok=True)
-        self.update(state="pending", reason=None, notes=list(plan.notes))
+        self.update(state="pending", reason=None, notes=[*plan.notes, *notes])
 
     def update(self, **changes: Any) -> None:
         self.status = dataclasses.replace(self.status, **changes)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json
@@ -29,6 +29,7 @@ class SearchRecord:
     space: str  # a digest of all that decides what a trial means
     config_dirs: list[str]  # copies of the user's, inside the experiment
     found_files: dict[str, list[str]]
+    settings: dict[str, Any]  # the `search` section, which a resume may change
     trials: list[Trial]
 
     @classmethod

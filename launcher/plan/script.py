@@ -11,7 +11,11 @@ from launcher.config.values import leaves, spell
 def script_command(settings: ScriptSettings) -> list[str]:
     as_words = _as_flags if settings.arg_style == "flags" else _as_override
     arguments = (word for key, value in leaves(settings.args) for word in as_words(key, value))
-    return [*settings.command, *arguments]
+    words = [*settings.command, *arguments]
+    if settings.arg_style == "hydra" and not any("hydra.run.dir=" in word for word in words):
+        # Hydra names its folder by the second, which points that run side by side would share.
+        words.append("hydra.run.dir=${oc.env:LAUNCHER_RUN_DIR}/hydra")
+    return words
 
 
 def _as_flags(key: str, value: Any) -> Iterator[str]:

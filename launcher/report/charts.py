@@ -37,6 +37,7 @@ class NumberScale:
 
     def __init__(self, values: Sequence[float], start: float, end: float, log_from: float) -> None:
         self._is_log = min(values) > 0 and max(values) / min(values) > log_from
+        self._is_whole = all(type(value) is int for value in values)
         low, high = self._warp(min(values)), self._warp(max(values))
         margin = (high - low) * 0.04 or abs(low) * 0.1 or 1.0
         self._low, self._high, self._start, self._end = low - margin, high + margin, start, end
@@ -53,6 +54,7 @@ class NumberScale:
         else:
             unit = 10 ** math.floor(math.log10(span / 6))
             step = next(unit * f for f in (1, 2, 5, 10) if span / (unit * f) <= 6)
+            step = max(step, 1) if self._is_whole else step
             values = [
                 n * step for n in range(math.ceil(self._low / step), int(self._high / step) + 1)
             ]

@@ -11,6 +11,7 @@ from launcher.config.inputs import input_files
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.origin import Fingerprints
+from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import make_plan
 from launcher.sweeps.checking import check_in_workers, checkpoint_bytes, disk_warnings, length_of
 from launcher.sweeps.points import Point
@@ -31,6 +32,7 @@ class Launch:
     _files: set[str] = field(default_factory=set)
     _fingerprints: Fingerprints = field(default_factory=Fingerprints)
     _checkpoint_bytes: int = 0
+    _restarts: list[str] = field(default_factory=list)
 
     def refuse_changed_files(self) -> None:
         if self.experiment and self.experiment.exists:
@@ -55,7 +57,13 @@ class Launch:
         return sound
 
     def warnings(self) -> Iterator[str]:
-        return disk_warnings(self.output_dir, self._checkpoint_bytes)
+        yield from self._restarts
+        yield from disk_warnings(self.output_dir, self._checkpoint_bytes)
+
+    def record_adoption(self) -> None:
+        """For a launch that has nothing to run."""
+        if self._adopted:
+            self.freeze([])
 
     def freeze(self, points: Sequence[Point]) -> Experiment:
         self.experiment = experiment = self.experiment or Experiment.dated(self.output_dir)
@@ -77,6 +85,8 @@ class Launch:
             and point.provenance.data not in (None, checked.data)
         ):
             self._adopt_or_refuse(["the task's data"])
+        if point.earlier and _starts_over(point.earlier) and not point.plan.is_script:
+            self._restarts.append(f"{point.name} has no checkpoint, and starts again from step 0")
         self._files.update(input_files(point.config), checked.code_files)
         provenance = dataclasses.replace(point.provenance, data=checked.data)
         return dataclasses.replace(point, provenance=provenance)
@@ -93,6 +103,10 @@ class Launch:
 
 def train_request(experiment: Experiment, point: Point, is_quiet: bool) -> Train:
     return Train(point.config, point.provenance.origin, experiment.run(point.name), is_quiet)
+
+
+def _starts_over(run: RunFolder) -> bool:
+    return run.recorded_status().state == "finished" and not run.saved_steps()
 
 
 def _without_rebuild(point: Point) -> Point:

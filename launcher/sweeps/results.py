@@ -14,9 +14,13 @@ from typing import Any
 from launcher.config.sweep import key_of
 from launcher.config.values import Values, is_under, lookup, spell
 from launcher.errors import InputError, nearest
+from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import INCIDENTAL_KEYS
 from launcher.experiment.origin import Provenance
 from launcher.experiment.run import RunFolder, Status
+from launcher.experiment.search_record import SearchRecord
+
+COSTS = ("loss", "error", "perplexity")
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,9 @@ class OverSeeds:
 
 
 def read_results(runs: Sequence[RunFolder]) -> list[Result]:
-    results = [Result(run, run.status(), _config(run), run.provenance(), {}) for run in runs]
+    search = SearchRecord.read(Experiment(runs[0].path.parents[1])) if runs else None
+    newer = {"search": search.settings} if search else {}
+    results = [Result(r, r.status(), _config(r) | newer, r.provenance(), {}) for r in runs]
     swept = {key_of(line) for result in results for line in result.provenance.swept}
     typed = dict.fromkeys(key_of(x) for result in results for x in result.provenance.overrides)
     keys = [key for key in typed if key in swept or not is_under(key, *INCIDENTAL_KEYS)]
@@ -113,8 +119,8 @@ def default_objective(config: Values, reported: Sequence[str]) -> Ranking:
     search, evaluation = config["search"], config["eval"]
     if search["objective"]:
         return Ranking(search["objective"], search["goal"] or "min")
-    held_out = f"eval_{evaluation['metric'].removeprefix('eval_')}"
-    metric = held_out if held_out in reported else evaluation["metric"]
+    held_out = (each + evaluation["metric"].removeprefix("eval_") for each in ("eval_", "val_"))
+    metric = next((name for name in held_out if name in reported), evaluation["metric"])
     return Ranking(metric, search["goal"] or evaluation["goal"] or "min")
 
 
@@ -127,7 +133,7 @@ def choose_ranking(results: Sequence[Result], metric: str | None, goal: str | No
     names = metric_names(results)
     default = default_objective(results[0].config, names) if results else Ranking("loss", "min")
     if metric is None and names and default.metric not in names:
-        metric = names[0]  # a script need not report a loss
+        metric = max(names, key=_likeness_to_a_score)  # a script has names of its own
     if metric is None or metric == default.metric:
         return Ranking(default.metric, goal or default.goal)
     if names and metric not in names:
@@ -135,8 +141,14 @@ def choose_ranking(results: Sequence[Result], metric: str | None, goal: str | No
             f"--sort {metric}: no run has that metric; did you mean {nearest(metric, names)}? "
             f"They have: {', '.join(names)}"
         )
-    is_cost = any(word in metric for word in ("loss", "error", "perplexity", "wait", "skipped"))
+    is_cost = any(word in metric for word in (*COSTS, "wait", "skipped"))
     return Ranking(metric, goal or ("min" if is_cost else "max"))
+
+
+def _likeness_to_a_score(name: str) -> tuple[bool, bool, bool]:
+    is_held_out = name.startswith(("eval", "val", "dev"))
+    is_cost = any(word in name for word in COSTS)
+    return is_held_out, is_cost, name not in ("epoch", "lr", "learning_rate", "time")
 
 
 def over_seeds(results: Sequence[Result], ranking: Ranking) -> list[OverSeeds]:

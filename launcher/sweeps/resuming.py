@@ -78,6 +78,13 @@ def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: b
     return True
 
 
+def swept_keys_among(overrides: Sequence[str], runs: Sequence[RunFolder]) -> Iterator[str]:
+    swept = {key_of(line) for run in runs for line in run.provenance().swept} if overrides else ()
+    for line in overrides:
+        if key_of(line) in swept:
+            yield f"{line}: is swept, so this would make the points alike; resume one run's folder"
+
+
 def amended_point(planner: Planner, run: RunFolder, overrides: Sequence[str]) -> Point:
     provenance, before = run.provenance(), make_plan(run.config())
     if not overrides:

@@ -20,6 +20,9 @@ from launcher.sweeps.results import default_objective
 from launcher.sweeps.space import chosen_lines, distributions
 from launcher.sweeps.study import Outcome, Study
 
+# If so many trials finish without the objective, and none with it, its name is wrong.
+TRIALS_TO_GIVE_UP = 3
+
 
 class Search:
     """The probes are sound points of the sweep. They have the settings that all trials share."""
@@ -38,6 +41,7 @@ class Search:
         self._space, self._objective = distributions(sweep), self._settings.objective
         self._trials = record.trials if record else []
         self._ended: dict[str, Outcome] = {}
+        self._has_objective: list[bool] = []  # of each finished trial
         self._watched: dict[RunFolder, tuple[Tail, list[Line]]] = {}
         self.problem: str | None = None  # why it gave up before its budget
         if record and not is_resumed and record.space != self._digest():
@@ -62,6 +66,7 @@ class Search:
                 if old and self._is_resumed
                 else copy_configs(writer, origin),
                 found_files=found,
+                settings=self._values["search"],
                 trials=latest.trials if latest else [],
             )
             record.write(writer)
@@ -135,10 +140,8 @@ class Search:
         if status.state not in ("finished", "pruned", "failed"):
             return Outcome(trial.params, TrialState.RUNNING)
         metric = default_objective(self._values, list(status.metrics)).metric
-        if status.state == "finished" and metric not in status.metrics:
-            self.problem = _no_such_objective(metric, list(status.metrics))
-        elif status.state == "finished":
-            self._objective = metric
+        if status.state == "finished":
+            self._note_finished(metric, list(status.metrics))
         value = status.metrics.get(metric)
         if value is None or status.state == "failed":
             outcome = Outcome(trial.params, TrialState.FAIL)
@@ -148,6 +151,14 @@ class Search:
             outcome = Outcome(trial.params, state, value, series(lines, _curve_of(metric)))
         self._ended[trial.run] = outcome
         return outcome
+
+    def _note_finished(self, metric: str, reported: Sequence[str]) -> None:
+        self._has_objective.append(metric in reported)
+        if metric in reported:
+            self._objective, self.problem = metric, None
+        elif not any(self._has_objective):
+            is_sure = len(self._has_objective) >= TRIALS_TO_GIVE_UP or not self.trials_left
+            self.problem = _no_such_objective(metric, reported) if is_sure else None
 
     def _pruned_metric(self, new: Sequence[Line]) -> str | None:
         """The objective, if the new lines report it. Only a finished run shows which that is."""
@@ -174,6 +185,6 @@ def _curve_of(metric: str) -> str:
 def _no_such_objective(metric: str, reported: Sequence[str]) -> str:
     advice = f"did you mean {nearest(metric, reported)}?" if reported else "it reported nothing."
     return (
-        f"search.objective={metric}: a finished trial has no such metric; {advice} "
+        f"search.objective={metric}: no finished trial has such a metric; {advice} "
         "Resume with another search.objective"
     )

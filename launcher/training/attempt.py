@@ -53,6 +53,10 @@ class Attempt:
             if self.peers.broadcast(writer.status.state in ACTIVE):
                 self._lead(writer, work)
 
+    @property
+    def is_signalled(self) -> bool:
+        return self.signalled_stop() is not None
+
     def is_asked_to_stop(self) -> bool:
         """All processes get the same answer."""
         is_lost = self.writer is not None and self.writer.is_lost

@@ -1,5 +1,6 @@
 """A worker's side of `task=script`: it starts the user's program, watches it, and stops it."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -37,9 +38,12 @@ class ScriptWork:
                 f"task.command: there is no program {program} on PATH, or it is not executable; "
                 "name it as you would in a shell"
             )
-        if words and words[0].endswith(CODE_ENDINGS) and not Path(words[0]).is_file():
-            raise InputError(f"task.command: there is no file {words[0]}; check the path")
-        named = (word for word in self._settings.command if word.endswith(CODE_ENDINGS))
+        main = next((word for word in words if not word.startswith("-")), "")
+        if main.endswith(CODE_ENDINGS) and "-c" not in words and not Path(main).is_file():
+            raise InputError(f"task.command: there is no file {main}; check the path")
+        named = [word for word in self._settings.command if word.endswith(CODE_ENDINGS)]
+        for module in (b.replace(".", "/") for a, b in itertools.pairwise(words) if a == "-m"):
+            named += [f"{module}.py", f"{module}/__main__.py"]
         return Reply(code_files=[str(Path(w).absolute()) for w in filter(os.path.isfile, named)])
 
     def run(self, attempt: Attempt) -> Ending:
@@ -65,6 +69,8 @@ class ScriptWork:
             ending = self._watch(attempt, processes, metrics, echo)
         for process in processes.values():
             process.wait()
+        if ending["state"] == "finished" and metrics.has_diverged:
+            return {"state": "failed", "reason": "the last loss that it reported is not finite"}
         return ending
 
     def _variables(self, attempt: Attempt, metrics: ScriptMetrics) -> list[dict[str, str]]:
@@ -75,6 +81,7 @@ class ScriptWork:
         ranks = [(peers.rank, local_rank)] if peers.size > 1 else enumerate(range(self._hosts))
         return [
             {
+                "LAUNCHER_RUN_DIR": str(folder.path),
                 "LAUNCHER_PLAN_FILE": str(folder.plan_file),
                 "LAUNCHER_CHECKPOINT_DIR": str(folder.path / "checkpoints"),
                 "LAUNCHER_METRICS_FILE": str(metrics.inbox) if rank == 0 else os.devnull,
@@ -110,7 +117,8 @@ class ScriptWork:
             if deadline is not None:
                 if has_ended or attempt.peers.any(time.monotonic() > deadline):
                     return {"state": "cancelled"}
-            elif set(codes.values()) == {0}:
+            # A scheduler signals the program too, which may have saved and left with status 0.
+            elif set(codes.values()) == {0} and not attempt.peers.any(attempt.is_signalled):
                 return {"state": "finished"}
             elif attempt.is_asked_to_stop():
                 for process in processes.values():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.config.schema import LogSettings
 from launcher.experiment.files import Tail
-from launcher.experiment.metrics import Line
+from launcher.experiment.metrics import Line, read_metrics
 from launcher.experiment.run import RunWriter
 from launcher.training.outlets import MetricsFile, StatusFile, TensorBoard
 
@@ -27,7 +27,10 @@ class ScriptMetrics:
         self._outlets: list[Callable[[Line], None]] = []
         self._stack = ExitStack()
         self._lines_read = 0
-        self._next_step = writer.status.steps_done if writer else 0
+        self._complaints: set[str] = set()
+        earlier = read_metrics(writer.folder) if writer else []
+        self._next_step = earlier[-1]["step"] + 1 if earlier else 0
+        self.has_diverged = False
 
     @property
     def has_reported(self) -> bool:
@@ -41,11 +44,7 @@ class ScriptMetrics:
             try:
                 line = self._parse(text) if text.strip() else None
             except ValueError as error:
-                logger.warning(
-                    "metrics line %d was left out: %s; write one JSON object of numbers, such as "
-                    '{"step": 0, "loss": 1.5}',
-                    *(self._lines_read, error),
-                )
+                self._complain("", f"metrics line {self._lines_read} was left out: {error}")
                 continue
             if line:
                 self._pass_on(line)
@@ -63,17 +62,29 @@ class ScriptMetrics:
         if not isinstance(line, dict):
             raise ValueError("it is no object")
         step = line.pop("step", self._next_step)
-        if type(step) is not int or step < 0:
+        if type(step) not in (int, float) or step < 0 or step % 1 != 0:
             raise ValueError(f"its step is {step!r}")
+        numbers: Line = {}
         for name, value in line.items():
-            if not isinstance(value, int | float | None):
-                raise ValueError(f"{name} is {value!r:.40}")
-        return {"step": step} | {k: math.nan if v is None else float(v) for k, v in line.items()}
+            if isinstance(value, int | float | None):
+                numbers[name] = math.nan if value is None else float(value)
+            else:
+                self._complain(name, f"the metric {name} was left out where it is {value!r:.40}")
+        return {"step": int(step)} | numbers if numbers else {}
+
+    def _complain(self, subject: str, complaint: str) -> None:
+        """Once for each subject, and also in the status, since a sweep shows no logs."""
+        if self._writer and subject not in self._complaints:
+            self._complaints.add(subject)
+            note = f'{complaint}; write JSON objects of numbers, as in {{"step": 0, "loss": 1.5}}'
+            logger.warning("%s", note)
+            self._writer.update(notes=[*self._writer.status.notes, note])
 
     def _pass_on(self, line: Line) -> None:
         if not self._outlets:
             self._open_outlets(line["step"])
         self._next_step = line["step"] + 1
+        self.has_diverged = not math.isfinite(line["loss"]) if "loss" in line else self.has_diverged
         for outlet in self._outlets:
             outlet(line)
 
@@ -81,7 +92,8 @@ class ScriptMetrics:
         """Only the script knows where it resumes, so its first report decides what is redone."""
         writer, stack = self._writer, self._stack
         assert writer is not None
-        writer.update(steps_done=first_step)
+        kept = (line for line in read_metrics(writer.folder) if line["step"] < first_step)
+        writer.update(steps_done=first_step, metrics={k: v for x in kept for k, v in x.items()})
         status_file = StatusFile(writer)
         stack.callback(status_file.flush)
         self._outlets += [

@@ -43,7 +43,11 @@ def case_and_overrides(name):
         keys["execution_mode"] = "pipeline"
         keys["execution_mode.scale_learning_rate"] = options["pipeline_lr_scaling"]
         keys["execution_mode.learning_rate_offset"] = options["pipeline_lr_scaling_offset"]
-        keys["execution_mode.scale_momentum"] = options["pipeline_momentum_scaling"]
+        # Upstream lets this pass without a momentum, and here a key that does nothing is refused.
+        has_momentum = options["momentum"] > 0
+        keys["execution_mode.scale_momentum"] = (
+            options["pipeline_momentum_scaling"] and has_momentum
+        )
         keys["execution_mode.momentum_offset"] = options["pipeline_momentum_scaling_offset"]
         keys["execution_mode.dampening_offset"] = options["pipeline_dampening_scaling_offset"]
     overrides = [f"{key}={spell(value)}" for key, value in keys.items()]

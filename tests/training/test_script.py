@@ -91,14 +91,35 @@ def test_steps_that_are_redone_stand_once_and_bad_lines_are_named():
     again = os.path.exists("ran")
     open("ran", "w")
     for step in range(2, 6) if again else range(4):
-        report(step=step, loss=again + 0.5)
+        abandoned = {"eval_loss": 0} if step == 3 and not again else {}
+        report(step=float(step), loss=again + 0.5, phase="train", **abandoned)
     report(loss="high")
+    report(step="last")
     sys.exit(not again)
     """
     shown = launcher(*script(code), "name=x", status=1).stdout
-    assert "metrics line 5 was left out: loss is 'high'" in shown
+    assert "the metric loss was left out where it is 'high'" in shown
+    assert "metrics line 6 was left out: its step is 'last'" in shown
     launcher("resume", "outputs/x")
     assert column(only_run("x"), "loss") == [0.5, 0.5, 1.5, 1.5, 1.5, 1.5]
+    assert only_run("x").status().metrics == {"step": 5, "loss": 1.5}
+
+
+def test_a_diverged_script_fails_and_the_rest_rank_by_their_held_out_loss():
+    code = "report(epoch=1, val_loss=float(args['x']), **{args['name']: float('nan')})"
+    sweep = ("-m", "--zip", "task.args.x=3,2,1", "task.args.name=a,a,loss")
+    shown = launcher(*script(code), *sweep, "name=x", status=1).stdout
+    assert "the last loss that it reported is not finite" in shown
+    assert "task.args.x=2" in shown.partition("the lowest val_loss is from")[2]
+
+
+def test_a_resume_leaves_swept_keys_alone_and_records_an_adoption():
+    launcher("-m", *script("pass"), "train.steps=5,10", "name=x")
+    assert "is swept" in launcher("resume", "outputs/x", "train.steps=20", status=2).stderr
+    Path("script.py").write_text("print('changed')")
+    launcher("resume", "outputs/x", status=2)
+    launcher("resume", "outputs/x", "--adopt")
+    launcher("resume", "outputs/x")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -122,6 +143,6 @@ def test_mistakes_are_found_before_the_start():
     assert "task.command=???" in problems("task=script")[0]
     assert "does nothing with task=script" in problems(*EXAMPLE, "task.frozen=[a]")[0]
     assert "no program pythno" in launcher("task=script", "task.command=pythno", status=2).stderr
-    missing = f"task.command=[{sys.executable},nope.py]"
+    missing = f"task.command=[{sys.executable},-u,nope.py]"
     assert "no file nope.py" in launcher("task=script", missing, status=2).stderr
     assert not Path("outputs").exists()
