@@ -27,9 +27,14 @@ def users_code_files() -> list[str]:
     return [file for file in files if isinstance(file, str) and _is_users(file)]
 
 
-def _is_users(file: str) -> bool:
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
-    libraries = (paths["stdlib"], paths["scripts"], f"{Path(__file__).parents[1]}/")
+    return paths["stdlib"], paths["scripts"], f"{Path(__file__).parents[1]}/"
+
+
+def _is_users(file: str) -> bool:
+    libraries = _library_folders()
     return file.startswith("/") and not file.startswith(libraries) and "-packages/" not in file
 
 

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 
 from launcher.clusters.requests import Request
 from launcher.peers import Peers
+from launcher.training.allocator import keep_freed_memory
 from launcher.training.worker import Worker
 
 
@@ -21,6 +22,7 @@ def _listen(connection: Connection, requests: "queue.Queue[Request]") -> None:
 
 
 def main() -> None:
+    keep_freed_memory()
     connection = Connection(int(sys.argv[1]))
     requests: queue.Queue[Request] = queue.Queue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()

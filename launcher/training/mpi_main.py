@@ -14,6 +14,7 @@ from launcher.clusters.requests import Reply, Request, Train
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.peers import MpiPeers
+from launcher.training.allocator import keep_freed_memory
 from launcher.training.worker import Worker
 
 
@@ -60,6 +61,7 @@ def _obey(ranks: Ranks) -> NoReturn:
 
 
 def main() -> None:
+    keep_freed_memory()
     peers = MpiPeers()
     ranks = Ranks(peers)
     if not peers.is_leader:

@@ -21,6 +21,10 @@ from launcher.tasks.protocol import Task
 
 logger = logging.getLogger(__name__)
 
+# For a small model on a CPU, LLVM's higher levels cost seconds and win nothing back.
+FEW_PARAMETERS = 10_000_000
+BRIEF_LEVELS = {"initialize": 0, "train": 1, "evaluate": 1}
+
 
 class TracedProgram:
     """Tracing is quick and finds the mistakes in a task's code. Runs that differ only in their
@@ -60,7 +64,10 @@ class TracedProgram:
 
     def _compile(self, name: str) -> Any:
         started = time.perf_counter()
-        compiled = self.traced[name].lower().compile()
+        is_on_cpu = name == "initialize" or self.program.layout.machine.platform == "cpu"
+        is_brief = is_on_cpu and self.steps.parameters.count < FEW_PARAMETERS
+        options = {"xla_backend_optimization_level": BRIEF_LEVELS[name]} if is_brief else None
+        compiled = self.traced[name].lower().compile(options)
         logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
         return compiled
 
