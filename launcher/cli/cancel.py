@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import count_states
+from launcher.clusters.queues.tracking import Queued, cancel_jobs, runs_of, track
+from launcher.errors import RunError
 from launcher.experiment.folder import Experiment, writing_to
-from launcher.experiment.run import ACTIVE, Stop
+from launcher.experiment.jobs import Job
+from launcher.experiment.run import ACTIVE, RunFolder, Stop
 
 STOP = Stop("cancelled", "stopped by launcher cancel")
 WAIT_SECONDS = 60.0
@@ -18,22 +21,43 @@ def main(words: Sequence[str]) -> int:
     arguments = parser.parse_args(words)
 
     experiment, runs = Experiment.find(arguments.folder)
+    is_whole = arguments.folder.absolute() == experiment.path
+    queued = track(experiment)
     with writing_to(experiment.path):
-        if arguments.folder.absolute() == experiment.path:
+        if is_whole:
             with experiment.editing():  # so that no trial is drawn behind our back
                 experiment.stop_file.touch()
                 runs = experiment.runs()
-        active = [run for run in runs if run.recorded_status().state in ACTIVE]
+        active = [r for r in runs if r.recorded_status().state in ACTIVE or queued.will_run(r)]
         for run in active:
             run.request_stop(STOP)
-        deadline, waiting = time.monotonic() + WAIT_SECONDS, active
-        while waiting and time.monotonic() < deadline:
-            for run in waiting:
-                run.record_unwatched_end(STOP.state, STOP.reason)
-            time.sleep(POLL_SECONDS)
-            waiting = [run for run in waiting if run.recorded_status().state in ACTIVE]
+        # Waiting jobs go at once, and the others when their runs have saved.
+        needless = [] if queued.problems else _needless_jobs(queued, is_whole)
+        cancel_jobs(job for job in needless if queued.sightings[job.ticket].state == "pending")
+        waiting = _wait_for_saves(active)
+        cancel_jobs(job for job in needless if queued.sightings[job.ticket].state != "pending")
 
-    print(count_states(run.status() for run in active) if active else "Nothing was left to cancel.")
-    if waiting:
+    print(count_states(run.status() for run in active) if active else "No run was left to cancel.")
+    if waiting and not needless:
         print("Those still running will stop when their current step is done.")
+    if queued.problems and (active or is_whole):
+        raise RunError(f"{queued.problems[0]}\nJobs that are still queued will end as they start.")
     return 0
+
+
+def _needless_jobs(queued: Queued, is_whole: bool) -> list[Job]:
+    def has_work(job: Job) -> bool:
+        return job.array.is_search or any(map(queued.will_run, runs_of(job)))
+
+    return [job for job in queued.jobs.values() if is_whole or not has_work(job)]
+
+
+def _wait_for_saves(runs: Sequence[RunFolder]) -> Sequence[RunFolder]:
+    """Return those that are still running."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    while runs and time.monotonic() < deadline:
+        for run in runs:
+            run.record_unwatched_end(STOP.state, STOP.reason)
+        time.sleep(POLL_SECONDS)
+        runs = [run for run in runs if run.recorded_status().state in ACTIVE]
+    return runs

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
 from launcher.cli.tables import console, table
+from launcher.cli.watching import current_results
 from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
 from launcher.experiment.run import RunFolder
-from launcher.sweeps.results import Ranking, choose_ranking, read_results
+from launcher.sweeps.results import Ranking, choose_ranking
 
 
 def main(words: Sequence[str]) -> int:
@@ -22,7 +23,7 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("-y", "--yes", action="store_true", help="delete without asking")
     arguments = parser.parse_args(words)
 
-    results = read_results(Experiment.find(arguments.folder)[1])
+    results = current_results(*Experiment.find(arguments.folder))
     ranking = choose_ranking(results, arguments.sort, arguments.goal)
     # Any other run needs its checkpoints to resume.
     ended = [r.run for r in ranking.sorted(results) if r.status.state in ("finished", "pruned")]

@@ -12,6 +12,7 @@ from launcher.cli.arguments import add_continuing_flags, config_parser, origin_o
 from launcher.cli.main import COMMANDS
 from launcher.cli.planning import Asked, plan_command
 from launcher.cli.workers import joined_hosts
+from launcher.clusters.queues.tracking import Queued, track
 from launcher.config.compose import GROUPS, Composer
 from launcher.config.values import lookup
 from launcher.errors import InputError, nearest
@@ -19,6 +20,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
 from launcher.experiment.search_record import SearchRecord
 from launcher.plan.run_plan import RunPlan
+from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Planner
 from launcher.sweeps.resuming import matched_with_runs, sort_out, stored_points
@@ -62,7 +64,7 @@ def launch(
     skip_invalid: bool = False,
     retry_failed: bool = False,
 ) -> tuple[int, list[RunFolder]]:
-    from launcher.cli.execute import Work, execute
+    from launcher.cli.execute import execute
 
     points, search = asked.planned.points, None
     config = points[0].config
@@ -76,9 +78,10 @@ def launch(
         points = stored_points(experiment.runs() if experiment and record else [], like=config)
     elif experiment:
         points = matched_with_runs(experiment, points)
-    to_run, kept = sort_out(points, retry_failed, is_named_alone=len(points) == 1 and not search)
+    queued = track(experiment) if experiment else Queued()
+    to_run, kept = sort_out(points, queued, retry_failed, len(points) == 1 and not search)
     start = Launch(command, output_dir, experiment, adopt, skip_invalid, asked.planned.problems)
-    return execute(start, Work(to_run, kept, search))
+    return execute(start, Work(to_run, kept, search, queued), points)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cli.arguments import count, folder_parser
+from launcher.cli.watching import Tracker
+from launcher.clusters.queues import scheduler_for
+from launcher.errors import InputError
 from launcher.experiment.files import Tail
 from launcher.experiment.folder import Experiment
+from launcher.experiment.jobs import Job, job_arrays
 from launcher.experiment.run import RunFolder
 
 POLL_SECONDS = 0.5
 LINES_OF_SEVERAL = 10
+MOST_JOBS = 10
 
 
 def main(words: Sequence[str]) -> int:
@@ -24,8 +29,11 @@ def main(words: Sequence[str]) -> int:
     experiment, runs = Experiment.find(arguments.folder)
     last = LINES_OF_SEVERAL if arguments.lines is None and runs[1:] else arguments.lines
     printer = _Printer(has_headings=len(runs) != 1)
+    tracker = Tracker(experiment)
     while True:
-        is_active = experiment.launchers() or any(run.owner() for run in runs)
+        queued = tracker.look()
+        is_queued = not queued.problems and (queued.is_searching or any(map(queued.will_run, runs)))
+        is_active = is_queued or experiment.launchers() or any(run.owner() for run in runs)
         for run in runs:
             if not arguments.failed or run.status().state in ("failed", "lost"):
                 printer.print_news(run, last)
@@ -33,9 +41,24 @@ def main(words: Sequence[str]) -> int:
             break
         time.sleep(POLL_SECONDS)
         runs, last = Experiment.find(arguments.folder)[1], None
+    for job in _jobs_to_show(experiment, runs):
+        printer.print_job(
+            job, LINES_OF_SEVERAL if arguments.lines is None and runs[1:] else arguments.lines
+        )
     if printer.current is None:
         print("There is no such log yet.", file=sys.stderr)
     return 0
+
+
+def _jobs_to_show(experiment: Experiment, runs: Sequence[RunFolder]) -> list[Job]:
+    """A job's own output explains a run that never started, or ended without a word."""
+    jobs = {job.ticket: job for array in job_arrays(experiment) for job in array.jobs}
+    statuses = (run.status() for run in runs)
+    tickets = (each.job for each in statuses if each.state in ("failed", "lost") or not runs[1:])
+    searching = (ticket for ticket, job in jobs.items() if job.array.is_search and not runs)
+    return [jobs[each] for each in dict.fromkeys([*tickets, *searching]) if each in jobs][
+        :MOST_JOBS
+    ]
 
 
 class _Printer:
@@ -54,3 +77,12 @@ class _Printer:
             for line in lines:
                 print(line.decode(errors="replace"))
         sys.stdout.flush()
+
+    def print_job(self, job: Job, last: int | None) -> None:
+        try:
+            lines = scheduler_for(job.array.settings).output(job).splitlines()
+        except InputError as error:
+            lines = error.problems
+        if lines := lines if last is None else lines[max(len(lines) - last, 0) :]:
+            print(f"==> job {job.ticket} <==", *lines, sep="\n")
+            self.current = job.log_file

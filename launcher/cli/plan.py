@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from launcher.cli.arguments import config_parser, origin_of
-from launcher.cli.planning import plan_command, print_left_out
+from launcher.cli.planning import Asked, plan_command, print_left_out
 from launcher.cli.workers import joined_hosts
 from launcher.clusters.offline_compile import compile_plan
 from launcher.clusters.requests import MemoryReport
 from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
 from launcher.sweeps.points import Planned, Planner
 
 
@@ -23,7 +25,8 @@ def main(words: Sequence[str]) -> int:
         parser.print_help()
         return 0
 
-    asked = plan_command(Planner(origin_of(arguments), joined_hosts()), arguments)
+    planner = Planner(origin_of(arguments), joined_hosts())
+    asked = plan_command(planner, arguments)
     planned = asked.planned
     memory = _compile(planned, arguments.skip_invalid) if arguments.compile else {}
     print_left_out(planned.problems)
@@ -40,7 +43,25 @@ def main(words: Sequence[str]) -> int:
         from launcher.cli.show_plan import show_plan
 
         show_plan(planned.points[0].plan, next(iter(memory.values()), None))
+    if not arguments.json and planned.points[0].config.cluster.kind != "local":
+        _show_what_is_sent(planner, asked)
     return 0
+
+
+def _show_what_is_sent(planner: Planner, asked: Asked) -> None:
+    from launcher.cli.clusters import cluster_for
+    from launcher.sweeps.cluster import Work
+
+    config, work = asked.planned.points[0].config, Work(asked.planned.points)
+    if asked.is_search:
+        from launcher.sweeps.search import Search
+
+        work = Work([], search=Search(planner, asked.sweep, asked.planned.points, None))
+    folder = Path(config.output_dir)
+    experiment = Experiment(folder / config.name) if config.name else Experiment.if_made_now(folder)
+    texts = cluster_for(config.cluster).preview(work, experiment)
+    for number, text in enumerate(texts, 1):
+        print(f"\n==> {config.cluster.kind}: {number} of {len(texts)} <==\n{text}", end="")
 
 
 def _compile(planned: Planned, skip_invalid: bool) -> dict[str, MemoryReport]:

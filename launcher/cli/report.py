@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cli.arguments import add_ranking_flags, folder_parser
+from launcher.cli.watching import current_results
 from launcher.errors import InputError
 from launcher.experiment.files import write_atomically
 from launcher.experiment.folder import Experiment
 from launcher.report.page import render
-from launcher.sweeps.results import choose_ranking, read_results
+from launcher.sweeps.results import choose_ranking
 
 
 def main(words: Sequence[str]) -> int:
@@ -20,7 +21,7 @@ def main(words: Sequence[str]) -> int:
     arguments = parser.parse_args(words)
 
     experiment, runs = Experiment.find(arguments.folder)
-    results = read_results(runs)
+    results = current_results(experiment, runs)
     page = render(experiment, results, choose_ranking(results, arguments.sort, arguments.goal))
     file = (arguments.output or arguments.folder / "report.html").absolute()
     try:

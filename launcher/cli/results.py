@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
 from launcher.cli.summary import print_ranked
+from launcher.cli.watching import current_results
 from launcher.config.values import spell
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
@@ -16,7 +17,6 @@ from launcher.sweeps.results import (
     choose_ranking,
     metric_names,
     over_seeds,
-    read_results,
 )
 
 
@@ -29,7 +29,7 @@ def main(words: Sequence[str]) -> int:
     form.add_argument("--csv", action="store_true", help="print one row per run")
     arguments = parser.parse_args(words)
 
-    results = read_results(Experiment.find(arguments.folder)[1])
+    results = current_results(*Experiment.find(arguments.folder))
     ranking = choose_ranking(results, arguments.sort, arguments.goal)
     most, names = len(results) if arguments.top is None else arguments.top, metric_names(results)
     if arguments.json:

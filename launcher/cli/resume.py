@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.cli.arguments import add_continuing_flags, folder_parser
-from launcher.cli.execute import Work, execute
-from launcher.cli.planning import plan_search, require_optuna
+from launcher.cli.execute import execute
+from launcher.cli.planning import require_optuna
 from launcher.cli.workers import joined_hosts
-from launcher.config.sweep import read_sweep
-from launcher.errors import InputError, refuse
+from launcher.clusters.queues.tracking import track
+from launcher.errors import refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.search_record import SearchRecord
+from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Planner
 from launcher.sweeps.resuming import (
     CHANGEABLE,
-    amended_lines,
     amended_point,
     sort_out,
     swept_keys_among,
@@ -38,18 +38,28 @@ def main(words: Sequence[str]) -> int:
     is_whole = arguments.folder.absolute() == experiment.path
     record = SearchRecord.read(experiment) if is_whole else None
     refuse(swept_keys_among(arguments.overrides, runs) if runs[1:] and not record else ())
+    queued = track(experiment)
+
+    def code_of(origin: Origin) -> Origin:
+        return origin.with_snapshot(None) if arguments.adopt else origin
+
+    origins = [code_of(run.provenance().origin) for run in runs]
     points = [
-        amended_point(_planner(run.provenance().origin), run, arguments.overrides) for run in runs
+        amended_point(_planner(origin), origin, run, arguments.overrides)
+        for origin, run in zip(origins, runs, strict=True)
     ]
-    search = _search(experiment, record, arguments.overrides) if record else None
+    search = None
+    if record:
+        record.origin = code_of(record.origin)
+        search = _search(experiment, record, arguments.overrides)
     refuse(
         f"{line}: this folder holds no search; leave it out"
         for line in arguments.overrides
         if line.lstrip("+~").startswith("search") and not search
     )
-    to_run, kept = sort_out(points, arguments.failed, is_named_alone=len(runs) == 1 and not search)
+    to_run, kept = sort_out(points, queued, arguments.failed, len(runs) == 1 and not search)
     launch = Launch(["launcher", "resume", *words], experiment.path, experiment, arguments.adopt)
-    return execute(launch, Work(to_run, kept, search))[0]
+    return execute(launch, Work(to_run, kept, search, queued), points)[0]
 
 
 @functools.cache
@@ -57,19 +67,14 @@ def _planner(origin: Origin) -> Planner:
     still_there = [folder for folder in origin.config_dirs if Path(folder).is_dir()]
     has_own_top = still_there == list(origin.config_dirs)
     return Planner(
-        origin if has_own_top else Origin(origin.working_dir), joined_hosts(), still_there
+        origin if has_own_top else Origin(origin.working_dir, snapshot=origin.snapshot),
+        joined_hosts(),
+        still_there,
     )
 
 
 def _search(experiment: Experiment, record: SearchRecord, overrides: Sequence[str]) -> "Search":
     require_optuna()
-    from launcher.sweeps.search import Search, planner_for
+    from launcher.sweeps.search import continued_search
 
-    planner = planner_for(experiment, record, joined_hosts())
-    sweep = read_sweep(planner.composer, amended_lines(record.overrides, overrides))
-    if sweep.axes != read_sweep(planner.composer, record.overrides).axes:
-        raise InputError(f"{' '.join(overrides)}: would change what is searched; launch anew")
-    planned = plan_search(planner, sweep)
-    if not planned.points:
-        raise InputError(*planned.problems.describe())
-    return Search(planner, sweep, planned.points, record, is_resumed=True)
+    return continued_search(experiment, record, overrides, joined_hosts())

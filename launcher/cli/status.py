@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from rich.live import Live
 
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import console, count_states, reasons, runs_table
+from launcher.cli.watching import Tracker, current_results
+from launcher.clusters.queues.tracking import Queued
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
-from launcher.sweeps.results import Result, choose_ranking, read_results
+from launcher.sweeps.results import Result, choose_ranking
 
 REFRESH_SECONDS = 1.0
 MOST_REASONS = 10
@@ -25,10 +28,13 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object per run")
     arguments = parser.parse_args(words)
 
-    results, is_active = _look(arguments.folder)
+    tracker = Tracker(Experiment.find(arguments.folder)[0])
+    results, is_active = _look(arguments.folder, queued := tracker.look())
     if arguments.json:
         for result in results:
-            own = {"run": result.run.path.name, "folder": str(result.run.path)}
+            sighting = queued.sightings.get(result.status.job or "")
+            own: dict[str, object] = {"run": result.run.path.name, "folder": str(result.run.path)}
+            own["job_id"] = sighting.id if sighting else None
             print(
                 to_json(own | {"settings": result.settings} | dataclasses.asdict(result.status)),
                 end="",
@@ -37,27 +43,37 @@ def main(words: Sequence[str]) -> int:
     if is_active and console.is_terminal and not arguments.once:
         with Live(console=console, auto_refresh=False, transient=True) as live:
             while is_active:
-                live.update(_view(results, is_active, max(console.height - 8, 1)), refresh=True)
+                live.update(
+                    _view(results, queued, is_active, max(console.height - 8, 1)), refresh=True
+                )
                 time.sleep(REFRESH_SECONDS + len(results) / 1000)
-                results, is_active = _look(arguments.folder)
-    console.print(_view(results, is_active, len(results)))
+                results, is_active = _look(arguments.folder, queued := tracker.look())
+    console.print(_view(results, queued, is_active, len(results)))
     return 0
 
 
-def _look(folder: Path) -> tuple[list[Result], bool]:
+def _look(folder: Path, queued: Queued) -> tuple[list[Result], bool]:
     experiment, runs = Experiment.find(folder)
     is_attended = bool(experiment.launchers())
-    results = read_results(runs)
+    results = current_results(experiment, runs, queued)
     states = {result.status.state for result in results}
     is_whole = folder.absolute() == experiment.path
-    return results, "running" in states or (is_attended and (is_whole or "pending" in states))
+    is_queued = any(map(queued.will_run, runs)) or (is_whole and queued.is_searching)
+    is_local = is_attended and (is_whole or "pending" in states)
+    return results, "running" in states or is_local or is_queued
 
 
-def _view(results: Sequence[Result], is_active: bool, most: int) -> Group:
+def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int) -> Group:
     ordered = sorted(results, key=lambda result: MOST_URGENT_FIRST.index(result.status.state))
     metrics = dict.fromkeys(["loss", choose_ranking(results, None, None).metric])
     shown = [name for name in metrics if any(name in each.status.metrics for each in results)]
     footer = count_states(result.status for result in results)
-    if not is_active and any(result.status.state == "pending" for result in results):
+    pending = [result for result in results if result.status.state == "pending"]
+    if unsent := sum(bool(r.status.job) and r.status.job not in queued.jobs for r in pending):
+        footer += f"; {unsent:,} did not reach the scheduler, so resume to submit them"
+    elif pending and not is_active:
         footer += "; no launcher is at work, so resume to start the pending runs"
+    waits = Counter(result.status.reason for result in pending if result.status.reason)
+    footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MOST_REASONS))
+    footer += "".join(f"\nin {array.settings.kind} as {array.id}" for array in queued.arrays)
     return Group(runs_table(ordered[:most], shown), *reasons(results, MOST_REASONS), footer)

@@ -67,6 +67,10 @@ def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> No
         print(f"to retry the failures: {resume} --failed")
 
 
+def print_queued(experiment: Experiment) -> None:
+    print(f"to see how it goes: {shlex.join(['launcher', 'status', str(experiment.path)])}")
+
+
 def print_ranked(
     results: Sequence[Result], ranking: Ranking, metrics: Sequence[str], most: int
 ) -> None:

@@ -11,7 +11,7 @@ from launcher.clusters.shares import Share, share_out
 from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
-from launcher.peers import MpiPeers, is_under_mpiexec
+from launcher.peers.mpi import MpiPeers, is_under_mpiexec
 from launcher.plan.run_plan import RunPlan
 
 if TYPE_CHECKING:
@@ -49,8 +49,6 @@ def make_pool(plans: Sequence[RunPlan], runs: int) -> Pool:
 
 def start_worker(plan: RunPlan, share: Share) -> Worker:
     machine, cluster = plan.layout.machine, plan.config.cluster
-    if machine.platform == "ipu" and not plan.is_script:
-        raise InputError("hardware: there is no IPU runner yet; add hardware.simulate=true")
     if (peers := joined_peers()) and (ranks := joined_ranks()):
         if machine.hosts != peers.size:
             raise InputError(
@@ -59,10 +57,10 @@ def start_worker(plan: RunPlan, share: Share) -> Worker:
             )
         return ranks
     if isinstance(cluster, Mpi):
-        return MpiJob(cluster, machine.hosts)
+        return MpiJob(cluster, machine.hosts, share)
     if machine.hosts > 1 and machine.platform != "cpu" and not plan.is_script:
         raise InputError(
             f"cluster=local: starts one process, and the hardware has {machine.hosts} hosts; use "
-            "cluster=mpi, or hardware.simulate=true"
+            "another cluster, or hardware.simulate=true"
         )
     return WorkerProcess(share)

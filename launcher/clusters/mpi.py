@@ -14,7 +14,7 @@ from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
 from launcher.experiment.run import ACTIVE
-from launcher.peers import MISSING_EXTRA
+from launcher.peers.mpi import MISSING_EXTRA
 
 # MPI's transports listen on every interface that they find, even for a job on one machine.
 LOOPBACK_ONLY = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
@@ -33,29 +33,32 @@ def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
     return [program, *settings.arguments, "-n", str(processes)]
 
 
+def rank_command(request: Train) -> list[str]:
+    main = [sys.executable, "-P", "-m", "launcher.training.mpi_main", str(request.folder.path)]
+    return [*main, "--quiet"] if request.is_quiet else main
+
+
 class MpiJob:
     """A worker whose training is an MPI job. A check takes only one process, on the CPU."""
 
-    def __init__(self, settings: Mpi, processes: int) -> None:
+    def __init__(self, settings: Mpi, processes: int, share: Share) -> None:
         self._command = mpiexec_command(settings, processes)
-        self._environment = {} if settings.mpiexec else LOOPBACK_ONLY
+        self._share = share.with_environment({} if settings.mpiexec else LOOPBACK_ONLY)
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, request: Request) -> Reply:
         if not isinstance(request, Train):
-            with contextlib.closing(WorkerProcess(Share())) as worker:
+            with contextlib.closing(WorkerProcess(self._share)) as worker:
                 return worker.ask(request.simulated())
-        main = [sys.executable, "-P", "-m", "launcher.training.mpi_main", str(request.folder.path)]
-        main += ["--quiet"] if request.is_quiet else []
         errors = request.folder.path / "log-mpiexec.txt"
         with errors.open("ab") as stream:
             # In a session of its own, mpiexec misses Ctrl-C, on which it would kill the ranks.
             self._process = subprocess.Popen(
-                [*self._command, *main],
+                [*self._command, *rank_command(request)],
                 stdin=subprocess.PIPE,
                 stderr=stream,
                 bufsize=0,
-                env=os.environ | self._environment,
+                env={**os.environ, **self._share.environment},
                 start_new_session=True,
             )
         code = self._process.wait()

@@ -8,8 +8,9 @@ from typing import Protocol, Self
 
 from launcher.clusters.requests import Check, Reply, Request, Train
 from launcher.clusters.shares import Share
-from launcher.clusters.signals import handle_stop_signals
+from launcher.clusters.signals import PAUSE_SIGNAL, handle_stop_signals
 from launcher.clusters.slot import Slot, StartWorker
+from launcher.experiment.run import PAUSE
 
 TICK_SECONDS = 0.2
 
@@ -34,8 +35,7 @@ class Pool:
 
     def __exit__(self, *exception: object) -> None:
         while self._busy:  # a thread may be about to start a worker, so once is not enough
-            for slot, _ in self._busy.values():
-                slot.kill()
+            self.kill()
             list(self._replies())
         for slot in self._slots:
             slot.close()
@@ -64,7 +64,15 @@ class Pool:
                 running = [each for _, each in self._busy.values() if isinstance(each, Train)]
                 for watcher in watchers:
                     watcher.on_tick(running)
-        return self._signals[0] if self._signals else 0
+        return next((each for each in self._signals if each != PAUSE_SIGNAL), 0)
+
+    def stop(self, number: signal.Signals) -> None:
+        """As if this signal had come."""
+        self._signals.append(number)
+
+    def kill(self) -> None:
+        for slot, _ in self._busy.values():
+            slot.kill()
 
     def _hand_out(self, next_request: Callable[[], Request | None]) -> bool:
         """Return whether any worker is busy."""
@@ -92,7 +100,9 @@ class Pool:
                 slot.stop(self._signals[0])
 
     def _record_end(self, request: Train, reply: Reply) -> None:
-        if reply.death and self._signals:
+        if reply.death and self._signals[:1] == [PAUSE_SIGNAL]:
+            request.folder.record_unwatched_end(PAUSE.state, PAUSE.reason)
+        elif reply.death and self._signals:
             request.folder.record_unwatched_end("cancelled", "stopped at once, without a last save")
         elif reason := reply.death or "; ".join(reply.problems):
             request.folder.record_unwatched_end("failed", reason)

@@ -17,6 +17,9 @@ class Share:
     cores: Sequence[int] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
+    def with_environment(self, more: Mapping[str, str]) -> "Share":
+        return Share(self.cores, {**self.environment, **more})
+
     @contextmanager
     def for_children(self) -> Iterator[dict[str, str]]:
         """A child inherits this thread's cores, so it has them before XLA sizes its pools."""

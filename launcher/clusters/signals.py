@@ -8,7 +8,11 @@ from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Makes a hung worker write its threads' stacks to the run's log.
-DUMP_SIGNAL = signal.SIGUSR1
+DUMP_SIGNAL = signal.SIGQUIT
+# A scheduler's notice that a job's time is nearly up. It may reach every process of the job, so
+# workers and scripts ignore it, and the job tells its worker with PAUSE_SIGNAL.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+PAUSE_SIGNAL = signal.SIGXCPU
 
 
 def handle_stop_signals(handler: Callable[[int], None]) -> dict[int, Any]:

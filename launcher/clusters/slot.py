@@ -28,7 +28,8 @@ class Slot:
         plan = make_plan(request.config)
         if self._worker is None or self._setup != _setup(plan, request):
             self.close()
-            self._worker, self._setup = self._start_worker(plan, self._share), _setup(plan, request)
+            share = self._share.with_environment(request.origin.environment)
+            self._worker, self._setup = self._start_worker(plan, share), _setup(plan, request)
         self._progress, self._is_hung = None, False
         self.training = request if isinstance(request, Train) else None
         reply = self._worker.ask(request)

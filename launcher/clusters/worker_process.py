@@ -3,27 +3,41 @@
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 
 from launcher.clusters.requests import Reply, Request
 from launcher.clusters.shares import Share
-from launcher.clusters.signals import STOP_SIGNALS
+from launcher.clusters.signals import PAUSE_SIGNAL, STOP_SIGNALS, WARNING_SIGNALS
+
+HELD_SIGNALS = (*STOP_SIGNALS, *WARNING_SIGNALS, PAUSE_SIGNAL)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place among its peers. The first half of the connections carries values."""
+
+    rank: int
+    size: int
+    connections: Sequence[Connection]
 
 
 class WorkerProcess:
     """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Share, seat: Seat | None = None) -> None:
         self._connection, theirs = Pipe()
         # -P keeps the working directory from hiding a library behind a file of the user's.
-        command = [sys.executable, "-P", "-m", "launcher.training.local_main", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "launcher.training.local_main"]
+        descriptors = [each.fileno() for each in [theirs, *(seat.connections if seat else ())]]
+        command += map(str, [*((seat.rank, seat.size) if seat else (0, 1)), *descriptors])
         # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
         try:
             with share.for_children() as environment:
-                self._process = subprocess.Popen(
-                    command, pass_fds=[theirs.fileno()], env=environment
-                )
+                self._process = subprocess.Popen(command, pass_fds=descriptors, env=environment)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
@@ -51,4 +65,5 @@ def describe_exit(subject: str, code: int) -> str:
     if code >= 0:
         return f"{subject} exited with status {code}"
     hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
-    return f"{subject} was killed by {signal.Signals(-code).name}{hint}"
+    name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
+    return f"{subject} was killed by {name}{hint}"

@@ -1,10 +1,69 @@
 """Schemas of the `cluster` group."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from launcher.config.fields import Count, Positive, Settings, Text, Texts
+from launcher.config.fields import Count, Index, Positive, Settings, Text, Texts, Words, listed
+
+# What the batch script sets itself, and relies on.
+OWN_SBATCH_OPTIONS = (
+    *("array", "chdir", "dependency", "error", "job-name", "no-requeue", "nodes", "ntasks"),
+    *("ntasks-per-node", "open-mode", "output", "signal", "wait", "wrap", "clusters", "export"),
+)
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+def time_in_seconds(time: str) -> int:
+    if found := re.fullmatch(r"(\d+)([mhd]?)", time):
+        return int(found[1]) * {"h": 3600, "d": 86400}.get(found[2], 60)
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+        raise ValueError("should be minutes, a time such as 90m, 4h or 2d, or Slurm's D-HH:MM:SS")
+    days, _, clock = time.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    # As Slurm reads it: 1:30 is minutes and seconds, but after a day, hours and minutes.
+    hours, minutes, seconds = [*parts, 0, 0][:3] if days else [0, *parts][-3:]
+    return ((int(days or 0) * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _time_limit(time: str) -> str:
+    if time_in_seconds(time) == 0:
+        raise ValueError("should be more than 0; null takes the partition's limit")
+    return time
+
+
+def _sbatch_option(line: str) -> str:
+    option = line.removeprefix("#SBATCH").strip()
+    if not (option.startswith("--") and option.isprintable()):
+        raise ValueError("should be one long option on one line, such as --constraint=a100")
+    if taken := set(re.findall(r"(?:^|\s)--([\w-]+)", option)) & set(OWN_SBATCH_OPTIONS):
+        raise ValueError(f"--{min(taken)} is the launcher's to set; leave it out")
+    return option
+
+
+def _as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+VariableName = Annotated[
+    Text, _matching(r"[A-Za-z_]\w*", "should be only a variable's name; its value is never written")
+]
+SlurmName = Annotated[
+    Text, _matching(r"[\w.,:@+/-]+", "should be a name, without spaces, quotes or the like")
+]
+CloudName = Annotated[
+    Text, _matching(r"[a-z0-9][a-z0-9.:-]*", "should be lower-case letters, digits and hyphens")
+]
+Labels = dict[Text, Annotated[Text, BeforeValidator(_as_text)]]
 
 
 class ClusterSettings(Settings):
@@ -22,3 +81,80 @@ class Mpi(ClusterSettings):
     kind: Literal["mpi"]
     mpiexec: Text | None = None
     arguments: Texts = ()
+
+
+class SnapshotSettings(Settings):
+    exclude: Texts = ()
+    include: Texts = ()
+    link: Texts = ()
+    max_megabytes: Positive = 100.0
+
+
+class Queue(ClusterSettings):
+    """A cluster whose jobs go on after the launcher has returned."""
+
+    wait: bool = False
+    setup: Texts = ()
+    python: Text | None = None
+    env: Annotated[tuple[VariableName, ...], BeforeValidator(listed)] = ()
+    max_retries: Index = 3
+    demo_data: bool = False
+    prepare_data: bool = True
+    snapshot: SnapshotSettings = SnapshotSettings.model_construct()
+
+
+class Slurm(Queue):
+    kind: Literal["slurm"]
+    partition: SlurmName | None = None
+    account: SlurmName | None = None
+    qos: SlurmName | None = None
+    time: Annotated[Text, AfterValidator(_time_limit)] | None = None
+    warning_seconds: Annotated[Count, Field(le=65535)] | None = None
+    cpus: Count | None = None
+    memory: (
+        Annotated[Text, _matching(r"0|\d+[MGTmgt][Bb]?", "should have a unit, as in 32G")] | None
+    ) = None
+    gpu_type: SlurmName | None = None
+    container: Words = ()
+    sbatch: Annotated[
+        tuple[Annotated[Text, AfterValidator(_sbatch_option)], ...], BeforeValidator(listed)
+    ] = ()
+    inherit_env: bool = True
+    max_parallel: Count | None = None
+    points_per_job: Count = 1
+    search_workers: Count = 4
+    max_array_size: Count | None = None
+    after: Text | None = None
+
+    @property
+    def seconds_of_warning(self) -> int:
+        return self.warning_seconds or max(min(time_in_seconds(self.time or "8") // 4, 120), 1)
+
+
+class Kubernetes(Queue):
+    kind: Literal["kubernetes"]
+    image: Annotated[Text, _matching(r"[\w.:@/-]+", "should be an image, such as team/train:v1")]
+    volume: CloudName
+    mount_path: Text | None = None
+    context: Text | None = None
+    namespace: CloudName | None = None
+    queue: CloudName | None = None
+    secret: CloudName = "launcher"
+    service_account: CloudName | None = None
+    cpus: Count | None = None
+    memory: Annotated[Text, _matching(r"\d+[MGT]i?", "should have a unit, as in 32Gi")] | None = (
+        None
+    )
+    gpu_type: Text | None = None
+    node_selector: Labels = {}
+    annotations: Labels = {}
+    grace_seconds: Count = 120
+    search_workers: Count = 4
+
+
+class TpuVm(Queue):
+    kind: Literal["tpu_vm"]
+    slice: CloudName
+    zone: CloudName
+    project: CloudName | None = None
+    ssh_flags: Texts = ()

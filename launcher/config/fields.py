@@ -1,5 +1,6 @@
 """The building blocks of the schemas."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
@@ -44,8 +45,12 @@ def _no_booleans(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
 
 
 NUMBER = BeforeValidator(_no_booleans)
@@ -57,7 +62,9 @@ NonNegative = Annotated[float, Field(ge=0), NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), NUMBER]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(listed)]
+# A command: a list of words, or one line that is split as a shell would.
+Words = Annotated[tuple[Text, ...], BeforeValidator(_words)]
 
 # Telling the two shapes apart first gives one complaint about a bad value, not one for each shape.
 SHAPE_TAGS = ("[one]", "[many]")

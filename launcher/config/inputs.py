@@ -5,9 +5,22 @@ import glob
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from launcher.config import remote
 from launcher.config.schema import Config
 from launcher.config.values import Values
+from launcher.errors import InputError
+
+MOUNT_ADVICE = (
+    "must be a folder that all machines share; mount the bucket (with gcsfuse, say) and name "
+    "the mount"
+)
+
+
+def may_be_fetched(key: str) -> bool:
+    """Whether the task gets a local copy, if the key holds an address."""
+    return is_path_key(key) or key.rpartition(".")[2] == "init_from"
 
 
 def is_path_key(key: str) -> bool:
@@ -33,24 +46,45 @@ class Paths:
 
     def freeze(self, values: Values, problems: list[str]) -> None:
         """Make paths absolute, and turn folders and globs into sorted lists of files."""
+        self._freeze_folders(values, problems)
+        task = values["task"] if isinstance(values.get("task"), dict) else {}
+        for name, value in task.items():
+            key = f"task.{name}"
+            try:
+                task[name] = self._frozen(key, value, problems)
+            except InputError as error:
+                problems += [f"{key}={problem}" for problem in error.problems]
+
+    def _freeze_folders(self, values: Values, problems: list[str]) -> None:
+        cluster = values["cluster"] if isinstance(values.get("cluster"), dict) else {}
         if values.get("cache_dir") is None:
             home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-            values["cache_dir"] = str(Path(home, "launcher"))
-        for name in ("output_dir", "cache_dir"):
-            if isinstance(values.get(name), str) and values[name]:
-                values[name] = self._absolute(values[name])
+            shares_no_home = cluster.get("kind") in ("kubernetes", "tpu_vm")
+            beside_runs = f"{values.get('output_dir')}/.cache"
+            values["cache_dir"] = beside_runs if shares_no_home else f"{home}/launcher"
+        addresses = [n for n in ("output_dir", "cache_dir") if remote.is_address(values.get(n))]
+        problems += [f"{name}={values[name]}: {MOUNT_ADVICE}" for name in addresses[:1]]
+        folders = [(values, "output_dir"), (values, "cache_dir")]
+        for section, name in [*folders, (cluster, "after"), (cluster, "mount_path")]:
+            if isinstance(section.get(name), str) and section[name]:
+                section[name] = self._absolute(section[name])
 
-        task = values.get("task")
-        for name, value in task.items() if isinstance(task, dict) else ():
-            key = f"task.{name}"
-            if key.endswith(("_file", "_dir")) and isinstance(value, str):
-                values["task"][name] = path = self._absolute(value)
-                problems += self._file_problems(key, path) if key.endswith("_file") else []
-            elif key.endswith("_files") and isinstance(value, str | list):
-                patterns = [value] if isinstance(value, str) else value
-                values["task"][name] = self._expand(key, list(map(str, patterns)), problems)
+    def _frozen(self, key: str, value: Any, problems: list[str]) -> Any:
+        if key.endswith("_files") and isinstance(value, str | list):
+            patterns = [value] if isinstance(value, str) else value
+            return self._expand(key, list(map(str, patterns)), problems)
+        if remote.is_address(value) and may_be_fetched(key):
+            found = self._expand(key, [value], problems)
+            if key.endswith("_file") and found and found != [value]:
+                problems.append(f"{key}={value}: is a folder or a pattern; name one file")
+        elif key.endswith(("_file", "_dir")) and isinstance(value, str):
+            value = self._absolute(value)
+            problems += self._file_problems(key, value) if key.endswith("_file") else []
+        return value
 
     def _absolute(self, path: str) -> str:
+        if remote.is_address(path):
+            return path
         # Links stay as they are: the same mount may resolve differently on another node.
         return os.path.normpath(Path(self._working_dir, os.path.expanduser(path)))  # noqa: PTH111
 
@@ -69,6 +103,8 @@ class Paths:
         return files
 
     def _matches(self, pattern: str) -> list[str]:
+        if remote.is_address(pattern):
+            return remote.find(pattern)
         path = self._absolute(pattern)
         if Path(path).is_file():
             return [path]
@@ -79,6 +115,8 @@ class Paths:
 
 
 def _file_problems(key: str, name: str) -> list[str]:
+    if remote.is_address(name):
+        return []  # it was found by listing
     file = Path(name)
     if not file.is_file():
         return [f"{key}={file}: there is no such file; check the path"]

@@ -29,6 +29,9 @@ TABLES = (
     "task.parts.ties",
 )
 
+# Text that may look like a number.
+NAMES = ("name", "cluster.account", "cluster.partition", "cluster.qos", "cluster.queue")
+
 # Ways to say the same thing, with the schema that knows their defaults.
 ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
     "train": (TrainSettings, ["steps", "epochs"]),
@@ -138,7 +141,7 @@ def _assign(node: Any, name: Any, key: str, value: Any) -> None:
 
 def _typed_value(override: Override) -> Any:
     key, value = override.key_or_group, override.value()
-    if isinstance(value, int | float) and (key == "name" or is_path_key(key)):
+    if isinstance(value, int | float) and (key in NAMES or is_path_key(key)):
         # Read as a number, name=1.10 would become "1.1".
         return str(override.input_line).partition("=")[2].strip()
     return value

@@ -52,7 +52,13 @@ KINDS: dict[str, dict[str, type[Settings]]] = {
         OWN: optimizer.OwnOptimizer,
     },
     "infeed": dict.fromkeys(get_args(layout.InfeedKind), layout.InfeedSettings),
-    "cluster": {"local": cluster.Local, "mpi": cluster.Mpi},
+    "cluster": {
+        "local": cluster.Local,
+        "mpi": cluster.Mpi,
+        "slurm": cluster.Slurm,
+        "kubernetes": cluster.Kubernetes,
+        "tpu_vm": cluster.TpuVm,
+    },
 }
 
 

@@ -1,5 +1,6 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.errors import InputError
+
+CLOCK = re.compile(r"\d+(:\d+)+")
 
 
 def built_in_conf() -> Path:
@@ -35,7 +38,7 @@ class YamlFolder(FileConfigSource):
             text = file.read_text(encoding="utf-8-sig")
             if not isinstance(yaml.compose(text, yaml.CSafeLoader), yaml.MappingNode | None):
                 raise InputError(f"{file}: should hold lines of the form 'key: value'")
-            config = OmegaConf.create(text)
+            config = OmegaConf.create(_with_times_quoted(text))
         except UnicodeDecodeError:
             raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
         except yaml.MarkedYAMLError as error:
@@ -47,6 +50,14 @@ class YamlFolder(FileConfigSource):
         if config_path.startswith("experiment/") and header["package"] is None:
             header["package"] = "_global_"
         return ConfigResult(self.provider, f"yaml://{self.path}", config, header)
+
+
+def _with_times_quoted(text: str) -> str:
+    """YAML would read 12:00:00 in base 60, as the number 43200."""
+    for token in reversed(list(yaml.scan(text))) if CLOCK.search(text) else ():
+        if isinstance(token, yaml.ScalarToken) and token.plain and CLOCK.fullmatch(token.value):
+            text = f"{text[: token.start_mark.index]}'{token.value}'{text[token.end_mark.index :]}"
+    return text
 
 
 def make_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:

@@ -1,9 +1,8 @@
 """Schemas of the `task` group."""
 
-import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from launcher.config.fields import (
     BelowOne,
@@ -13,6 +12,7 @@ from launcher.config.fields import (
     TargetSettings,
     Text,
     Texts,
+    Words,
 )
 
 # The name of the stack of like blocks, among a task's parts and parameters.
@@ -77,14 +77,10 @@ class BertPretrainingSettings(TaskSettings):
     mask_fraction: Annotated[Positive, Field(le=1)] = 0.15
 
 
-def _words(command: Any) -> Any:
-    return shlex.split(command) if isinstance(command, str) else command
-
-
 class ScriptSettings(TaskSettings):
     model_config = ConfigDict(extra="forbid")
 
-    command: Annotated[tuple[Text, ...], BeforeValidator(_words), Field(min_length=1)]
+    command: Annotated[Words, Field(min_length=1)]
     args: dict[Text, Any] = {}
     arg_style: Literal["flags", "hydra"] = "flags"
     grace_seconds: Positive = 60.0

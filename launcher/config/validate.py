@@ -87,6 +87,8 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
             rule = error["msg"].removeprefix("Input ").removeprefix("Value error, ")
             if "[key]" in error["loc"]:
                 yield f"{key.removesuffix(f'.{path[-1]}')}: the key {spell(value)} {rule}"
+            elif key.startswith("cluster.env") and "=" in str(value):
+                yield f"{key}={str(value).partition('=')[0]}=...: {rule}"  # it may be a secret
             else:
                 yield f"{key}={spell(value)}: {rule}"
 

@@ -35,9 +35,10 @@ def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
     return record
 
 
-def write_atomically(file: Path, text: str) -> None:
+def write_atomically(file: Path, text: str, mode: int = 0o666) -> None:
     """For a file that no lease guards."""
     scratch = file.with_name(f".{uuid.uuid4().hex}")
+    scratch.touch(mode)
     scratch.write_text(text, encoding="utf-8")
     scratch.replace(file)
 

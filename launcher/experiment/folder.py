@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.config.inputs import MOUNT_ADVICE
 from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.lease import Lease, Owner, live_owner, wait_for_lease
@@ -37,8 +38,14 @@ class Experiment:
             return cls(_dated_folder(output_dir))
 
     @classmethod
+    def if_made_now(cls, output_dir: Path) -> Self:
+        return cls(output_dir / f"{datetime.now():%Y-%m-%d/%H-%M-%S}")
+
+    @classmethod
     def find(cls, folder: Path) -> tuple[Self, list[RunFolder]]:
         """The experiment that a folder is or belongs to, and the runs that it stands for."""
+        if folder.parts[:1] in (("gs:",), ("s3:",)):
+            raise InputError(f"{folder}: an experiment {MOUNT_ADVICE}")
         folder = folder.absolute()
         if (folder / RECORD).exists():
             experiment = cls(folder)
@@ -115,12 +122,12 @@ class ExperimentWriter:
         self.lease.write(self.experiment.path / RECORD, text)
         self.experiment.stop_file.unlink(missing_ok=True)
 
-    def add_runs(self, runs: Iterable[tuple[str, RunPlan, Provenance]]) -> None:
+    def add_runs(self, runs: Iterable[tuple[str, RunPlan, Provenance, str | None]]) -> None:
         """All are built aside first, so that a launch that is killed leaves no half a sweep."""
         built = self.lease.scratch()
         built.mkdir()
-        for name, plan, provenance in runs:
-            status = {"status.json": Status(notes=list(plan.notes)).to_text()}
+        for name, plan, provenance, job in runs:
+            status = {"status.json": Status(notes=list(plan.notes), job=job).to_text()}
             (built / name).mkdir()
             for file, text in (status | frozen_files(plan, provenance)).items():
                 (built / name / file).write_text(text, encoding="utf-8")
@@ -141,11 +148,10 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def _dated_folder(output_dir: Path) -> Path:
-    now = datetime.now()
-    day = output_dir / f"{now:%Y-%m-%d}"
-    day.mkdir(parents=True, exist_ok=True)
+    first = Experiment.if_made_now(output_dir).path
+    first.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
-        folder = day / (f"{now:%H-%M-%S}" + (f"-{number}" if number > 1 else ""))
+        folder = first.with_name(f"{first.name}-{number}") if number > 1 else first
         try:
             folder.mkdir()
         except FileExistsError:

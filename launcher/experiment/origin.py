@@ -1,12 +1,30 @@
 """What a run stands on outside its folder: the user's configs, code and input files."""
 
+import dataclasses
 import hashlib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.config import remote
+
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Where the copy of the user's code is."""
+
+    trees: tuple[tuple[str, str], ...]  # each original folder, and its copy
+    python_path: tuple[str, ...]  # the copies of what Python would otherwise import in place
+
+    def copy_of(self, path: str) -> str | None:
+        for original, copy in self.trees:
+            if Path(path).is_relative_to(original):
+                return str(copy / Path(path).relative_to(original))
+        return None
 
 
 @dataclass(frozen=True)
@@ -16,15 +34,46 @@ class Origin:
     working_dir: str
     config_dirs: tuple[str, ...] = ()
     config_name: str = "config"
+    snapshot: Snapshot | None = None
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        return cls(record["working_dir"], tuple(record["config_dirs"]), record["config_name"])
+        snapshot = None
+        # In an experiment that was moved, the snapshot's paths lead nowhere.
+        if (stored := record["snapshot"]) and Path(stored["trees"][0][1]).is_dir():
+            trees = tuple((original, copy) for original, copy in stored["trees"])
+            snapshot = Snapshot(trees, tuple(stored["python_path"]))
+        config_dirs = tuple(record["config_dirs"])
+        return cls(record["working_dir"], config_dirs, record["config_name"], snapshot)
+
+    def with_snapshot(self, snapshot: Snapshot | None) -> Self:
+        return dataclasses.replace(self, snapshot=snapshot)
+
+    def in_snapshot(self, path: str) -> str:
+        """The snapshot's copy of an absolute path, if it has one."""
+        copy = self.snapshot and self.snapshot.copy_of(path)
+        return copy if copy and os.path.exists(copy) else path  # noqa: PTH110
+
+    def holds_copy_of(self, file: str) -> bool:
+        copy = self.in_snapshot(file)
+        return copy != file and Path(copy).resolve() != Path(file).resolve()
+
+    @property
+    def start_dir(self) -> str:
+        return self.in_snapshot(self.working_dir)
 
     @property
     def import_dirs(self) -> list[str]:
         beside = (each for folder in self.config_dirs for each in (folder, Path(folder).parent))
-        return list(dict.fromkeys(map(str, (self.working_dir, *beside))))
+        return list(dict.fromkeys(self.in_snapshot(str(x)) for x in (self.working_dir, *beside)))
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What makes a worker, and a script that it starts, import the snapshot."""
+        if not (self.snapshot and self.snapshot.python_path):
+            return {}
+        folders = [*self.snapshot.python_path, os.environ.get("PYTHONPATH")]
+        return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def file_digest(file: str | Path) -> str:
@@ -45,10 +94,12 @@ class Fingerprints:
         return [
             file
             for file, now in self.of(recorded, recorded).items()
-            if (now or {}).get("sha256") != (recorded[file] or {}).get("sha256")
+            if _content(now) != _content(recorded[file])
         ]
 
     def _of_one(self, file: str, recorded: Any) -> dict[str, Any] | None:
+        if remote.is_address(file):
+            return {"version": remote.version(file)}
         if not Path(file).is_file():
             return None
         stat = Path(file).stat()
@@ -57,6 +108,10 @@ class Fingerprints:
         if (key := (file, stat.st_size, stat.st_mtime_ns)) not in self._digests:
             self._digests[key] = file_digest(file)
         return {"bytes": stat.st_size, "time": stat.st_mtime_ns, "sha256": self._digests[key]}
+
+
+def _content(fingerprint: Mapping[str, Any] | None) -> object:
+    return fingerprint and (fingerprint.get("sha256") or fingerprint.get("version"))
 
 
 @dataclass(frozen=True)
@@ -70,7 +125,7 @@ class Provenance:
 
     def to_json(self) -> dict[str, Any]:
         own = {"overrides": self.overrides, "swept": self.swept, "data": self.data}
-        return {"format_version": FORMAT_VERSION, **vars(self.origin), **own}
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self.origin), **own}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:

@@ -27,6 +27,7 @@ NEW_LENGTH = (
 
 State = Literal["pending", "running", "finished", "failed", "lost", "cancelled", "pruned"]
 ACTIVE = ("pending", "running")
+ENDED = ("finished", "failed", "pruned")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Stop:
 
     state: State
     reason: str
+
+
+PAUSE = Stop("pending", "requeued at the warning that its time is nearly up")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Status:
     seconds: float = 0.0
     metrics: dict[str, float | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    job: str | None = None  # the ticket of the queued job that may run it
+    faults: int = 0  # starts lost to the machine, since it was submitted
 
     def to_text(self) -> str:
         return to_json({"format_version": STATUS_VERSION, **vars(self)}, indent=2)
@@ -178,7 +184,7 @@ class RunWriter(Lease):
         self.status = folder.recorded_status()
         self._next_note = 0.0
 
-    def freeze(self, plan: RunPlan, provenance: origin.Provenance) -> None:
+    def freeze(self, plan: RunPlan, provenance: origin.Provenance, job: str | None = None) -> None:
         """Make the run ready for another attempt."""
         folder = self.folder
         has_new_length = folder.saved_steps() and folder.config().train != plan.config.train
@@ -186,7 +192,7 @@ class RunWriter(Lease):
         for name, text in frozen_files(plan, provenance).items():
             self.write(self.folder.path / name, text)
         self.folder.stop_file.unlink(missing_ok=True)
-        self.update(state="pending", reason=None, notes=[*plan.notes, *notes])
+        self.update(state="pending", reason=None, notes=[*plan.notes, *notes], job=job, faults=0)
 
     def update(self, **changes: Any) -> None:
         self.status = dataclasses.replace(self.status, **changes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from launcher.config.cluster import Local, Mpi
 from launcher.config.fields import Settings
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
@@ -19,8 +18,6 @@ def check_config(config: Config) -> Iterator[str]:
     yield from _one_of(config.eval, "eval", "every_steps", "every_epochs")
     if isinstance(config.execution_mode, Staged):
         yield from _one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
-    if isinstance(config.cluster, Mpi) and config.cluster.mpiexec is None:
-        yield from unused(config.cluster, "cluster", ["arguments"], "without cluster.mpiexec")
     if config.infeed.skip_enqueue:
         yield from unused(config.infeed, "infeed", ["benchmark_only"], "with infeed.skip_enqueue")
     yield from _evaluation(config)
@@ -32,9 +29,6 @@ def check_config(config: Config) -> Iterator[str]:
     if isinstance(config.task, ScriptSettings):
         yield from _script(config)
     yield from _search(config.search)
-    is_shared = isinstance(config.cluster, Local) and config.cluster.workers > 1
-    if is_shared and config.hardware.kind == "tpu" and not config.hardware.simulate:
-        yield "cluster.workers: one process takes a whole TPU host; use cluster.workers=1"
 
 
 def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:

@@ -12,6 +12,7 @@ from launcher.config.schema import Config, Precision
 from launcher.config.task import ScriptSettings, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.plan.checks import check_config, check_loss_scale, check_parts
+from launcher.plan.cluster_checks import check_cluster
 from launcher.plan.layout import Layout, plan_layout
 from launcher.plan.notes import notes_on
 from launcher.plan.optimizer import UpdateRule, coefficients, update_rule
@@ -119,6 +120,7 @@ def make_plan(config: Config, earlier_problems: Sequence[str] = ()) -> RunPlan:
     loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
     problems = [
         *check_config(config),
+        *check_cluster(config),
         *check_loss_scale(loss_scale),
         *check_scaling(config.execution_mode, optimizer),
     ]

@@ -1,5 +1,6 @@
 """Planning the points of a sweep."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,11 @@ from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import RunPlan, make_plan
 from launcher.sweeps.problems import Problems
+
+WHOLE_SWEEP_KEYS = (
+    *("workers", "wait", "env", "setup", "snapshot", "prepare_data", "after", "max_parallel"),
+    *("context", "namespace", "slice", "zone", "project"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,14 @@ class Point:
     @property
     def swept(self) -> tuple[str, ...]:
         return self.provenance.swept
+
+    @property
+    def origin(self) -> Origin:
+        return self.provenance.origin
+
+    def moved(self, origin: Origin) -> "Point":
+        """The same point, run from other code."""
+        return Point(self.plan, dataclasses.replace(self.provenance, origin=origin), self.earlier)
 
 
 @dataclass
@@ -97,6 +111,14 @@ class Planner:
         return planned
 
 
+def by_program(points: Sequence[Point]) -> list[Point]:
+    """With those that share a program next to each other."""
+    programs: dict[str, list[Point]] = {}
+    for point in points:
+        programs.setdefault(point.plan.program.key, []).append(point)
+    return [point for sharing in programs.values() for point in sharing]
+
+
 def _disagreements(points: Sequence[Point]) -> Iterator[str]:
     def whole_sweep_settings(config: Config) -> dict[str, object]:
         return {
@@ -104,7 +126,7 @@ def _disagreements(points: Sequence[Point]) -> Iterator[str]:
             "output_dir": config.output_dir,
             "search": config.search,
             "cluster": config.cluster.kind,
-            "cluster.workers": getattr(config.cluster, "workers", None),
+            **{f"cluster.{key}": getattr(config.cluster, key, None) for key in WHOLE_SWEEP_KEYS},
         }
 
     for point in points[1:]:

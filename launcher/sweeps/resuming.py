@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from launcher.clusters.queues.tracking import Queued
 from launcher.config.schema import Config
 from launcher.config.sweep import key_of
 from launcher.config.values import is_under, leaves, spell
-from launcher.errors import refuse
+from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import INCIDENTAL_KEYS, hash_in
+from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import RunPlan, make_plan
 from launcher.sweeps.points import Planner, Point
@@ -49,19 +51,27 @@ def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
 def _continued(run: RunFolder, asked: Config) -> Point:
     # A resume may have changed the length or the layout since, and that stands.
     incidental = {key: getattr(asked, key) for key in INCIDENTAL_KEYS}
-    return Point(make_plan(run.config().model_copy(update=incidental)), run.provenance(), run)
+    point = Point(make_plan(run.config().model_copy(update=incidental)), run.provenance(), run)
+    # The command was composed from the files as they are now, and so it takes that code too.
+    return point.moved(point.origin.with_snapshot(None))
 
 
 def sort_out(
-    points: Sequence[Point], retry_failed: bool, is_named_alone: bool
+    points: Sequence[Point], queued: Queued, retry_failed: bool, is_named_alone: bool
 ) -> tuple[list[Point], list[RunFolder]]:
     """The points to run, and the runs to leave as they are."""
     to_run, kept = [], []
     for point in points:
-        if point.earlier is None or _goes_on(point.earlier, point, retry_failed, is_named_alone):
-            to_run.append(point)
+        run = point.earlier
+        if run and (queued.will_run(run) or not _goes_on(run, point, retry_failed, is_named_alone)):
+            kept.append(run)
         else:
-            kept.append(point.earlier)
+            to_run.append(point)
+    if queued.problems and (queued.is_searching or any(map(queued.will_run, kept))):
+        advice = "so it is not known which runs are still queued; try again, or cancel them first"
+        raise InputError(f"{queued.problems[0]}\n  {advice}")
+    if len({point.config.cluster.kind for point in to_run}) > 1:
+        raise InputError("cluster: the runs were on different ones; choose one, as cluster=local")
     return to_run, kept
 
 
@@ -85,8 +95,11 @@ def swept_keys_among(overrides: Sequence[str], runs: Sequence[RunFolder]) -> Ite
             yield f"{line}: is swept, so this would make the points alike; resume one run's folder"
 
 
-def amended_point(planner: Planner, run: RunFolder, overrides: Sequence[str]) -> Point:
-    provenance, before = run.provenance(), make_plan(run.config())
+def amended_point(
+    planner: Planner, origin: Origin, run: RunFolder, overrides: Sequence[str]
+) -> Point:
+    provenance = dataclasses.replace(run.provenance(), origin=origin)
+    before = make_plan(run.config())
     if not overrides:
         return Point(before, provenance, run)
     values, size = before.config.to_values(), before.layout.batch.global_size

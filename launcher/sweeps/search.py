@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from optuna.trial import TrialState
 
 from launcher.clusters.requests import Train
-from launcher.config.sweep import Sweep
+from launcher.config.sweep import Sweep, read_sweep
 from launcher.errors import InputError, nearest
 from launcher.experiment.files import Tail
 from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import Line, parse_lines, read_metrics, series
 from launcher.experiment.naming import config_hash, hash_in
+from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder, Stop
 from launcher.experiment.search_record import SearchRecord, Trial, copy_configs
 from launcher.sweeps.launch import train_request
 from launcher.sweeps.points import Planner, Point
 from launcher.sweeps.results import default_objective
-from launcher.sweeps.space import chosen_lines, distributions
+from launcher.sweeps.resuming import amended_lines
+from launcher.sweeps.space import chosen_lines, distributions, probes
 from launcher.sweeps.study import Outcome, Study
 
 # If so many trials finish without the objective, and none with it, its name is wrong.
@@ -54,8 +56,9 @@ class Search:
     def trials_left(self) -> int:
         return max((self._settings.trials or 0) - len(self._trials), 0)
 
-    def begin(self, experiment: Experiment) -> None:
-        origin, found, old = self._planner.origin, self._planner.paths.found, self._record
+    def begin(self, experiment: Experiment, origin: Origin | None = None) -> None:
+        """Record the search. `origin` is given if its trials are to run from a new snapshot."""
+        origin, found, old = origin or self._planner.origin, self._planner.paths.found, self._record
         with experiment.editing() as writer:
             latest = SearchRecord.read(experiment)
             record = SearchRecord(
@@ -70,8 +73,12 @@ class Search:
                 trials=latest.trials if latest else [],
             )
             record.write(writer)
-        self._experiment = experiment
         self._planner = planner_for(experiment, record, self._planner.hosts)
+        self.join(experiment, None)
+
+    def join(self, experiment: Experiment, ticket: str | None) -> None:
+        """Work on a search that has begun, as the job with this ticket."""
+        self._experiment, self._ticket = experiment, ticket
 
     def next_run(self) -> Train | None:
         """None once the budget is spent."""
@@ -85,7 +92,7 @@ class Search:
                     break
                 point = self._draw(study, record)
                 if point:
-                    writer.add_runs([(point.name, point.plan, point.provenance)])
+                    writer.add_runs([(point.name, point.plan, point.provenance, self._ticket)])
                 record.write(writer)
                 if point:
                     return train_request(self._experiment, point, is_quiet=True)
@@ -171,6 +178,22 @@ class Search:
         if params and self._study().should_prune(Outcome(params, TrialState.RUNNING, None, curve)):
             reason = f"{metric} at step {max(curve)} was worse than the finished trials' median"
             run.request_stop(Stop("pruned", reason))
+
+
+def continued_search(
+    experiment: Experiment,
+    record: SearchRecord,
+    overrides: Sequence[str] = (),
+    hosts: int | None = None,
+) -> Search:
+    planner = planner_for(experiment, record, hosts)
+    sweep = read_sweep(planner.composer, amended_lines(record.overrides, overrides))
+    if sweep.axes != read_sweep(planner.composer, record.overrides).axes:
+        raise InputError(f"{' '.join(overrides)}: would change what is searched; launch anew")
+    planned = planner.points(sweep, probes(sweep))
+    if not planned.points:
+        raise InputError(*planned.problems.describe())
+    return Search(planner, sweep, planned.points, record, is_resumed=True)
 
 
 def planner_for(experiment: Experiment, record: SearchRecord, hosts: int | None) -> Planner:

@@ -13,7 +13,7 @@ from launcher.clusters.requests import Train
 from launcher.clusters.signals import DUMP_SIGNAL
 from launcher.errors import Diverged, InputError, RunError
 from launcher.experiment.run import ACTIVE, RunWriter, Stop
-from launcher.peers import MpiPeers, Peers
+from launcher.peers import Group, Peers
 from launcher.training.display import file_handler, logging_to, output_to
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Attempt:
 
     def _lead(self, writer: RunWriter, work: Callable[["Attempt"], Ending]) -> None:
         started = time.monotonic()
-        if isinstance(self.peers, MpiPeers):
+        if isinstance(self.peers, Group):
             self.peers.record_failure = lambda report: _record_failure(writer, report)
         try:
             writer.update(state="running", reason=None, attempts=writer.status.attempts + 1)
@@ -123,10 +123,10 @@ class Attempt:
             reason = f"it lost another rank, which has probably died ({reason})"
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
         # Every rank sees a divergence at once. Anything else leaves the others waiting.
-        is_alone = isinstance(peers, MpiPeers) and not isinstance(error, Diverged)
+        is_alone = isinstance(peers, Group) and not isinstance(error, Diverged)
         if writer is None or not (is_alone or writer.is_lost):
             logger.error("%s", report, extra={"is_for_file": is_plain or writer is None})
-        if isinstance(peers, MpiPeers) and is_alone:
+        if isinstance(peers, Group) and is_alone:
             peers.fail(report)
         return {"state": "failed", "reason": reason}
 

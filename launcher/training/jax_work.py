@@ -10,12 +10,13 @@ from launcher.config.targets import users_code_files
 from launcher.errors import InputError, refuse
 from launcher.peers import Peers
 from launcher.plan.run_plan import RunPlan
-from launcher.runners.xla.devices import configure_jax
+from launcher.runners.xla.devices import configure_jax, find_mesh
+from launcher.runners.xla.traced import TracedProgram
 from launcher.training import dry_runs
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.memory_check import MemoryCheck
 from launcher.training.training import Training
-from launcher.training.workload import Workload, Workloads
+from launcher.training.workload import Workload, Workloads, data_for_shapes, trace
 
 
 class JaxWork:
@@ -29,6 +30,11 @@ class JaxWork:
         self._configure(plan, is_offline=True)
         return MemoryCheck(plan).report()
 
+    def trace_on_shapes(self, plan: RunPlan) -> Reply:
+        self._configure(plan, is_offline=False)
+        _, traced = trace(plan, data_for_shapes(plan), find_mesh(plan.layout.machine))
+        return Reply(code_files=users_code_files(), checkpoint_bytes=_checkpoint_bytes(traced))
+
     def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
         self._configure(plan, is_offline=False)
         self._workload, problems = None, []
@@ -41,11 +47,10 @@ class JaxWork:
         refuse(problem for found in self._peers.all_gather(problems) for problem in found)
         workload = self._workload
         assert workload is not None
-        arrays = jax.tree.leaves(workload.traced.plain_shapes)
         return Reply(
             data={"examples": workload.order.examples, "prepared": workload.data.cache.entries},
             code_files=users_code_files(),
-            checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in arrays),
+            checkpoint_bytes=_checkpoint_bytes(workload.traced),
         )
 
     def run(self, attempt: Attempt) -> Ending:
@@ -57,6 +62,10 @@ class JaxWork:
             cache_dir = Path(str(plan.config.cache_dir))
             configure_jax(plan.layout.machine, cache_dir, self._peers, is_offline)
             self._is_configured = True
+
+
+def _checkpoint_bytes(traced: TracedProgram) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(traced.plain_shapes))
 
 
 def run_workload(workload: Workload, attempt: Attempt) -> Ending:

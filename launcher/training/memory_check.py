@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import psutil
@@ -13,9 +12,7 @@ from launcher.errors import InputError
 from launcher.plan.batch import divisors
 from launcher.plan.run_plan import RunPlan, make_plan
 from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh
-from launcher.tasks.protocol import overrides
-from launcher.training.cache import DataCache
-from launcher.training.workload import load_data, make_task, trace
+from launcher.training.workload import data_for_shapes, trace
 
 GIB = 2**30
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
@@ -23,15 +20,12 @@ UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
 
 class MemoryCheck:
     def __init__(self, plan: RunPlan) -> None:
-        self._plan, machine, settings = plan, plan.layout.machine, plan.config.task
+        self._plan, machine = plan, plan.layout.machine
         if machine.slice and machine.platform == "tpu":
             self._mesh = make_mesh(machine, describe_tpu(machine.slice))
         else:
             self._mesh = find_mesh(machine)
-        task, cache = make_task(settings), DataCache(Path(str(plan.config.cache_dir)))
-        # Only shapes matter, so a task that can generate an example is spared its preparation.
-        is_generated = settings.data != "files" or overrides(task, "generate")
-        self._data = load_data(task, settings, cache, is_generated)
+        self._data = data_for_shapes(plan)
 
     def report(self) -> MemoryReport:
         """Raises an `InputError`, with a batch that would fit, if this one does not."""

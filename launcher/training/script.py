@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from launcher.clusters.requests import Reply
+from launcher.clusters.requests import Reply, Request, Train
 from launcher.clusters.worker_process import describe_exit
+from launcher.config.cluster import Queue, Slurm
 from launcher.config.task import ScriptSettings
 from launcher.errors import InputError
 from launcher.experiment.files import Tail
@@ -29,19 +30,33 @@ GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
 
 
 class ScriptWork:
+    def __init__(self, request: Request) -> None:
+        self._origin, cluster = request.origin, request.config.cluster
+        # Before a job, only Slurm with nothing set up promises the programs that are here.
+        is_like_here = isinstance(cluster, Slurm) and not (cluster.setup or cluster.container)
+        self._is_in_place = (
+            isinstance(request, Train) or is_like_here or not isinstance(cluster, Queue)
+        )
+
     def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
         assert isinstance(plan.config.task, ScriptSettings)
         self._settings, self._hosts = plan.config.task, plan.layout.machine.hosts
-        program, *words = self._settings.command
-        if shutil.which(program) is None:
+        program, *words = command = [*map(self._origin.in_snapshot, self._settings.command)]
+        if self._is_in_place and shutil.which(program) is None:
             raise InputError(
                 f"task.command: there is no program {program} on PATH, or it is not executable; "
                 "name it as you would in a shell"
             )
         main = next((word for word in words if not word.startswith("-")), "")
-        if main.endswith(CODE_ENDINGS) and "-c" not in words and not Path(main).is_file():
+        is_ours = self._is_in_place or not Path(main).is_absolute()
+        if (
+            main.endswith(CODE_ENDINGS)
+            and "-c" not in words
+            and is_ours
+            and not Path(main).is_file()
+        ):
             raise InputError(f"task.command: there is no file {main}; check the path")
-        named = [word for word in self._settings.command if word.endswith(CODE_ENDINGS)]
+        named = [word for word in command if word.endswith(CODE_ENDINGS)]
         for module in (b.replace(".", "/") for a, b in itertools.pairwise(words) if a == "-m"):
             named += [f"{module}.py", f"{module}/__main__.py"]
         return Reply(code_files=[str(Path(w).absolute()) for w in filter(os.path.isfile, named)])
@@ -57,7 +72,7 @@ class ScriptWork:
             group = stack.enter_context(_guarded_group())
             processes = {
                 int(variables["RANK"]): subprocess.Popen(
-                    script_command(self._settings),
+                    [*map(self._origin.in_snapshot, script_command(self._settings))],
                     env={**os.environ, **variables},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -8,10 +8,11 @@ from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from launcher.clusters.requests import Check, Compile, Reply, Request, Train
-from launcher.clusters.signals import handle_stop_signals
+from launcher.clusters.signals import PAUSE_SIGNAL, handle_stop_signals
+from launcher.config.cluster import Queue
 from launcher.config.targets import allow_imports_from
 from launcher.errors import InputError, RunError
-from launcher.experiment.run import Stop
+from launcher.experiment.run import PAUSE, Stop
 from launcher.peers import Peers
 from launcher.plan.run_plan import make_plan
 from launcher.training.attempt import Attempt
@@ -30,12 +31,13 @@ class Worker:
         handle_stop_signals(self.note_signal)
 
     def note_signal(self, number: int) -> None:
-        self._stop = self._stop or Stop("cancelled", f"stopped by {signal.Signals(number).name}")
+        stop = Stop("cancelled", f"stopped by {signal.Signals(number).name}")
+        self._stop = self._stop or (PAUSE if number == PAUSE_SIGNAL else stop)
 
     def serve(self, request: Request) -> Reply:
         allow_imports_from(request.origin.import_dirs)
         with suppress(OSError):  # a task may open relative paths of its own
-            os.chdir(request.origin.working_dir)
+            os.chdir(request.origin.start_dir)
         is_quiet = isinstance(request, Compile) or (isinstance(request, Train) and request.is_quiet)
         is_shown, level = self._peers.is_leader and not is_quiet, request.config.log.level
         try:
@@ -53,10 +55,13 @@ class Worker:
         return JaxWork(self._peers)
 
     def _answer(self, request: Request) -> Reply:
-        plan = make_plan(request.config)
+        plan, cluster = make_plan(request.config), request.config.cluster
         if isinstance(request, Compile):
             return Reply(memory=self._jax_work.measure_memory(plan))
-        work = ScriptWork() if plan.is_script else self._jax_work
+        is_data_for_later = isinstance(cluster, Queue) and not cluster.prepare_data
+        if isinstance(request, Check) and is_data_for_later and not plan.is_script:
+            return self._jax_work.trace_on_shapes(plan)
+        work = ScriptWork(request) if plan.is_script else self._jax_work
         checked = work.load(plan, isinstance(request, Check) and request.rebuild_cache)
         if not isinstance(request, Train):
             return checked

@@ -19,8 +19,9 @@ from launcher.plan.schedules import Curves, Length
 from launcher.runners.xla.devices import find_mesh, own_devices, peak_flops
 from launcher.runners.xla.runner import XlaRunner
 from launcher.runners.xla.traced import TracedProgram
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import Task, overrides
 from launcher.training.cache import DataCache
+from launcher.training.downloads import with_local_copies
 from launcher.training.evaluation import Evaluator, metric_name
 from launcher.training.infeed.batcher import Batcher, Blocks
 from launcher.training.infeed.feeder import Feeder
@@ -58,8 +59,8 @@ class Workload:
         return figures | ({"flops_utilization": flops / peak} if peak else {})
 
 
-def make_task(settings: TaskSettings) -> Task:
-    task = instantiate("task", settings.target, settings.arguments)
+def make_task(settings: TaskSettings, cache: DataCache) -> Task:
+    task = instantiate("task", settings.target, with_local_copies(settings.arguments, cache))
     if not isinstance(task, Task):
         raise InputError(f"task._target_={settings.target}: should subclass launcher.Task")
     return task
@@ -70,6 +71,13 @@ def load_data(task: Task, settings: TaskSettings, cache: DataCache, is_generated
         if not is_generated:
             task.prepare(cache)
         return TaskData(task, cache, *load_splits(task, settings, is_generated))
+
+
+def data_for_shapes(plan: RunPlan) -> TaskData:
+    """A task that can generate an example is spared its preparation."""
+    settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)))
+    task = make_task(settings, cache)
+    return load_data(task, settings, cache, settings.data != "files" or overrides(task, "generate"))
 
 
 def trace(plan: RunPlan, data: TaskData, mesh: Mesh) -> tuple[Batcher, TracedProgram]:
@@ -97,7 +105,7 @@ class Workloads:
             self._data, self._traced = {}, {}
             cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache)
             is_generated = settings.data != "files"
-            self._data[task] = load_data(make_task(settings), settings, cache, is_generated)
+            self._data[task] = load_data(make_task(settings, cache), settings, cache, is_generated)
         data = self._data[task]
         if (program := plan.program.key) not in self._traced:
             self._traced = {program: trace(plan, data, mesh)}

@@ -13,6 +13,11 @@ from launcher.experiment.origin import Origin
 from launcher.sweeps.points import Planner
 from tests.helpers import composer, plan, problems
 
+REQUIRED = {
+    "script": {"command": "[x]"},
+    "kubernetes": {"image": "x", "volume": "x"},
+    "tpu_vm": {"slice": "x", "zone": "x"},
+}
 CHOICES = [f"{group}={option}" for group in GROUPS for option in Composer().options(group)]
 
 
@@ -22,6 +27,10 @@ def write(name, content):
     file.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def required(group, option):
+    return [f"{group}.{key}={value}" for key, value in REQUIRED.get(option, {}).items()]
+
+
 def own_config(*overrides):
     return Planner(Origin(str(Path.cwd()), ("mine",))).plan(overrides).config
 
@@ -29,7 +38,7 @@ def own_config(*overrides):
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_option_composes_as_in_stock_hydra(choice):
     overrides = [choice, "seed=3", "schedule.loss_scale.value=8", "log.window=${seed}"]
-    overrides += ["task.command=x"] if choice == "task=script" else []
+    overrides += required(*choice.split("="))
     with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
         expected = OmegaConf.to_container(compose("config", overrides), resolve=True)
     values = composer().compose(overrides, [])
@@ -42,12 +51,11 @@ def test_every_option_composes_as_in_stock_hydra(choice):
 @pytest.mark.parametrize("group", KINDS)
 def test_yaml_and_schemas_have_the_same_keys_and_defaults(group):
     for option in set(composer().options(group)) & set(KINDS[group]):
-        needed = ["task.command=[x]"] if option == "script" else []
-        values = composer().compose([f"{group}={option}", *needed], [])
+        values = composer().compose([f"{group}={option}", *required(group, option)], [])
         bare = {
             name: {
                 key: values[name][key]
-                for key in ("kind", "_target_", "command")
+                for key in ("kind", "_target_", *REQUIRED.get(option, ()))
                 if key in values[name]
             }
             for name in KINDS

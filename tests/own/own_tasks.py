@@ -88,7 +88,7 @@ class Stack(launcher.Task):
         return range(64) if split == "train" else range(1000, 1013)
 
     def augment(self, number, rng):
-        rank = os.environ.get("PMI_RANK")
+        rank = os.environ.get("PMI_RANK") or os.environ.get("SLURM_PROCID")
         if folder := os.environ.get("NOTE_READS_IN"):
             with Path(folder, f"reads-{rank}").open("a") as notes:
                 print(number, file=notes)

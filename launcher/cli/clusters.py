@@ -1,0 +1,59 @@
+"""Choosing the cluster, and the one that works on this machine while the launcher watches."""
+
+import shlex
+from contextlib import closing
+
+from launcher.cli.progress import SweepProgress
+from launcher.cli.workers import make_pool
+from launcher.clusters.mpi import mpiexec_command, rank_command
+from launcher.clusters.pool import Pool
+from launcher.clusters.requests import Train
+from launcher.config.cluster import ClusterSettings, Mpi, Queue
+from launcher.errors import RunError
+from launcher.experiment.folder import Experiment
+from launcher.sweeps.cluster import Cluster, Work
+from launcher.sweeps.launch import Launch, train_request
+from launcher.sweeps.submission import Submission
+
+
+def cluster_for(settings: ClusterSettings) -> Cluster:
+    return Submission(settings) if isinstance(settings, Queue) else Attended()
+
+
+class Attended:
+    """The `Cluster` of local and mpi."""
+
+    def preview(self, work: Work, experiment: Experiment) -> list[str]:
+        commands = []
+        for point in work.points:
+            if isinstance(settings := point.config.cluster, Mpi):
+                mpiexec = mpiexec_command(settings, point.plan.layout.machine.hosts)
+                rank = rank_command(train_request(experiment, point, not work.is_one_run))
+                commands.append(shlex.join([*mpiexec, *rank]) + "\n")
+        return commands
+
+    def open_pool(self, work: Work) -> Pool:
+        return make_pool([point.plan for point in [*work.points, *work.probes]], work.size)
+
+    def start(self, launch: Launch, work: Work, pool: Pool) -> int:
+        experiment = launch.freeze(work.points)
+        waiting, search, is_sweep = iter(work.points), work.search, not work.is_one_run
+        if search:
+            search.begin(experiment)
+
+        def next_run() -> Train | None:
+            for point in waiting:
+                request = train_request(experiment, point, is_quiet=is_sweep)
+                if request.folder.requested_stop() is None:
+                    return request
+                request.folder.record_unwatched_end("cancelled", "cancelled before it started")
+            return search.next_run() if search and work.trials else None
+
+        with (
+            experiment.attended(),
+            closing(SweepProgress(experiment, work.size, is_shown=is_sweep)) as progress,
+        ):
+            signal = pool.train(next_run, [progress, search] if search else [progress])
+        if progress.failures and not is_sweep:
+            raise RunError(*progress.failures)
+        return signal

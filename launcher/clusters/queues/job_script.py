@@ -1,0 +1,35 @@
+"""The Bash that the jobs of all schedulers share. Only `cluster.setup` enters it as code."""
+
+import os
+import shlex
+
+from launcher.config.cluster import Queue
+from launcher.experiment.jobs import JobArray
+from launcher.experiment.origin import Origin
+
+# How a job's process ends, unless all its runs have finished.
+RUN_FAILED = 42  # or was cancelled; starting again would not help
+START_AGAIN = 75
+TERMINATED = 143  # by SIGTERM, whose sender decides whether it starts again
+
+
+def set_up_lines(array: JobArray) -> list[str]:
+    return [
+        "set -e",
+        f"source {shlex.quote(str(array.code_file))}",
+        *array.settings.setup,
+        "set +e",
+    ]
+
+
+def job_command(settings: Queue, default_python: str = "python3") -> str:
+    """The job's folder and the host's rank follow it."""
+    return shlex.join([settings.python or default_python, "-P", "-m", "launcher.jobs"])
+
+
+def code_script(origin: Origin) -> str:
+    lines = [f"cd {shlex.quote(origin.start_dir)}"]
+    if origin.snapshot and origin.snapshot.python_path:
+        folders = shlex.quote(os.pathsep.join(origin.snapshot.python_path))
+        lines.append(f'export PYTHONPATH={folders}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    return "\n".join([*lines, ""])

@@ -1,0 +1,81 @@
+"""What the launcher asks of a scheduler."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from launcher.errors import InputError
+from launcher.experiment.jobs import Job, JobArray
+from launcher.experiment.run import State
+
+ANSWER_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A job as its scheduler sees it. If it has ended, `state` is for the runs that it left."""
+
+    state: State
+    reason: str
+    id: str = ""
+
+
+class Scheduler(Protocol):
+    """All but `render` call the scheduler, and raise an `InputError` in its words."""
+
+    def render(self, array: JobArray) -> str:
+        """Exactly what `submit` sends."""
+
+    def pin(self) -> Mapping[str, object]:
+        """Values for the settings that are left open, so that any shell finds the jobs later."""
+
+    def check(self, arrays: Sequence[JobArray], paths: Sequence[Path]) -> None:
+        """Queue nothing. `paths` are what the jobs will read and write."""
+
+    def submit(self, array: JobArray, earlier: Sequence[JobArray]) -> str:
+        """Return its id. `earlier` holds the arrays that it may have to wait for."""
+
+    def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+        """By ticket, in two calls at most. A job that the scheduler does not know is left out."""
+
+    def cancel(self, jobs: Sequence[Job]) -> None: ...
+
+    def output(self, job: Job) -> str:
+        """What the job has printed outside its runs' logs."""
+
+
+def call(
+    command: Sequence[str],
+    text: str = "",
+    environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
+) -> str:
+    """Run a scheduler's program with `text` as its input, and return its output."""
+    try:
+        done = subprocess.run(
+            command,
+            input=text,
+            env=environment,
+            cwd=folder,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=ANSWER_SECONDS,
+        )
+    except FileNotFoundError:
+        raise InputError(
+            f"cluster: there is no {command[0]} on PATH; go to a machine that has it"
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise InputError(f"cluster: {command[0]} gave no answer in {ANSWER_SECONDS} s") from None
+    if done.returncode:
+        lines = dict.fromkeys(filter(None, map(str.strip, done.stderr.splitlines())))
+        words = "; ".join(lines)[:2000] or f"it exited with status {done.returncode}"
+        raise InputError(f"cluster: {command[0]} says: {words}")
+    return done.stdout
+
+
+def read_log(job: Job) -> str:
+    return job.log_file.read_text(errors="replace") if job.log_file.exists() else ""

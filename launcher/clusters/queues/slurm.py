@@ -1,0 +1,156 @@
+"""`cluster=slurm`."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.clusters.queues.job_script import TERMINATED
+from launcher.clusters.queues.scheduler import Sighting, call, read_log
+from launcher.clusters.queues.slurm_script import batch_script
+from launcher.clusters.worker_process import describe_exit
+from launcher.config.cluster import Slurm
+from launcher.errors import InputError
+from launcher.experiment.jobs import Job, JobArray
+from launcher.experiment.run import State
+
+# What a job is given with cluster.inherit_env=false, beside cluster.env.
+BASIC_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
+# The other SLURM_ variables describe a job that the user is in, and would leak into the new one.
+CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Each of these would beat the script's line.
+SBATCH_VARIABLES = {
+    "SBATCH_ACCOUNT": "--account",
+    "SBATCH_ARRAY_INX": "--array",
+    "SBATCH_CONSTRAINT": "--constraint",
+    "SBATCH_GRES": "--gres",
+    "SBATCH_JOB_NAME": "--job-name",
+    "SBATCH_MEM_PER_NODE": "--mem",
+    "SBATCH_NO_REQUEUE": "--requeue",
+    "SBATCH_OUTPUT": "--output",
+    "SBATCH_PARTITION": "--partition",
+    "SBATCH_QOS": "--qos",
+    "SBATCH_SIGNAL": "--signal",
+    "SBATCH_TIMELIMIT": "--time",
+}
+
+ENDINGS: dict[str, tuple[State, str]] = {
+    "BOOT_FAIL": ("lost", "its node did not start"),
+    "CANCELLED": ("cancelled", "it was cancelled"),
+    "COMPLETED": ("lost", "it ended without a word"),
+    "DEADLINE": ("failed", "it could not end before its deadline"),
+    "NODE_FAIL": ("lost", "its node failed"),
+    "OUT_OF_MEMORY": ("failed", "it ran out of memory; raise cluster.memory"),
+    "PREEMPTED": ("lost", "it was preempted, and not requeued"),
+    "TIMEOUT": ("lost", "its time ran out before it was requeued; raise cluster.warning_seconds"),
+}
+NO_OUTPUT_FILE = -53  # Slurm passes this failure off as a signal
+STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "SUSPENDED")
+COLUMNS = "Name:64,JobArrayID:64,State:32,exit_code:16,Reason:200"
+
+
+@dataclass(frozen=True)
+class SlurmScheduler:
+    def render(self, array: JobArray) -> str:
+        return batch_script(array)
+
+    def pin(self) -> Mapping[str, object]:
+        _ask("sbatch", "--version")  # where there is no Slurm, this is the program to name
+        config = _ask("scontrol", "show", "config")
+        limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
+        return {"max_array_size": max(min(map(int, limits), default=1), 1)}
+
+    def check(self, arrays: Sequence[JobArray], paths: Sequence[Path]) -> None:
+        if "\\" in str(folder := arrays[0].experiment.path):
+            raise InputError(f"{folder}: Slurm cannot log to a path with a backslash; rename it")
+        # Plain sbatch accepts some jobs that can never run.
+        firsts = {(repr(each.settings), each.resources): each for each in reversed(arrays)}
+        for array in firsts.values():
+            _sbatch(array, ["--test-only"], folder=None)
+
+    def submit(self, array: JobArray, earlier: Sequence[JobArray]) -> str:
+        assert isinstance(array.settings, Slurm)
+        own = [each.id for each in earlier if each.experiment == array.experiment]
+        others = [each.id for each in earlier if each.experiment != array.experiment]
+        conditions = [f"afterok:{id}" for id in others]
+        # A throttle counts within one array, so throttled ones take turns.
+        conditions += [f"afterany:{id}" for id in own if array.settings.max_parallel]
+        options = ["--parsable", f"--output={str(array.folder).replace('%', '%%')}/log-%a.txt"]
+        if conditions:
+            options += [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"]
+        (array.folder / "job.sh").write_text(batch_script(array), encoding="utf-8")
+        # A site's wrapper may print a banner first, and a federation adds ";cluster".
+        return _sbatch(array, options, array.folder).split()[-1].partition(";")[0]
+
+    def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+        by_name, seen = {array.name: array for array in arrays}, {}
+        options = ["--array", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}"]
+        for line in _ask("squeue", *options, f"--name={','.join(by_name)}").splitlines():
+            found = re.fullmatch(r"(\S+) +((\d+)_(\d+)) +(\S+) +(\d+) *(.*?) *", line)
+            if found and (array := by_name[found[1]]).id in (None, found[3]):
+                status = int(found[6])  # as wait() gives it
+                code = -(status & 0x7F) or status >> 8
+                ticket = Job(array, int(found[4])).ticket
+                seen[ticket] = _sighting(found[2], found[5], code, found[7])
+        jobs = (job for array in arrays if array.id for job in array.jobs)
+        return _accounted([job for job in jobs if job.ticket not in seen]) | seen
+
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        _ask("scancel", "--quiet", *(f"{job.array.id}_{job.index}" for job in jobs))
+
+    def output(self, job: Job) -> str:
+        return read_log(job)
+
+
+def _sighting(id: str, state: str, code: int, why: str) -> Sighting:
+    why = "" if why == "None" else why
+    if state == "FAILED" and code == NO_OUTPUT_FILE:
+        reason = f"Slurm job {id} could not open its log; is output_dir shared with the nodes?"
+        return Sighting("failed", reason, id)
+    if state == "FAILED" and code == TERMINATED:
+        return Sighting("cancelled", f"Slurm job {id} was stopped by SIGTERM", id)
+    if state == "FAILED":
+        return Sighting("failed", describe_exit(f"Slurm job {id}", code), id)
+    if state in ENDINGS:
+        outcome, reason = ENDINGS[state]
+        reason += ", since an earlier experiment failed" if why.startswith("Dependency") else ""
+        return Sighting(outcome, f"Slurm job {id}: {reason}", id)
+    return Sighting("running", "", id) if state in STARTED else Sighting("pending", why, id)
+
+
+def _accounted(jobs: Sequence[Job]) -> dict[str, Sighting]:
+    """squeue forgets a job after some minutes. Accounting, where there is any, does not."""
+    tickets = {f"{job.array.id}_{job.index}": job.ticket for job in jobs}
+    ids, seen = ",".join({str(job.array.id) for job in jobs}), {}
+    options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode"]
+    with suppress(InputError):
+        for line in _ask("sacct", *options, f"--jobs={ids}").splitlines() if jobs else ():
+            found = re.fullmatch(r"(\d+_\d+)\|(\w+)[^|]*\|(\d+):(\d+)", line)
+            if found and found[1] in tickets and found[2] in ("FAILED", *ENDINGS):
+                code = -int(found[4]) or int(found[3])
+                seen[tickets[found[1]]] = _sighting(found[1], found[2], code, "")
+    return seen
+
+
+def _ask(*command: str) -> str:
+    # SQUEUE_USERS and its like would hide jobs, and SCANCEL_INTERACTIVE would ask.
+    hidden = ("SQUEUE_", "SCANCEL_", "SACCT_")
+    return call(command, "", {k: v for k, v in os.environ.items() if not k.startswith(hidden)})
+
+
+def _sbatch(array: JobArray, options: Sequence[str], folder: Path | None) -> str:
+    settings, script = array.settings, batch_script(array)
+    assert isinstance(settings, Slurm)
+    given = re.findall(r"^#SBATCH (--[\w-]+)", script, re.MULTILINE)
+
+    def is_passed(name: str) -> bool:
+        if name in (*settings.env, *BASIC_VARIABLES, *CLIENT_VARIABLES):
+            return True
+        if name.startswith("SBATCH_"):
+            return SBATCH_VARIABLES.get(name) not in given
+        return settings.inherit_env and not name.startswith(("SLURM_", "SRUN_"))
+
+    environment = {name: value for name, value in os.environ.items() if is_passed(name)}
+    return call(["sbatch", "--export=ALL", *options], script, environment, folder)

@@ -1,0 +1,1 @@
+"""What runs inside a queued job, once on each of its hosts."""

@@ -1,0 +1,67 @@
+"""The processes of one run, and the little that they say to each other outside the devices."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+Value = TypeVar("Value")
+
+LOOPBACK = "127.0.0.1"
+SECONDS_TO_REPORT = 20
+
+
+class Peers:
+    """One process on its own. With several, all must make the same calls in the same order."""
+
+    rank, size = 0, 1
+
+    @property
+    def is_leader(self) -> bool:
+        """The leader writes the run's files."""
+        return self.rank == 0
+
+    def broadcast(self, value: Value, root: int = 0) -> Value:
+        return value
+
+    def gather(self, value: Value) -> list[Value]:
+        """Only the leader gets the list."""
+        return [value]
+
+    def all_gather(self, value: Value) -> list[Value]:
+        return [value]
+
+    def any(self, flag: bool) -> bool:
+        return any(self.all_gather(flag))
+
+    def meeting_point(self) -> tuple[str, int]:
+        """The leader's address, which is loopback if all are on one machine, and a free port."""
+        names = self.all_gather(own_address())
+        with socket.socket() as probe:
+            probe.bind((LOOPBACK, 0))
+            port = self.broadcast(probe.getsockname()[1])
+        return LOOPBACK if len(set(names)) == 1 else names[0], port
+
+    def local_rank(self) -> int:
+        """This process's number among those on its machine."""
+        names = self.all_gather(socket.gethostname())
+        return names[: self.rank].count(names[self.rank])
+
+
+class Group(Peers):
+    """Several processes."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        # What the leader does with a failure before all ranks end.
+        self.record_failure: Callable[[str], None] = lambda report: print(report, file=sys.stderr)
+
+    def fail(self, report: str) -> NoReturn:
+        """End all ranks. The others may be waiting in a collective, and would wait for ever."""
+        raise NotImplementedError
+
+
+def own_address() -> str:
+    """By which other machines reach this one. A pod's host name would lead nowhere."""
+    return os.environ.get("LAUNCHER_ADDRESS") or socket.gethostname()

@@ -1,0 +1,78 @@
+"""Sorting the points of a launch into job arrays."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from launcher.config.cluster import Kubernetes, Queue, Slurm, TpuVm
+from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
+from launcher.experiment.jobs import JobArray, Resources, array_name, next_array_number
+from launcher.experiment.origin import Origin
+from launcher.sweeps.cluster import Work
+from launcher.sweeps.points import Point, by_program
+
+Item = TypeVar("Item")
+Runs = list[Sequence[str]]
+
+USUAL_MAX_ARRAY_SIZE = 1001  # Slurm's default
+
+
+def arrange(
+    work: Work, experiment: Experiment, pinned: Mapping[str, object]
+) -> list[tuple[JobArray, Origin]]:
+    """Each array, and the code that it runs. `pinned` fills in the settings that are null."""
+    numbers, arrays = itertools.count(next_array_number(experiment)), []
+    for like, runs, is_search in _groups(work):
+        settings = _settings_of(like, pinned)
+        limit = getattr(settings, "max_array_size", None) or USUAL_MAX_ARRAY_SIZE
+        for part in _chunks(runs, limit):
+            folder = experiment.path / "jobs" / str(next(numbers))
+            resources = Resources.of(like.plan.layout.machine)
+            array = JobArray(
+                folder, array_name(folder, settings), settings, resources, part, is_search
+            )
+            arrays.append((array, like.origin))
+    return arrays
+
+
+def _groups(work: Work) -> Iterator[tuple[Point, Runs, bool]]:
+    """A point of the group, the runs of each of its jobs, and whether these draw trials."""
+    groups: dict[object, list[Point]] = {}
+    for point in by_program(work.points):
+        groups.setdefault(_needs(point), []).append(point)
+    if len(set(map(_needs, work.probes))) > 1:
+        raise InputError(
+            "search: its trials would need jobs of different sizes; fix hardware.hosts, "
+            "hardware.devices_per_host and the cluster's keys"
+        )
+    if work.probes and isinstance(work.probes[0].config.cluster, TpuVm):
+        unfinished = groups.pop(_needs(work.probes[0]), [])
+        yield work.probes[0], [[point.name for point in unfinished]], True
+    elif work.probes:
+        settings = work.probes[0].config.cluster
+        assert isinstance(settings, Slurm | Kubernetes)
+        yield work.probes[0], [()] * min(settings.search_workers, work.trials), True
+    for points in groups.values():
+        settings = points[0].config.cluster
+        size = (
+            len(points) if isinstance(settings, TpuVm) else getattr(settings, "points_per_job", 1)
+        )
+        yield points[0], _chunks([point.name for point in points], size), False
+
+
+def _needs(point: Point) -> object:
+    return repr(point.config.cluster), Resources.of(point.plan.layout.machine), point.origin
+
+
+def _settings_of(point: Point, pinned: Mapping[str, object]) -> Queue:
+    settings = point.config.cluster
+    assert isinstance(settings, Queue)
+    known = {**pinned, "mount_path": point.config.output_dir}
+    return settings.model_copy(
+        update={k: v for k, v in known.items() if getattr(settings, k, 0) is None}
+    )
+
+
+def _chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launcher.config.cluster import SnapshotSettings
+from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
+from launcher.experiment.origin import Origin
+from launcher.experiment.snapshot import Selection, Uses
+
+CODE = {"train.py", "pkg/data/load.py", "conf/a b.yaml", "new.py", "lib/inner.py"}
+NOT_CODE = {
+    *(".env", "pkg/prod.env", ".aws/credentials", "logs/a.txt", "corpus.txt", "model.ckpt"),
+    *("venv/pyvenv.cfg", "venv/bin/python", "out [1]/x/a.json", "old/.lease/1", "old/a.json"),
+}
+
+
+def git(*words):
+    subprocess.run(["git", *words], check=True, capture_output=True)
+
+
+@pytest.fixture(params=["repository", "plain folder"])
+def project(request, in_scratch_folder, monkeypatch):
+    for name in CODE | NOT_CODE:
+        Path("project", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("project", name).write_text("old")
+    monkeypatch.chdir("project")
+    Path(".gitignore").write_bytes(b"\xef\xbb\xbflogs/\r\n")
+    git("init", "lib")
+    if request.param == "repository":
+        git("init")
+        Path("deleted.py").touch()
+        git("add", "train.py", "deleted.py", ".env", "model.ckpt", "corpus.txt", "pkg")
+        Path("deleted.py").unlink()
+    Path("train.py").write_text("edited")
+    return Path.cwd()
+
+
+def take(code=(), words=(), **settings):
+    here = Path.cwd()
+    uses = Uses([here / each for each in code], {here / "corpus.txt"}, [here / "out [1]"], words)
+    selection = Selection.choose(Origin(str(here)), SnapshotSettings(**settings), uses)
+    with Experiment(here / "out [1]" / "x").editing() as writer:
+        return Origin(str(here), snapshot=selection.copy(writer))
+
+
+def names(origin):
+    walk = os.walk(origin.start_dir)
+    return {
+        os.path.relpath(f"{top}/{n}", origin.start_dir) for top, _, files in walk for n in files
+    }
+
+
+def test_it_holds_the_code_as_it_is_now_and_nothing_else(project):
+    first = take()
+    assert names(first) == CODE
+    assert take() == first
+    Path("train.py").write_text("again")
+    assert [Path(x.start_dir, "train.py").read_text() for x in (first, take())] == [
+        "edited",
+        "again",
+    ]
+
+
+def test_what_is_left_out_can_be_included_linked_or_added_to(project):
+    origin = take(
+        words=["venv/bin/python", "0.1"], include=["model.ckpt"], link=["logs"], exclude=["conf/"]
+    )
+    assert names(origin) == CODE - {"conf/a b.yaml"} | {"model.ckpt"}
+    for name in ("venv", "logs"):
+        assert Path(origin.start_dir, name).readlink() == project / name
+
+
+def test_ignored_code_and_too_much_are_refused(project):
+    with pytest.raises(InputError, match=r"add logs/a\.txt to cluster\.snapshot\.include"):
+        take(code=["logs/a.txt"])
+    Path("pkg/big.csv").write_bytes(bytes(2_000_000))
+    with pytest.raises(InputError, match=r"max_megabytes=1: .* most of it in pkg \("):
+        take(max_megabytes=1)
+    assert not Path("out [1]/x/code").exists()
+
+
+def test_code_on_the_python_path_is_imported_from_the_copy(project, monkeypatch):
+    (outside := project.parent / "library").mkdir()
+    (outside / "helper.py").write_text("print('frozen')")
+    monkeypatch.setenv("PYTHONPATH", str(outside))
+    origin = take(code=[outside / "helper.py"])
+    (outside / "helper.py").write_text("print('live')")
+    command = [sys.executable, "-c", "import helper"]
+    assert subprocess.check_output(command, env=os.environ | origin.environment) == b"frozen\n"

@@ -1,0 +1,122 @@
+"""What needs no scheduler."""
+
+import dataclasses
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from launcher.clusters.queues import slurm
+from launcher.experiment.folder import Experiment
+from launcher.experiment.origin import Origin
+from launcher.jobs.faults import is_machine_fault
+from launcher.sweeps.arrays import arrange
+from launcher.sweeps.cluster import Work
+from launcher.sweeps.points import Planner
+from tests.helpers import asked, launcher, plan, problems, script
+from tests.queues.common import put_on_path
+
+SLURM = ("cluster=slurm", "task.data=generated")
+
+
+def arrays(*words):
+    work = Work(asked(*SLURM, *words).planned.points)
+    return [array for array, _ in arrange(work, Experiment(Path("/x")), {})]
+
+
+def directives(*words):
+    (array,) = arrays(*words)
+    text = slurm.SlurmScheduler().render(array)
+    subprocess.run(["bash", "-n"], input=text, text=True, check=True)
+    return {line.removeprefix("#SBATCH ") for line in text.splitlines() if "#SBATCH" in line}
+
+
+def test_resources_follow_from_the_hardware():
+    gpus = ("hardware=gpu", "hardware.hosts=2", "hardware.devices_per_host=4")
+    keys = ("gpu_type=a100", "cpus=8", "memory=32gb", "account=lab", "sbatch=[--constraint\\=ib]")
+    assert directives(*gpus, *(f"cluster.{key}" for key in keys)) >= {
+        *("--nodes=2", "--ntasks-per-node=1", "--gres=gpu:a100:4", "--cpus-per-task=8"),
+        *("--mem=32G", "--account=lab", "--constraint=ib"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("time", "expected"),
+    [
+        *[(time, "1:30:00") for time in ("90", "90m", "1:30:00", "90:00", "0-1:30")],
+        *[(time, "48:00:00") for time in ("2d", "48h", "2-0", "48:00:00")],
+    ],
+)
+def test_a_time_means_the_same_typed_and_in_yaml(time, expected):
+    assert f"--time={expected}" in directives(f"cluster.time={time}")
+    Path("cluster").mkdir()
+    Path("cluster/mine.yaml").write_text(f"# 日本語\ndefaults: [slurm, _self_]\ntime: {time}\n")
+    planner = Planner(Origin(str(Path.cwd()), (str(Path.cwd()),)))
+    assert planner.plan(["cluster=mine", SLURM[1]]).config.cluster.time == time
+
+
+def test_arrays_are_grouped_by_resources_and_split():
+    sweep = ("hardware.hosts=1,2", "batch.replicas=2,4", "seed=range(5)")
+    found = arrays(*sweep, "cluster.points_per_job=3", "cluster.max_array_size=3")
+    assert [(each.resources.hosts, [*map(len, each.runs)]) for each in found] == [
+        *((1, [3, 3, 3]), (1, [1]), (2, [3, 3, 3]), (2, [1]))
+    ]
+    assert [len(each.runs) for each in arrays("seed=range(1002)")] == [1001, 1]
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("cluster.partition='a\n#SBATCH --hold'", "should be a name"),
+        ("cluster.account='$(id)'", "should be a name"),
+        ("cluster.sbatch='--a\nid'", "on one line"),
+        ("cluster.sbatch='--hold --array=1'", "--array is the launcher's"),
+        ("cluster.memory=32", "should have a unit"),
+        ("cluster.time=soon", "90m"),
+        ("cluster.gpu_type=a100", "does nothing without hardware=gpu"),
+        ("cluster.env='KEY=hunter2'", "KEY=...: should be only a variable's name"),
+        ("task.data=files", "cluster.demo_data=true"),
+        ("output_dir=gs://bucket/runs", "mount the bucket"),
+    ],
+)
+def test_mistakes_are_named(override, advice):
+    (problem,) = problems(*SLURM, override)
+    assert advice in problem
+
+
+def test_demo_data_can_be_asked_for():
+    assert plan("cluster=slurm", "cluster.demo_data=true").config.task.train_files is None
+
+
+def test_plan_needs_no_scheduler_and_a_launch_names_what_is_missing():
+    bare = os.environ | {"PATH": ""}
+    assert "#SBATCH --array=0-0" in launcher("plan", *SLURM, env=bare).stdout
+    assert "there is no sbatch on PATH" in launcher(*SLURM, env=bare, status=2).stderr
+    unset = script("pass", "cluster=slurm", "cluster.env=NOT_SET")
+    assert "cluster.env=NOT_SET" in launcher(*unset, env=bare, status=2).stderr
+    assert not Path("outputs").exists()
+
+
+def test_accounting_tells_of_jobs_that_squeue_has_forgotten(monkeypatch):
+    put_on_path(monkeypatch, "squeue", "#!/bin/sh")
+    lines = ["7_0|OUT_OF_MEMORY|0:125", "7_1|CANCELLED by 5|0:0", "7_2|FAILED|0:9"]
+    put_on_path(monkeypatch, "sacct", "#!/bin/sh\n" + "".join(f"echo '{x}'\n" for x in lines))
+    (array,) = arrays("seed=range(4)")
+    seen = slurm.SlurmScheduler().look([dataclasses.replace(array, id="7")])
+    assert [each.state for each in seen.values()] == ["failed", "cancelled", "failed"]
+    assert ("cluster.memory" in seen["1.0"].reason, "SIGKILL" in seen["1.2"].reason) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_fault"),
+    [
+        ("rank 3: JaxRuntimeError: INTERNAL: uncorrectable ECC error encountered", True),
+        ("OSError: [Errno 116] Stale file handle", True),
+        ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory", False),
+        ("ValueError: my NCCL option is UNAVAILABLE", False),
+        ("OSError: [Errno 28] No space left on device", False),
+    ],
+)
+def test_only_the_machines_faults_count_as_such(reason, is_fault):
+    assert is_machine_fault(reason) == is_fault
