@@ -62,6 +62,10 @@ def queue(columns="%i"):
     return run("squeue", "--array", "--noheader", f"--format={columns}").splitlines()
 
 
+def int_parts(id):
+    return [*map(int, id.split("_"))]
+
+
 @contextlib.contextmanager
 def held():
     run("scontrol", "update", "PartitionName=debug", "State=DOWN")
@@ -183,12 +187,20 @@ def test_an_interrupted_script_saves_and_goes_on(cause):
 def test_a_cancelled_job_stays_cancelled():
     counter("-m", "seed=0,1,2", "cluster.max_parallel=2")
     wait_for(lambda: [each.state for each in states("x").values()].count("running") == 2)
-    run("scancel", "--batch", "--signal=USR1", first := min(queue()))
+    run("scancel", "--batch", "--signal=USR1", first := min(queue(), key=int_parts))
     run("scancel", first)
     launcher("cancel", "outputs/x")
     drain()
     assert [each["state"] for each in status_of("x")] == ["cancelled"] * 3
     assert max(each.attempts for each in states("x").values()) == 1
+
+
+def test_jobs_that_are_cancelled_while_they_wait_show_so():
+    with held():
+        launcher(*script("pass", *SLURM, "-m", "seed=range(6)"))
+        run("scancel", min(queue(), key=int_parts), max(queue("%F"), key=int))
+        found = [each["state"] for each in status_of("x")]
+    assert found == ["cancelled", "pending", "pending", *["cancelled"] * 3]
 
 
 @pytest.mark.parametrize(

@@ -85,17 +85,24 @@ class SlurmScheduler:
         return _sbatch(array, options, array.folder).split()[-1].partition(";")[0]
 
     def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
-        by_name, seen = {array.name: array for array in arrays}, {}
+        by_name = {array.name: array for array in arrays}
         options = ["--array", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}"]
+        seen, unlisted = {}, {}
         for line in _ask("squeue", *options, f"--name={','.join(by_name)}").splitlines():
-            found = re.fullmatch(r"(\S+) +((\d+)_(\d+)) +(\S+) +(\d+) *(.*?) *", line)
-            if found and (array := by_name[found[1]]).id in (None, found[3]):
-                status = int(found[6])  # as wait() gives it
-                code = -(status & 0x7F) or status >> 8
-                ticket = Job(array, int(found[4])).ticket
-                seen[ticket] = _sighting(found[2], found[5], code, found[7])
-        jobs = (job for array in arrays if array.id for job in array.jobs)
-        return _accounted([job for job in jobs if job.ticket not in seen]) | seen
+            found = re.fullmatch(r"(\S+) +((\d+)(?:_(\d+))?) +(\S+) +(\d+) *(.*?) *", line)
+            if not (found and (array := by_name[found[1]]).id in (None, found[3])):
+                continue
+            status = int(found[6])  # as wait() gives it
+            code, why = -(status & 0x7F) or status >> 8, found[7]
+            if found[4]:
+                seen[Job(array, int(found[4])).ticket] = _sighting(found[2], found[5], code, why)
+            # Jobs that are cancelled before they start get no line of their own.
+            unlisted[array.name] = _sighting(found[3], "CANCELLED", 0, "" if found[4] else why)
+        missing = [job for array in arrays for job in array.jobs if job.ticket not in seen]
+        for job in missing:
+            if job.array.name in unlisted and not job.log_file.exists():
+                seen[job.ticket] = unlisted[job.array.name]
+        return seen | _accounted([j for j in missing if j.array.id and j.ticket not in seen])
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         _ask("scancel", "--quiet", *(f"{job.array.id}_{job.index}" for job in jobs))
