@@ -3,6 +3,7 @@ defaults:
   - _self_
 
 kind: slurm  # job arrays; nodes and GPUs follow from hardware
+name: null  # Slurm's ClusterName; null is this machine's, and any other is refused
 partition: null  # null is the cluster's default
 account: null  # the account to charge
 qos: null  # the quality of service

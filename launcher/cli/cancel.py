@@ -35,11 +35,14 @@ def main(words: Sequence[str]) -> int:
         needless = [] if queued.problems else _needless_jobs(queued, is_whole)
         cancel_jobs(job for job in needless if queued.sightings[job.ticket].state == "pending")
         waiting = _wait_for_saves(active)
-        cancel_jobs(job for job in needless if queued.sightings[job.ticket].state != "pending")
+        # A job that is still saving ends by itself, and its scheduler would cut the save short.
+        saving = {run.recorded_status().job for run in waiting}
+        started = (job for job in needless if queued.sightings[job.ticket].state != "pending")
+        cancel_jobs(job for job in started if job.ticket not in saving)
 
     print(count_states(run.status() for run in active) if active else "No run was left to cancel.")
-    if waiting and not needless:
-        print("Those still running will stop when their current step is done.")
+    if waiting:
+        print("Those still running will stop when they have saved.")
     if queued.problems and (active or is_whole):
         raise RunError(f"{queued.problems[0]}\nJobs that are still queued will end as they start.")
     return 0

@@ -15,6 +15,7 @@ from launcher.experiment.run import RunFolder
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Point
+from launcher.sweeps.resuming import changes_to_queued
 
 
 def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, list[RunFolder]]:
@@ -24,6 +25,10 @@ def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, li
         *(work.search.probes if work.search else ()),
     ]
     launch.refuse_changed_files({point.origin for point in deciding})
+    for change in changes_to_queued(asked, work.queued):
+        if not work.size:
+            raise InputError(change)
+        print(f"warning: {change}", file=sys.stderr)
     settings, signal = deciding[0].config.cluster if deciding else None, 0
     if settings and work.size:
         cluster = cluster_for(settings)

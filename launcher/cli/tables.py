@@ -69,11 +69,15 @@ def seeds_table(groups: Sequence[OverSeeds], ranking: Ranking) -> Table:
 
 
 def reasons(results: Sequence[Result], most: int) -> list[str]:
-    """Why runs have failed. Those that failed alike share a line."""
+    """Why runs have ended unasked. Those that did so alike share a line."""
     by_reason: dict[str, list[str]] = {}
     for result in results:
-        if result.status.state in ("failed", "lost"):
-            reason = f"{result.status.state}: {result.status.reason}"
+        status = result.status
+        by_scheduler = (
+            status.state == "cancelled" and status.job and not result.run.requested_stop()
+        )
+        if status.state in ("failed", "lost") or by_scheduler:
+            reason = f"{status.state}: {status.reason}"
             by_reason.setdefault(reason, []).append(result.label)
     return [
         f"{reason}\n  in {'; '.join(labels[:3])}"

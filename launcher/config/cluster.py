@@ -7,11 +7,15 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from launcher.config.fields import Count, Index, Positive, Settings, Text, Texts, Words, listed
 
+SEARCH_WORKERS = 4
+
 # What the batch script sets itself, and relies on.
 OWN_SBATCH_OPTIONS = (
     *("array", "chdir", "dependency", "error", "job-name", "no-requeue", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "signal", "wait", "wrap", "clusters", "export"),
 )
+# These have keys, which the warning, srun and the checks go by.
+KEYS_OF_SBATCH_OPTIONS = {"time": "cluster.time", "cpus-per-task": "cluster.cpus"}
 
 
 def _matching(pattern: str, advice: str) -> AfterValidator:
@@ -45,8 +49,11 @@ def _sbatch_option(line: str) -> str:
     option = line.removeprefix("#SBATCH").strip()
     if not (option.startswith("--") and option.isprintable()):
         raise ValueError("should be one long option on one line, such as --constraint=a100")
-    if taken := set(re.findall(r"(?:^|\s)--([\w-]+)", option)) & set(OWN_SBATCH_OPTIONS):
-        raise ValueError(f"--{min(taken)} is the launcher's to set; leave it out")
+    for name in re.findall(r"(?:^|\s)--([\w-]+)", option):
+        if name in OWN_SBATCH_OPTIONS:
+            raise ValueError(f"--{name} is the launcher's to set; leave it out")
+        if name in KEYS_OF_SBATCH_OPTIONS:
+            raise ValueError(f"set {KEYS_OF_SBATCH_OPTIONS[name]} in place of --{name}")
     return option
 
 
@@ -105,6 +112,7 @@ class Queue(ClusterSettings):
 
 class Slurm(Queue):
     kind: Literal["slurm"]
+    name: SlurmName | None = None
     partition: SlurmName | None = None
     account: SlurmName | None = None
     qos: SlurmName | None = None
@@ -122,7 +130,7 @@ class Slurm(Queue):
     inherit_env: bool = True
     max_parallel: Count | None = None
     points_per_job: Count = 1
-    search_workers: Count = 4
+    search_workers: Count = SEARCH_WORKERS
     max_array_size: Count | None = None
     after: Text | None = None
 
@@ -149,7 +157,7 @@ class Kubernetes(Queue):
     node_selector: Labels = {}
     annotations: Labels = {}
     grace_seconds: Count = 120
-    search_workers: Count = 4
+    search_workers: Count = SEARCH_WORKERS
 
 
 class TpuVm(Queue):

@@ -30,7 +30,14 @@ TABLES = (
 )
 
 # Text that may look like a number.
-NAMES = ("name", "cluster.account", "cluster.partition", "cluster.qos", "cluster.queue")
+NAMES = (
+    "name",
+    "cluster.name",
+    "cluster.account",
+    "cluster.partition",
+    "cluster.qos",
+    "cluster.queue",
+)
 
 # Ways to say the same thing, with the schema that knows their defaults.
 ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
@@ -58,6 +65,9 @@ def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
             key, equals, value = line.partition("=")
             quoted = shlex.quote(f'{key}="{value}"')
             advice = f"to pass the value as text, write {quoted}" if equals else "write key=value"
+            if equals and "/" in key and "." in key.partition("/")[0]:
+                table, _, entry = key.partition("/")[0].rpartition(".")
+                advice = f"write such a key inside braces, as in '{table}={{{entry}/...:value}}'"
             reason = str(error).splitlines()[0].strip()
             problems.append(f"{line}: Hydra cannot read this override ({reason}); {advice}")
     return overrides

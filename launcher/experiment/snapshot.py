@@ -1,8 +1,6 @@
 """code/: the copy of the user's code that queued jobs run."""
 
 import hashlib
-import importlib.metadata
-import json
 import os
 import shutil
 from collections import Counter
@@ -10,14 +8,15 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote, urlparse
 
 from launcher.config.cluster import SnapshotSettings
 from launcher.config.values import spell_bytes
 from launcher.errors import InputError, refuse
+from launcher.experiment import libraries
 from launcher.experiment.folder import ExperimentWriter
 from launcher.experiment.origin import Origin, Snapshot, file_digest
 from launcher.experiment.project_files import project_files, project_root
+from launcher.experiment.snapshot_links import links_to, named_paths
 
 MOST_FILES = 50_000
 
@@ -44,40 +43,35 @@ class Selection:
 
     @classmethod
     def choose(cls, origin: Origin, settings: SnapshotSettings, uses: Uses) -> Self:
-        here, python_path = Path(origin.working_dir), _python_path()
-        trees = _trees(here, [*python_path, *map(Path, origin.import_dirs)], uses.code)
+        here, import_dirs = Path(origin.working_dir), libraries.python_path()
+        imported = libraries.imported_files(uses.code, [here, *import_dirs])
+        root = project_root(here)
+        code = {*uses.code, *(file for file in imported if root not in file.parents)}
+        trees = _trees(root, [*import_dirs, *map(Path, origin.import_dirs)], code)
         refuse(_missing_paths(settings, here, trees))
-        linked = [_absolute(here, path) for path in settings.link]
-        left_out = [*uses.folders, *linked]
-        files = {file for tree in trees for file in project_files(tree, settings.exclude, left_out)}
-        files -= set(uses.inputs)
-        for path in (_absolute(here, path) for path in settings.include):
-            files |= set(filter(Path.is_file, [path, *path.rglob("*")]))
-        _refuse_too_large(files, trees[0], settings.max_megabytes)
-
-        folders = {here, *here.parents, *(folder for file in files for folder in file.parents)}
-        refuse(_uncopied_code(uses.code, files, here))
-        relative = (word for word in uses.words if word and not word.startswith(("/", "~")))
-        named = [*linked, *(_absolute(here, word) for word in relative)]
-        links = {_top_left_out(path, folders) for path in named if os.path.exists(path)}  # noqa: PTH110
-        kept = (link for link in links - files - folders if _is_in(link, trees))
-        python_path = [each for each in python_path if _is_in(each, trees) and each in folders]
-        return cls(here, trees, sorted(files), sorted(kept), python_path)
+        files = _files(here, trees, settings, uses)
+        _refuse_too_large(files, root, settings.max_megabytes)
+        refuse(_uncopied_code(code, files, here))
+        links = _links(here, root, files, settings, uses)
+        filled = {folder for file in files for folder in file.parents}
+        python_path = [each for each in import_dirs if _is_in(each, trees) and each in filled]
+        return cls(here, trees, sorted(files), sorted(links), python_path)
 
     def copy(self, writer: ExperimentWriter) -> Snapshot:
         """Named by its content, so that a later launch changes nothing under a queued job."""
         scratch, digest = writer.lease.scratch(), hashlib.sha256()
         built = self._placed(scratch)
         Path(str(built.copy_of(str(self.working_dir)))).mkdir(parents=True)
+        links = set(self.links)
         for path in [*self.files, *self.links]:
             copy = Path(str(built.copy_of(str(path))))
             copy.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_file() and path not in self.links:
+            if path.is_file() and path not in links:
                 content = file_digest(shutil.copy(path, copy))
             else:
                 # A link to a folder that is copied too must lead to the copy.
                 target = path.resolve()
-                inside = path not in self.links and any(target in f.parents for f in self.files)
+                inside = path not in links and any(target in f.parents for f in self.files)
                 content = os.path.relpath(target, path.parent) if inside else str(target)
                 copy.symlink_to(content)
             digest.update(repr((str(path), content)).encode())
@@ -105,21 +99,9 @@ def _is_in(path: Path, folders: Iterable[Path]) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 
-def _python_path() -> list[Path]:
-    """Where Python finds code that is still being edited: PYTHONPATH, and editable installs."""
-    listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    folders = [_absolute(Path.cwd(), each) for each in listed]
-    for distribution in importlib.metadata.distributions():
-        source = json.loads(distribution.read_text("direct_url.json") or "{}")
-        if source.get("dir_info", {}).get("editable"):
-            project = Path(unquote(urlparse(source["url"]).path))
-            folders += [project / "src", project]
-    return list(dict.fromkeys(folders))
-
-
-def _trees(here: Path, import_dirs: list[Path], code: Iterable[Path]) -> list[Path]:
+def _trees(root: Path, import_dirs: list[Path], code: Iterable[Path]) -> list[Path]:
     """The project, and any other folder that the task takes code from."""
-    trees = [project_root(here)]
+    trees = [root]
     for file in sorted(code):
         if not _is_in(file, trees):
             holders = (folder for folder in import_dirs if folder in file.parents)
@@ -127,9 +109,33 @@ def _trees(here: Path, import_dirs: list[Path], code: Iterable[Path]) -> list[Pa
     return trees
 
 
-def _top_left_out(path: Path, folders: Collection[Path]) -> Path:
-    """A virtual environment's Python works only inside its whole folder."""
-    return next(each for each in (path, *path.parents) if each.parent in folders)
+def _files(here: Path, trees: list[Path], settings: SnapshotSettings, uses: Uses) -> set[Path]:
+    left_out = [*uses.folders, *(_absolute(here, path) for path in settings.link)]
+    files = {file for tree in trees for file in project_files(tree, settings.exclude, left_out)}
+    files -= set(uses.inputs)
+    for path in (_absolute(here, path) for path in settings.include):
+        files |= set(filter(Path.is_file, [path, *path.rglob("*")]))
+    return files
+
+
+def _links(
+    here: Path, root: Path, files: set[Path], settings: SnapshotSettings, uses: Uses
+) -> set[Path]:
+    named = list(named_paths(uses.words, here))
+    refuse(
+        f"{word}: is outside {root}, and jobs start in a copy of that; "
+        f"write it as {_absolute(here, word)}"
+        for word in dict.fromkeys(word for word, path in named if not path.is_relative_to(root))
+    )
+    asked = (_absolute(here, path) for path in settings.link)
+    links = links_to([*asked, *(path for _, path in named)], files, here)
+    if len(links) > MOST_FILES:
+        folder = Counter(link.parent for link in links).most_common(1)[0][0]
+        raise InputError(
+            f"cluster.snapshot: would need {len(links):,} links, past the limit of {MOST_FILES:,}; "
+            f"add {os.path.relpath(folder, here)} to cluster.snapshot.link"
+        )
+    return links
 
 
 def _missing_paths(settings: SnapshotSettings, here: Path, trees: list[Path]) -> Iterator[str]:

@@ -37,8 +37,9 @@ def follow(job: Job, rank: int) -> int:
             if reply.problems:
                 worker.kill()  # the others may be waiting for it
             tell([leader], reply)
-        elif message is None and worker:
+        elif message is None and worker:  # the order to close it
             worker.close()
             tell([leader], Reply())
         else:
+            assert isinstance(message, int), "the leader's last message is its exit status"
             return message

@@ -69,7 +69,8 @@ class Leader:
         if is_cut_short and (states & {"pending", "running"} or (search and search.trials_left)):
             return START_AGAIN
         # A trial that fails is part of a search, and should not hold up what depends on it.
-        return 0 if states <= {"finished", "pruned", "failed" if search else ""} else RUN_FAILED
+        good = {"finished", "pruned", "failed"} if search else {"finished", "pruned"}
+        return 0 if states <= good else RUN_FAILED
 
     def on_tick(self, running: Sequence[Train]) -> None:
         if self._deadline is None and self._is_warned():
@@ -86,7 +87,7 @@ class Leader:
             self._has_met_a_fault = True
             self._record_fault(run, str(status.reason))
         elif status.state == "pending" and _newest_save(run) == self._saved_before:
-            self._record_fault(run, "it saved nothing before its time was up")
+            self._record_fault(run, "it saved nothing in checkpoints/ before its time was up")
         elif status.state == "cancelled" and run.requested_stop() is None:
             self._pool.stop(signal.SIGTERM)  # the signal came to another process of the job
         status = run.recorded_status()

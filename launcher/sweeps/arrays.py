@@ -25,8 +25,8 @@ def arrange(
     numbers, arrays = itertools.count(next_array_number(experiment)), []
     for like, runs, is_search in _groups(work):
         settings = _settings_of(like, pinned)
-        limit = getattr(settings, "max_array_size", None) or USUAL_MAX_ARRAY_SIZE
-        for part in _chunks(runs, limit):
+        limit = settings.max_array_size if isinstance(settings, Slurm) else None
+        for part in _chunks(runs, limit or USUAL_MAX_ARRAY_SIZE):
             folder = experiment.path / "jobs" / str(next(numbers))
             resources = Resources.of(like.plan.layout.machine)
             array = JobArray(
@@ -55,9 +55,8 @@ def _groups(work: Work) -> Iterator[tuple[Point, Runs, bool]]:
         yield work.probes[0], [()] * min(settings.search_workers, work.trials), True
     for points in groups.values():
         settings = points[0].config.cluster
-        size = (
-            len(points) if isinstance(settings, TpuVm) else getattr(settings, "points_per_job", 1)
-        )
+        size = settings.points_per_job if isinstance(settings, Slurm) else 1
+        size = len(points) if isinstance(settings, TpuVm) else size
         yield points[0], _chunks([point.name for point in points], size), False
 
 
@@ -69,9 +68,8 @@ def _settings_of(point: Point, pinned: Mapping[str, object]) -> Queue:
     settings = point.config.cluster
     assert isinstance(settings, Queue)
     known = {**pinned, "mount_path": point.config.output_dir}
-    return settings.model_copy(
-        update={k: v for k, v in known.items() if getattr(settings, k, 0) is None}
-    )
+    left_open = (key for key, value in settings if value is None)
+    return settings.model_copy(update={key: known[key] for key in left_open if key in known})
 
 
 def _chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

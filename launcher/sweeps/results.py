@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config.cluster import SEARCH_WORKERS
 from launcher.config.sweep import key_of
 from launcher.config.values import Values, is_under, lookup, spell
 from launcher.errors import InputError, nearest
@@ -44,8 +45,11 @@ class Result:
         origin = self.provenance.origin
         words = [word for folder in origin.config_dirs for word in ("--config-dir", folder)]
         words += ["--config-name", origin.config_name] if origin.config_name != "config" else []
-        words += [x for x in self.provenance.overrides if not is_under(key_of(x), "name", "search")]
+        dropped = ("name", "search", "cluster.search_workers")
+        words += [x for x in self.provenance.overrides if not is_under(key_of(x), *dropped)]
         words += ["~search"] if self.config["search"]["trials"] else []
+        if self.config["cluster"].get("search_workers", SEARCH_WORKERS) != SEARCH_WORKERS:
+            words.append(f"cluster.search_workers={SEARCH_WORKERS}")  # a file may have set it
         is_named_in_a_file = "name" not in map(key_of, self.provenance.overrides)
         words += ["name=null"] if self.config["name"] and is_named_in_a_file else []
         is_here = Path(origin.working_dir) == Path.cwd()

@@ -33,6 +33,7 @@ CHANGEABLE = (
     "train.epochs",
     "task.grace_seconds",
 )
+OF_THE_COMMAND = ("cluster.wait", "search", "rebuild_cache")
 
 
 def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[Point]:
@@ -86,6 +87,20 @@ def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: b
         case "pruned":
             return is_named_alone
     return True
+
+
+def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
+    """A job that has been sent keeps the config that it was sent with."""
+    for point in points:
+        if point.earlier and queued.will_run(point.earlier):
+            sent = dict(leaves(point.earlier.config().to_values()))
+            for key, value in leaves(point.config.to_values()):
+                if value != sent.get(key) and not is_under(key, *OF_THE_COMMAND):
+                    yield (
+                        f"{key}={spell(value)}: does not reach runs that are queued or running; "
+                        "cancel them, and then resume"
+                    )
+                    return
 
 
 def swept_keys_among(overrides: Sequence[str], runs: Sequence[RunFolder]) -> Iterator[str]:

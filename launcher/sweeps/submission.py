@@ -19,7 +19,7 @@ from launcher.config.task import ScriptSettings
 from launcher.config.values import leaves
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
-from launcher.experiment.jobs import JobArray
+from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.origin import Origin
 from launcher.experiment.snapshot import Selection, Uses
 from launcher.sweeps.arrays import arrange
@@ -32,7 +32,7 @@ class Submission:
     def __init__(self, settings: Queue) -> None:
         self._settings = settings
         self._pinned: Mapping[str, object] = {}
-        self._awaited: list[JobArray] = []
+        self._awaited: list[Job] = []
 
     def preview(self, work: Work, experiment: Experiment) -> list[str]:
         arrays = (array for array, _ in arrange(work, experiment, {}))
@@ -47,7 +47,7 @@ class Submission:
         )
         self._pinned = scheduler_for(settings).pin()
         if isinstance(settings, Slurm) and settings.after:
-            self._awaited = _unfinished_arrays(settings.after)
+            self._awaited = _unfinished_jobs(settings.after)
         return Pool([Share()], lambda plan, share: _Rehearsal(share))
 
     def start(self, launch: Launch, work: Work, pool: Pool) -> int:
@@ -70,7 +70,7 @@ class Submission:
         launch.freeze([p.moved(frozen.get(p.origin, p.origin)) for p in work.points], tickets)
         if work.search:
             work.search.begin(experiment, frozen.get(work.search.probes[0].origin))
-        self._send(arrays, [*self._awaited, *work.queued.arrays])
+        self._send(arrays, [*self._awaited, *work.queued.jobs.values()])
         return 0
 
     def _select_code(self, launch: Launch, work: Work) -> Iterator[tuple[Origin, Selection]]:
@@ -85,8 +85,8 @@ class Submission:
             if origin.snapshot is None:
                 yield origin, Selection.choose(origin, self._settings.snapshot, uses)
 
-    def _send(self, arrays: Sequence[JobArray], earlier: list[JobArray]) -> None:
-        same_kind = [each for each in earlier if each.settings.kind == self._settings.kind]
+    def _send(self, arrays: Sequence[JobArray], earlier: list[Job]) -> None:
+        same_kind = [job for job in earlier if job.array.settings.kind == self._settings.kind]
         for number, array in enumerate(arrays):
             try:
                 id = scheduler_for(array.settings).submit(array, same_kind)
@@ -98,7 +98,7 @@ class Submission:
                 if number:
                     raise RunError(f"{error}\n{news}") from None
                 raise InputError(f"{error}\n  {news}") from None
-            same_kind.append(array.accepted_as(id))
+            same_kind += array.accepted_as(id).jobs
             count = f"{len(array.runs):,} job{'s' if array.runs[1:] else ''}"
             print(f"submitted {count} to {array.settings.kind}: {id}", flush=True)
 
@@ -110,23 +110,24 @@ class _Rehearsal(WorkerProcess):
         return super().ask(request.simulated())
 
 
-def _unfinished_arrays(folder: str) -> list[JobArray]:
+def _unfinished_jobs(folder: str) -> list[Job]:
     try:
         experiment, runs = Experiment.find(Path(folder))
     except InputError as error:
-        raise InputError(f"cluster.after={error}") from None
+        raise InputError(f"cluster.after={error}\n  cluster.after=null waits for nothing") from None
     queued = track(experiment)
     refuse(queued.problems)
     is_search = (experiment.path / "search.json").exists()
     good = ("finished", "pruned", *(["failed"] if is_search else []))
-    in_slurm = [array for array in queued.arrays if isinstance(array.settings, Slurm)]
+    in_slurm = {t: job for t, job in queued.jobs.items() if isinstance(job.array.settings, Slurm)}
     for run in runs:
         if (state := run.status().state) not in good and not (in_slurm and queued.will_run(run)):
             raise InputError(
                 f"cluster.after={folder}: its run {run.path.name} is {state}, and no Slurm job "
                 "will finish it; resume that first"
             )
-    return in_slurm
+    tickets = {run.recorded_status().job for run in runs if queued.will_run(run)}
+    return [job for ticket, job in in_slurm.items() if ticket in tickets or job.array.is_search]
 
 
 def _command_words(point: Point) -> Iterator[str]:

@@ -91,3 +91,45 @@ def test_code_on_the_python_path_is_imported_from_the_copy(project, monkeypatch)
     (outside / "helper.py").write_text("print('live')")
     command = [sys.executable, "-c", "import helper"]
     assert subprocess.check_output(command, env=os.environ | origin.environment) == b"frozen\n"
+
+
+@pytest.mark.parametrize("word", ["sets", "sets/", "sets/**/*.npy", "./sets/../sets"])
+def test_a_named_folder_is_whole_although_only_part_of_it_is_code(project, word):
+    data = {"sets/README.md", "sets/a.npy", "sets/more/b.npy"}
+    Path("sets/more").mkdir(parents=True)
+    for name in (*data, "sets/prod.env"):
+        Path(name).write_text(name)
+    copy = Path(take(words=[word, ".", ".*"]).start_dir)
+    assert {(copy / name).read_text() for name in data} == data
+    assert not any((copy / name).exists() for name in ("sets/prod.env", ".env", "out [1]"))
+
+
+@pytest.mark.parametrize("word", ["../sets", "../sets/*.npy"])
+def test_a_relative_path_out_of_the_project_is_refused(project, word):
+    Path("../sets").mkdir()
+    Path("../sets/a.npy").touch()
+    with pytest.raises(InputError, match=f"write it as {project.parent}/sets"):
+        take(words=[word])
+
+
+def test_the_libraries_that_a_script_imports_are_copied_too(project, monkeypatch):
+    sources = {
+        "project/train.py": "\ufeffimport os, beside as b\r\n",
+        "project/beside.py": "from first.part import x\nimport compiled",
+        "one/first/__init__.py": "",
+        "one/first/part.py": "from second import x",
+        "two/second.py": "x = print('frozen')",
+        "three/compiled/__init__.py": "",
+        "three/compiled/fast.so": "",
+        "four/unused.py": "",
+    }
+    for name, text in sources.items():
+        (project.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.parent / name).write_text(text, encoding="utf-8")
+    folders = [str(project.parent / name) for name in ("one", "two", "three", "four")]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders))
+    origin = take(code=["train.py"])
+    assert [original for original, _ in origin.snapshot.trees[1:]] == folders[:2]
+    Path("../two/second.py").write_text("x = print('live')")
+    command = [sys.executable, f"{origin.start_dir}/train.py"]
+    assert subprocess.check_output(command, env=os.environ | origin.environment) == b"frozen\n"

@@ -1,4 +1,4 @@
-"""Stands in for gcloud. It notes each call, and its workers are folders that serve as homes.
+"""Stands in for gcloud. It notes each call, and its workers are folders that serve as their disks.
 
 The slice is what .slice/description.json says, and is gone without that file.
 """
@@ -23,5 +23,9 @@ else:
     everyone = range(len(description["networkEndpoints"]))
     for worker in everyone if flags["--worker"] == "all" else [flags["--worker"]]:
         (home := folder / f"home-{worker}").mkdir(exist_ok=True)
-        variables = {"HOME": str(home), "PATH": os.defpath}
+        variables = {
+            "HOME": str(home / os.environ.get("USER", "")),
+            "TMPDIR": str(home),
+            "PATH": os.defpath,
+        }
         subprocess.run(["bash", "-c", flags["--command"]], env=variables, cwd=home, check=True)

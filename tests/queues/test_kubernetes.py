@@ -180,6 +180,13 @@ def test_only_machine_faults_restart():
     assert found == ["FailJobSet", "RestartJobSetAndIgnoreMaxRestarts"]
 
 
+def test_a_set_up_line_cannot_restart_for_ever():
+    launcher(*script("pass", *CLUSTER, "cluster.setup='exit 75'"))
+    (jobset,) = listed("jobsets")
+    (pod,) = make_pods(jobset)
+    assert verdict(jobset, pod, start(pod).wait()) == "a counted restart"
+
+
 def test_status_logs_and_cancel_go_through_kubectl():
     launcher("-m", *script("pass", *CLUSTER, "seed=0,1,2"))
     crashed, stuck, deleted = listed("jobsets")

@@ -72,6 +72,8 @@ def test_arrays_are_grouped_by_resources_and_split():
         ("cluster.account='$(id)'", "should be a name"),
         ("cluster.sbatch='--a\nid'", "on one line"),
         ("cluster.sbatch='--hold --array=1'", "--array is the launcher's"),
+        ("cluster.sbatch='--time=2'", "set cluster.time in place of --time"),
+        ("cluster.annotations.a/b=c", "as in 'cluster.annotations={a/...:value}'"),
         ("cluster.memory=32", "should have a unit"),
         ("cluster.time=soon", "90m"),
         ("cluster.gpu_type=a100", "does nothing without hardware=gpu"),

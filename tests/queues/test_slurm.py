@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launcher.cli import cancel
 from launcher.clusters.queues.tracking import track
 from launcher.experiment.folder import Experiment
 from tests.helpers import (
@@ -104,6 +106,8 @@ def test_a_held_sweep_runs_the_submitted_code_and_config():
             Path(file).write_text("broken: [")
         assert [each["state"] for each in status_of("x")] == ["pending"] * 2
         assert "2 were queued or running already" in launcher("resume", "outputs/x").stdout
+        moved = launcher("resume", "outputs/x", "cluster.partition=urgent", status=2)
+        assert "cancel them, and then resume" in moved.stderr
         assert len(queue()) == 1
     drain()
     first, second = runs_of("x")
@@ -247,6 +251,11 @@ def test_a_failed_set_up_line_is_the_reason():
     assert "modul: command not found" in launcher("logs", "outputs/x").stdout
 
 
+def test_the_reason_is_the_error_and_not_what_srun_says_after_it():
+    launcher(*script("pass", *WAITING, "cluster.python=/nope/python"), status=1)
+    assert "/nope/python: No such file" in status_of("x")[0]["reason"]
+
+
 def test_arrays_are_split_and_a_broken_submission_is_completed_once(monkeypatch):
     real = {name: shutil.which(name) for name in ("sbatch", "squeue", "sacct", "scontrol")}
     for name, program in real.items():
@@ -278,11 +287,53 @@ def test_an_experiment_waits_for_an_earlier_one():
     assert status_of("y")[0]["reason"] == "queued: Dependency"
     launcher("cancel", "outputs/x")
     drain()
-    assert "an earlier experiment failed" in status_of("y")[0]["reason"]
+    assert "an earlier experiment failed" in launcher("status", "outputs/y").stdout
     assert "resume that first" in launcher("resume", "outputs/y", status=2).stderr
     Path("end").touch()
     launcher("resume", "outputs/x")
     launcher("resume", "outputs/y", "cluster.wait=true")
+
+
+def test_a_run_that_was_cancelled_and_resumed_does_not_fail_what_waits_for_it():
+    with held():
+        launcher(*script("pass", *SLURM, "-m", "seed=0,1"))
+        launcher("cancel", runs_of("x")[0].path)
+        launcher("resume", "outputs/x")
+        launcher(*script("pass", "cluster=slurm", "cluster.after=outputs/x", "name=y"))
+    drain()
+    assert [each["state"] for each in status_of("x") + status_of("y")] == ["finished"] * 3
+
+
+def test_the_jobs_of_a_deleted_experiment_do_not_run_its_successor():
+    with held():
+        launcher(*script("pass", *SLURM))
+        shutil.rmtree("outputs/x")
+        launcher(*script("pass", *SLURM, "cluster.cpus=2"))
+        assert queue("%C") == ["2"]
+
+
+def test_another_cluster_does_not_take_the_jobs_for_lost():
+    with held():
+        launcher(*script("pass", *SLURM))
+        with pytest.MonkeyPatch.context() as elsewhere:
+            put_on_path(elsewhere, "squeue", "#!/bin/sh")
+            put_on_path(elsewhere, "scontrol", "#!/bin/sh\necho ClusterName = other")
+            assert "go to a login node of test" in launcher("status", "outputs/x").stderr
+        assert status_of("x")[0]["state"] == "pending"
+        launcher("cancel", "outputs/x")
+        assert not queue()
+
+
+def test_cancel_leaves_a_slow_save_its_time(monkeypatch):
+    slow = COUNTER + "while not os.path.exists('saved'): time.sleep(0.1)"
+    launcher(*script(slow, "task.args.until=never", *SLURM))
+    wait_for(lambda: only_run("x").status().steps_done)
+    monkeypatch.setattr(cancel, "WAIT_SECONDS", 0.5)
+    cancel.main(["outputs/x"])
+    assert queue("%T") == ["RUNNING"]
+    Path(only_run("x").provenance().origin.start_dir, "saved").touch()
+    drain()
+    assert status_of("x")[0]["state"] == "cancelled"
 
 
 def test_a_search_needs_no_process_on_the_login_node():
@@ -296,6 +347,8 @@ def test_a_search_needs_no_process_on_the_login_node():
     drain()
     launcher("resume", "outputs/x", "search.trials=6", "cluster.wait=true")
     assert [each.state for each in states("x").values()] == ["finished"] * 6
+    best = launcher("results", "outputs/x").stdout.rpartition("launcher ")[2]
+    launcher("plan", *shlex.split(best))
 
 
 @pytest.mark.parametrize(
@@ -304,6 +357,7 @@ def test_a_search_needs_no_process_on_the_login_node():
         ("cluster.partition=nope", "invalid partition"),
         ("hardware.hosts=3", "Requested node configuration is not available"),
         ("hardware=gpu", "Invalid generic resource"),
+        ("cluster.name=other", "belongs to the Slurm cluster test"),
     ],
 )
 def test_what_slurm_cannot_run_is_refused_in_its_words(override, words):

@@ -59,7 +59,7 @@ def describe(state="READY", workers=2):
 def preempt():
     for home in SLICE.glob("home-*"):
         with contextlib.suppress(OSError):
-            pid = int((home / ".launcher.pid").read_text())
+            pid = int((home / f"launcher-{os.getuid()}.pid").read_text())
             if str(Path.cwd()).encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
                 os.killpg(pid, signal.SIGKILL)
         shutil.rmtree(home)
@@ -79,10 +79,11 @@ def test_a_sweep_runs_on_all_workers_after_the_set_up_lines(monkeypatch):
     assert (files_holding(TOKEN), list(Path().rglob("hacked"))) == ([], [])
 
 
-def test_a_run_is_stopped_and_goes_on_on_a_recreated_slice():
+def test_a_run_is_stopped_and_goes_on_on_a_recreated_slice(monkeypatch):
     words = script(COUNTER, f"task.args.until={Path.cwd()}/end", *CLUSTER)
     launcher(*words)
     wait_for(lambda: only_run("x").status().steps_done)
+    monkeypatch.setenv("USER", "colleague")
     assert "is running on cluster.slice=pod" in launcher(*words, "name=y", status=2).stderr
     launcher("cancel", "outputs/x")
     saved = int((only_run("x").path / "checkpoints" / "step").read_text())
@@ -100,7 +101,7 @@ def test_a_run_is_stopped_and_goes_on_on_a_recreated_slice():
 
 
 def test_a_set_up_line_that_fails_on_one_worker_ends_the_job():
-    line = "cluster.setup='[[ $HOME = *-0 ]] || no-such-tool'"
+    line = "cluster.setup='[[ $TMPDIR = *-0 ]] || no-such-tool'"
     launcher(*script("pass", *CLUSTER, line, "cluster.wait=true"), status=1)
     assert "no-such-tool: command not found" in launcher("logs", "outputs/x").stdout
 

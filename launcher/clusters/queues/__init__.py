@@ -14,4 +14,4 @@ def scheduler_for(settings: Queue) -> Scheduler:
     if isinstance(settings, TpuVm):
         return TpuVmScheduler(settings.slice, settings.zone, settings.project, settings.ssh_flags)
     assert isinstance(settings, Slurm)
-    return SlurmScheduler()
+    return SlurmScheduler(settings.name)

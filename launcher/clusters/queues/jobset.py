@@ -118,7 +118,9 @@ def _selectors(resources: Resources, settings: Kubernetes) -> dict[str, str]:
 def _container(job: Job, settings: Kubernetes) -> Manifest:
     resources = job.array.resources
     start = f'exec {job_command(settings)} {shlex.quote(str(job.folder))} "$LAUNCHER_RANK"'
-    script = "\n".join([*set_up_lines(job.array), start, ""])
+    # Nothing counts the restarts that a set-up line would ask for with these statuses.
+    counted = f"trap 'case $? in {START_AGAIN}|{TERMINATED}) exit 1;; esac' EXIT"
+    script = "\n".join([counted, *set_up_lines(job.array), start, ""])
     device = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu"}.get(resources.devices)
     limits = _given(memory=settings.memory)
     limits |= {device: resources.devices_per_host} if device else {}

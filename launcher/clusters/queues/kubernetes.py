@@ -68,7 +68,7 @@ class KubernetesScheduler:
                 self._kubectl("get", "persistentvolumeclaim", array.settings.volume)
             refuse(self._missing_secrets(array.settings))
 
-    def submit(self, array: JobArray, earlier: Sequence[JobArray]) -> str:
+    def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
         manifests = self.render(array)
         (array.folder / "jobsets.yaml").write_text(manifests, encoding="utf-8")
         # Any of this name belong to a folder that stood here before, and was deleted.
@@ -112,18 +112,19 @@ class KubernetesScheduler:
         with _unless_forbidden():
             command = ("get", "secret", settings.secret, "--ignore-not-found", only_keys)
             keys = self._kubectl(*command).split() if settings.env else []
+            values = " ".join(f'--from-literal={name}="${name}"' for name in settings.env)
+            create = f"make it with kubectl create secret generic {settings.secret} {values}"
             for name in settings.env:
                 if name not in keys:
                     yield (
-                        f"cluster.env={name}: the Secret {settings.secret} holds no such key; add "
-                        f"it, as in kubectl create secret generic {settings.secret} "
-                        f'--from-literal={name}="${name}"'
+                        f"cluster.env={name}: the Secret {settings.secret} holds no such key; "
+                        + (f"add it with kubectl edit secret {settings.secret}" if keys else create)
                     )
 
 
 @contextmanager
 def _unless_forbidden() -> Iterator[None]:
-    """Someone who may create JobSets need not be allowed anything else."""
+    """Someone who may manage JobSets and list pods need not be allowed anything else."""
     try:
         yield
     except InputError as error:

@@ -34,8 +34,8 @@ class Scheduler(Protocol):
     def check(self, arrays: Sequence[JobArray], paths: Sequence[Path]) -> None:
         """Queue nothing. `paths` are what the jobs will read and write."""
 
-    def submit(self, array: JobArray, earlier: Sequence[JobArray]) -> str:
-        """Return its id. `earlier` holds the arrays that it may have to wait for."""
+    def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
+        """Return its id. `earlier` holds the jobs that it may have to wait for."""
 
     def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
         """By ticket, in two calls at most. A job that the scheduler does not know is left out."""

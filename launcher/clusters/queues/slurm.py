@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,18 +50,24 @@ ENDINGS: dict[str, tuple[State, str]] = {
 NO_OUTPUT_FILE = -53  # Slurm passes this failure off as a signal
 STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "SUSPENDED")
 COLUMNS = "Name:64,JobArrayID:64,State:32,exit_code:16,Reason:200"
+ROW = re.compile(
+    r"(?P<name>\S+) +(?P<id>(?P<array>\d+)(?:_(?P<index>\d+))?) +(?P<state>\S+) +(?P<status>\d+)"
+    r" *(?P<why>.*?) *"
+)
 
 
 @dataclass(frozen=True)
 class SlurmScheduler:
+    cluster_name: str | None = None
+
     def render(self, array: JobArray) -> str:
         return batch_script(array)
 
     def pin(self) -> Mapping[str, object]:
         _ask("sbatch", "--version")  # where there is no Slurm, this is the program to name
-        config = _ask("scontrol", "show", "config")
+        name, config = self._own_config()
         limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
-        return {"max_array_size": max(min(map(int, limits), default=1), 1)}
+        return {"name": name, "max_array_size": max(min(map(int, limits), default=1), 1)}
 
     def check(self, arrays: Sequence[JobArray], paths: Sequence[Path]) -> None:
         if "\\" in str(folder := arrays[0].experiment.path):
@@ -70,11 +77,14 @@ class SlurmScheduler:
         for array in firsts.values():
             _sbatch(array, ["--test-only"], folder=None)
 
-    def submit(self, array: JobArray, earlier: Sequence[JobArray]) -> str:
+    def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
         assert isinstance(array.settings, Slurm)
-        own = [each.id for each in earlier if each.experiment == array.experiment]
-        others = [each.id for each in earlier if each.experiment != array.experiment]
-        conditions = [f"afterok:{id}" for id in others]
+        # Any of this name belong to a folder that stood here before, and was deleted.
+        _ask("scancel", "--quiet", f"--user={os.getuid()}", f"--name={array.name}")
+        folder = array.folder.parent
+        own = dict.fromkeys(job.array.id for job in earlier if job.array.folder.parent == folder)
+        others = _ids([job for job in earlier if job.array.folder.parent != folder])
+        conditions = [f"afterok:{':'.join(others)}"] if others else []
         # A throttle counts within one array, so throttled ones take turns.
         conditions += [f"afterany:{id}" for id in own if array.settings.max_parallel]
         options = ["--parsable", f"--output={str(array.folder).replace('%', '%%')}/log-%a.txt"]
@@ -85,30 +95,65 @@ class SlurmScheduler:
         return _sbatch(array, options, array.folder).split()[-1].partition(";")[0]
 
     def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
-        by_name = {array.name: array for array in arrays}
-        options = ["--array", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}"]
-        seen, unlisted = {}, {}
-        for line in _ask("squeue", *options, f"--name={','.join(by_name)}").splitlines():
-            found = re.fullmatch(r"(\S+) +((\d+)(?:_(\d+))?) +(\S+) +(\d+) *(.*?) *", line)
-            if not (found and (array := by_name[found[1]]).id in (None, found[3])):
-                continue
-            status = int(found[6])  # as wait() gives it
-            code, why = -(status & 0x7F) or status >> 8, found[7]
-            if found[4]:
-                seen[Job(array, int(found[4])).ticket] = _sighting(found[2], found[5], code, why)
-            # Jobs that are cancelled before they start get no line of their own.
-            unlisted[array.name] = _sighting(found[3], "CANCELLED", 0, "" if found[4] else why)
-        missing = [job for array in arrays for job in array.jobs if job.ticket not in seen]
-        for job in missing:
-            if job.array.name in unlisted and not job.log_file.exists():
-                seen[job.ticket] = unlisted[job.array.name]
-        return seen | _accounted([j for j in missing if j.array.id and j.ticket not in seen])
+        seen = _listed(arrays)
+        jobs = (job for array in arrays if array.id for job in array.jobs)
+        seen |= _accounted([job for job in jobs if job.ticket not in seen])
+        if not seen:
+            self._own_config()  # another cluster that shares the folder would know of none either
+        return seen
 
     def cancel(self, jobs: Sequence[Job]) -> None:
-        _ask("scancel", "--quiet", *(f"{job.array.id}_{job.index}" for job in jobs))
+        _ask("scancel", "--quiet", *_ids(jobs))
 
     def output(self, job: Job) -> str:
         return read_log(job)
+
+    def _own_config(self) -> tuple[str, str]:
+        """The name and the settings of this machine's cluster, which has to be the right one."""
+        config = _ask("scontrol", "show", "config")
+        name = "".join(re.findall(r"^ClusterName\s*= (\S+)", config, re.MULTILINE))
+        if self.cluster_name not in (None, name):
+            raise InputError(
+                f"cluster.name={self.cluster_name}: this machine belongs to the Slurm cluster "
+                f"{name}; go to a login node of {self.cluster_name}"
+            )
+        return name, config
+
+
+def _ids(jobs: Sequence[Job]) -> list[str]:
+    """An array's own id stands for all its jobs."""
+    counts = Counter(job.array.id for job in jobs)
+    ids = (
+        str(job.array.id) if counts[job.array.id] == len(job.array.runs) else _id(job)
+        for job in jobs
+    )
+    return list(dict.fromkeys(ids))
+
+
+def _id(job: Job) -> str:
+    return f"{job.array.id}_{job.index}"
+
+
+def _listed(arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+    by_name = {array.name: array for array in arrays}
+    options = ["--array", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}"]
+    lines = _ask("squeue", *options, f"--name={','.join(by_name)}").splitlines()
+    seen, if_unlisted = {}, {}
+    for row in filter(None, map(ROW.fullmatch, lines)):
+        if (array := by_name[row["name"]]).id not in (None, row["array"]):
+            continue
+        status = int(row["status"])  # as wait() gives it
+        if row["index"]:
+            code, job = -(status & 0x7F) or status >> 8, Job(array, int(row["index"]))
+            seen[job.ticket] = _sighting(row["id"], row["state"], code, row["why"])
+        why = "" if row["index"] else row["why"]
+        if_unlisted[array.name] = _sighting(row["array"], "CANCELLED", 0, why)
+    # While Slurm knows an array, its jobs that were cancelled before they started have no row.
+    for name, cancelled in if_unlisted.items():
+        for job in by_name[name].jobs:
+            if job.ticket not in seen and not job.log_file.exists():
+                seen[job.ticket] = cancelled
+    return seen
 
 
 def _sighting(id: str, state: str, code: int, why: str) -> Sighting:
@@ -129,9 +174,10 @@ def _sighting(id: str, state: str, code: int, why: str) -> Sighting:
 
 def _accounted(jobs: Sequence[Job]) -> dict[str, Sighting]:
     """squeue forgets a job after some minutes. Accounting, where there is any, does not."""
-    tickets = {f"{job.array.id}_{job.index}": job.ticket for job in jobs}
+    tickets = {_id(job): job.ticket for job in jobs}
     ids, seen = ",".join({str(job.array.id) for job in jobs}), {}
     options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,ExitCode"]
+    options.append(f"--name={','.join({job.array.name for job in jobs})}")  # ids are used again
     with suppress(InputError):
         for line in _ask("sacct", *options, f"--jobs={ids}").splitlines() if jobs else ():
             found = re.fullmatch(r"(\d+_\d+)\|(\w+)[^|]*\|(\d+):(\d+)", line)

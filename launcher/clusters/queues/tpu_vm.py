@@ -23,7 +23,7 @@ TEMPLATE = """\
 # Every worker runs this, with its rank and the job's name.
 launcher_job={folder}
 launcher_rank=$1
-echo $$ > ~/.launcher.pid
+echo $$ > "${{TMPDIR:-/tmp}}/launcher-$UID.pid"
 mkdir -p "$launcher_job"
 trap 'launcher_terminated=yes' TERM
 trap 'launcher_status=$?; ((launcher_status)) && echo $launcher_status > "$launcher_job/exit"' EXIT
@@ -36,11 +36,11 @@ while true; do
     [[ $launcher_status = {again} && -z ${{launcher_terminated-}} ]] || exit $launcher_status
 done
 """
-# Prints the name of the job that a worker is running, if any. Its pid may since be another's.
-RUNNING_JOB = (
-    "tr '\\0' '\\n' 2> /dev/null < /proc/$(cat ~/.launcher.pid 2> /dev/null || echo 0)/cmdline "
-    "| sed -n 's/^launcher-job=//p'"
-)
+# Colleagues log in to a slice under their own names, so the pids are not kept in a home folder.
+EACH_PID = 'for pid in $(cat "${TMPDIR:-/tmp}"/launcher-*.pid 2> /dev/null); do'
+# Prints the job's name, unless the pid has since become another's.
+JOB_OF_PID = "tr '\\0' '\\n' 2> /dev/null < /proc/$pid/cmdline | sed -n 's/^launcher-job=//p'"
+RUNNING_JOB = f"{EACH_PID} {JOB_OF_PID}; done"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class TpuVmScheduler:
         lines = (line.partition(" ") for line in report.splitlines())
         refuse(advice[word].format(rest, self.slice) for word, _, rest in lines if word in advice)
 
-    def submit(self, array: JobArray, earlier: Sequence[JobArray]) -> str:
+    def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
         (array.folder / "job.sh").write_text(self.render(array), encoding="utf-8")
         try:
             with ThreadPoolExecutor(CALLS_AT_ONCE) as threads:
@@ -105,8 +105,8 @@ class TpuVmScheduler:
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            is_ours = f'[ "$({RUNNING_JOB})" = {job.array.name} ]'
-            self._ssh("all", f"if {is_ours}; then kill -TERM -$(cat ~/.launcher.pid); fi")
+            kill = f'if [ "$({JOB_OF_PID})" = {job.array.name} ]; then kill -TERM -$pid; fi'
+            self._ssh("all", f"{EACH_PID} {kill}; done")
 
     def output(self, job: Job) -> str:
         others = sorted(job.array.folder.glob("log-worker*.txt"))

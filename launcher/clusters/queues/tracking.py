@@ -116,7 +116,7 @@ def _record_end(job: Job, sighting: Sighting) -> bool:
         return state in ACTIVE or (was_signalled and knows_better)
 
     for run in filter(is_open, runs_of(job)):
-        if sighting.state == "failed" and (last := read_log(job).strip().rpartition("\n")[2]):
+        if sighting.state == "failed" and (last := _last_words(job)):
             reason = f"{sighting.reason}; its log ends: {last[:300]}"
         try:
             with run.take() as writer:
@@ -125,6 +125,13 @@ def _record_end(job: Job, sighting: Sighting) -> bool:
         except (InputError, OSError):  # on another host, its owner does not look dead yet
             is_settled = False
     return is_settled
+
+
+def _last_words(job: Job) -> str:
+    """Slurm adds lines of its own after the error that ended the job."""
+    lines = [line for line in read_log(job).splitlines() if line.strip()]
+    own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))]
+    return (own or lines or [""])[-1]
 
 
 def runs_of(job: Job) -> Iterator[RunFolder]:
