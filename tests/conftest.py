@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import jax
@@ -44,10 +45,15 @@ def reference(tmp_path_factory):
     return trained
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tpu_compiler") and not importlib.util.find_spec("libtpu"):
+        pytest.skip("the tpu extra is not installed")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
-        report.longrepr = f"CI has everything, so nothing may be skipped: {report.longrepr}"
+        report.longrepr = f"CI installs what its tests need, so none may skip: {report.longrepr}"
     return report

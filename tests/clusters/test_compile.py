@@ -1,7 +1,6 @@
 """`plan --compile`. Whatever loads libtpu runs in a subprocess with the offline settings."""
 
 import functools
-import importlib.util
 import itertools
 import json
 import os
@@ -19,10 +18,6 @@ from launcher.errors import InputError
 from launcher.runners.xla.devices import find_mesh
 from tests.helpers import OWN_CONF, SMALL_BERT, launcher, plan
 
-needs_libtpu = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None, reason="the tpu extra is not installed"
-)
-
 WIDE = ("--config-dir", OWN_CONF, "task=stack", "task.model={num_layers:16,width:1024}")
 WIDE += ("batch.micro=2", "batch.accumulation=2")
 
@@ -37,7 +32,7 @@ def compiled(*words):
     return json.loads(launcher("plan", "--compile", "--json", *words).stdout)
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
     "mode",
     ["sharded", "pipeline", "phased", "fsdp", "replicated execution_mode.offload_optimizer=true"],
@@ -51,20 +46,20 @@ def test_each_mode_compiles_for_v5e_and_lowers_the_memory(mode):
     assert (found["host_memory_bytes"] > 0) == mode.startswith(("phased", "replicated"))
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize("hardware", ["tpu_v4_8", "tpu_v5p_8", "tpu_v6e_4"])
 def test_each_generation_compiles(hardware):
     assert compiled(*WIDE, f"hardware={hardware}")["peak_memory_bytes"] > 0
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 def test_bert_compiles_as_a_pipeline_across_hosts():
     layout = ("hardware=tpu_v5e_16", "execution_mode=pipeline", "precision=bfloat16")
     layout += ("execution_mode.layers_per_stage=[1,1,0,0]",)
     assert compiled(*SMALL_BERT, *layout)["devices_needed"] == 16
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 def test_the_tpu_compiler_refuses_an_oversized_model():
     huge = ("task.model={num_layers:128,width:4096}", "batch.micro=1", "hardware=tpu_v5e_8")
     shown = launcher("plan", "--compile", *WIDE, *huge, status=2).stderr
@@ -105,7 +100,7 @@ for overrides in json.loads(sys.argv[1]):
 """
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 def test_hosts_stages_and_memory_match_libtpus_own_description():
     layouts = [
         [
