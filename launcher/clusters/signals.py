@@ -7,8 +7,9 @@ from types import FrameType
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# Makes a hung worker write its threads' stacks to the run's log.
-DUMP_SIGNAL = signal.SIGQUIT
+# Makes a hung worker write its threads' stacks to the run's log. The usual SIGQUIT must stay
+# deadly: it is how MPICH's gforker ends ranks that wait for a dead one.
+DUMP_SIGNAL = signal.SIGVTALRM
 # A scheduler's notice that a job's time is nearly up. It may reach every process of the job, so
 # workers and scripts ignore it, and the job tells its worker with PAUSE_SIGNAL.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)

@@ -1,6 +1,7 @@
 """Peers that mpiexec has started."""
 
 import os
+import signal
 import threading
 import time
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ class MpiPeers(Group):
             from mpi4py.util.pkl5 import Intracomm
         except (ImportError, RuntimeError):
             raise InputError(MISSING_EXTRA) from None
+        # A shell's background jobs ignore this signal, and mpiexec may have no stronger one.
+        signal.signal(signal.SIGQUIT, signal.SIG_DFL)
         # Unlike the plain communicator, this one carries more than 2 GB.
         self._world: Any = Intracomm(MPI.COMM_WORLD)
         self._alarms: Any = MPI.COMM_WORLD.Dup()

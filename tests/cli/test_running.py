@@ -103,7 +103,9 @@ def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
         before = snapshot(run.path)
         os.killpg(first.pid, signal.SIGCONT)
         shown = first.communicate(timeout=60)[0]
-    assert (first.returncode, "Traceback" in shown) == (1, False)
+    assert first.returncode == 1, shown
+    # Paused in the middle of a save, Orbax's threads print tracebacks. There is none of ours.
+    assert "attempt.py" not in shown
     assert "taken the run over" in shown
     assert snapshot(run.path) == before
     assert column(run, "step") == list(range(300))

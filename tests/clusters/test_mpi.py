@@ -106,6 +106,16 @@ def test_a_rank_that_is_killed_fails_the_run():
     assert only_run("x").status().state == "failed"
 
 
+def test_a_rank_that_waits_for_a_dead_one_is_ended():
+    """Between steps, rank 0 waits inside MPI, which does not notice a death."""
+    previous = signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # as in a shell's background job
+    try:
+        launcher(*TWO_RANKS, "task.fault=kill_between_steps", status=1)
+    finally:
+        signal.signal(signal.SIGQUIT, previous)
+    assert only_run("x").status().state == "failed"
+
+
 def test_a_wrong_number_of_processes_is_refused():
     shown = under_mpiexec(*WORDS, "hardware.hosts=4", status=2).stderr
     assert shown.count("mpiexec started 2 processes") == 1

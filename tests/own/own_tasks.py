@@ -78,11 +78,20 @@ class GivenGradients(launcher.Task):
         return {"loss": prediction}
 
 
+def die_after_the_step(attempt):
+    time.sleep(2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 class Stack(launcher.Task):
     """A small layered model with a tied table, and a mask of booleans in its carry."""
 
     def __init__(self, model, fault):
         self.depth, self.width, self.fault = model["num_layers"], model["width"], fault
+        if fault == "kill_between_steps" and os.environ.get("PMI_RANK") == "1":
+            from launcher.training.attempt import Attempt
+
+            Attempt.check_in = die_after_the_step
 
     def examples(self, split):
         return range(64) if split == "train" else range(1000, 1013)
