@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -83,6 +84,7 @@ def drain():
     def is_empty():
         for line in (jobs := queue("%i %r")):
             if line.endswith("BeginTime"):
+                time.sleep(1.5)  # a node refuses a job in the second in which it last killed it
                 run("scontrol", "update", f"JobId={line.split()[0]}", "StartTime=now")
         return not jobs
 
