@@ -149,8 +149,6 @@ def started(*words):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        # The tests themselves may be run under nohup.
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
     )
     try:
         yield process
