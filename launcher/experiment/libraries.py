@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-IMPORT = re.compile(rb"^[ \t]*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
+# Not `ast`: a script may be written for a newer Python than the launcher's.
+IMPORT = re.compile(rb"(?:^|[;:])[ \t]*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
 
 
 def python_path() -> list[Path]:

@@ -115,9 +115,9 @@ def test_a_relative_path_out_of_the_project_is_refused(project, word):
 def test_the_libraries_that_a_script_imports_are_copied_too(project, monkeypatch):
     sources = {
         "project/train.py": "\ufeffimport os, beside as b\r\n",
-        "project/beside.py": "from first.part import x\nimport compiled",
+        "project/beside.py": "import sys; from first.part import x\nimport compiled",
         "one/first/__init__.py": "",
-        "one/first/part.py": "from second import x",
+        "one/first/part.py": "if True: from second import x",
         "two/second.py": "x = print('frozen')",
         "three/compiled/__init__.py": "",
         "three/compiled/fast.so": "",

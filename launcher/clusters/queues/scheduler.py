@@ -38,7 +38,7 @@ class Scheduler(Protocol):
         """Return its id. `earlier` holds the jobs that it may have to wait for."""
 
     def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
-        """By ticket, in two calls at most. A job that the scheduler does not know is left out."""
+        """By ticket, in as few calls for many jobs as for one. An unknown job is left out."""
 
     def cancel(self, jobs: Sequence[Job]) -> None: ...
 
