@@ -286,6 +286,8 @@ def test_an_experiment_waits_for_an_earlier_one():
     after = ("cluster=slurm", "cluster.after=outputs/x")
     counter()
     launcher(*script("pass", *after, "name=y"))
+    # Slurm gives a reason only once its scheduler has looked at the job.
+    wait_for(lambda: "Dependency" in queue("%r"))
     assert status_of("y")[0]["reason"] == "queued: Dependency"
     launcher("cancel", "outputs/x")
     drain()
