@@ -17,6 +17,7 @@ precision: float32  # float32, bfloat16 or float16; master weights stay float32
 output_dir: outputs  # experiments go here
 cache_dir: null  # prepared data and compiled programs; null is ~/.cache/launcher
 rebuild_cache: false  # prepare the data again, even if it is cached
+preset: null  # a Graphcore JSON preset, which the command line then overrides
 
 batch:
   micro: null  # examples per replica and pass; null is 16, or fewer if global_size asks for it
@@ -29,6 +30,7 @@ train:
   steps: 500  # length in weight updates
   epochs: null  # length in passes over the data, in place of steps
   shuffle: true  # a new order of examples in each epoch
+  drop_remainder: true  # false fills an epoch's last batch with its first examples
 
 eval:
   every_steps: 250  # score the held-out data this often, and always at the end
@@ -39,11 +41,20 @@ eval:
   patience: null  # stop after this many evaluations in a row without a new best
   min_delta: 0.0  # a smaller gain than this is no new best
 
+inference:
+  enabled: false  # train nothing; score and time the model on the held-out data
+  passes: 1  # how often to go through that data
+  low_latency: false  # hand over one micro batch at a time, and wait for its result
+  realtime: false  # ask the kernel for real-time scheduling, where the process is allowed it
+
+validation: {}  # score once more after training, with these changes, such as validation.batch.micro=64
+
 log:
   every_steps: 10  # a line in metrics.jsonl this often
   window: 1  # logged losses are averaged over this many steps
   level: info  # debug, info, warning or error
   tensorboard: true  # write the metrics for TensorBoard too
+  wandb: null  # a Weights & Biases project to send them to; needs the wandb extra
 
 checkpoint:
   every_steps: null  # save this often; there is always a save at the end and on a signal
@@ -68,6 +79,8 @@ task:
   frozen: []  # patterns of parameters that are not trained, such as "layers.0.*"
   passthrough: []  # fields that stay on the host and are handed to score(), such as strings
   parts: null  # what runs before and after a stack of like layers; see docs/tasks.md
+  init_from: null  # first weights: a Hugging Face name or folder, a run, or an ONNX or TensorFlow checkpoint
+  init_except: []  # patterns of parameters that start fresh all the same
 
 execution_mode:
   recompute: false  # keep only each layer's input, and redo the layer in the backward pass
@@ -75,7 +88,7 @@ execution_mode:
 
 infeed:
   parallelism: 1  # threads that build batches; their order stays the same
-  prefetch: 2  # batches that each thread may work ahead
+  prefetch: 2  # batches that each thread may work ahead; 0 builds each when it is needed
   skip_enqueue: false  # compile the step on shapes, feed nothing and end
   benchmark_only: false  # build the batches with no device, and report their rate
 
@@ -87,6 +100,7 @@ schedule:
   learning_rate: 0.001  # the peak rate
   warmup_steps: null  # rise from 0 over this many steps
   warmup_epochs: null  # or over this many epochs; each option has a warmup_fraction too
+  start_epoch: 0  # skip the steps, data and schedules of the epochs before this one
   loss_scale:
     value: null  # the scale, or the first one; null is 1, or 32768 when dynamic
     table: null  # such as {0: 128, 500: 1024}; each value holds until the next key

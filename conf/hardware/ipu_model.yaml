@@ -1,5 +1,7 @@
+defaults:
+  - shared/ipu@_here_
+  - _self_
+
 kind: ipu  # Graphcore's IPU model; it can be planned and simulated
-hosts: 1  # one host drives all IPUs
 devices_per_host: null  # null is as many as the plan requests
-assignment: null  # [host, ordinal] for each device of each replica; null counts up
-simulate: false  # run this plan on virtual CPU devices
+model_version: ipu2  # the chip to model: ipu1, ipu2 or ipu21

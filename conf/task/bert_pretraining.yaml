@@ -4,13 +4,20 @@ defaults:
 
 _target_: launcher.tasks.bert_pretraining.BertPretraining
 
-train_files: null  # UTF-8 text: files, folders or globs; null is the text of Python's own help
-eval_files: null  # held-out text; null holds out documents of train_files
+format: text  # text (UTF-8) or records (Graphcore's binary files)
+train_files: null  # files, folders or globs; null is the text of Python's own help
+eval_files: null  # held-out data; null holds out documents of the training text
 held_out_fraction: 0.05  # the share held out when there are no eval_files
-vocab_file: null  # a WordPiece vocab.txt; null builds one from the training text
+vocab_file: null  # a WordPiece vocab.txt; null is that of init_from, or is built from the training text
 lowercase: true  # false keeps case and accents
 sequence_length: 64  # tokens per example, with [CLS] and both [SEP]
 mask_fraction: 0.15  # the share of tokens to predict
+mask_tokens: null  # the most to predict per example; null has no limit, and is 20 in records
+duplication_factor: 1  # records: how often each file holds the text; an epoch reads one such share
+epochs_in_memory: 0  # records: keep this many epochs in memory; 0 reads from the files
+mlm_transform: true  # false leaves out the dense layer and norm before the projection
+mlm_bias: true  # false leaves out the projection's bias
+perplexity: true  # report the masked words' perplexity
 
 parts:
   before: [word_embedding, input_embedding]  # run ahead of the stack of layers, in this order

@@ -42,13 +42,14 @@ def main(words: Sequence[str]) -> int:
 
     parser = _parser()
     arguments = parser.parse_intermixed_args(words)
-    planner = Planner(origin_of(arguments), joined_hosts())
+    is_only_looking = bool(arguments.cfg or arguments.resolve)
+    planner = Planner(origin_of(arguments), joined_hosts(), is_only_looking=is_only_looking)
     if arguments.help:
         print(parser.format_help() + _overview(planner.composer))
         return 0
     _refuse_mistyped_command(arguments.overrides)
     asked = plan_command(planner, arguments)
-    if arguments.cfg or arguments.resolve:
+    if is_only_looking:
         configs = (_as_yaml(point.plan, arguments.package) for point in asked.planned.points)
         print("---\n".join(configs), end="")
         return 0

@@ -25,7 +25,7 @@ def main(words: Sequence[str]) -> int:
         parser.print_help()
         return 0
 
-    planner = Planner(origin_of(arguments), joined_hosts())
+    planner = Planner(origin_of(arguments), joined_hosts(), is_only_looking=True)
     asked = plan_command(planner, arguments)
     planned = asked.planned
     memory = _compile(planned, arguments.skip_invalid) if arguments.compile else {}

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.config.sweep import Sweep, read_sweep, with_declared_sweep
@@ -44,7 +45,13 @@ def plan_command(planner: Planner, arguments: argparse.Namespace) -> Asked:
         planned = planner.points(sweep, sweep.grid(zipped))
     if planned.problems and not (arguments.skip_invalid and planned.points):
         raise InputError(*planned.problems.describe())
+    print_warnings(w for point in planned.points for w in point.plan.remarks.warnings)
     return Asked(sweep, planned, is_search)
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def plan_search(planner: Planner, sweep: Sweep) -> Planned:

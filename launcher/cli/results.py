@@ -54,6 +54,7 @@ def _records(results: Sequence[Result], ranking: Ranking) -> Iterator[dict[str, 
             "folder": str(result.run.path),
             "state": result.status.state,
             "reason": result.status.reason,
+            "notes": result.status.notes,
             "steps_done": result.status.steps_done,
             "settings": result.settings,
             "metrics": result.status.metrics,
@@ -67,12 +68,13 @@ def _print_csv(records: Sequence[dict[str, Any]], metrics: Sequence[str], rankin
     spread = ["mean", "std"] if any(record["over_seeds"] for record in records) else []
     writer = csv.writer(sys.stdout, lineterminator="\n")
     headings = [*plain, *keys, *metrics, *(f"{ranking.metric}_{name}" for name in spread)]
-    writer.writerow(map(_as_cell, [*headings, "reason", "command"]))
+    writer.writerow(map(_as_cell, [*headings, "reason", "notes", "command"]))
     for record in records:
         row = [*(record[name] for name in plain), *record["settings"].values()]
         row += [record["metrics"].get(name) for name in metrics]
         row += [(record["over_seeds"] or {}).get(name) for name in spread]
-        writer.writerow(map(_as_cell, [*row, record["reason"], record["command"]]))
+        row += [record["reason"], "; ".join(record["notes"]), record["command"]]
+        writer.writerow(map(_as_cell, row))
 
 
 def _as_cell(value: Any) -> Any:

@@ -26,8 +26,11 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
     overview = Table.grid(padding=(0, 2))
     overview.add_column(style="bold")
     overview.add_column(overflow="fold")
-    for row in [*_overview(plan), *([("memory", describe_memory(memory))] if memory else [])]:
+    for row in _overview(plan):
         overview.add_row(*row)
+    if memory:
+        overview.add_row("parameters", f"{memory.parameters:,}")
+        overview.add_row("memory", describe_memory(memory))
     console.print(overview)
     if isinstance(plan.config.task, ScriptSettings):
         console.print(shlex.join(script_command(plan.config.task)), soft_wrap=True)
@@ -35,42 +38,70 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
     console.print(_batch_table(plan))
     if plan.layout.placement.devices > 1:
         console.print(_placement_table(plan))
-    _show_curves(console, plan)
+    if not plan.is_inference:
+        _show_curves(console, plan)
+    for file in plan.remarks.missing_files:
+        console.print(f"missing: {file}", style="red", soft_wrap=True)
     for note in plan.notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
 
 
 def describe_memory(memory: MemoryReport) -> str:
-    peak, limit, host = map(spell_bytes, vars(memory).values())
+    peak, limit, host = map(
+        spell_bytes, (memory.peak_memory_bytes, memory.memory_limit_bytes, memory.host_memory_bytes)
+    )
     text = f"{peak} of {limit} per device"
     return text + (f", and {host} on its host" if memory.host_memory_bytes else "")
 
 
 def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
-    config, layout, machine = plan.config, plan.layout, plan.layout.machine
+    config, machine = plan.config, plan.layout.machine
     yield "run", run_name(config)
     yield "task", config.task.target
     if plan.is_script:
         yield "processes", str(machine.hosts)
         return
-    if files := config.task.arguments.get("train_files"):
+    if files := config.task.arguments.get("eval_files" if plan.is_inference else "train_files"):
         yield "data", spell(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
-    train = config.train
-    yield "length", f"{train.steps:,} steps" if train.steps else f"{train.epochs:g} epochs"
-    optimizer = plan.program.update_rule.target or kind_of(config.optimizer)
-    numbers = (f"{name} {value:g}" for name, value in coefficients(config.optimizer).items())
-    yield (
-        "optimizer",
-        ", ".join([optimizer, *numbers, f"clip_norm {spell(config.optimizer.clip_norm)}"]),
-    )
+    if config.task.init_from:
+        yield "weights", config.task.init_from
+    yield from _inference(plan) if plan.is_inference else _training(plan)
     chips = f" {machine.slice.generation} {machine.slice.topology}" if machine.slice else ""
     yield (
         "devices",
-        f"{machine.kind}{chips}, {machine.hosts} x {machine.devices_per_host}: "
-        f"{machine.devices_needed} needed, {machine.devices_requested} requested",
+        f"{machine.kind}{chips}, {machine.hosts} x {machine.devices_per_host}: {_devices(plan)}",
     )
+    yield "execution", _execution(plan)
+    if validation := plan.validation:
+        size = validation.layout.batch.global_size
+        yield (
+            "validation",
+            f"{_execution(validation)}, global batch {size}; devices: {_devices(validation)}",
+        )
+
+
+def _inference(plan: RunPlan) -> Iterator[tuple[str, str]]:
+    passes = plan.config.inference.passes
+    yield "length", f"inference, {passes:,} pass{'es' * (passes > 1)}"
+
+
+def _training(plan: RunPlan) -> Iterator[tuple[str, str]]:
+    train, optimizer = plan.config.train, plan.config.optimizer
+    yield "length", f"{train.steps:,} steps" if train.steps else f"{train.epochs:g} epochs"
+    name = getattr(optimizer, "target", kind_of(optimizer))
+    numbers = (f"{name} {value:g}" for name, value in coefficients(optimizer).items())
+    yield "optimizer", ", ".join([name, *numbers, f"clip_norm {spell(optimizer.clip_norm)}"])
+
+
+def _devices(plan: RunPlan) -> str:
+    machine = plan.layout.machine
+    return f"{machine.devices_needed} needed, {machine.devices_requested} requested"
+
+
+def _execution(plan: RunPlan) -> str:
+    layout = plan.layout
     mode = f"pipeline ({layout.schedule})" if layout.mode == "pipeline" else layout.mode
-    yield "execution", f"{mode}, {config.precision}, {layout.infeed.kind} infeed"
+    return f"{mode}, {plan.config.precision}, {layout.infeed.kind} infeed"
 
 
 def _table(*headings: str) -> Table:

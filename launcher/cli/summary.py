@@ -19,17 +19,20 @@ SHOWN = (
     "flops_utilization",
     "input_examples_per_second",
 )
+SHOWN_STARTS = ("eval_", "best_eval_", "validation_")
 
 
 def print_run_summary(folder: RunFolder) -> None:
     status = folder.status()
     length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
     time = timedelta(seconds=round(status.seconds))
-    print(f"\n{status.state} after {status.steps_done:,}{length} steps, in {time}")
+    is_inference = "latency_mean_ms" in status.metrics
+    unit = "passes" if is_inference else "steps"
+    print(f"\n{status.state} after {status.steps_done:,}{length} {unit}, in {time}")
 
     rows = {"reason": status.reason} if status.reason else {}
     for name, value in status.metrics.items():
-        if name in SHOWN or name.startswith(("eval_", "best_eval_")):
+        if name in SHOWN or name.startswith(SHOWN_STARTS) or (is_inference and name != "step"):
             rows[name] = number(value)
     if saved := folder.saved_steps():
         rows["checkpoint"] = folder.checkpoint(saved[-1]).name
@@ -55,8 +58,6 @@ def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> No
     drawn = [trial.run for trial in search.trials if trial.run] if search else []
     if repeats := len(drawn) - len(set(drawn)):
         print(f"{repeats:,} of the trials found no point left that had not been tried")
-    for note in dict.fromkeys(note for result in results for note in result.status.notes):
-        print(f"note: {note}")
     print(f"{count_states(result.status for result in results)} in {experiment.path}")
 
     states = {result.status.state for result in results}
@@ -81,6 +82,8 @@ def print_ranked(
         console.print(seeds_table(groups[:most], ranking))
     for reason in reasons(results, most):
         print(reason)
+    for note in dict.fromkeys(note for result in results for note in result.status.notes):
+        print(f"note: {note}")
     if best := ranking.best(results):
         side = "lowest" if ranking.goal == "min" else "highest"
         print(f"the {side} {ranking.metric} is from: {best.command()}")

@@ -47,6 +47,7 @@ class MemoryReport:
     peak_memory_bytes: int
     memory_limit_bytes: int
     host_memory_bytes: int
+    parameters: int  # of the whole model
 
     @property
     def fits(self) -> bool:

@@ -16,10 +16,15 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
+from launcher.config import validation
 from launcher.config.interpolation import escaped, resolve
+from launcher.config.presets import read_preset
+from launcher.config.presets.applying import apply_preset
+from launcher.config.presets.preset import Preset
+from launcher.config.remarks import Remarks
 from launcher.config.schema import KINDS, OWN
 from launcher.config.sources import make_loader
-from launcher.config.values import Values
+from launcher.config.values import Values, lookup, store
 from launcher.errors import InputError, nearest, refuse
 
 GROUPS = [*KINDS, "task/model", "experiment"]
@@ -31,6 +36,16 @@ class _Merged:
 
     pickled_values: bytes  # unpickling is the quickest way to a deep copy
     hydra: Any  # Hydra's own section, in the form that HydraConfig keeps
+    preset: str | None
+
+
+def _group_of(choice: str) -> str:
+    return choice.partition("=")[0].lstrip("+~")
+
+
+def _is_choice_for_validation(override: Override) -> bool:
+    is_group = override.key_or_group in [f"validation.{group}" for group in validation.GROUPS]
+    return is_group and isinstance(override.value(), str)
 
 
 class Composer:
@@ -39,25 +54,93 @@ class Composer:
     Hydra's part is slow, so it is done once for each combination of options.
     """
 
-    def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
+    def __init__(
+        self,
+        config_dirs: Sequence[str | Path] = (),
+        config_name: str = "config",
+        working_dir: str = ".",
+    ) -> None:
         refuse(
             f"--config-dir {folder}: there is no such folder"
             for folder in config_dirs
             if not Path(folder).is_dir()
         )
         self._loader = make_loader([Path(folder).absolute() for folder in config_dirs])
-        self._config_name = config_name
+        self._config_name, self._working_dir = config_name, working_dir
+        self._presets: dict[Path, Preset] = {}
         self._merged: dict[tuple[str, ...], _Merged | InputError] = {}
         # Shared by all points, so that ${now:} is one moment.
         self._resolver_cache: dict[str, Any] = defaultdict(dict)
         self.options = functools.cache(self._loader.repository.get_group_options)
         self.is_group = functools.cache(self._loader.repository.group_exists)
 
-    def compose(self, lines: Sequence[str], problems: list[str]) -> Values:
+    def compose(
+        self, lines: Sequence[str], problems: list[str], remarks: Remarks | None = None
+    ) -> Values:
+        return self._resolve(self.merge(lines, problems, remarks or Remarks())[1], problems)
+
+    def merge(
+        self, lines: Sequence[str], problems: list[str], remarks: Remarks
+    ) -> tuple[list[str], Values]:
+        """The choices of options, and the values: files, then any preset, then overrides."""
         choices, overrides = self._sort(lines, problems)
-        values = self._merge_files(choices, problems)
-        value_overrides.apply(values, overrides, problems)
-        return self._resolve(values, problems)
+        remarks.typed = value_overrides.given_keys(overrides)
+        if "task/model" in (groups := [_group_of(choice) for choice in choices]):
+            remarks.typed.add("task.model")
+
+        def override(values: Values, problems: list[str]) -> None:
+            self._choose_for_validation(values, overrides, problems)
+            rest = [each for each in overrides if not _is_choice_for_validation(each)]
+            value_overrides.apply(values, rest, problems)
+
+        if (preset := self._preset(choices, overrides, problems)) is None:
+            values = self.merge_files(choices, problems)
+        else:
+            changed = [
+                group
+                for group, choice in zip(groups, choices, strict=True)
+                if choice != f"{group}={preset.choices.get(group)}"
+            ]
+            own = (f"{g}={option}" for g, option in preset.choices.items() if g not in groups)
+            choices = [*own, *choices]
+            files = self.merge_files(choices, problems)
+            if "hardware" not in groups:
+                files["hardware"]["devices_per_host"] = None  # the planner picks the pod
+            values = apply_preset(preset, files, changed, lambda x: override(x, []), remarks)
+        override(values, problems)
+        return choices, values
+
+    def _preset(
+        self, choices: list[str], overrides: Sequence[Override], problems: list[str]
+    ) -> Preset | None:
+        typed = [each for each in overrides if each.key_or_group == "preset"]
+        if typed:
+            file = None if typed[-1].is_delete() else typed[-1].value()
+        else:
+            merged = self._merged_for(choices)
+            file = None if isinstance(merged, InputError) else merged.preset
+        if file is None:
+            return None
+        if (path := Path(self._working_dir, Path(str(file)).expanduser())) not in self._presets:
+            try:
+                self._presets[path] = read_preset(path)
+            except InputError as error:
+                raise InputError(*problems, *error.problems) from None
+        return self._presets[path]
+
+    def _choose_for_validation(
+        self, values: Values, overrides: Sequence[Override], problems: list[str]
+    ) -> None:
+        """An option's name, as in validation.execution_mode=fsdp, becomes that option's keys."""
+        for override in filter(_is_choice_for_validation, overrides):
+            values["validation"] = values.get("validation") or {}
+            store(values, override.key_or_group, override.value())
+        for group in validation.GROUPS:
+            if isinstance(option := lookup(values, f"validation.{group}"), str):
+                unknown: list[str] = []
+                chosen = self.merge_files(self._sort([f"{group}={option}"], unknown)[0], problems)
+                values["validation"][group] = chosen[group]
+                problems += [f"validation.{problem}" for problem in unknown]
 
     def declared_sweep(self, lines: Sequence[str]) -> tuple[list[str], bool]:
         """The lines of `hydra.sweeper.params`, and whether `hydra.mode` is MULTIRUN."""
@@ -73,9 +156,9 @@ class Composer:
         choices, overrides = self._sort(lines, problems)
         values = escaped(frozen)
         if choices:
-            fresh = self._merge_files(choices, problems)
+            fresh = self.merge_files(choices, problems)
             for choice in choices:
-                group = choice.partition("=")[0].lstrip("+~").partition("/")[0]
+                group = _group_of(choice).partition("/")[0]
                 if group not in fresh:
                     problems.append(f"{choice}: applies only to a new launch; leave it out")
                     continue
@@ -106,7 +189,7 @@ class Composer:
                 )
         return choices, overrides
 
-    def _merge_files(self, choices: list[str], problems: list[str]) -> Values:
+    def merge_files(self, choices: list[str], problems: list[str]) -> Values:
         merged = self._merged_for(choices)
         if isinstance(merged, InputError):
             raise InputError(*problems, *merged.problems)
@@ -140,7 +223,7 @@ class Composer:
             if is_plain and chosen.get(group) in kinds:
                 values[group].setdefault("kind", chosen[group])
         HydraConfig.instance().set_config(composed)
-        return _Merged(pickle.dumps(values), HydraConfig.instance().cfg)
+        return _Merged(pickle.dumps(values), HydraConfig.instance().cfg, values.get("preset"))
 
     def _resolve(self, values: Values, problems: list[str]) -> Values:
         return resolve(values, self._resolver_cache, problems)

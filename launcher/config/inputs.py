@@ -3,13 +3,14 @@
 import functools
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.config import remote
+from launcher.config import pretrained, remote
+from launcher.config.fields import listed
 from launcher.config.schema import Config
-from launcher.config.values import Values
+from launcher.config.values import Values, lookup
 from launcher.errors import InputError
 
 MOUNT_ADVICE = (
@@ -18,9 +19,8 @@ MOUNT_ADVICE = (
 )
 
 
-def may_be_fetched(key: str) -> bool:
-    """Whether the task gets a local copy, if the key holds an address."""
-    return is_path_key(key) or key.rpartition(".")[2] == "init_from"
+def _names_files(key: str) -> bool:
+    return is_path_key(key) or key == "task.init_from"
 
 
 def is_path_key(key: str) -> bool:
@@ -30,7 +30,7 @@ def is_path_key(key: str) -> bool:
 def input_files(config: Config) -> list[str]:
     """Every file that the task's `*_file` and `*_files` keys name."""
     files: list[str] = []
-    for name, value in config.task.arguments.items():
+    for name, value in [*config.task.arguments.items(), *config.validation.get("task", {}).items()]:
         if value and name.endswith(("_file", "_files")):
             files += [value] if isinstance(value, str) else value
     return files
@@ -44,16 +44,46 @@ class Paths:
         self.found = dict(found or {})
         self._file_problems = functools.cache(_file_problems)
 
-    def freeze(self, values: Values, problems: list[str]) -> None:
-        """Make paths absolute, and turn folders and globs into sorted lists of files."""
+    def freeze(
+        self, values: Values, problems: list[str], may_be_missing: Collection[str] = ()
+    ) -> list[str]:
+        """Make paths absolute, and turn folders and globs into sorted lists of files.
+
+        Returns the files that are missing from the keys which allow that.
+        """
         self._freeze_folders(values, problems)
-        task = values["task"] if isinstance(values.get("task"), dict) else {}
-        for name, value in task.items():
-            key = f"task.{name}"
-            try:
-                task[name] = self._frozen(key, value, problems)
-            except InputError as error:
-                problems += [f"{key}={problem}" for problem in error.problems]
+        missing: list[str] = []
+        for section in ("task", "validation.task"):
+            task = lookup(values, section)
+            for name, value in task.items() if isinstance(task, dict) else ():
+                key = f"{section}.{name}"
+                try:
+                    if key in may_be_missing and (absent := self._absent(key, value)):
+                        missing += absent
+                        task[name] = self._all_absolute(value)
+                    else:
+                        task[name] = self._frozen(key, value, problems)
+                except InputError as error:
+                    problems += [f"{key}={problem}" for problem in error.problems]
+        return list(dict.fromkeys(missing))
+
+    def _absent(self, key: str, value: Any) -> list[str]:
+        return [
+            self._absolute(path)
+            for path in (listed(value) if value and _names_files(key) else ())
+            if not (self._is_hub_name(key, path) or self._is_there(path))
+        ]
+
+    def _is_there(self, path: str) -> bool:
+        return pretrained.is_here(Path(self._absolute(path))) or bool(self._matches(path))
+
+    def _is_hub_name(self, key: str, value: str) -> bool:
+        return key == "task.init_from" and pretrained.is_hub_name(value, self._working_dir)
+
+    def _all_absolute(self, value: str | list[str]) -> str | list[str]:
+        return (
+            self._absolute(value) if isinstance(value, str) else sorted(map(self._absolute, value))
+        )
 
     def _freeze_folders(self, values: Values, problems: list[str]) -> None:
         cluster = values["cluster"] if isinstance(values.get("cluster"), dict) else {}
@@ -65,7 +95,12 @@ class Paths:
         addresses = [n for n in ("output_dir", "cache_dir") if remote.is_address(values.get(n))]
         problems += [f"{name}={values[name]}: {MOUNT_ADVICE}" for name in addresses[:1]]
         folders = [(values, "output_dir"), (values, "cache_dir")]
-        for section, name in [*folders, (cluster, "after"), (cluster, "mount_path")]:
+        for section, name in [
+            *folders,
+            (values, "preset"),
+            (cluster, "after"),
+            (cluster, "mount_path"),
+        ]:
             if isinstance(section.get(name), str) and section[name]:
                 section[name] = self._absolute(section[name])
 
@@ -73,10 +108,15 @@ class Paths:
         if key.endswith("_files") and isinstance(value, str | list):
             patterns = [value] if isinstance(value, str) else value
             return self._expand(key, list(map(str, patterns)), problems)
-        if remote.is_address(value) and may_be_fetched(key):
+        if remote.is_address(value) and _names_files(key):
             found = self._expand(key, [value], problems)
             if key.endswith("_file") and found and found != [value]:
                 problems.append(f"{key}={value}: is a folder or a pattern; name one file")
+        elif key == "task.init_from" and isinstance(value, str) and value:
+            if not self._is_hub_name(key, value):
+                value = self._absolute(value)
+                if not pretrained.is_here(Path(value)):
+                    raise InputError(f"{value}: there is no such file or folder; check the path")
         elif key.endswith(("_file", "_dir")) and isinstance(value, str):
             value = self._absolute(value)
             problems += self._file_problems(key, value) if key.endswith("_file") else []

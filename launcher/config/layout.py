@@ -41,6 +41,7 @@ class Staged(ModeSettings):
     layers_per_stage: CountOrCounts | None = None
     stages: Count | None = None
     first_layer_device: Index | None = None
+    heads_return: bool | None = None
 
 
 class Sharded(Staged):
@@ -61,6 +62,6 @@ class Pipeline(Staged):
 class InfeedSettings(Settings):
     kind: InfeedKind
     parallelism: Annotated[Count, Field(le=256)] = 1
-    prefetch: Count = 2
+    prefetch: Index = 2
     skip_enqueue: bool = False
     benchmark_only: bool = False

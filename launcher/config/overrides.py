@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from launcher.config.fields import Settings
@@ -32,6 +32,8 @@ TABLES = (
 # Text that may look like a number.
 NAMES = (
     "name",
+    "preset",
+    "task.init_from",
     "cluster.name",
     "cluster.account",
     "cluster.partition",
@@ -73,6 +75,11 @@ def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
     return overrides
 
 
+def as_text(value: str) -> str:
+    """Quoted so that an override takes it as it is."""
+    return QuotedString(value, Quote.single).with_quotes()
+
+
 def apply(values: Values, overrides: Sequence[Override], problems: list[str]) -> None:
     # A new target goes first, since it clears away the keys of the built-in option.
     for override in sorted(overrides, key=lambda each: not each.key_or_group.endswith(OWN)):
@@ -80,7 +87,7 @@ def apply(values: Values, overrides: Sequence[Override], problems: list[str]) ->
             _apply_one(values, override)
         except ValueError as error:
             problems.append(f"{override.input_line}: {error}")
-    _settle_alternatives(values, _given_keys(overrides))
+    settle_alternatives(values, given_keys(overrides))
 
 
 def _apply_one(values: Values, override: Override) -> None:
@@ -101,7 +108,7 @@ def _apply_one(values: Values, override: Override) -> None:
         override.is_add() or override.is_force_add()
     ):
         raise ValueError(_unknown_argument(values, key))
-    _assign(node, name, key, _typed_value(override))
+    assign(node, name, key, _typed_value(override))
 
 
 def _locate(values: Values, key: str, create: bool) -> tuple[Any, Any]:
@@ -140,11 +147,11 @@ def _delete(values: Values, key: str, node: Any, name: Any) -> None:
         node[name] = {} if key in TABLES and not key.endswith("table") else None
 
 
-def _assign(node: Any, name: Any, key: str, value: Any) -> None:
+def assign(node: Any, name: Any, key: str, value: Any) -> None:
     old = node[name] if isinstance(node, list) else node.get(name)
     if isinstance(old, dict) and isinstance(value, dict) and key not in TABLES:
         for inner, item in value.items():
-            _assign(old, inner, f"{key}.{inner}", item)
+            assign(old, inner, f"{key}.{inner}", item)
     else:
         node[name] = value
 
@@ -187,12 +194,12 @@ def _unknown_argument(values: Values, key: str) -> str:
     return f"unknown key; did you mean {known}? To pass a new argument, write +{key}"
 
 
-def _given_keys(overrides: Sequence[Override]) -> set[str]:
+def given_keys(overrides: Sequence[Override]) -> set[str]:
     given = {override.key_or_group: override.value() for override in overrides}
     return {key for key, _ in leaves(given)}
 
 
-def _settle_alternatives(values: Values, given: set[str]) -> None:
+def settle_alternatives(values: Values, given: set[str]) -> None:
     """The command line beats a file, and a file beats the default. Equals are left to clash."""
     for name, (schema, keys) in ALTERNATIVES.items():
         defaults = {key: schema.model_fields[key].default for key in keys}

@@ -29,6 +29,7 @@ class ScheduleSettings(Settings):
     warmup_steps: Index | None = None
     warmup_epochs: NonNegative | None = None
     warmup_fraction: Fraction | None = None
+    start_epoch: Index = 0
     loss_scale: LossScaleSettings = LossScaleSettings.model_construct()
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from launcher.config import cluster, hardware, layout, optimizer, schedule, task
+from launcher.config import bert, cluster, fastspeech2, hardware, layout, optimizer, schedule, task
 from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
 
 # The kind of a section that names the user's own code in `_target_`.
@@ -14,12 +14,18 @@ OWN = "_target_"
 
 BUILT_IN_TASKS = {
     "launcher.tasks.bert_pretraining.BertPretraining": "bert_pretraining",
+    "launcher.tasks.squad.Squad": "squad",
+    "launcher.tasks.mrpc.Mrpc": "mrpc",
+    "launcher.tasks.fastspeech2.FastSpeech2": "fastspeech2",
     "script": "script",
 }
 
 KINDS: dict[str, dict[str, type[Settings]]] = {
     "task": {
-        "bert_pretraining": task.BertPretrainingSettings,
+        "bert_pretraining": bert.BertPretrainingSettings,
+        "squad": bert.SquadSettings,
+        "mrpc": bert.MrpcSettings,
+        "fastspeech2": fastspeech2.FastSpeech2Settings,
         "script": task.ScriptSettings,
         OWN: task.TaskSettings,
     },
@@ -113,6 +119,14 @@ class TrainSettings(Settings):
     steps: Count | None = 500
     epochs: Positive | None = None
     shuffle: bool = True
+    drop_remainder: bool = True
+
+
+class InferenceSettings(Settings):
+    enabled: bool = False
+    passes: Count = 1
+    low_latency: bool = False
+    realtime: bool = False
 
 
 class EvalSettings(Settings):
@@ -130,6 +144,7 @@ class LogSettings(Settings):
     window: Count = 1
     level: LogLevel = "info"
     tensorboard: bool = True
+    wandb: Text | None = None
 
 
 class CheckpointSettings(Settings):
@@ -151,6 +166,17 @@ class SearchSettings(Settings):
     prune_after_steps: Index = 0
 
 
+# What only training reads.
+TRAINING_KEYS = (
+    *("train", "optimizer", "schedule", "checkpoint", "validation", "log.every_steps"),
+    *("log.window", "eval.every_steps", "eval.every_epochs", "eval.patience", "eval.min_delta"),
+    *("task.frozen", "task.duplication_factor", "task.epochs_in_memory"),
+    *("execution_mode.scale_learning_rate", "execution_mode.learning_rate_offset"),
+    *("execution_mode.scale_momentum", "execution_mode.momentum_offset"),
+    "execution_mode.dampening_offset",
+)
+
+
 class Config(Settings):
     name: Text | None = None
     seed: Index = 0
@@ -158,6 +184,7 @@ class Config(Settings):
     output_dir: Text = "outputs"
     cache_dir: Text | None = None
     rebuild_cache: bool = False
+    preset: Text | None = None
 
     task: AnyTask
     execution_mode: AnyExecutionMode
@@ -170,6 +197,9 @@ class Config(Settings):
     batch: BatchSettings = BatchSettings.model_construct()
     train: TrainSettings = TrainSettings.model_construct()
     eval: EvalSettings = EvalSettings.model_construct()
+    inference: InferenceSettings = InferenceSettings.model_construct()
+    # Changes to this config, which config/validation.py applies. `~validation` turns it off.
+    validation: Annotated[dict[str, Any], BeforeValidator(lambda section: section or {})] = {}
     log: LogSettings = LogSettings.model_construct()
     checkpoint: CheckpointSettings = CheckpointSettings.model_construct()
     # `~search` turns a recipe's search off, to run one of its points alone.

@@ -1,11 +1,10 @@
-"""Schemas of the `task` group."""
+"""Schemas of the `task` group: what all tasks share, and `script`."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from launcher.config.fields import (
-    BelowOne,
     Count,
     Positive,
     Settings,
@@ -35,6 +34,17 @@ class TaskSettings(TargetSettings):
     frozen: Texts = ()
     passthrough: Texts = ()
     parts: Parts | None = None
+    init_from: Text | None = None
+    init_except: Texts = ()
+
+    @property
+    def lacks_files(self) -> bool:
+        """Whether generated data has to stand in, because no files are named."""
+        return False
+
+    @property
+    def is_generated(self) -> bool:
+        return self.data != "files" or self.lacks_files
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -46,35 +56,15 @@ class TaskSettings(TargetSettings):
         return model.get("num_layers") if isinstance(model, dict) else None
 
 
-class BertModelSettings(Settings):
-    num_layers: Count = 2
-    hidden_size: Count = 128
-    num_heads: Count = 2
-    ff_size: Count | None = None
-    vocab_size: Annotated[Count, Field(ge=16)] | None = None
-    max_positions: Count = 512
-    dropout: BelowOne = 0.1
-    attention_dropout: BelowOne = 0.1
-    layer_norm_eps: Positive = 1e-12
-    init_std: Positive = 0.02
-
-
-class BertPretrainingSettings(TaskSettings):
+class BuiltInTask(TaskSettings):
     model_config = ConfigDict(extra="forbid")
 
-    parts: Parts = Parts.model_construct(
-        before=("word_embedding", "input_embedding"),
-        after=("mlm_transform", "mlm_head", "nsp_head"),
-        ties={"mlm_head": "word_embedding"},
-    )
-    model: BertModelSettings = BertModelSettings.model_construct()
     train_files: Texts | None = None
     eval_files: Texts | None = None
-    held_out_fraction: BelowOne = 0.05
-    vocab_file: Text | None = None
-    lowercase: bool = True
-    sequence_length: Annotated[Count, Field(ge=8)] = 64
-    mask_fraction: Annotated[Positive, Field(le=1)] = 0.15
+
+    @property
+    def lacks_files(self) -> bool:
+        return self.data == "files" and not (self.train_files or self.eval_files)
 
 
 class ScriptSettings(TaskSettings):

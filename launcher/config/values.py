@@ -25,6 +25,13 @@ def lookup(values: Values, key: str, default: Any = None) -> Any:
     return node
 
 
+def store(values: Values, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+    values[name] = value
+
+
 def is_under(key: str, *sections: str) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 

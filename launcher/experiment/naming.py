@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from launcher.config.schema import Config
+from launcher.config.schema import BUILT_IN_TASKS, Config
 from launcher.config.sweep import key_of
 from launcher.config.values import is_under, lookup
 
@@ -37,7 +37,8 @@ def run_name(config: Config, swept: Sequence[str] = ()) -> str:
     """`swept` holds the overrides that set this point apart from the others."""
     pairs = [line.partition("=")[::2] for line in swept]
     words = "-".join(f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in pairs)
-    task = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
+    own_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
+    task = BUILT_IN_TASKS.get(config.task.target, own_name)
     return f"{_slug(words or task)}-{config_hash(config, map(key_of, swept))}"
 
 

@@ -1,13 +1,14 @@
 """Rules that span several keys. Each yields problems, and names every key that it read."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from launcher.config.fields import Settings
+from launcher.config.hardware import PHASED_KEYS, Ipu
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
-from launcher.config.schema import Config, SearchSettings
-from launcher.config.task import LAYERS, BertPretrainingSettings, ScriptSettings, TaskSettings
-from launcher.config.values import spell
+from launcher.config.schema import TRAINING_KEYS, Config, InferenceSettings, SearchSettings
+from launcher.config.task import ScriptSettings
+from launcher.config.values import is_under, lookup, spell
 
 
 def check_config(config: Config) -> Iterator[str]:
@@ -23,9 +24,17 @@ def check_config(config: Config) -> Iterator[str]:
     yield from _evaluation(config)
     yield from _checkpoints(config)
     yield from _schedule(config.schedule)
-    yield from _task(config.task)
-    if isinstance(config.task, BertPretrainingSettings):
-        yield from _bert(config.task)
+    if config.train.epochs and config.schedule.start_epoch >= config.train.epochs:
+        yield (
+            f"schedule.start_epoch={config.schedule.start_epoch}: leaves nothing of "
+            f"train.epochs={config.train.epochs:g}; epochs count from 0, so raise that"
+        )
+    if isinstance(config.hardware, Ipu):
+        yield from _ipu(config.hardware, config)
+    elif isinstance(mode := config.execution_mode, Staged) and mode.heads_return:
+        yield "execution_mode.heads_return=true: only an IPU sends the heads back; leave it out"
+    if config.infeed.prefetch == 0:
+        yield from unused(config.infeed, "infeed", ["parallelism"], "with infeed.prefetch=0")
     if isinstance(config.task, ScriptSettings):
         yield from _script(config)
     yield from _search(config.search)
@@ -105,7 +114,10 @@ def _search(settings: SearchSettings) -> Iterator[str]:
 def _script(config: Config) -> Iterator[str]:
     reason = "with task=script"
     yield from unused(config.task, "task", ["data", "parts"], reason)
-    yield from unused(config.task, "task", ["frozen", "passthrough"], reason)
+    yield from unused(config.task, "task", ["frozen", "passthrough", "init_from"], reason)
+    yield from unused(config.inference, "inference", ["enabled"], reason)
+    if config.validation:
+        yield f"validation: does nothing {reason}; leave it out"
     yield from unused(config.infeed, "infeed", ["skip_enqueue", "benchmark_only"], reason)
 
 
@@ -120,50 +132,41 @@ def _schedule(settings: ScheduleSettings) -> Iterator[str]:
         yield from unused(settings, "schedule", ["unit", "interpolate"], "without schedule.table")
 
 
-def _task(settings: TaskSettings) -> Iterator[str]:
-    if settings.data == "files":
-        yield from unused(settings, "task", ["generated_examples"], "with task.data=files")
-    else:
-        for name in ("train_files", "eval_files"):
-            if settings.arguments.get(name):
-                yield f"task.{name}: is not read with task.data={settings.data}; leave one out"
-
-
-def check_parts(settings: TaskSettings) -> Iterator[str]:
-    if (parts := settings.parts) is None:
-        return
-    names = [*parts.before, *parts.after]
-    if not (parts.before and parts.after) or len({*names, LAYERS, "layer"}) != len(names) + 2:
+def _ipu(hardware: Ipu, config: Config) -> Iterator[str]:
+    if config.execution_mode.kind != "phased":
+        yield from unused(hardware, "hardware", PHASED_KEYS, "without execution_mode=phased")
+    elif hardware.attention_slices == 1:
+        reason = "without hardware.attention_slices"
+        yield from unused(hardware, "hardware", ["feed_forward_slices"], reason)
+    elif hardware.feed_forward_slices == 1:
         yield (
-            f"task.parts: before and after each need a part, and {spell(names)} must differ from "
-            f"one another, from layer and from {LAYERS}"
+            f"hardware.attention_slices={hardware.attention_slices}: needs "
+            "hardware.feed_forward_slices too; set that to 2 or more"
         )
-    for part, owner in parts.ties.items():
-        if part not in parts.after or owner not in parts.before:
+    wholes = {
+        "embedding_slices": "task.model.vocab_size",
+        "attention_slices": "task.model.num_heads",
+        "batch_slices": "batch.micro",
+    }
+    values = config.to_values()
+    for name, key in wholes.items():
+        if isinstance(whole := lookup(values, key), int) and whole % getattr(hardware, name):
             yield (
-                f"task.parts.ties.{part}={owner}: should tie one of {spell(parts.after)} to one "
-                f"of {spell(parts.before)}"
+                f"hardware.{name}={getattr(hardware, name)}: does not divide {key}={whole}; change "
+                "one of the two"
             )
-    if type(settings.num_layers) is not int or settings.num_layers < 1:
-        yield (
-            f"task.model.num_layers={spell(settings.num_layers)}: a task with parts gives its "
-            "number of layers here; use 1 or more"
-        )
 
 
-def _bert(settings: BertPretrainingSettings) -> Iterator[str]:
-    model = settings.model
-    if model.hidden_size % model.num_heads:
-        fitting = [n for n in range(1, 257) if model.hidden_size % n == 0]
-        closest = min(fitting, key=lambda heads: abs(heads - model.num_heads))
-        yield (
-            f"task.model.num_heads={model.num_heads}: does not divide "
-            f"task.model.hidden_size={model.hidden_size}; use {closest}, say"
-        )
-    if settings.sequence_length > model.max_positions:
-        yield (
-            f"task.sequence_length={settings.sequence_length}: is longer than "
-            f"task.model.max_positions={model.max_positions}; raise that too"
-        )
-    if settings.eval_files:
-        yield from unused(settings, "task", ["held_out_fraction"], "with task.eval_files")
+def check_inference(config: Config, typed: Collection[str]) -> Iterator[str]:
+    """A recipe may hold the keys of a training that inference leaves out. A command may not."""
+    if config.inference.enabled:
+        for key in sorted(typed):
+            if is_under(key, *TRAINING_KEYS) and key != "validation":
+                yield f"{key}: does nothing with inference.enabled=true; leave one out"
+        if config.eval.max_examples == 0:
+            yield "eval.max_examples=0: leaves inference.enabled=true nothing to do; raise it"
+        reason = "with inference.enabled=true"
+        yield from unused(config.infeed, "infeed", ["benchmark_only"], reason)
+    elif not config.validation:
+        names, reason = list(InferenceSettings.model_fields), "without inference.enabled=true"
+        yield from unused(config.inference, "inference", names, reason)

@@ -36,6 +36,8 @@ def check_cluster(config: Config) -> Iterator[str]:
 def _demo_data(config: Config, cluster: Queue) -> Iterator[str]:
     task = config.task
     has_no_files = task.data == "files" and getattr(task, "train_files", ...) is None
+    if config.inference.enabled and getattr(task, "eval_files", None):
+        return
     if has_no_files and not cluster.demo_data:
         yield (
             "task.train_files=null: the job would spend its allocation on demo data; name your "

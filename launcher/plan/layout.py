@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from launcher.config import layout as modes
+from launcher.config.hardware import Ipu
 from launcher.config.layout import PipelineSchedule
 from launcher.config.schema import Config
 from launcher.config.values import spell
@@ -106,14 +107,26 @@ def _place(config: Config) -> Placement:
     if num_layers > MOST_LAYERS:
         raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MOST_LAYERS}")
     if isinstance(mode, modes.Phased):
-        return place_in_phases(parts, num_layers, PING_PONG_IPUS if is_ipu else 1)
+        if not isinstance(ipu := config.hardware, Ipu):
+            return place_in_phases(parts, num_layers, 1)
+        slicing = ipu.phases_per_layer, ipu.embedding_slices
+        return place_in_phases(parts, num_layers, PING_PONG_IPUS, *slicing)
     if not isinstance(mode, modes.Staged):
         return place_on_one_device(parts, num_layers)
     first = mode.first_layer_device
     if first is None:
         first = FIRST_LAYER_IPU if is_ipu else 0
     counts = split_layers(mode, num_layers, _default_stages(config, first))
-    return place_in_stages(parts, counts, first, isinstance(mode, modes.Pipeline), is_ipu)
+    if is_ipu and parts.ties and mode.heads_return is False:
+        raise InputError(
+            "execution_mode.heads_return=false: a tied weight can be read on only one IPU, so its "
+            "head has to return there; leave it out"
+        )
+    heads_return = mode.heads_return
+    if heads_return is None:  # without gradients and optimizer state, the last IPU has room
+        heads_return = is_ipu and (bool(parts.ties) or not config.inference.enabled)
+    is_pipeline = isinstance(mode, modes.Pipeline)
+    return place_in_stages(parts, counts, first, is_pipeline, is_ipu, heads_return)
 
 
 def _default_stages(config: Config, first_device: int) -> int:

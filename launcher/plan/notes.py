@@ -2,16 +2,50 @@
 
 from collections.abc import Iterator
 
+from launcher.config.bert import BertPretrainingSettings
+from launcher.config.hardware import POPART_KEYS, HardwareSettings, Ipu
 from launcher.config.layout import Pipeline
 from launcher.config.schedule import Piecewise
-from launcher.config.schema import Config
-from launcher.config.task import BertPretrainingSettings
+from launcher.config.schema import TRAINING_KEYS, Config
+from launcher.config.values import lookup
 from launcher.plan.layout import Layout
 
 
 def notes_on(config: Config, layout: Layout) -> Iterator[str]:
     yield from _data(config)
-    yield from _hardware(layout)
+    yield from _hardware(layout, config.inference.enabled)
+    yield from _popart(config.hardware)
+    yield from _inference(config, layout) if config.inference.enabled else _training(config)
+
+
+def _inference(config: Config, layout: Layout) -> Iterator[str]:
+    if not config.task.init_from:
+        yield "inference on random weights; name trained ones in task.init_from"
+    values = config.model_dump(exclude_defaults=True)
+    left_out = [key for key in TRAINING_KEYS if _is_set(lookup(values, key))]
+    if left_out:
+        yield f"inference trains nothing, and does not read the keys of {', '.join(left_out)}"
+    if (
+        config.inference.low_latency
+        and layout.batch.accumulation * layout.batch.device_iterations > 1
+    ):
+        yield "inference.low_latency hands over one micro batch per call, whatever batch says"
+
+
+def _is_set(value: object) -> bool:
+    return bool(value.keys() - {"kind"}) if isinstance(value, dict) else value is not None
+
+
+def _popart(hardware: HardwareSettings) -> Iterator[str]:
+    if isinstance(hardware, Ipu) and hardware.simulate:
+        keys = [f"hardware.{name}" for name in POPART_KEYS if hardware.differs_from_default(name)]
+        if keys:
+            yield f"for PopART alone, and not applied in a simulation: {', '.join(keys)}"
+
+
+def _training(config: Config) -> Iterator[str]:
+    if start := config.schedule.start_epoch:
+        yield f"the run starts at epoch {start}, with that epoch's data and rates"
     schedule, mode = config.schedule, config.execution_mode
     is_overruled = isinstance(schedule, Piecewise) and 0 in (schedule.table or {})
     if is_overruled and schedule.differs_from_default("learning_rate"):
@@ -26,16 +60,22 @@ def _data(config: Config) -> Iterator[str]:
     task = config.task
     if task.data != "files":
         yield f"{task.data} data: the losses mean nothing"
+    elif task.lacks_files:
+        yield "generated data: the losses mean nothing; name yours in task.train_files"
     elif isinstance(task, BertPretrainingSettings) and not task.train_files:
+        if config.inference.enabled and task.eval_files:
+            return
         yield "demo data: the text of Python's own help; name yours in task.train_files"
 
 
-def _hardware(layout: Layout) -> Iterator[str]:
+def _hardware(layout: Layout, is_inference: bool) -> Iterator[str]:
     machine, batch = layout.machine, layout.batch
     if machine.is_simulated:
         yield f"simulated: this {machine.kind.upper()} plan runs on virtual CPU devices"
     if machine.kind != "cpu" and machine.devices_needed < machine.devices_requested:
         yield f"only {machine.devices_needed} of the {machine.devices_requested} devices are in use"
+    if is_inference:
+        return
     is_pipeline = layout.mode == "pipeline" and layout.placement.stages > 1
     if machine.kind == "ipu":
         yield "an IPU draws its own dropout masks, so its losses differ from a simulation's"

@@ -63,7 +63,12 @@ def _balanced(num_layers: int, stages: int) -> list[int]:
 
 
 def place_in_stages(
-    parts: Parts, counts: Sequence[int], first_device: int, is_pipeline: bool, is_ipu: bool
+    parts: Parts,
+    counts: Sequence[int],
+    first_device: int,
+    is_pipeline: bool,
+    is_ipu: bool,
+    heads_return: bool,
 ) -> Placement:
     """Without a pipeline the devices take turns, and all is one stage."""
     devices = first_device + len(counts)
@@ -75,7 +80,7 @@ def place_in_stages(
         for device, count in enumerate(counts, start=first_device)
         for _ in range(count)
     ]
-    if is_ipu:
+    if heads_return:
         spots |= _heads_on_an_ipu(parts, spots, first_device, first_stage=devices)
     else:
         # XLA gives the last device a copy of any tied weight, so nothing has to travel back.

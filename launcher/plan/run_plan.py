@@ -1,5 +1,6 @@
 """The frozen plan of one run."""
 
+import dataclasses
 import functools
 import hashlib
 import re
@@ -7,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.config.hardware import Ipu
+from launcher.config.remarks import Remarks
 from launcher.config.schedule import LossScaleSettings, OwnSchedule
 from launcher.config.schema import Config, Precision
 from launcher.config.task import ScriptSettings, TaskSettings
+from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
-from launcher.plan.checks import check_config, check_loss_scale, check_parts
+from launcher.plan.checks import check_config, check_inference, check_loss_scale
 from launcher.plan.cluster_checks import check_cluster
 from launcher.plan.layout import Layout, plan_layout
 from launcher.plan.notes import notes_on
@@ -24,8 +28,10 @@ from launcher.plan.schedules import (
     sketched_length,
 )
 from launcher.plan.stage_scaling import StageValues, check_scaling, scale_stages
+from launcher.plan.task_checks import check_parts, check_task
 
 FORMAT_VERSION = 1
+POD_SIZES = (4, 16, 64)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Program:
     task: TaskSettings
     precision: Precision
     layout: Layout
-    update_rule: UpdateRule
+    update_rule: UpdateRule | None  # None in inference
     dynamic_loss_scale: bool
 
     @functools.cached_property
@@ -63,7 +69,16 @@ class RunPlan:
     program: Program
     hyperparameters: Hyperparameters
     loss_scale: LossScaleSettings
-    notes: tuple[str, ...]
+    remarks: Remarks
+    validation: "RunPlan | None" = None
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.remarks.notes, *notes_on(self.config, self.layout)]
+
+    @property
+    def is_inference(self) -> bool:
+        return self.config.inference.enabled
 
     @property
     def layout(self) -> Layout:
@@ -72,6 +87,10 @@ class RunPlan:
     @property
     def is_script(self) -> bool:
         return isinstance(self.config.task, ScriptSettings)
+
+    def with_layout(self, **changes: Any) -> "RunPlan":
+        layout = dataclasses.replace(self.layout, **changes)
+        return dataclasses.replace(self, program=dataclasses.replace(self.program, layout=layout))
 
     def curves(self, length: Length) -> Curves:
         return Curves(
@@ -110,16 +129,24 @@ class RunPlan:
                 "enqueues": [vars(each) for each in layout.infeed.enqueues],
                 "eval_enqueues": [vars(each) for each in layout.evaluation_infeed.enqueues],
             },
-            "notes": list(self.notes),
+            "validation": self.validation and self.validation.to_json(),
+            "notes": self.notes,
+            "warnings": self.remarks.warnings,
+            "missing_files": self.remarks.missing_files,
             "config": self.config.to_values(),
         }
 
 
-def make_plan(config: Config, earlier_problems: Sequence[str] = ()) -> RunPlan:
+def make_plan(
+    config: Config, earlier_problems: Sequence[str] = (), remarks: Remarks | None = None
+) -> RunPlan:
     """Raise an `InputError` with the earlier problems and those found here, if there are any."""
     loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
+    remarks = remarks or Remarks()
     problems = [
         *check_config(config),
+        *check_task(config),
+        *check_inference(config, remarks.typed),
         *check_cluster(config),
         *check_loss_scale(loss_scale),
         *check_scaling(config.execution_mode, optimizer),
@@ -129,12 +156,19 @@ def make_plan(config: Config, earlier_problems: Sequence[str] = ()) -> RunPlan:
         layout = plan_layout(config)
     except InputError as error:
         problems += error.problems
+    validation = None
+    if config.validation and not (problems or config.inference.enabled):
+        try:
+            validation = make_plan(validation_config(config))
+        except InputError as error:
+            problems += [f"validation: {problem}" for problem in error.problems]
     refuse([*earlier_problems, *_unexplained(problems, earlier_problems)])
 
     if isinstance(config.schedule, OwnSchedule):
         learning_rate_curve(config.schedule, sketched_length(config))(0)
+    rule = None if config.inference.enabled else update_rule(optimizer)
     program = Program(
-        config.task, config.precision, layout, update_rule(optimizer), bool(loss_scale.dynamic)
+        config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic)
     )
     hyperparameters = Hyperparameters(
         seed=config.seed,
@@ -147,7 +181,29 @@ def make_plan(config: Config, earlier_problems: Sequence[str] = ()) -> RunPlan:
         no_decay=getattr(optimizer, "no_decay", None),
         growth_interval=loss_scale.growth_interval,
     )
-    return RunPlan(config, program, hyperparameters, loss_scale, tuple(notes_on(config, layout)))
+    plan = RunPlan(config, program, hyperparameters, loss_scale, remarks)
+    return _joined(plan, validation) if validation else plan
+
+
+def _joined(training: RunPlan, validation: RunPlan) -> RunPlan:
+    """One process runs both, so it needs the devices of the larger."""
+    count = max(plan.layout.machine.devices_per_host for plan in (training, validation))
+    training, validation = (
+        plan.with_layout(machine=dataclasses.replace(plan.layout.machine, devices_per_host=count))
+        for plan in (training, validation)
+    )
+    return dataclasses.replace(training, validation=validation)
+
+
+def on_smallest_pod(plan: RunPlan) -> RunPlan:
+    """For real IPUs whose number is left open, as a preset leaves it."""
+    hardware = plan.config.hardware
+    if not isinstance(hardware, Ipu) or hardware.devices_per_host or hardware.model_version:
+        return plan
+    needed = plan.layout.machine.devices_per_host
+    size = next((pod for pod in POD_SIZES if pod >= needed), POD_SIZES[-1])
+    pod = hardware.model_copy(update={"devices_per_host": size})
+    return make_plan(plan.config.model_copy(update={"hardware": pod}), remarks=plan.remarks)
 
 
 def _decide_loss_scale(config: Config) -> LossScaleSettings:

@@ -27,6 +27,11 @@ class Length:
     steps_per_epoch: int
 
     @classmethod
+    def for_data(cls, train: TrainSettings, examples: int, global_batch: int) -> "Length":
+        whole, rest = divmod(examples, global_batch)
+        return cls.of(train, whole + bool(rest and not train.drop_remainder))
+
+    @classmethod
     def of(cls, train: TrainSettings, steps_per_epoch: int) -> "Length":
         steps = train.steps or _whole((train.epochs or 0) * steps_per_epoch)
         return cls(max(steps, 1), steps_per_epoch)

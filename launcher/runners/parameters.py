@@ -1,6 +1,6 @@
 """A task's parameters, which may be any pytree, as flat dicts of named arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -74,13 +74,33 @@ class Parameters:
         fits = [any(fnmatchcase(each, pattern) for pattern in patterns) for each in names]
         return np.array(fits if part == LAYERS else fits[0])
 
-    def unmatched(self, key: str, patterns: Iterable[str]) -> Iterator[str]:
-        names = [
-            full_name
+    def named_shapes(self) -> dict[str, tuple[int, ...]]:
+        """By the names that users see, in which each layer has its own."""
+        return {
+            full_name: array.shape[part == LAYERS :]
             for part, arrays in self.shapes.items()
-            for name in arrays
+            for name, array in arrays.items()
             for full_name in self._full_names(part, name)
-        ]
+        }
+
+    def overwritten(self, weights: Weights, given: Mapping[str, np.ndarray]) -> Weights:
+        def overwrite(part: str, name: str, array: Any) -> np.ndarray:
+            names = self._full_names(part, name)
+            if given.keys().isdisjoint(names):
+                return array
+            array = np.array(array)
+            for index, full_name in enumerate(names):
+                if full_name in given:
+                    array[index if part == LAYERS else ...] = given[full_name]
+            return array
+
+        return {
+            part: {name: overwrite(part, name, array) for name, array in arrays.items()}
+            for part, arrays in weights.items()
+        }
+
+    def unmatched(self, key: str, patterns: Iterable[str]) -> Iterator[str]:
+        names = list(self.named_shapes())
         for pattern in patterns:
             if not any(fnmatchcase(name, pattern) for name in names):
                 yield (

@@ -30,17 +30,20 @@ class StepResults(NamedTuple):
 class Runner(Protocol):
     """Owns the training state: weights, optimizer state and the dynamic loss scale."""
 
-    def initialize(self) -> None:
-        """Start from the task's initial weights."""
+    def initialize(self, given: Mapping[str, np.ndarray]) -> None:
+        """Start from the given weights, by their full names, and the task's own for the rest."""
 
     def compile(self) -> None:
-        """Get the train step ready. It needs only shapes."""
+        """Get the main step ready. It needs only shapes."""
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Take over a state that any runner exported, in any layout."""
 
     def export(self) -> dict[str, np.ndarray]:
         """A copy of the state, by name, on the first process. All processes must call it."""
+
+    def release(self) -> None:
+        """Give the state's memory up."""
 
     def place(self, blocks: Mapping[Core, Batch]) -> Batch:
         """Send each of this process's devices its block of rows."""

@@ -34,7 +34,8 @@ def _what_is_checked(point: Point) -> object:
     program = getattr(config.task, "command", None) if point.plan.is_script else None
     patterns = tuple(hyper.rate_factors), hyper.no_decay
     evaluation = config.eval, config.checkpoint.keep_best
-    return program or point.plan.program.key, patterns, evaluation, point.provenance.origin
+    span = config.schedule.start_epoch, config.train.drop_remainder, repr(config.validation)
+    return program or point.plan.program.key, patterns, evaluation, span, point.provenance.origin
 
 
 def _with_death_as_problem(reply: Reply) -> Reply:
@@ -47,10 +48,10 @@ def _with_death_as_problem(reply: Reply) -> Reply:
 
 def length_of(point: Point, checked: Reply) -> Length | None:
     """A script's is its own affair."""
-    if checked.data is None:
+    if checked.data is None or point.plan.is_inference:
         return None
-    steps_per_epoch = checked.data["examples"] // point.plan.layout.batch.global_size
-    return Length.of(point.config.train, steps_per_epoch)
+    global_batch = point.plan.layout.batch.global_size
+    return Length.for_data(point.config.train, checked.data["examples"], global_batch)
 
 
 def checkpoint_bytes(config: Config, checked: Reply) -> int:

@@ -102,7 +102,11 @@ class Launch:
         data = checked.data or point.provenance.data
         if point.earlier and not self._adopted and point.provenance.data not in (None, data):
             self._adopt_or_refuse(["the task's data"])
-        if point.earlier and _starts_over(point.earlier) and not point.plan.is_script:
+        if (
+            point.earlier
+            and _starts_over(point.earlier)
+            and not (point.plan.is_script or point.plan.is_inference)
+        ):
             self._warnings.append(f"{point.name} has no checkpoint, and starts again from step 0")
         self._files.update(input_files(point.config))
         self.code_files.update(() if point.origin.snapshot else checked.code_files)
@@ -130,7 +134,7 @@ def _starts_over(run: RunFolder) -> bool:
 def _without_rebuild(point: Point) -> Point:
     # It is an order for this launch, and no part of the run.
     config = point.config.model_copy(update={"rebuild_cache": False})
-    return dataclasses.replace(point, plan=make_plan(config))
+    return dataclasses.replace(point, plan=make_plan(config, remarks=point.plan.remarks))
 
 
 def _shortening(point: Point, checked: Reply) -> Iterator[str]:

@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 
 from launcher.config.compose import Composer
 from launcher.config.inputs import Paths
+from launcher.config.pretrained_model import follow_checkpoint
+from launcher.config.remarks import Remarks
 from launcher.config.schema import Config
 from launcher.config.sweep import Sweep
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
-from launcher.config.values import Values
+from launcher.config.values import Values, lookup
 from launcher.errors import InputError, refuse
 from launcher.experiment.naming import hash_in, run_name
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.plan.run_plan import RunPlan, make_plan, on_smallest_pod
 from launcher.sweeps.problems import Problems
 
 WHOLE_SWEEP_KEYS = (
@@ -60,7 +62,10 @@ class Planned:
 
 
 class Planner:
-    """`hosts` is the number of processes that the user's own mpiexec has started, if any."""
+    """`hosts` is the number of processes that the user's own mpiexec has started, if any.
+
+    For one who is only looking, a preset's files may be missing.
+    """
 
     def __init__(
         self,
@@ -68,26 +73,39 @@ class Planner:
         hosts: int | None = None,
         config_dirs: Sequence[str] | None = None,
         found_files: Mapping[str, list[str]] | None = None,
+        is_only_looking: bool = False,
     ) -> None:
         allow_imports_from(origin.import_dirs)
-        self.origin, self.hosts = origin, hosts
+        self.origin, self.hosts, self._is_only_looking = origin, hosts, is_only_looking
         folders = origin.config_dirs if config_dirs is None else config_dirs
-        self.composer = Composer(folders, origin.config_name)
+        self.composer = Composer(folders, origin.config_name, origin.working_dir)
         self.paths = Paths(origin.working_dir, found_files)
 
     def plan(self, overrides: Sequence[str]) -> RunPlan:
         problems: list[str] = []
-        return self.plan_values(self.composer.compose(overrides, problems), problems)
+        remarks = Remarks()
+        try:
+            values = self.composer.compose(overrides, problems, remarks)
+            return self.plan_values(values, problems, remarks)
+        except InputError as error:
+            raise InputError(*map(remarks.traced_to_preset, error.problems)) from None
 
-    def plan_values(self, values: Values, problems: list[str]) -> RunPlan:
-        self.paths.freeze(values, problems)
+    def plan_values(
+        self, values: Values, problems: list[str], remarks: Remarks | None = None
+    ) -> RunPlan:
+        """`remarks` are those of a new config. Without them, it is a frozen one."""
+        may_be_missing = remarks.from_preset if remarks and self._is_only_looking else ()
+        missing = self.paths.freeze(values, problems, may_be_missing)
+        if remarks:
+            remarks.missing_files = missing
+            _follow_checkpoint(values, problems, remarks)
         hardware = values.get("hardware")
         if self.hosts and isinstance(hardware, dict) and hardware.get("hosts") is None:
             hardware["hosts"] = self.hosts
         config = validate(values, problems)
         if config is None:
             raise InputError(*problems)
-        return make_plan(config, problems)
+        return on_smallest_pod(make_plan(config, problems, remarks))
 
     def point(self, sweep: Sweep, chosen: Sequence[str]) -> Point:
         overrides = sweep.overrides(chosen)
@@ -109,6 +127,17 @@ class Planner:
                 planned.points.append(point)
         refuse(_disagreements(planned.points))
         return planned
+
+
+def _follow_checkpoint(values: Values, problems: list[str], remarks: Remarks) -> None:
+    source = lookup(values, "task.init_from")
+    is_refused = any(problem.startswith("task.init_from") for problem in problems)
+    if source and not is_refused and source not in remarks.missing_files:
+        try:
+            chosen = [*remarks.typed, *remarks.from_preset]
+            remarks.notes += follow_checkpoint(values["task"], chosen)
+        except InputError as error:
+            problems += error.problems
 
 
 def by_program(points: Sequence[Point]) -> list[Point]:

@@ -123,7 +123,10 @@ def default_objective(config: Values, reported: Sequence[str]) -> Ranking:
     search, evaluation = config["search"], config["eval"]
     if search["objective"]:
         return Ranking(search["objective"], search["goal"] or "min")
-    held_out = (each + evaluation["metric"].removeprefix("eval_") for each in ("eval_", "val_"))
+    held_out = (
+        each + evaluation["metric"].removeprefix("eval_")
+        for each in ("eval_", "validation_", "val_")
+    )
     metric = next((name for name in held_out if name in reported), evaluation["metric"])
     return Ranking(metric, search["goal"] or evaluation["goal"] or "min")
 

@@ -27,6 +27,7 @@ CHANGEABLE = (
     "log",
     "checkpoint",
     "search",
+    "validation",
     "cache_dir",
     "rebuild_cache",
     "train.steps",

@@ -1,6 +1,7 @@
 """What the launcher asks of a task."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +15,10 @@ Example = dict[str, Any]
 
 
 class Examples(Protocol):
-    """A list will do, as will anything else with a length and random access."""
+    """A list will do, as will anything else with a length and random access.
+
+    Training examples that differ between epochs have a `for_epoch(epoch)` too, which gives as many.
+    """
 
     def __len__(self) -> int: ...
 
@@ -34,6 +38,21 @@ class Workspace(Protocol):
 
     def keep(self, file: str | Path, name: str) -> None:
         """Store a copy of a file, such as a vocabulary, in the run's folder."""
+
+    def note(self, text: str) -> None:
+        """Say something about the data in the run's log and summary, such as what was cut."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """What `score` gets. It gives each held-out example with its decoded prediction, once."""
+
+    rows: Iterator[tuple[Example, Any]]
+    folder: Path  # files written here appear in the run's folder
+    is_rehearsal: bool = False  # the predictions are blank, and the files will be thrown away
+
+    def __iter__(self) -> Iterator[tuple[Example, Any]]:
+        return self.rows
 
 
 class Task:
@@ -76,6 +95,10 @@ class Task:
         """The initial parameters: any pytree."""
         raise NotImplementedError(f"{type(self).__name__} has no init()")
 
+    def import_weights(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The tensors of `task.init_from`, under this task's names. It precedes `prepare`."""
+        return tensors
+
     def predict(self, params: Any, example: Example, dropout: Dropout) -> Any:
         """The model's output: any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} has no predict()")
@@ -92,7 +115,7 @@ class Task:
         """Cut a prediction down, on the device, to what `score` needs."""
         return prediction
 
-    def score(self, results: Iterable[tuple[Example, Any]]) -> Mapping[str, float]:
+    def score(self, results: Results) -> Mapping[str, float]:
         """Metrics from every held-out example and its decoded prediction, in order, on the host."""
         return {}
 

@@ -9,7 +9,7 @@ from launcher.errors import InputError
 LONGEST_LINE = 1 << 16
 
 
-def read_lines(file: Path) -> Iterator[str]:
+def read_lines(file: Path, other_way_out: str = "") -> Iterator[str]:
     """The lines of a UTF-8 file, each with its newline."""
     with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
         number = 1
@@ -20,6 +20,8 @@ def read_lines(file: Path) -> Iterator[str]:
             except UnicodeEncodeError:
                 is_text = False
             if not is_text:
-                raise InputError(f"{file}, line {number}: is not UTF-8 text; save it as UTF-8")
+                raise InputError(
+                    f"{file}, line {number}: is not UTF-8 text; save it as UTF-8{other_way_out}"
+                )
             yield line
             number += line.endswith("\n")

@@ -22,6 +22,10 @@ class DataCache:
         self._rebuild = rebuild
         self.entries: list[str] = []
         self.kept: dict[str, bytes] = {}
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
 
     def keep(self, file: str | Path, name: str) -> None:
         self.kept[name] = Path(file).read_bytes()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import remote
-from launcher.config.inputs import may_be_fetched
+from launcher.config.inputs import is_path_key
 from launcher.errors import InputError
 from launcher.training.cache import DataCache
 
@@ -14,12 +14,12 @@ def with_local_copies(arguments: Mapping[str, Any], cache: DataCache) -> dict[st
     def local(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(map(local, value))
-        return str(_fetch(value, cache)) if remote.is_address(value) else value
+        return str(fetch(value, cache)) if remote.is_address(value) else value
 
-    return {name: local(each) if may_be_fetched(name) else each for name, each in arguments.items()}
+    return {name: local(each) if is_path_key(name) else each for name, each in arguments.items()}
 
 
-def _fetch(address: str, cache: DataCache) -> Path:
+def fetch(address: str, cache: DataCache) -> Path:
     """A file or a whole folder, under its own name."""
     parent, _, name = address.rstrip("/").rpartition("/")
     versions = {each: remote.version(each) for each in remote.find(address)}

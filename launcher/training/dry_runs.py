@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from launcher.training.timetable import Cadence, host_calls
-from launcher.training.workload import Workload
+from launcher.training.workload import TrainingWorkload, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,9 @@ def compile_only(workload: Workload) -> dict[str, Any]:
     return {"state": "finished", "reason": reason}
 
 
-def measure_input(workload: Workload, is_asked_to_stop: Callable[[], bool]) -> dict[str, Any]:
+def measure_input(
+    workload: TrainingWorkload, is_asked_to_stop: Callable[[], bool]
+) -> dict[str, Any]:
     """`infeed.benchmark_only`."""
     batch, steps = workload.plan.layout.batch, workload.curves.length.steps
     calls = host_calls(0, batch.device_iterations, Cadence((), steps))

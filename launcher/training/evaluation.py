@@ -5,6 +5,7 @@ import math
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from launcher.config.schema import EvalSettings
 from launcher.errors import InputError, nearest
 from launcher.peers import Peers
 from launcher.plan.layout import Layout
-from launcher.tasks.protocol import Example
+from launcher.tasks.protocol import Example, Results
 from launcher.training.infeed.batcher import Batcher, Blocks
 from launcher.training.infeed.splits import Split
 
@@ -38,12 +39,18 @@ class Evaluator:
     build_ahead: Callable[..., Iterator[Any]]
     run: Callable[[Blocks], Any]
 
-    def __call__(self, note_progress: Callable[[], None] = lambda: None) -> dict[str, float]:
+    def __call__(
+        self,
+        folder: Path,
+        note_progress: Callable[[], None] = lambda: None,
+        is_rehearsal: bool = False,
+    ) -> dict[str, float]:
+        """The task may write files into `folder`. Without labels, there may be no scores."""
         sums: defaultdict[str, float] = defaultdict(float)
         counts: defaultdict[str, float] = defaultdict(float)
 
         def results() -> Iterator[tuple[Example, Any]]:
-            for example, losses, decoded in self._rows():
+            for example, losses, decoded in self.rows():
                 note_progress()
                 own_counts = self.split.task.counts(example)
                 for name, loss in losses.items():
@@ -51,14 +58,14 @@ class Evaluator:
                     counts[name] += float(own_counts.get(name, 1))
                 yield example, decoded
 
-        stream = results()
+        stream = Results(results(), folder, is_rehearsal)
         scores = self.split.task.score(stream) if self.peers.is_leader else {}
         for _ in stream:  # the losses need every row, even if the task reads none
             pass
-        merged = {**mean_losses(sums, counts), **scores}
+        merged = {**(mean_losses(sums, counts) if any(counts.values()) else {}), **scores}
         return self.peers.broadcast({name: float(value) for name, value in merged.items()})
 
-    def _rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
+    def rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
         """On the leader, each example rejoined with its outputs, in the order of the data."""
         layout, size = self.layout, self.layout.batch.global_size
         columns = np.argsort(layout.evaluation_infeed.places_by_replica(layout.machine.assignment))
@@ -84,6 +91,8 @@ class BestSoFar:
 
     def update(self, settings: EvalSettings, scores: Mapping[str, float], done: int) -> bool:
         """Return whether these scores are the new best."""
+        if not scores:
+            return False
         value = scores[metric_name(settings, scores)]
         gain = math.inf if self.value is None else self.value - value
         if settings.goal == "max" and self.value is not None:

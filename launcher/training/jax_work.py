@@ -14,9 +14,11 @@ from launcher.runners.xla.devices import configure_jax, find_mesh
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training import dry_runs
 from launcher.training.attempt import Attempt, Ending
+from launcher.training.inference import run_inference
 from launcher.training.memory_check import MemoryCheck
+from launcher.training.task_data import data_for_shapes
 from launcher.training.training import Training
-from launcher.training.workload import Workload, Workloads, data_for_shapes, trace
+from launcher.training.workload import TrainingWorkload, Workload, Workloads, as_called, trace
 
 
 class JaxWork:
@@ -32,7 +34,8 @@ class JaxWork:
 
     def trace_on_shapes(self, plan: RunPlan) -> Reply:
         self._configure(plan, is_offline=False)
-        _, traced = trace(plan, data_for_shapes(plan), find_mesh(plan.layout.machine))
+        data = data_for_shapes(plan)
+        _, traced = trace(as_called(plan, data), data, find_mesh(plan.layout.machine))
         return Reply(code_files=users_code_files(), checkpoint_bytes=_checkpoint_bytes(traced))
 
     def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
@@ -48,7 +51,7 @@ class JaxWork:
         workload = self._workload
         assert workload is not None
         return Reply(
-            data={"examples": workload.order.examples, "prepared": workload.data.cache.entries},
+            data={"examples": len(workload.data.main), "prepared": workload.data.cache.entries},
             code_files=users_code_files(),
             checkpoint_bytes=_checkpoint_bytes(workload.traced),
         )
@@ -65,6 +68,8 @@ class JaxWork:
 
 
 def _checkpoint_bytes(traced: TracedProgram) -> int:
+    if traced.program.update_rule is None:
+        return 0
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(traced.plain_shapes))
 
 
@@ -72,6 +77,8 @@ def run_workload(workload: Workload, attempt: Attempt) -> Ending:
     infeed = workload.plan.config.infeed
     if infeed.skip_enqueue:
         return dry_runs.compile_only(workload)
+    if not isinstance(workload, TrainingWorkload):
+        return run_inference(workload, attempt)
     if infeed.benchmark_only:
         return dry_runs.measure_input(workload, attempt.check_in)
     return Training(workload, attempt).run()

@@ -12,7 +12,8 @@ from launcher.errors import InputError
 from launcher.plan.batch import divisors
 from launcher.plan.run_plan import RunPlan, make_plan
 from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh
-from launcher.training.workload import data_for_shapes, trace
+from launcher.training.task_data import data_for_shapes
+from launcher.training.workload import as_called, trace
 
 GIB = 2**30
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
@@ -34,7 +35,7 @@ class MemoryCheck:
             return report
         needed, limit = report.peak_memory_bytes, report.memory_limit_bytes
         raise InputError(
-            f"batch.micro={self._plan.layout.batch.micro}: the train step needs {needed:,} bytes "
+            f"batch.micro={self._plan.layout.batch.micro}: the step needs {needed:,} bytes "
             f"({spell_bytes(needed)}) per device, and {limit:,} ({spell_bytes(limit)}) are "
             f"available; {self._way_out(report)}"
         )
@@ -72,23 +73,24 @@ class MemoryCheck:
                     continue
 
     def _measure(self, plan: RunPlan) -> MemoryReport:
-        limit = self._limit()
+        _, traced = trace(as_called(plan, self._data), self._data, self._mesh)
+        limit, parameters = self._limit(), traced.steps.parameters.count
         try:
-            figures = trace(plan, self._data, self._mesh)[1].compiled("train").memory_analysis()
+            figures = traced.compiled(traced.main_step).memory_analysis()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 words = str(error).strip().partition("\n")[0][:300]
                 raise InputError(
                     f"hardware: the compiler cannot build this plan: {words}"
                 ) from None
-            return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0)
+            return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0, parameters)
 
         on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes
         peak = figures.peak_memory_in_bytes
         # The TPU compiler's peak includes host memory, and the CPU's leaves temporaries out.
         if on_host or plan.layout.machine.platform == "cpu":
             peak = figures.argument_size_in_bytes + figures.temp_size_in_bytes
-        return MemoryReport(peak, limit, on_host)
+        return MemoryReport(peak, limit, on_host, parameters)
 
     def _limit(self) -> int:
         machine = self._plan.layout.machine

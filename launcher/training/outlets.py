@@ -1,14 +1,18 @@
-"""The files that lines of metrics go to. Each forgets the steps that a resumed run will redo."""
+"""Where lines of metrics go. Each file forgets the steps that a resumed run will redo."""
 
 import json
 import os
 import shutil
 import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+from launcher.config.schema import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter
+from launcher.training.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
 
@@ -92,3 +96,14 @@ class StatusFile:
         if (step := self._metrics.get("step")) is not None:
             done = max(int(step) + 1, self._writer.status.steps_done)
             self._writer.update(steps_done=done, metrics=dict(self._metrics))
+
+
+def open_trackers(
+    stack: ExitStack, settings: LogSettings, writer: RunWriter, first_step: int
+) -> list[Callable[[Line], None]]:
+    trackers: list[Callable[[Line], None]] = []
+    if settings.tensorboard:
+        trackers.append(stack.enter_context(closing(TensorBoard(writer, first_step))))
+    if settings.wandb:
+        trackers.append(stack.enter_context(closing(WeightsAndBiases(settings.wandb, writer))))
+    return trackers

@@ -12,7 +12,7 @@ from launcher.config.schema import LogSettings
 from launcher.experiment.files import Tail
 from launcher.experiment.metrics import Line, read_metrics
 from launcher.experiment.run import RunWriter
-from launcher.training.outlets import MetricsFile, StatusFile, TensorBoard
+from launcher.training.outlets import MetricsFile, StatusFile, open_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -100,5 +100,4 @@ class ScriptMetrics:
             stack.enter_context(closing(MetricsFile(writer, first_step))),
             status_file,
         ]
-        if self._settings.tensorboard:
-            self._outlets.append(stack.enter_context(closing(TensorBoard(writer, first_step))))
+        self._outlets += open_trackers(stack, self._settings, writer, first_step)

@@ -13,18 +13,20 @@ from launcher.training.attempt import Attempt, Ending
 from launcher.training.checkpoints import Checkpoint
 from launcher.training.display import ProgressDisplay
 from launcher.training.evaluation import BestSoFar
+from launcher.training.inference import validate
 from launcher.training.loop import Loop
-from launcher.training.outlets import MetricsFile, StatusFile, TensorBoard
+from launcher.training.outlets import MetricsFile, StatusFile, open_trackers
 from launcher.training.recorder import Recorder
+from launcher.training.run_files import evaluate_into, introduce
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence, host_calls
-from launcher.training.workload import Workload
+from launcher.training.workload import TrainingWorkload
 
 logger = logging.getLogger(__name__)
 
 
 class Training:
-    def __init__(self, workload: Workload, attempt: Attempt) -> None:
+    def __init__(self, workload: TrainingWorkload, attempt: Attempt) -> None:
         self._workload, self._attempt = workload, attempt
         self._peers, self._writer = attempt.peers, attempt.writer
         self._config, self._length = workload.plan.config, workload.curves.length
@@ -42,19 +44,24 @@ class Training:
         if best.value is not None:
             metrics[f"best_eval_{settings.metric.removeprefix('eval_')}"] = best.value
         ending = {"state": "finished", "steps_done": done, "metrics": metrics}
-        if done >= self._length.steps:
-            return ending
-        if best.is_out_of_patience(settings):
-            reason = f"stopped early: the best evaluation was after {best.steps_done} steps"
-            return ending | {"reason": reason}
-        return ending | {"state": "cancelled"}
+        if done < self._length.steps:
+            if not best.is_out_of_patience(settings):
+                return ending | {"state": "cancelled"}
+            ending["reason"] = (
+                f"stopped early: the best evaluation was after {best.steps_done} steps"
+            )
+        if validation := self._workload.validation:
+            if (figures := validate(self._workload, validation, self._attempt)) is None:
+                return ending | {"state": "cancelled"}
+            metrics |= figures
+        return ending
 
     def _restore(self) -> tuple[int, dict[str, Any]]:
         runner, writer = self._workload.runner, self._writer
         checkpoint = self._peers.broadcast(checkpoints.read_newest(writer) if writer else None)
         if checkpoint is None:
-            runner.initialize()
-            return 0, {}
+            self._workload.initialize()
+            return self._workload.first_step, {}
         runner.restore(checkpoint.arrays)
         logger.info("resuming from the checkpoint after %d steps", checkpoint.steps_done)
         return checkpoint.steps_done, checkpoint.host_state
@@ -67,9 +74,8 @@ class Training:
             f"training and {held_out:,} held-out examples; {length.steps:,} steps, "
             f"{length.steps_per_epoch:,} per epoch"
         )
+        introduce(workload, self._writer)
         if writer := self._writer:
-            for name, content in workload.data.cache.kept.items():
-                writer.write(writer.folder.path / name, content)
             latest = saved.get("recorder", {}).get("latest", {})
             writer.update(steps=length.steps, steps_done=done, metrics=latest)
 
@@ -86,8 +92,7 @@ class Training:
             metrics_file = stack.enter_context(closing(MetricsFile(writer, done)))
             outlets += [metrics_file, status_file := StatusFile(writer)]
             stack.callback(status_file.flush)
-            if config.log.tensorboard:
-                outlets.append(stack.enter_context(closing(TensorBoard(writer, done))))
+            outlets += open_trackers(stack, config.log, writer, done)
         recorder = Recorder(
             config.log,
             workload.curves,
@@ -111,7 +116,9 @@ class Training:
             runner=workload.runner,
             curves=workload.curves,
             recorder=recorder,
-            evaluate=partial(evaluator, self._attempt.note_progress) if evaluator else None,
+            evaluate=partial(evaluate_into, "eval", evaluator, self._attempt)
+            if evaluator
+            else None,
             evaluation_cadence=Cadence.of(config.eval, self._length),
             evaluation_settings=config.eval,
             best=best,

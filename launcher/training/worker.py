@@ -18,6 +18,7 @@ from launcher.plan.run_plan import make_plan
 from launcher.training.attempt import Attempt
 from launcher.training.display import ConsoleHandler, logging_to
 from launcher.training.script import ScriptWork
+from launcher.training.wandb import require_wandb
 
 if TYPE_CHECKING:
     from launcher.training.jax_work import JaxWork
@@ -58,6 +59,8 @@ class Worker:
         plan, cluster = make_plan(request.config), request.config.cluster
         if isinstance(request, Compile):
             return Reply(memory=self._jax_work.measure_memory(plan))
+        if request.config.log.wandb:
+            require_wandb()
         is_data_for_later = isinstance(cluster, Queue) and not cluster.prepare_data
         if isinstance(request, Check) and is_data_for_later and not plan.is_script:
             return self._jax_work.trace_on_shapes(plan)

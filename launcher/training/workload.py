@@ -1,17 +1,13 @@
 """Everything a run needs before it has a folder: its task, its data and its traced program."""
 
 import dataclasses
-import warnings
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
-from launcher.config.targets import blaming, instantiate
-from launcher.config.task import TaskSettings
+from launcher.config.targets import blaming
 from launcher.errors import InputError, refuse
 from launcher.peers import Peers
 from launcher.plan.run_plan import RunPlan
@@ -19,38 +15,44 @@ from launcher.plan.schedules import Curves, Length
 from launcher.runners.xla.devices import find_mesh, own_devices, peak_flops
 from launcher.runners.xla.runner import XlaRunner
 from launcher.runners.xla.traced import TracedProgram
-from launcher.tasks.protocol import Task, overrides
-from launcher.training.cache import DataCache
-from launcher.training.downloads import with_local_copies
-from launcher.training.evaluation import Evaluator, metric_name
+from launcher.training.evaluation import Evaluator
+from launcher.training.first_weights import FirstWeights
 from launcher.training.infeed.batcher import Batcher, Blocks
 from launcher.training.infeed.feeder import Feeder
 from launcher.training.infeed.order import DataOrder
-from launcher.training.infeed.splits import Split, load_splits
-
-
-@dataclass(frozen=True)
-class TaskData:
-    task: Task
-    cache: DataCache
-    training: Split
-    held_out: Split | None
+from launcher.training.rehearsal import rehearse_evaluation
+from launcher.training.task_data import TaskData, data_key, load_data
 
 
 @dataclass(frozen=True)
 class Workload:
+    """All that inference needs."""
+
     plan: RunPlan
     data: TaskData
     batcher: Batcher
-    order: DataOrder
-    curves: Curves
     traced: TracedProgram
     runner: XlaRunner
     feeder: Feeder
     evaluator: Evaluator | None
+    first_weights: FirstWeights | None
+
+    def initialize(self) -> None:
+        self.runner.initialize(self.first_weights.loaded if self.first_weights else {})
+
+
+@dataclass(frozen=True)
+class TrainingWorkload(Workload):
+    order: DataOrder
+    curves: Curves
+    validation: Workload | None
+
+    @property
+    def first_step(self) -> int:
+        return self.plan.config.schedule.start_epoch * self.order.steps_per_epoch
 
     def build(self, steps: range) -> Blocks:
-        return self.batcher.for_training(self.data.training, self.order, steps)
+        return self.batcher.for_training(self.data.main, self.order, steps)
 
     def efficiency(self, examples_per_second: float) -> dict[str, float]:
         flops = self.traced.steps.flops_per_example * examples_per_second
@@ -59,32 +61,25 @@ class Workload:
         return figures | ({"flops_utilization": flops / peak} if peak else {})
 
 
-def make_task(settings: TaskSettings, cache: DataCache) -> Task:
-    task = instantiate("task", settings.target, with_local_copies(settings.arguments, cache))
-    if not isinstance(task, Task):
-        raise InputError(f"task._target_={settings.target}: should subclass launcher.Task")
-    return task
-
-
-def load_data(task: Task, settings: TaskSettings, cache: DataCache, is_generated: bool) -> TaskData:
-    with blaming(f"task._target_={settings.target}"):
-        if not is_generated:
-            task.prepare(cache)
-        return TaskData(task, cache, *load_splits(task, settings, is_generated))
-
-
-def data_for_shapes(plan: RunPlan) -> TaskData:
-    """A task that can generate an example is spared its preparation."""
-    settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)))
-    task = make_task(settings, cache)
-    return load_data(task, settings, cache, settings.data != "files" or overrides(task, "generate"))
+def as_called(plan: RunPlan, data: TaskData) -> RunPlan:
+    """Inference has no update between its steps, so all those of a call are one step's passes."""
+    if not plan.is_inference:
+        return plan
+    batch, size = plan.layout.batch, min(len(data.main), plan.config.eval.max_examples or math.inf)
+    passes = min(
+        batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_pass)
+    )
+    passes = 1 if plan.config.inference.low_latency else passes
+    return plan.with_layout(
+        batch=dataclasses.replace(batch, accumulation=passes, device_iterations=1)
+    )
 
 
 def trace(plan: RunPlan, data: TaskData, mesh: Mesh) -> tuple[Batcher, TracedProgram]:
     settings = plan.config.task
     hosts = [host for host, _ in own_devices(plan.layout.machine, mesh)]
     with blaming(f"task._target_={settings.target}"):
-        first = data.training.example(0, [0])
+        first = data.main.example(0, [0])
         batcher = Batcher(data.task, settings.passthrough, plan.layout, hosts, first)
         traced = TracedProgram(plan.program, plan.hyperparameters, data.task, batcher.example, mesh)
     return batcher, traced
@@ -95,93 +90,107 @@ class Workloads:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._data: dict[str, TaskData] = {}
+        self._data: dict[object, TaskData] = {}
         self._traced: dict[str, tuple[Batcher, TracedProgram]] = {}
+        self._of_validations: Workloads | None = None
 
     def load(self, plan: RunPlan, rebuild_cache: bool = False) -> Workload:
         """Compiles nothing. A mistake in the data or the task's code is an `InputError`."""
-        settings, mesh = plan.config.task, find_mesh(plan.layout.machine)
-        if (task := repr(settings)) not in self._data or rebuild_cache:
+        mesh = find_mesh(plan.layout.machine)
+        if (key := data_key(plan)) not in self._data or rebuild_cache:
             self._data, self._traced = {}, {}
-            cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache)
-            is_generated = settings.data != "files"
-            self._data[task] = load_data(make_task(settings, cache), settings, cache, is_generated)
-        data = self._data[task]
+            self._data[key] = load_data(plan, rebuild_cache)
+        data = self._data[key]
+        plan = as_called(plan, data)
         if (program := plan.program.key) not in self._traced:
             self._traced = {program: trace(plan, data, mesh)}
-        return assemble(plan, data, *self._traced[program], self._peers)
+        if plan.is_inference:
+            return _assemble(plan, data, *self._traced[program], 1.0, self._peers)
 
-
-def assemble(
-    plan: RunPlan, data: TaskData, batcher: Batcher, traced: TracedProgram, peers: Peers
-) -> Workload:
-    config, layout = plan.config, plan.layout
-    held_out = None if config.eval.max_examples == 0 else data.held_out
-    refuse(_data_problems(plan, len(data.training), has_held_out=held_out is not None))
-    order = DataOrder(
-        len(data.training), layout.batch.global_size, config.seed, config.train.shuffle
-    )
-    curves = plan.curves(Length.of(config.train, order.steps_per_epoch))
-    runner = XlaRunner(traced, plan.hyperparameters, curves.loss_scale(0), peers)
-    feeder = Feeder(config.infeed, runner, peers)
-
-    evaluator = None
-    with blaming(f"task._target_={config.task.target}"):
-        batcher.for_training(data.training, order, range(1))
-        if held_out is not None:
-            size = min(len(held_out), config.eval.max_examples or len(held_out))
-            evaluator = Evaluator(
-                held_out,
-                size,
-                batcher,
-                layout,
-                peers,
-                feeder.build_ahead,
-                lambda blocks: runner.evaluate(feeder.deliver(blocks)),
-            )
-            if peers.is_leader:
-                _rehearse_evaluation(plan, evaluator, traced)
-    return Workload(plan, data, batcher, order, curves, traced, runner, feeder, evaluator)
-
-
-def _rehearse_evaluation(plan: RunPlan, evaluator: Evaluator, traced: TracedProgram) -> None:
-    """Score blank predictions for one batch, to meet a slip in `score` before the training."""
-
-    def blank_outputs(blocks: Blocks) -> Any:
-        return jax.tree.map(
-            lambda x: np.zeros(x.shape, x.dtype), traced.traced["evaluate"].out_info
+        order, curves = _order_and_curves(plan, data)
+        workload = _assemble(plan, data, *self._traced[program], curves.loss_scale(0), self._peers)
+        validation = self._validation(workload, plan.validation, rebuild_cache)
+        training = TrainingWorkload(
+            **vars(workload), order=order, curves=curves, validation=validation
         )
+        with blaming(f"task._target_={plan.config.task.target}"):
+            training.build(range(1))
+        return training
 
-    # Scoring needs all rows, so this process plays every host.
-    batcher = evaluator.batcher.for_hosts(range(plan.layout.machine.hosts))
-    size = min(evaluator.size, plan.layout.batch.global_size)
-    batcher.for_evaluation(evaluator.split, range(size))
-    alone = dataclasses.replace(
-        evaluator, size=size, batcher=batcher, peers=Peers(), run=blank_outputs
-    )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            scores = alone()
-    except (AttributeError, ImportError, KeyError, NameError, TypeError):
-        raise
-    except Exception:
-        return  # a sound metric may well be undefined for a few blank predictions
-    metric_name(plan.config.eval, scores)
+    def _validation(
+        self, training: Workload, plan: RunPlan | None, rebuild_cache: bool
+    ) -> Workload | None:
+        if plan is None:
+            return None
+        self._of_validations = self._of_validations or Workloads(self._peers)
+        try:
+            validation = self._of_validations.load(plan, rebuild_cache)
+            shapes = [
+                each.traced.steps.parameters.named_shapes() for each in (training, validation)
+            ]
+            if other := sorted(shapes[0].items() ^ shapes[1].items()):
+                raise InputError(
+                    f"task: changes the parameter {other[0][0]}; keep the model's sizes"
+                )
+        except InputError as error:
+            raise InputError(*(f"validation: {each}" for each in error.problems)) from None
+        return validation
 
 
-def _data_problems(plan: RunPlan, examples: int, has_held_out: bool) -> list[str]:
-    problems = []
+def _order_and_curves(plan: RunPlan, data: TaskData) -> tuple[DataOrder, Curves]:
+    config, examples, size = plan.config, len(data.main), plan.layout.batch.global_size
+    length = Length.for_data(config.train, examples, size)
+    refuse(_data_problems(plan, data, length))
+    order = DataOrder(examples, size, config.seed, config.train.shuffle, length.steps_per_epoch)
+    return order, plan.curves(length)
+
+
+def _assemble(
+    plan: RunPlan,
+    data: TaskData,
+    batcher: Batcher,
+    traced: TracedProgram,
+    first_scale: float,
+    peers: Peers,
+) -> Workload:
+    config, first_weights, evaluator = plan.config, None, None
+    runner = XlaRunner(traced, plan.hyperparameters, first_scale, peers)
+    feeder = Feeder(config.infeed, runner, peers)
+    if data.imported:
+        first_weights = FirstWeights.match(*data.imported, traced.steps.parameters, config.task)
+    if (held_out := data.held_out) is not None:
+        size = min(len(held_out), config.eval.max_examples or len(held_out))
+        evaluator = Evaluator(
+            held_out,
+            size,
+            batcher,
+            plan.layout,
+            peers,
+            feeder.build_ahead,
+            lambda blocks: runner.evaluate(feeder.deliver(blocks)),
+        )
+        if peers.is_leader:
+            with blaming(f"task._target_={config.task.target}"):
+                rehearse_evaluation(config, evaluator, traced.traced["evaluate"].out_info)
+    return Workload(plan, data, batcher, traced, runner, feeder, evaluator, first_weights)
+
+
+def _data_problems(plan: RunPlan, data: TaskData, length: Length) -> Iterator[str]:
     config, size = plan.config, plan.layout.batch.global_size
-    if examples < size:
-        problems.append(
-            f"batch: the data gives {examples} training examples, fewer than one global batch of "
-            f"{size}; give more data, or lower batch.micro or batch.global_size"
+    if length.steps_per_epoch == 0:
+        yield (
+            f"batch: the data gives {len(data.main)} training examples, fewer than one global "
+            f"batch of {size}; give more data, or lower batch.micro or batch.global_size"
+        )
+    if (start := config.schedule.start_epoch) * length.steps_per_epoch >= length.steps:
+        yield (
+            f"schedule.start_epoch={start}: with {length.steps_per_epoch} steps per epoch, that is "
+            f"past the run's {length.steps} steps; lower it, or lengthen the run"
         )
     needs = {
         "eval.patience": config.eval.patience,
         "checkpoint.keep_best": config.checkpoint.keep_best,
     }
     for key, value in needs.items():
-        if value and not has_held_out:
-            problems.append(f"{key}: needs held-out examples, and the task has none; give it some")
-    return problems
+        if value and data.held_out is None:
+            yield f"{key}: needs held-out examples, and the task has none; give it some"

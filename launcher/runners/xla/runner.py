@@ -29,10 +29,14 @@ class XlaRunner:
         self._state: State
 
     def compile(self) -> None:
-        self._traced.compiled("train")
+        self._traced.compiled(self._traced.main_step)
 
-    def initialize(self) -> None:
+    def initialize(self, given: Mapping[str, np.ndarray]) -> None:
         state = self._traced.compiled("initialize")(*self._start)
+        overwritten = self._traced.steps.parameters.overwritten
+        state = state._replace(
+            trained=overwritten(state.trained, given), frozen=overwritten(state.frozen, given)
+        )
         self.restore(
             {path_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state)}
         )
@@ -64,6 +68,9 @@ class XlaRunner:
                     whole[index] = shard
                 arrays[path_name(path)] = self._storage.unpadded(_part(path), whole)
         return arrays
+
+    def release(self) -> None:
+        del self._state
 
     def place(self, blocks: Mapping[Core, Batch]) -> Batch:
         cores = [core for core in self._devices if core in blocks]

@@ -38,13 +38,11 @@ class Steps:
         self._program, self._mesh = program, mesh
         self.parameters = parameters = Parameters(task, program.task)
         self.mode = make_mode(program.layout, parameters)
-        self._updater = Updater(program.update_rule, self.mode, mesh)
         self._training = Model(task, parameters, program, training=True)
-        self._scoring = scoring = Model(task, parameters, program, training=False)
+        self._scoring = Model(task, parameters, program, training=False)
 
-        forward = jax.jit(
-            lambda weights, batch: scoring.losses(scoring.predict(weights, batch), batch)
-        )
+        model = self._training if program.update_rule else self._scoring
+        forward = jax.jit(lambda weights, batch: model.losses(model.predict(weights, batch), batch))
         traced = forward.trace(parameters.shapes, micro_batch)
         self._loss_names = list(traced.out_info)
         self.flops_per_example = (
@@ -54,7 +52,8 @@ class Steps:
     def initialize(self, seed: jax.Array, first_scale: jax.Array, tunings: Tunings) -> State:
         """The plain state, which does not depend on the layout."""
         trained, frozen = self.parameters.split(self.parameters.init(jax.random.key(seed)))
-        optimizer = init_optimizer(self._program.update_rule, trained, tunings)
+        rule = self._program.update_rule
+        optimizer = init_optimizer(rule, trained, tunings) if rule else {}
         dynamic = DynamicScale(first_scale, jnp.zeros((), jnp.int32))
         return State(
             trained, frozen, optimizer, dynamic if self._program.dynamic_loss_scale else None
@@ -105,13 +104,15 @@ class Steps:
         }
         gradients, sums = self._gradients(state, batch, factors)
 
-        norm = self._updater.gradient_norm(gradients, scale, hyper.tunings)
+        assert self._program.update_rule is not None
+        updater = Updater(self._program.update_rule, self.mode, self._mesh)
+        norm = updater.gradient_norm(gradients, scale, hyper.tunings)
         factor = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
         loss_scale, is_applied = state.loss_scale, None
         if loss_scale is not None:
             is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values()))
             loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
-        trained, optimizer = self._updater.update(
+        trained, optimizer = updater.update(
             state, gradients, hyper.tunings, rate, factor, is_applied
         )
         state = State(trained, state.frozen, optimizer, loss_scale)

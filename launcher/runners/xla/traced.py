@@ -35,6 +35,7 @@ class TracedProgram:
         self, program: Program, hyper: Hyperparameters, task: Task, example: Batch, mesh: Mesh
     ) -> None:
         self.program, self.mesh, self.example = program, mesh, example
+        self.main_step = "train" if program.update_rule else "evaluate"
         self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
         self.steps = Steps(program, task, mesh, self._batch_shapes(program.layout.batch.micro))
         self.storage = Storage(self.steps.mode, mesh)
@@ -56,8 +57,8 @@ class TracedProgram:
         )
 
     def compiled(self, name: str) -> Any:
-        # The train step takes longest, so it compiles beside whatever is needed first.
-        for each in (name, "train"):
+        # The main step takes longest, so it compiles beside whatever is needed first.
+        for each in (name, self.main_step):
             if each not in self._compiling:
                 self._compiling[each] = self._compiler.submit(self._compile, each)
         return self._compiling[name].result()
@@ -84,6 +85,12 @@ class TracedProgram:
 
         iterations, passes = layout.batch.device_iterations, layout.batch.accumulation
         rows = self.mesh.size * layout.infeed.block_rows
+        evaluate = jax.jit(self.steps.evaluate, out_shardings=storage.everywhere).trace(
+            state, self._batch_shapes(1, passes, rows, sharding=self.by_blocks)
+        )
+        if self.main_step == "evaluate":
+            return {"initialize": initialize, "evaluate": evaluate}
+
         rates = np.zeros(iterations, np.float32)
         numbers = (rates, rates, np.int32(0), self.arguments(hyper))
         outputs = jax.tree.map(lambda leaf: leaf.sharding, state), storage.everywhere
@@ -91,9 +98,6 @@ class TracedProgram:
             state,
             self._batch_shapes(iterations, passes, rows, sharding=self.by_blocks),
             *jax.tree.map(storage.shape_everywhere, numbers),
-        )
-        evaluate = jax.jit(self.steps.evaluate, out_shardings=storage.everywhere).trace(
-            state, self._batch_shapes(1, passes, rows, sharding=self.by_blocks)
         )
         return {"initialize": initialize, "train": train, "evaluate": evaluate}
 

@@ -12,6 +12,7 @@ Document = list[str]
 
 # A longer document is cut, so that a file with no blank lines still has some to hold out.
 LONGEST_DOCUMENT = 8_000
+RECORDS_HINT = ", or for Graphcore's binary records set task.format=records"
 
 SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'\u201d\u2019)]))\s+(?![a-z])|(?<=\u3002)")
 
@@ -21,7 +22,7 @@ def read_documents(files: Sequence[Path]) -> Iterator[Document]:
     blank_files = []
     for file in files:
         count = 0
-        for document in _group(read_lines(file)):
+        for document in _group(read_lines(file, RECORDS_HINT)):
             count += 1
             yield document
         if count == 0:

@@ -13,42 +13,38 @@ class Masking:
     vocabulary: Vocabulary
     sequence_length: int
     mask_fraction: float
+    mask_tokens: int | None
 
     @property
     def window_length(self) -> int:
         """The room for text beside [CLS] and two [SEP]."""
         return self.sequence_length - 3
 
+    @property
+    def slots(self) -> int:
+        return self.mask_tokens or self.predictions_for(self.window_length)
+
     def predictions_for(self, text_length: int) -> int:
-        return max(round(self.mask_fraction * text_length), 1)
+        return min(max(round(self.mask_fraction * text_length), 1), self.mask_tokens or text_length)
 
     def example(
         self, first: np.ndarray, second: np.ndarray, is_random: bool, rng: np.random.Generator
     ) -> Example:
         vocabulary = self.vocabulary
-        separator, length = len(first) + 1, len(first) + len(second) + 3
-        tokens = np.full(self.sequence_length, vocabulary.pad, np.int32)
-        tokens[0] = vocabulary.cls
-        tokens[1:separator] = first
-        tokens[separator + 1 : length - 1] = second
-        tokens[separator] = tokens[length - 1] = vocabulary.sep
-        segments = np.zeros(self.sequence_length, np.int32)
-        segments[separator + 1 : length] = 1
+        pair = vocabulary.pair(first, second, self.sequence_length)
+        tokens, separator, length = pair["tokens"], len(first) + 1, int(pair["length"])
 
         count = self.predictions_for(length - 3)
         chosen = 1 + np.sort(rng.permutation(length - 3)[:count])
         chosen += chosen >= separator
-        positions, labels = np.zeros((2, self.predictions_for(self.window_length)), np.int32)
+        positions, labels = np.zeros((2, self.slots), np.int32)
         positions[:count], labels[:count] = chosen, tokens[chosen]
 
         # Of the chosen tokens, 80% become [MASK], 10% a random token, and 10% stay.
         draws = rng.random(count)
         others = np.where(draws < 0.9, rng.integers(len(vocabulary), size=count), tokens[chosen])
         tokens[chosen] = np.where(draws < 0.8, vocabulary.mask, others)
-        return {
-            "tokens": tokens,
-            "segments": segments,
-            "length": np.int32(length),
+        return pair | {
             "masked_positions": positions,
             "masked_labels": labels,
             "masked_count": np.int32(count),

@@ -1,173 +1,140 @@
-"""The pretraining task: its data, its parts and its losses.
+"""The pretraining task: its data, its heads and its losses.
 
 Shapes: S positions, M masked positions, H width, V vocabulary.
 """
 
-import json
+import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections import defaultdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.task import BertModelSettings
+from launcher.config.bert import RECORD_SLOTS
 from launcher.errors import InputError
 from launcher.tasks.bert import model as bert
-from launcher.tasks.bert.build_vocabulary import build_vocabulary
-from launcher.tasks.bert.vocabulary import SPECIAL_TOKENS, Vocabulary
-from launcher.tasks.bert_pretraining import corpus
+from launcher.tasks.bert.task import BertTask, Params
+from launcher.tasks.bert.vocabulary import Vocabulary
+from launcher.tasks.bert_pretraining import records
 from launcher.tasks.bert_pretraining.corpus import Corpus
-from launcher.tasks.bert_pretraining.documents import (
-    Document,
-    demo_documents,
-    hold_out,
-    read_documents,
-)
 from launcher.tasks.bert_pretraining.masking import Masking
+from launcher.tasks.bert_pretraining.records import NO_PAIR_LABEL, RecordFormat, Records
+from launcher.tasks.bert_pretraining.text import Text
 from launcher.tasks.dropout import Dropout
-from launcher.tasks.protocol import Example, Task, Workspace
+from launcher.tasks.layers import Dense, cross_entropy
+from launcher.tasks.preparing import cached_with_notes
+from launcher.tasks.protocol import Example, Results, Workspace
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_VOCAB_SIZE = 2048
-
-Params = Mapping[str, Any]
 Heads = dict[str, jax.Array]
 
 
-class BertPretraining(Task):
+class BertPretraining(BertTask):
     def __init__(
         self,
-        model: Mapping[str, Any],
-        train_files: list[str] | None,
-        eval_files: list[str] | None,
+        format: str,
         held_out_fraction: float,
-        vocab_file: str | None,
-        lowercase: bool,
-        sequence_length: int,
         mask_fraction: float,
+        mask_tokens: int | None,
+        duplication_factor: int,
+        epochs_in_memory: int,
+        mlm_transform: bool,
+        mlm_bias: bool,
+        perplexity: bool,
+        **shared: Any,
     ) -> None:
-        self.sizes = BertModelSettings(**model)
-        self.train_files = [Path(file) for file in train_files or ()]
-        self.eval_files = [Path(file) for file in eval_files or ()]
-        self.held_out_fraction = 0.0 if eval_files else held_out_fraction
-        self.lowercase = lowercase
-
-        self.given_vocabulary = given = Vocabulary.read(Path(vocab_file)) if vocab_file else None
-        self.vocab_size = self.sizes.vocab_size or (len(given) if given else DEFAULT_VOCAB_SIZE)
-        if given and len(given) > self.vocab_size:
-            raise InputError(
-                f"task.model.vocab_size={self.vocab_size}: {vocab_file} has {len(given)} tokens; "
-                f"use {len(given)} or null"
-            )
-        # Generated data needs ids but no words. Real text replaces this in `prepare`.
-        numbers = map(str, range(self.vocab_size - len(SPECIAL_TOKENS)))
-        vocabulary = given or Vocabulary([*SPECIAL_TOKENS, *numbers])
-        self.masking = Masking(vocabulary, sequence_length, mask_fraction)
-        self.word_losses = np.full(len(vocabulary), np.log(len(vocabulary)))
+        super().__init__(**shared)
+        self.is_text, self.held_out_fraction = format == "text", held_out_fraction
+        self.duplication_factor, self.epochs_in_memory = duplication_factor, epochs_in_memory
+        self.has_transform, self.has_bias, self.has_perplexity = mlm_transform, mlm_bias, perplexity
+        slots = mask_tokens or (None if self.is_text else RECORD_SLOTS)
+        self.masking = Masking(self.vocabulary, self.sequence_length, mask_fraction, slots)
+        self.word_losses: np.ndarray | None = None
 
     # Data
 
     def prepare(self, workspace: Workspace) -> None:
-        settings = {
-            "format_version": corpus.FORMAT_VERSION,
-            "demo_text": None if self.train_files else json.dumps(demo_documents()),
-            "train_file_count": len(self.train_files),
-            "held_out_fraction": self.held_out_fraction,
-            "vocabulary": self.given_vocabulary.tokens
-            if self.given_vocabulary
-            else self.vocab_size,
-            "lowercase": self.lowercase,
-            "window_length": self.masking.window_length,
-        }
-        files = [*self.train_files, *self.eval_files]
-        self.folder = workspace.cached("bert_pretraining", files, settings, self._build)
+        super().prepare(workspace)
+        if self.is_text:
+            self._prepare_text(workspace)
+        elif self.vocab_file:  # records hold ids, but a run that starts from this one needs words
+            is_json = self.vocab_file.endswith(".json")
+            workspace.keep(self.vocab_file, "tokenizer.json" if is_json else "vocab.txt")
+
+    def _prepare_text(self, workspace: Workspace) -> None:
+        self.refuse_new_vocabulary_for_old_weights()
+        cutting = self.given_vocabulary, self.vocab_size, self.lowercase, self.masking.window_length
+        self.folder = Text(self.files, self.held_out_fraction, *cutting).prepare(workspace)
         workspace.keep(self.folder / "vocab.txt", "vocab.txt")
 
-        vocabulary = Vocabulary.read(self.folder / "vocab.txt")
-        self.masking = Masking(vocabulary, self.masking.sequence_length, self.masking.mask_fraction)
+        self.vocabulary = Vocabulary.read(self.folder / "vocab.txt")
+        self.masking = dataclasses.replace(self.masking, vocabulary=self.vocabulary)
         counts = np.load(self.folder / "frequencies.npy")
-        _check_unknown_share(counts[vocabulary.unk] / max(counts.sum(), 1))
+        _check_unknown_share(counts[self.vocabulary.unk] / max(counts.sum(), 1))
         frequencies = counts + 1
         self.word_losses = -np.log(frequencies / frequencies.sum())
 
-    def _build(self, folder: Path) -> None:
-        vocabulary = self.given_vocabulary or build_vocabulary(
-            map(" ".join, self._documents("train")), self.vocab_size, self.lowercase
+    def examples(self, split: str) -> Corpus | Records | None:
+        if self.is_text:
+            return Corpus(self.folder / split)
+        if not (files := self.files[split]):
+            return None
+        format = RecordFormat(self.sequence_length, self.masking.slots, self.vocab_size)
+        shares, kept = (
+            (self.duplication_factor, self.epochs_in_memory) if split == "train" else (1, 0)
         )
-        vocabulary.write(folder / "vocab.txt")
-        tokenizer, length = vocabulary.tokenizer(self.lowercase), self.masking.window_length
-        counts = corpus.write_split(folder / "train", self._documents("train"), tokenizer, length)
-        np.save(folder / "frequencies.npy", counts)
-        corpus.write_split(folder / "eval", self._documents("eval"), tokenizer, length)
+        settings = [records.FORMAT_VERSION, dataclasses.astuple(format), shares]
+        cached_with_notes(
+            self.workspace, "records", files, settings, lambda _: format.check(files, shares), split
+        )
+        return Records(files, format, shares, kept)
 
-    def _documents(self, split: str) -> Iterator[Document]:
-        if split == "eval" and self.eval_files:
-            return read_documents(self.eval_files)
-        documents = read_documents(self.train_files) if self.train_files else demo_documents()
-        labelled = hold_out(documents, self.held_out_fraction)
-        return (document for label, document in labelled if label == split)
-
-    def examples(self, split: str) -> Corpus:
-        return Corpus(self.folder / split)
-
-    def augment(self, example: tuple[Corpus, int], rng: np.random.Generator) -> Example:
+    def augment(self, example: Any, rng: np.random.Generator) -> Example:
+        if not self.is_text:
+            return example  # a record is masked already
         text, index = example
-        return self.masking.example(*text.sentence_pair(index, rng), rng)
+        first, second, is_random = text.sentence_pair(index, rng)
+        return self.masking.example(first, second, is_random, rng)
 
     def generate(self, rng: np.random.Generator) -> Example:
         longest = self.masking.window_length
-        words = rng.integers(
-            len(self.masking.vocabulary), size=rng.integers(longest // 2, longest + 1)
-        )
+        words = rng.integers(self.vocab_size, size=rng.integers(longest // 2, longest + 1))
         first, second = np.array_split(words, 2)
         return self.masking.example(first, second, rng.random() < 0.5, rng)
 
     # Model
 
     def init(self, key: jax.Array) -> Params:
-        encoder, pooler, classifier, transform = jax.random.split(key, 4)
+        encoder, classifier, dense = jax.random.split(key, 3)
         width, std = self.sizes.hidden_size, self.sizes.init_std
+        transform = {
+            "dense": Dense.init(dense, width, width, std),
+            "norm": bert.new_norm(self.sizes),
+        }
         return {
             **bert.init_encoder(encoder, self.sizes, self.vocab_size),
-            "nsp_head": {
-                "pooler": bert.Dense.init(pooler, width, width, std),
-                "classifier": bert.Dense.init(classifier, width, 2, std),
-            },
-            "mlm_transform": {
-                "dense": bert.Dense.init(transform, width, width, std),
-                "norm": bert.LayerNorm.init(self.sizes),
-            },
-            "mlm_head": {"bias": jnp.zeros(self.vocab_size)},
+            "nsp_head": bert.init_classifier(classifier, self.sizes),
+            "mlm_transform": transform if self.has_transform else None,
+            "mlm_head": {"bias": jnp.zeros(self.vocab_size)} if self.has_bias else None,
         }
-
-    def word_embedding(self, params: Params, _: None, example: Example, dropout: Dropout) -> Any:
-        return params["word_embedding"]["table"][example["tokens"]]
-
-    def input_embedding(
-        self, params: Params, words_SH: jax.Array, example: Example, dropout: Dropout
-    ) -> jax.Array:
-        return params["input_embedding"](words_SH, example["segments"], dropout)
-
-    def layer(
-        self, layer: bert.EncoderLayer, x_SH: jax.Array, example: Example, dropout: Dropout
-    ) -> jax.Array:
-        return layer(x_SH, jnp.arange(len(x_SH)) < example["length"], dropout)
 
     def mlm_transform(
         self, params: Params, x_SH: jax.Array, example: Example, dropout: Dropout
     ) -> Heads:
         # Only the masked positions go on to the costly projection onto the vocabulary.
         x_MH = jax.nn.one_hot(example["masked_positions"], len(x_SH), dtype=x_SH.dtype) @ x_SH
-        transform = params["mlm_transform"]
-        return {"mlm": transform["norm"](bert.gelu(transform["dense"](x_MH))), "nsp": x_SH[0]}
+        if transform := params["mlm_transform"]:
+            x_MH = transform["norm"](bert.activate(transform["dense"](x_MH), self.sizes))
+        return {"mlm": x_MH, "nsp": x_SH[0]}
 
     def mlm_head(self, params: Params, heads: Heads, example: Example, dropout: Dropout) -> Heads:
-        logits_MV = heads["mlm"] @ params["word_embedding"]["table"].T + params["mlm_head"]["bias"]
-        return heads | {"mlm": logits_MV}
+        logits_MV = heads["mlm"] @ params["word_embedding"]["table"].T
+        return heads | {
+            "mlm": logits_MV + params["mlm_head"]["bias"] if self.has_bias else logits_MV
+        }
 
     def nsp_head(self, params: Params, heads: Heads, example: Example, dropout: Dropout) -> Heads:
         head = params["nsp_head"]
@@ -176,35 +143,44 @@ class BertPretraining(Task):
     # Losses and scores
 
     def losses(self, prediction: Heads, example: Example) -> dict[str, jax.Array]:
-        losses_M = bert.cross_entropy(prediction["mlm"], example["masked_labels"])
+        losses_M = cross_entropy(prediction["mlm"], example["masked_labels"])
         is_masked_M = jnp.arange(len(losses_M)) < example["masked_count"]
+        label = example["is_random_next"]
         return {
             "mlm": jnp.sum(losses_M * is_masked_M),
-            "nsp": bert.cross_entropy(prediction["nsp"], example["is_random_next"]),
+            "nsp": cross_entropy(prediction["nsp"], label) * (label != NO_PAIR_LABEL),
         }
 
     def counts(self, example: Example) -> dict[str, float]:
-        return {"mlm": example["masked_count"]}
+        return {"mlm": example["masked_count"], "nsp": example["is_random_next"] != NO_PAIR_LABEL}
 
     def decode(self, prediction: Heads, example: Example) -> Heads:
-        return {name: logits.argmax(-1) for name, logits in prediction.items()}
+        guesses = {name: logits.argmax(-1) for name, logits in prediction.items()}
+        return guesses | {"mlm_loss": self.losses(prediction, example)["mlm"]}
 
-    def score(self, results: Iterable[tuple[Example, Heads]]) -> dict[str, float]:
-        words = right_words = pairs = right_pairs = 0
-        frequency_loss = 0.0
+    def score(self, results: Results) -> dict[str, float]:
+        sums: defaultdict[str, float] = defaultdict(float)
         for example, guess in results:
             labels = example["masked_labels"][: example["masked_count"]]
-            words += len(labels)
-            right_words += int(np.sum(guess["mlm"][: len(labels)] == labels))
-            frequency_loss += self.word_losses[labels].sum()
-            pairs += 1
-            right_pairs += int(guess["nsp"] == example["is_random_next"])
-        return {
-            "mlm_accuracy": right_words / words,
-            "nsp_accuracy": right_pairs / pairs,
-            # What word frequencies alone score on the same words: the loss to beat.
-            "unigram_loss": frequency_loss / words,
+            sums["words"] += len(labels)
+            sums["right_words"] += int(np.sum(guess["mlm"][: len(labels)] == labels))
+            sums["loss"] += float(guess["mlm_loss"])
+            sums["unigram_loss"] += (
+                0 if self.word_losses is None else self.word_losses[labels].sum()
+            )
+            sums["pairs"] += int(example["is_random_next"] != NO_PAIR_LABEL)
+            sums["right_pairs"] += int(guess["nsp"] == example["is_random_next"])
+        words, pairs = max(sums["words"], 1), max(sums["pairs"], 1)
+        scores = {
+            "mlm_accuracy": sums["right_words"] / words,
+            "nsp_accuracy": sums["right_pairs"] / pairs,
         }
+        if self.has_perplexity:
+            scores["mlm_perplexity"] = float(np.exp(sums["loss"] / words))
+        if self.word_losses is not None:
+            # What word frequencies alone score on the same words: the loss to beat.
+            scores["unigram_loss"] = sums["unigram_loss"] / words
+        return scores
 
 
 def _check_unknown_share(share: float) -> None:

@@ -75,7 +75,7 @@ class Batcher:
             entropy = [Stream.AUGMENT, order.seed, step, place]
             return self._route(split.example(int(indices[place]), entropy))
 
-        indices = order.indices(step)
+        split, indices = split.for_epoch(step // order.steps_per_epoch), order.indices(step)
         words = np.random.SeedSequence([Stream.DROPOUT, order.seed, step])
         keys = words.generate_state(2 * len(indices)).reshape(-1, 2)
         return self._blocks(self._layout.infeed, row, keys, np.ones(len(indices), bool))

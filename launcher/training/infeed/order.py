@@ -9,20 +9,20 @@ FEISTEL_ROUNDS = 6
 
 @dataclass(frozen=True)
 class DataOrder:
-    """An epoch leaves out the examples that do not fill a batch; shuffled, others each time."""
+    """An epoch leaves out the examples that do not fill a batch; shuffled, others each time.
+
+    Unless they are to be kept: then the epoch's first examples fill its last batch up.
+    """
 
     examples: int
     global_batch: int
     seed: int
     shuffle: bool
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.examples // self.global_batch
+    steps_per_epoch: int
 
     def indices(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)
-        indices = position * self.global_batch + np.arange(self.global_batch)
+        indices = (position * self.global_batch + np.arange(self.global_batch)) % self.examples
         return permute(indices, self.examples, (self.seed, epoch)) if self.shuffle else indices
 
 

@@ -14,6 +14,9 @@ def prefetched(
     make: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
 ) -> Generator[tuple[Item, Result], None, None]:
     """Each item with its result, in order, with at most `ahead` results waiting."""
+    if ahead == 0:
+        yield from ((item, make(item)) for item in items)
+        return
     items = iter(items)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="infeed")
     try:

@@ -30,6 +30,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.examples)
 
+    def for_epoch(self, epoch: int) -> "Split":
+        changing = getattr(self.examples, "for_epoch", None)
+        return Split(self.task, changing(epoch)) if changing else self
+
     def example(self, index: int, entropy: Sequence[int]) -> Example:
         return self.task.augment(self.examples[index], np.random.default_rng(entropy))
 
@@ -42,15 +46,16 @@ class GeneratedSplit(Split):
         return self.task.generate(np.random.default_rng([Stream.GENERATE, self.number, index]))
 
 
-def load_splits(
-    task: Task, settings: TaskSettings, is_generated: bool
-) -> tuple[Split, Split | None]:
-    """The training examples, and the held-out ones if there are any."""
+def training_split(task: Task, settings: TaskSettings, is_generated: bool) -> Split:
     if is_generated:
-        size = settings.generated_examples
-        held_out = GeneratedSplit(task, range(max(size // 8, 1)), 1)
-        return GeneratedSplit(task, range(size), 0), held_out
-    training, held = task.examples("train"), task.examples("eval")
-    if training is None or len(training) == 0:
+        return GeneratedSplit(task, range(settings.generated_examples), 0)
+    if (examples := task.examples("train")) is None or len(examples) == 0:
         raise InputError("task: there are no training examples; check its data")
-    return Split(task, training), Split(task, held) if held is not None and len(held) else None
+    return Split(task, examples)
+
+
+def held_out_split(task: Task, generated_examples: int | None) -> Split | None:
+    if generated_examples is not None:
+        return GeneratedSplit(task, range(max(generated_examples, 1)), 1)
+    examples = task.examples("eval")
+    return Split(task, examples) if examples is not None and len(examples) else None

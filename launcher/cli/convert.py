@@ -1,0 +1,37 @@
+"""`launcher convert PRESET.json [overrides]`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.cli.planning import print_warnings
+from launcher.config.hardware import Ipu
+from launcher.config.overrides import as_text
+from launcher.config.presets.converting import as_experiment
+from launcher.experiment.origin import Origin
+from launcher.sweeps.points import Planner
+
+
+def main(words: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="launcher convert",
+        description="Print a Graphcore preset as a file for DIR/experiment/.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("preset", help="a JSON preset of PopART BERT or FastSpeech2")
+    parser.add_argument("overrides", nargs="*", help="changes to make, such as hardware=gpu")
+    arguments = parser.parse_args(words)
+
+    planner = Planner(Origin(str(Path.cwd())), is_only_looking=True)
+    lines = [f"preset={as_text(arguments.preset)}", *arguments.overrides]
+    plan = planner.plan(lines)
+    print_warnings(plan.remarks.warnings)
+    for note in plan.remarks.notes:
+        print(f"note: {note}", file=sys.stderr)
+    hardware = plan.config.hardware
+    is_pod = isinstance(hardware, Ipu) and not hardware.model_version
+    if is_pod and not any(line.startswith("hardware") for line in arguments.overrides):
+        lines.append(f"hardware=ipu_pod{hardware.devices_per_host}")
+    print(as_experiment(planner.composer, lines), end="")
+    return 0

@@ -1,0 +1,33 @@
+"""Reading JSON that people have written or saved."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import InputError
+
+
+def read_json(file: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f'{file}: has the key "{key}" twice in one place; keep one')
+        return mapping
+
+    try:
+        return json.loads(file.read_bytes(), object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}); check the path") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{file}, line {error.lineno}, column {error.colno}: is not valid JSON: {error.msg}"
+        ) from None
+
+
+def read_json_object(file: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(file), dict):
+        raise InputError(f'{file}: should hold one object, as in {{"key": value}}')
+    return content

@@ -1,0 +1,79 @@
+"""Finding what `task.init_from` names, and reading the small files that lie with its weights."""
+
+import functools
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher.config import remote
+from launcher.errors import InputError
+
+RUN_CONFIG, MANIFEST = "config.yaml", "checkpoint.json"
+DESCRIPTIONS = (RUN_CONFIG, "config.json", "bert_config.json", "tokenizer_config.json")
+VOCABULARIES = ("vocab.txt", "tokenizer.json")
+WEIGHTS = ("model.safetensors", "model-*.safetensors")
+
+
+def is_here(path: Path) -> bool:
+    # A TensorFlow checkpoint is named by what its files' names start with.
+    return path.exists() or Path(f"{path}.index").is_file()
+
+
+def is_hub_name(source: str, working_dir: str) -> bool:
+    """Whatever could be meant as a path is one, so that a slip in it is not sent to the hub."""
+    has_the_form = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
+    has_suffix = re.search(r"\.(onnx|safetensors|ckpt(-\d+)?|index)$", source)
+    return bool(has_the_form and not has_suffix) and not any(
+        is_here(Path(working_dir, each)) for each in (source, source.partition("/")[0])
+    )
+
+
+@functools.cache
+def from_hub(name: str, with_weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    patterns = [*DESCRIPTIONS[1:], *VOCABULARIES, *(WEIGHTS if with_weights else ())]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the client has its own, for the network, access and names
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"task.init_from={name}: is no path here, and cannot be fetched from Hugging Face "
+            f"({type(error).__name__}: {reason}); check the name, or name a downloaded folder"
+        ) from None
+
+
+def home_of(path: Path) -> Path:
+    """The folder with the vocabulary and config of these weights."""
+    if not path.is_dir():
+        return path.parent
+    if (path / MANIFEST).is_file() and (path.parents[1] / RUN_CONFIG).is_file():
+        return path.parents[1]
+    if not (path / "experiment.json").is_file():
+        return path
+    runs = sorted(file.parent for file in path.glob(f"runs/*/{RUN_CONFIG}"))
+    if len(runs) != 1:
+        example = f", such as {runs[0]}" if runs else ""
+        raise InputError(f"task.init_from={path}: has {len(runs)} runs; name one{example}")
+    return runs[0]
+
+
+def first_of(names: Sequence[str], folder: Path) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+@contextmanager
+def small_files(source: str) -> Iterator[Path]:
+    """A folder with a frozen source's config and vocabulary. No weights are fetched for it."""
+    if not remote.is_address(source):
+        yield home_of(Path(source)) if Path(source).is_absolute() else from_hub(source, False)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for address in remote.find(source):
+            if (name := address.rpartition("/")[2]) in (*DESCRIPTIONS, *VOCABULARIES):
+                remote.download(address, Path(folder, name))
+        yield Path(folder)

@@ -1,0 +1,20 @@
+"""What composing a config has found out, beside its values and its problems."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Remarks:
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    missing_files: list[str] = field(default_factory=list)
+    typed: set[str] = field(default_factory=set)  # the keys that the command line has set
+    # The keys that a preset has set, each with the preset's own names for it.
+    from_preset: dict[str, list[str]] = field(default_factory=dict)
+
+    def traced_to_preset(self, problem: str) -> str:
+        key = problem.removeprefix("validation: ").partition("=")[0].partition(":")[0]
+        if problem.startswith("validation: ") and f"validation.{key}" in self.from_preset:
+            key = f"validation.{key}"
+        names = self.from_preset.get(key)
+        return f"{problem} (the preset's {' and '.join(names)})" if names else problem

@@ -1,0 +1,121 @@
+"""What SQuAD and MRPC share: cutting texts into tokens once, and lookup on the host."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from launcher.interchange.weights import Tensors
+from launcher.tasks.bert.build_vocabulary import build_vocabulary
+from launcher.tasks.bert.host_embedding import HostEmbedding
+from launcher.tasks.bert.model import init_encoder
+from launcher.tasks.bert.task import BertTask, Params
+from launcher.tasks.bert.vocabulary import Vocabulary
+from launcher.tasks.dropout import Dropout
+from launcher.tasks.preparing import cached_with_notes
+from launcher.tasks.protocol import Example, Workspace
+
+TEXTS_PER_BATCH = 1024
+NOTABLE_UNKNOWN_SHARE = 0.05
+
+
+class Cutter:
+    """Cuts texts into tokens, and counts those that the model cannot tell apart."""
+
+    def __init__(self, vocabulary: Vocabulary, lowercase: bool, vocab_size: int) -> None:
+        self._tokenizer, self._unk = vocabulary.tokenizer(lowercase), vocabulary.unk
+        self._vocab_size = vocab_size
+        self._total = self._unknown = self._beyond = 0
+
+    def cut(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, and each token's (start, stop) among its characters."""
+        texts = iter(texts)
+        while batch := list(itertools.islice(texts, TEXTS_PER_BATCH)):
+            for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
+                ids = np.array(encoding.ids, np.int32)
+                self._total += len(ids)
+                self._unknown += int(np.sum(ids == self._unk))
+                self._beyond += int(np.sum(is_beyond := ids >= self._vocab_size))
+                ids[is_beyond] = self._unk
+                yield ids, np.array(encoding.offsets, np.int32).reshape(-1, 2)
+
+    def notes(self) -> Iterator[str]:
+        if self._beyond:
+            yield f"{self._beyond:,} tokens lie beyond task.model.vocab_size, and become [UNK]"
+        if self._unknown > NOTABLE_UNKNOWN_SHARE * self._total:
+            yield (
+                f"{self._unknown / self._total:.0%} of the tokens are [UNK]; see that the "
+                "vocabulary and task.lowercase suit the text"
+            )
+
+
+class FineTuning(BertTask, ABC):
+    def __init__(self, host_embedding: str, skip_invalid: bool, **shared: Any) -> None:
+        super().__init__(**shared)
+        self.skip_invalid = skip_invalid
+        self._on_host = None
+        if host_embedding != "none":
+            self._on_host = HostEmbedding(host_embedding, self.sizes, self.vocab_size)
+
+    @abstractmethod
+    def texts(self, files: list[Path]) -> Iterable[str]:
+        """What a vocabulary is built from, if none is given."""
+
+    def import_weights(self, tensors: Tensors) -> Tensors:
+        tensors = super().import_weights(tensors)
+        if self._on_host and (names := self._on_host.take_from(tensors)):
+            self._import_notes.append(f"task.init_from: loaded on the host: {', '.join(names)}")
+        return tensors
+
+    def prepare(self, workspace: Workspace) -> None:
+        super().prepare(workspace)
+        self.refuse_new_vocabulary_for_old_weights()
+        given, files = self.given_vocabulary, self.files["train"] or self.files["eval"]
+
+        def build(folder: Path) -> None:
+            vocabulary = given or build_vocabulary(
+                self.texts(files), self.vocab_size, self.lowercase
+            )
+            vocabulary.write(folder / "vocab.txt")
+
+        settings = given.tokens if given else [type(self).__name__, self.vocab_size, self.lowercase]
+        file = workspace.cached("vocabulary", [] if given else files, settings, build) / "vocab.txt"
+        self.vocabulary = Vocabulary.read(file)
+        workspace.keep(file, "vocab.txt")
+        if self._on_host:
+            self._on_host.keep(workspace)
+
+    def prepared(
+        self, name: str, split: str, settings: Any, build: Callable[[Path, Cutter], Iterable[str]]
+    ) -> Path:
+        """The folder that `build` fills with a split's tokens. It gives notes on what it cut."""
+
+        def build_with_cutter(folder: Path) -> list[str]:
+            cutter = Cutter(self.vocabulary, self.lowercase, self.vocab_size)
+            return [*build(folder, cutter), *cutter.notes()]
+
+        cutting = self.vocabulary.tokens, self.lowercase, self.vocab_size, self.sequence_length
+        key = [settings, split, self.skip_invalid, *cutting]
+        return cached_with_notes(
+            self.workspace, name, self.files[split], key, build_with_cutter, split
+        )
+
+    def augment(self, example: Example, rng: np.random.Generator) -> Example:
+        return example | self._on_host.vectors(example["tokens"]) if self._on_host else example
+
+    def random_words(self, rng: np.random.Generator, most: int) -> np.ndarray:
+        return rng.integers(self.vocab_size, size=rng.integers(max(most // 2, 1), most + 1))
+
+    def init_encoder(self, key: jax.Array) -> dict[str, Any]:
+        has_positions = not (self._on_host and self._on_host.has_positions)
+        params = init_encoder(key, self.sizes, self.vocab_size, has_positions)
+        return params | {"word_embedding": None} if self._on_host else params
+
+    def word_embedding(self, params: Params, _: None, example: Example, dropout: Dropout) -> Any:
+        if self._on_host:
+            return example["word_vectors"] + example.get("position_vectors", 0)
+        return super().word_embedding(params, None, example, dropout)

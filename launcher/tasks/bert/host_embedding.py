@@ -1,0 +1,60 @@
+"""Word and position tables that stay on the host, and are not trained."""
+
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from launcher.config.bert import BertModelSettings
+from launcher.errors import InputError
+from launcher.interchange.weights import Tensors
+from launcher.tasks.bert.model import position_table
+from launcher.tasks.bert.names import POSITIONS, WORDS
+from launcher.tasks.layers import truncated_normal
+from launcher.tasks.protocol import Example, Workspace
+
+
+class HostEmbedding:
+    def __init__(self, kind: str, sizes: BertModelSettings, vocab_size: int) -> None:
+        self._kind = kind
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            words, positions = jax.random.split(jax.random.key(0))
+            tables = {
+                WORDS: truncated_normal(words, (vocab_size, sizes.hidden_size), sizes.init_std)
+            }
+            if kind != "words":
+                tables[POSITIONS] = position_table(positions, sizes)
+        self._tables = {name: np.asarray(table) for name, table in tables.items()}
+
+    @property
+    def has_positions(self) -> bool:
+        return POSITIONS in self._tables
+
+    def take_from(self, tensors: Tensors) -> list[str]:
+        """Returns the names of the tables that were there."""
+        found = sorted(tensors.keys() & self._tables.keys())
+        for name in found:
+            if (shape := tensors[name].shape) != (needed := self._tables[name].shape):
+                raise InputError(
+                    f"task.init_from: its {name} has shape {list(shape)}, and the model needs "
+                    f"{list(needed)}; give task.model the checkpoint's sizes"
+                )
+            self._tables[name] = np.ascontiguousarray(tensors.pop(name), np.float32)
+        return found
+
+    def keep(self, workspace: Workspace) -> None:
+        """They are in no checkpoint, and a run that starts from this one needs them."""
+        with tempfile.TemporaryDirectory() as folder:
+            safetensors.numpy.save_file(self._tables, file := Path(folder, "tables"))
+            workspace.keep(file, "host_embedding.safetensors")
+
+    def vectors(self, tokens: np.ndarray) -> Example:
+        words = self._tables[WORDS][tokens]
+        if not self.has_positions:
+            return {"word_vectors": words}
+        positions = self._tables[POSITIONS][: len(tokens)]
+        if self._kind == "merged":
+            return {"word_vectors": words + positions}
+        return {"word_vectors": words, "position_vectors": positions}

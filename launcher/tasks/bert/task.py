@@ -1,0 +1,98 @@
+"""What all BERT tasks share: the vocabulary, the encoder's parts, and others' weights.
+
+Shapes: S positions, H width.
+"""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from launcher.config.bert import BertModelSettings
+from launcher.errors import InputError
+from launcher.interchange.weights import Tensors
+from launcher.tasks.bert import names
+from launcher.tasks.bert.model import EncoderLayer
+from launcher.tasks.bert.vocabulary import Vocabulary
+from launcher.tasks.dropout import Dropout
+from launcher.tasks.protocol import Example, Task, Workspace
+
+DEFAULT_VOCAB_SIZE = 2048
+
+Params = Mapping[str, Any]
+
+
+class BertTask(Task):
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        train_files: list[str] | None,
+        eval_files: list[str] | None,
+        vocab_file: str | None,
+        lowercase: bool,
+        sequence_length: int,
+    ) -> None:
+        self.sizes = BertModelSettings(**model)
+        self.files = {
+            "train": [Path(file) for file in train_files or ()],
+            "eval": [Path(file) for file in eval_files or ()],
+        }
+        self.vocab_file, self.lowercase, self.sequence_length = (
+            vocab_file,
+            lowercase,
+            sequence_length,
+        )
+        self.vocab_size = (
+            self.sizes.vocab_size or len(self.given_vocabulary or ()) or DEFAULT_VOCAB_SIZE
+        )
+        self.vocabulary = Vocabulary.numbered(self.vocab_size)  # until there is real text
+        self._is_pretrained = False
+        self._import_notes: list[str] = []
+
+    @functools.cached_property
+    def given_vocabulary(self) -> Vocabulary | None:
+        return Vocabulary.read(Path(self.vocab_file)) if self.vocab_file else None
+
+    def prepare(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        for note in sorted(self._import_notes):
+            workspace.note(note)
+
+    def refuse_new_vocabulary_for_old_weights(self) -> None:
+        if self._is_pretrained and not self.vocab_file:
+            raise InputError(
+                "task.vocab_file=null: no vocab.txt lies with task.init_from, and a new vocabulary "
+                "would not fit its weights; name the one that they were trained with"
+            )
+
+    def import_weights(self, tensors: Tensors) -> Tensors:
+        tensors = names.renamed(tensors, self.sizes.hidden_size)
+        self._is_pretrained = names.WORDS in tensors
+        for name in tensors.keys() & {names.WORDS, "mlm_head.bias"}:
+            if (rows := len(tensor := tensors[name])) != self.vocab_size:
+                zeros = np.zeros((max(self.vocab_size - rows, 0), *tensor.shape[1:]), tensor.dtype)
+                tensors[name] = np.concatenate([tensor[: self.vocab_size], zeros])
+                self._import_notes.append(
+                    f"task.init_from: {name} has {rows:,} rows, and is "
+                    f"{'cut' if rows > self.vocab_size else 'padded'} to {self.vocab_size:,}"
+                )
+        return tensors
+
+    def word_embedding(self, params: Params, _: None, example: Example, dropout: Dropout) -> Any:
+        words_SH = params["word_embedding"]["table"][example["tokens"]]
+        return words_SH if self.sizes.train_word_lookup else jax.lax.stop_gradient(words_SH)
+
+    def input_embedding(
+        self, params: Params, words_SH: jax.Array, example: Example, dropout: Dropout
+    ) -> jax.Array:
+        return params["input_embedding"](words_SH, example["segments"], dropout)
+
+    def layer(
+        self, layer: EncoderLayer, x_SH: jax.Array, example: Example, dropout: Dropout
+    ) -> jax.Array:
+        visible = example["length"] if self.sizes.mask_padding else len(x_SH)
+        return layer(x_SH, jnp.arange(len(x_SH)) < visible, dropout)

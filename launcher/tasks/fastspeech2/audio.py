@@ -1,0 +1,72 @@
+"""Between sound and features, with upstream's settings for LJSpeech."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+
+SAMPLE_RATE, FFT_SIZE, HOP = 22_050, 1024, 256
+LOWEST_MEL_HZ, HIGHEST_MEL_HZ = 80, 7600
+LOWEST_PITCH_HZ, HIGHEST_PITCH_HZ = 65, 600
+SILENCE = 1e-10
+GRIFFIN_LIM_ROUNDS = 32
+
+NEEDS_EXTRA = 'needs the audio extra; run pip install ".[audio]"'
+
+
+def has_extra() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("librosa", "praatio", "PIL"))
+
+
+def _mel_filters(num_mels: int) -> np.ndarray:
+    import librosa.filters
+
+    return librosa.filters.mel(
+        sr=SAMPLE_RATE, n_fft=FFT_SIZE, n_mels=num_mels, fmin=LOWEST_MEL_HZ, fmax=HIGHEST_MEL_HZ
+    )
+
+
+def read_sound(file: Path) -> np.ndarray:
+    """In mono, at our rate."""
+    import librosa
+    import soundfile
+
+    channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+    return librosa.resample(channels.mean(axis=1), orig_sr=rate, target_sr=SAMPLE_RATE)
+
+
+def features(sound: np.ndarray, num_mels: int) -> dict[str, np.ndarray]:
+    """By frame: the log10 mel spectrum, the pitch in Hz (0 if unvoiced), and the energy."""
+    import librosa
+
+    magnitudes = np.abs(librosa.stft(sound, n_fft=FFT_SIZE, hop_length=HOP, pad_mode="reflect"))
+    f0, _, _ = librosa.pyin(
+        sound,
+        fmin=LOWEST_PITCH_HZ,
+        fmax=HIGHEST_PITCH_HZ,
+        sr=SAMPLE_RATE,
+        frame_length=FFT_SIZE,
+        hop_length=HOP,
+        resolution=0.25,  # semitones; the time taken grows with the square of their number
+        fill_na=0.0,
+    )
+    return {
+        "mel": np.log10(np.maximum(_mel_filters(num_mels) @ magnitudes, SILENCE)).T,
+        "f0": f0.astype(np.float32),
+        "energy": np.linalg.norm(magnitudes, axis=0),
+    }
+
+
+def write_sound(file: Path, mel: np.ndarray) -> None:
+    """Griffin-Lim, from a log10 mel spectrum [frames, bins]."""
+    import librosa
+    import soundfile
+
+    # An untrained model may give anything, and no frames at all.
+    loudness = 10 ** np.minimum(np.nan_to_num(mel), 2).T
+    loudness = np.pad(loudness, [(0, 0), (0, max(FFT_SIZE // HOP + 1 - len(mel), 1))])
+    magnitudes = np.maximum(np.linalg.pinv(_mel_filters(mel.shape[1])) @ loudness, SILENCE)
+    sound = librosa.griffinlim(
+        magnitudes, n_iter=GRIFFIN_LIM_ROUNDS, hop_length=HOP, random_state=0
+    )
+    soundfile.write(file, sound / max(np.abs(sound).max(), 1), SAMPLE_RATE, "PCM_16")

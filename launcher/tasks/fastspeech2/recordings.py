@@ -1,0 +1,112 @@
+"""From wavs with TextGrid alignments to the prepared layout."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from launcher.errors import InputError
+from launcher.tasks.fastspeech2 import audio
+from launcher.tasks.fastspeech2.prepared import ENDINGS, Files, Stats, load_array
+from launcher.tasks.preparing import Faults
+
+logger = logging.getLogger(__name__)
+
+# Part of the cache key. Raise it when the features, or the symbols' ids, change.
+FORMAT_VERSION = 1
+
+VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
+CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
+# Trained token tables depend on this order. Token 0 is padding.
+SYMBOLS = [
+    *("<pad>", "SIL", "SPN"),
+    *CONSONANTS.split(),
+    *(vowel + stress for vowel in VOWELS.split() for stress in ("", "0", "1", "2")),
+]
+IDS = {symbol: id for id, symbol in enumerate(SYMBOLS)} | dict.fromkeys(["", "SP"], 1)
+MOST_SECONDS_APART = 0.1
+LOGGED_EVERY = 100
+
+
+def prepare_recordings(
+    folder: Path, ids: Sequence[str], files: Files, num_mels: int, faults: Faults
+) -> Iterator[str]:
+    """Gives the ids that it has written. The mel is not standardised."""
+    for count, id in enumerate(ids, 1):
+        try:
+            arrays = _utterance(id, files, num_mels)
+        except InputError as error:
+            faults.add(str(error))
+            continue
+        for key, array in arrays.items():
+            np.save(folder / f"{id}{ENDINGS[key]}", array)
+        if count % LOGGED_EVERY == 0:
+            logger.info(f"prepared {count:,} of {len(ids):,} recordings")
+        yield id
+
+
+def _utterance(id: str, files: Files, num_mels: int) -> dict[str, np.ndarray]:
+    wav, grid = files[f"{id}.wav".lower()], files.get(f"{id}.textgrid".lower())
+    if grid is None:
+        raise InputError(f"{wav}: has no {id}.TextGrid; align it, and name that folder too")
+    tokens, ends = _phones(grid)
+    try:
+        sound = audio.read_sound(wav)
+    except RuntimeError as error:
+        raise InputError(f"{wav}: cannot be read as sound ({error}); copy it again") from None
+    seconds = len(sound) / audio.SAMPLE_RATE
+    if abs(ends[-1] - seconds) > MOST_SECONDS_APART or len(sound) < audio.FFT_SIZE:
+        raise InputError(
+            f"{grid}: its phones last {ends[-1]:.2f} s, and {wav.name} {seconds:.2f} s; align again"
+        )
+    arrays = audio.features(sound, num_mels)
+    # Rounding the ends, and not the lengths, keeps the errors from adding up.
+    frames = len(arrays["mel"])
+    last_frames = np.minimum(np.rint(ends[:-1] * audio.SAMPLE_RATE / audio.HOP), frames)
+    return arrays | {
+        "tokens": tokens,
+        "durations": np.diff([0, *last_frames, frames]).astype(np.int32),
+    }
+
+
+def _phones(file: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Their ids, and the second at which each ends."""
+    from praatio import textgrid
+
+    try:
+        grid = textgrid.openTextgrid(str(file), includeEmptyIntervals=True, reportingMode="error")
+    except Exception as error:  # praatio lets whatever its parsing meets through
+        raise InputError(f"{file}: cannot be read as a TextGrid ({error}); save it again") from None
+    tiers = [tier for tier in grid.tiers if tier.name.lower().endswith(("phones", "phone"))]
+    if len(tiers) != 1 or tiers[0].tierType != "IntervalTier" or not tiers[0].entries:
+        raise InputError(f"{file}: has the tiers {list(grid.tierNames)}; it needs one named phones")
+    tokens, ends = [], [0.0]
+    for number, (start, end, label) in enumerate(tiers[0].entries, 1):
+        if label.strip().upper() not in IDS:
+            raise InputError(
+                f"{file}, interval {number}: the phone {label!r} is not ARPAbet; align with an "
+                "ARPAbet dictionary, or give a prepared folder with your own ids"
+            )
+        if start > ends[-1] + 1e-6:  # a gap is a silence that was not written out
+            tokens.append(IDS["SIL"])
+            ends.append(start)
+        tokens.append(IDS[label.strip().upper()])
+        ends.append(end)
+    return np.array(tokens, np.int32), np.array(ends[1:])
+
+
+def measure(ids: Sequence[str], files: Files) -> Stats:
+    """An exact zero in f0 or energy means that there is none, and does not count."""
+    rows = {}
+    for key in ("mel", "f0", "energy"):
+        count, total, squares = 0, np.zeros(()), np.zeros(())
+        for id in ids:
+            frames = load_array(files[f"{id}{ENDINGS[key]}".lower()]).astype(np.float64)
+            frames = frames if key == "mel" else frames[frames != 0]
+            count += len(frames)
+            total, squares = total + frames.sum(axis=0), squares + np.square(frames).sum(axis=0)
+        mean = total / max(count, 1)
+        variance = np.maximum(squares / max(count, 1) - mean**2, 0)
+        rows[key] = np.array([mean, np.sqrt(variance)], np.float32)
+    return Stats(rows)

@@ -1,0 +1,67 @@
+"""Reading sentence pairs: five columns between tabs, in which quotes are ordinary characters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.errors import InputError
+from launcher.tasks.preparing import Faults
+from launcher.tasks.text_files import read_lines
+
+UNLABELLED = -1
+LABEL, INDEX, FIRST, SECOND = "quality", "index", "#1 string", "#2 string"
+USUAL_COLUMNS = [LABEL, "#1 id", "#2 id", FIRST, SECOND]
+MOST_TITLE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Pair:
+    index: int  # the file's own, or else the row's place among the pairs
+    label: int
+    first: str
+    second: str
+
+
+def read_pairs(file: Path, needs_labels: bool, faults: Faults) -> Iterator[Pair]:
+    lines = enumerate(read_lines(file), 1)
+    rows = [(number, _cells(line)) for number, line in lines if line.strip()]
+    columns, rows = _split_header(file, rows)
+    if needs_labels and LABEL not in columns:
+        raise InputError(f"{file}: has no Quality column to train on; name it in task.eval_files")
+    for place, (number, cells) in enumerate(rows):
+        if [cell.lower() for cell in cells] == columns:
+            continue  # as where two files were joined
+        row = dict(zip(columns, cells, strict=False))
+        if len(cells) != len(columns):
+            problem = f"has {len(cells)} cells, not {len(columns)}; put one tab between each two"
+        elif row.get(LABEL, "0") not in ("0", "1"):
+            problem = f"the label is {row[LABEL]!r}; write 0 or 1"
+        elif not row.get(INDEX, "0").isdecimal():
+            problem = f"the index is {row[INDEX]!r}; write a whole number"
+        elif not (row[FIRST] and row[SECOND]):
+            problem = "a sentence is empty; fill it in"
+        else:
+            index, label = int(row.get(INDEX, place)), int(row.get(LABEL, UNLABELLED))
+            yield Pair(index, label, row[FIRST], row[SECOND])
+            continue
+        faults.add(f"{file}, line {number}: {problem}")
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip(" \ufeff") for cell in line.rstrip().split("\t")]
+
+
+Rows = list[tuple[int, list[str]]]
+
+
+def _split_header(file: Path, rows: Rows) -> tuple[list[str], Rows]:
+    """The columns' names, and the rows below them. What stands above a header is a title."""
+    for place, (_, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
+        if {FIRST, SECOND} <= set(names := [cell.lower() for cell in cells]):
+            return names, rows[place + 1 :]
+        if len(cells) == len(USUAL_COLUMNS) and cells[0] in ("0", "1"):
+            return USUAL_COLUMNS, rows
+    raise InputError(
+        f"{file}, line {rows[0][0] if rows else 1}: should be the header Quality (or index), "
+        "#1 ID, #2 ID, #1 String, #2 String, with tabs between them; save the file that way"
+    )

@@ -1,0 +1,71 @@
+"""From the logits of a question's windows to its best answers, in the passage's own words."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# What stands in when no span qualifies, as in Google's BERT.
+NO_ANSWER = "empty"
+
+
+@dataclass(frozen=True)
+class Decoder:
+    n_best: int
+    max_answer_length: int
+
+    def answers(
+        self,
+        passage: str,
+        offsets: np.ndarray,
+        windows: np.ndarray,
+        lead: int,
+        logits: Sequence[np.ndarray],
+    ) -> list[dict[str, Any]]:
+        """Best first. Each window has logits [2, S], in which the passage starts at `lead`."""
+        spans = sorted(self._spans(windows, lead, logits), key=lambda span: -span[2] - span[3])
+        distinct: dict[str, tuple[float, float]] = {}
+        for first, last, start_logit, end_logit in spans:
+            distinct.setdefault(
+                passage[offsets[first, 0] : offsets[last, 1]], (start_logit, end_logit)
+            )
+            if len(distinct) == self.n_best:
+                break
+        distinct = distinct or {NO_ANSWER: (0.0, 0.0)}
+        totals = np.sum(list(distinct.values()), axis=1)
+        weights = np.exp(totals - totals.max())
+        return [
+            {"text": text, "probability": float(share), "start_logit": start, "end_logit": end}
+            for (text, (start, end)), share in zip(
+                distinct.items(), weights / weights.sum(), strict=True
+            )
+        ]
+
+    def _spans(
+        self, windows: np.ndarray, lead: int, logits: Sequence[np.ndarray]
+    ) -> Iterator[tuple[int, int, float, float]]:
+        """Each one's first and last token in the passage, and their logits."""
+        homes = _best_windows(windows)
+        for number, scores in enumerate(logits):
+            first, length = int(windows["first"][number]), int(windows["length"][number])
+            starts, ends = (np.argsort(-scores, kind="stable")[:, : self.n_best] - lead).tolist()
+            for start in starts:
+                if not (0 <= start < length and homes[first + start] == number):
+                    continue
+                for end in ends:
+                    if start <= end < min(length, start + self.max_answer_length):
+                        pair = float(scores[0, lead + start]), float(scores[1, lead + end])
+                        yield first + start, first + end, *pair
+
+
+def _best_windows(windows: np.ndarray) -> np.ndarray:
+    """For each of the passage's tokens, the window that gives it the most context on both sides."""
+    total = windows["first"][-1] + windows["length"][-1]
+    best, homes = np.full(total, -1.0), np.zeros(total, int)
+    for number, (first, length) in enumerate(windows[["first", "length"]].tolist()):
+        left, own = np.arange(length), slice(first, first + length)
+        context = np.minimum(left, left[::-1]) + 0.01 * length
+        homes[own] = np.where(context > best[own], number, homes[own])
+        best[own] = np.maximum(context, best[own])
+    return homes

@@ -1,0 +1,44 @@
+"""Sending a run's metrics to Weights & Biases."""
+
+import hashlib
+import importlib.util
+
+from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
+from launcher.experiment.metrics import Line
+from launcher.experiment.run import RunWriter
+
+
+def require_wandb() -> None:
+    if importlib.util.find_spec("wandb") is None:
+        raise InputError('log.wandb: needs the wandb extra; run pip install ".[wandb]"')
+
+
+class WeightsAndBiases:
+    """One tracked run for all of a run's attempts, in a group named after its experiment."""
+
+    def __init__(self, project: str, writer: RunWriter) -> None:
+        import wandb
+
+        folder, config = writer.folder, writer.folder.config()
+        experiment = Experiment(folder.path.parents[1])
+        # A folder of the same name that is made anew must not continue the old one's curves.
+        made = experiment.record()["created"] if experiment.exists else ""
+        self._run = wandb.init(
+            project=project,
+            group=config.name or str(experiment.path.relative_to(experiment.path.parents[1])),
+            name=folder.path.name,
+            id=hashlib.sha256(f"{made} {folder.path}".encode()).hexdigest()[:16],
+            resume="allow",
+            dir=folder.path,
+            config=config.to_values(),
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        # Its own step counter cannot go back, as a resumed run's does.
+        self._run.define_metric("*", step_metric="step")
+
+    def __call__(self, line: Line) -> None:
+        self._run.log(line)
+
+    def close(self) -> None:
+        self._run.finish()
