@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ import pytest
 from launcher.cli.arguments import config_parser
 from launcher.cli.planning import plan_command
 from launcher.clusters.requests import Train
+from launcher.config import pretrained
 from launcher.config.compose import Composer
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin, Provenance
@@ -30,6 +32,8 @@ LINE = ("--config-dir", str(OWN_CONF), "task=line", "batch.micro=8")
 
 STACK = ("task=stack", "schedule=constant", "schedule.learning_rate=0.01", "train.steps=10")
 
+TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+
 SMALL_BERT = (
     "task.data=generated",
     "task.sequence_length=16",
@@ -39,12 +43,34 @@ SMALL_BERT = (
     "task.model.init_std=0.2",
 )
 
+SMALL_SPEECH = (
+    *("task=fastspeech2", "task.sequence_length=6", "task.max_frames=20", "task.model.num_mels=4"),
+    "task.model.encoder_layers=1",
+    "task.model.encoder={hidden_size:8,ff_size:8}",
+    "task.model.decoder={hidden_size:12,ff_size:8}",
+    "task.model.duration_predictor={num_layers:1,filters:8}",
+    "task.model.variance_predictor={num_layers:1,filters:8}",
+    "task.model.postnet={num_layers:2,filters:8,kernel_size:4}",
+)
+
 
 def shared(name):
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
         pytest.skip(f"the reference data ../shared/data/{name} is not here")
     return path
+
+
+def needs(module):
+    if importlib.util.find_spec(module) is None:
+        pytest.skip(f"{module} is not installed")
+
+
+def from_hub(name):
+    try:
+        return pretrained.from_hub(name, True)
+    except InputError as error:
+        pytest.skip(str(error))
 
 
 def oracle(name):
@@ -72,6 +98,19 @@ def problems(*overrides):
     return caught.value.problems
 
 
+def prepared_task(*overrides):
+    """The task with its data, and nothing traced."""
+    from launcher.training.task_data import load_data
+
+    return load_data(plan(*overrides))
+
+
+def data_problems(*overrides):
+    with pytest.raises(InputError) as caught:
+        workload(*overrides)
+    return str(caught.value)
+
+
 def workload(*overrides):
     from launcher.training.workload import Workloads
 
@@ -86,7 +125,8 @@ def train(*overrides, folder=None, stop=lambda: None):
     quiet = (
         () if any("log.tensorboard" in each for each in overrides) else ["log.tensorboard=false"]
     )
-    loaded = workload("log.every_steps=1", *quiet, *overrides)
+    often = () if "inference.enabled=true" in overrides else ["log.every_steps=1"]
+    loaded = workload(*often, *quiet, *overrides)
     folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
     origin = Origin(str(Path.cwd()))
     with folder.take() as writer:

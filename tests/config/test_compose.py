@@ -42,8 +42,10 @@ def test_every_option_composes_as_in_stock_hydra(choice):
     with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
         expected = OmegaConf.to_container(compose("config", overrides), resolve=True)
     values = composer().compose(overrides, [])
-    if choice.startswith("experiment"):
+    if choice.startswith("experiment=bert"):
         expected["schedule"]["warmup_fraction"] = None  # gives way to the recipe's own warm-up
+    elif choice.startswith("experiment"):
+        expected["train"]["steps"] = expected["eval"]["every_steps"] = None  # to its epochs
     assert values == expected
     parse_config(values)
 

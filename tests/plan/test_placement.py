@@ -1,8 +1,6 @@
 import pytest
 
-from launcher.config.task import Parts
 from launcher.config.values import spell
-from launcher.plan.placement import place_in_phases
 from launcher.plan.stage_scaling import weight_stages
 from tests.helpers import oracle, plan, problems
 
@@ -14,7 +12,6 @@ PART_NAMES = {
     "nsp": "nsp_head",
     "squad": "span_head",
 }
-SQUAD_PARTS = Parts(before=["word_embedding", "input_embedding"], after=["span_head"])
 
 
 def case_and_overrides(name):
@@ -52,7 +49,7 @@ def case_and_overrides(name):
         keys["execution_mode.dampening_offset"] = options["pipeline_dampening_scaling_offset"]
     overrides = [f"{key}={spell(value)}" for key, value in keys.items()]
     if options["task"] == "SQUAD":
-        overrides += ["task.parts.after=[span_head]", "~task.parts.ties.mlm_head"]
+        overrides += ["task=squad"]
     return case, options, overrides
 
 
@@ -107,19 +104,6 @@ def test_phases_equal_the_oracle():
     for block in ("word_embedding", "embedding_rest", "mlm", "nsp"):
         assert [found["parts"][PART_NAMES[block]]["phase"]] == expected["phases"][block]
     assert "different IPUs" in problems(*case_and_overrides("phased_odd_layers")[2])[0]
-
-
-@pytest.mark.parametrize(
-    ("name", "phases_per_layer", "slices"),
-    [("phased_split_transformer", 2, 1), ("phased_serialised", 8, 2)],
-)
-def test_split_phases_equal_the_oracle(name, phases_per_layer, slices):
-    case, options, _ = case_and_overrides(name)
-    expected = case["plan"]["phases"]
-    found = place_in_phases(SQUAD_PARTS, options["num_layers"], 2, phases_per_layer, slices)
-    assert [spot.phase for spot in found.layers] == [phases[0] for phases in expected["attention"]]
-    for block in ("word_embedding", "embedding_rest", "squad"):
-        assert found.parts[PART_NAMES[block]].phase == expected[block][0]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_bert_in_half_precision_stays_near_float32(precision, tolerance, referen
 
 def test_berts_dropout_is_on():
     loaded = workload(*BERT)
-    loaded.runner.initialize()
+    loaded.initialize()
     batch = loaded.runner.place(loaded.build(range(1)))
     without = loaded.runner.evaluate(batch)[0]["mlm"].sum()
     assert abs(loaded.runner.advance(batch, [0], [1]).loss_sums["mlm"][0] - without) > 1e-2

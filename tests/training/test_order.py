@@ -14,7 +14,7 @@ def test_a_permutation_has_every_index_once(size, seed):
 
 def test_epochs_and_seeds_give_unrelated_orders():
     orders = [
-        DataOrder(1000, 1000, seed, True).indices(epoch) for seed in (0, 1) for epoch in (0, 1)
+        DataOrder(1000, 1000, seed, True, 1).indices(epoch) for seed in (0, 1) for epoch in (0, 1)
     ]
     correlations = np.corrcoef([np.arange(1000), *orders])
     assert np.abs(correlations - np.eye(5)).max() < 0.1

@@ -19,9 +19,9 @@ def has_extra() -> bool:
 
 
 def _mel_filters(num_mels: int) -> np.ndarray:
-    import librosa.filters
+    from librosa.filters import mel
 
-    return librosa.filters.mel(
+    return mel(
         sr=SAMPLE_RATE, n_fft=FFT_SIZE, n_mels=num_mels, fmin=LOWEST_MEL_HZ, fmax=HIGHEST_MEL_HZ
     )
 

@@ -28,9 +28,9 @@ def read_pairs(file: Path, needs_labels: bool, faults: Faults) -> Iterator[Pair]
     columns, rows = _split_header(file, rows)
     if needs_labels and LABEL not in columns:
         raise InputError(f"{file}: has no Quality column to train on; name it in task.eval_files")
+    # The header comes again where two files were joined.
+    rows = [row for row in rows if [cell.lower() for cell in row[1]] != columns]
     for place, (number, cells) in enumerate(rows):
-        if [cell.lower() for cell in cells] == columns:
-            continue  # as where two files were joined
         row = dict(zip(columns, cells, strict=False))
         if len(cells) != len(columns):
             problem = f"has {len(cells)} cells, not {len(columns)}; put one tab between each two"
