@@ -124,7 +124,8 @@ def test_distilbert_answers_as_it_does_in_transformers():
     theirs = json.loads(Path("peer.json").read_text())
     ours = json.loads((folder.path / "eval" / "predictions.json").read_text())
     metrics, expected = folder.status().metrics, scores_of(questions, theirs)
-    print(metrics, expected, sum(ours[id] == theirs[id] for id in theirs))
+    same = sum(ours[id] == theirs[id] for id in theirs)
+    print(f"F1 {metrics['eval_f1']:.2f} against {expected['f1']:.2f}; {same} answers are the same")
     assert metrics["eval_questions"] == 300
     assert metrics["eval_f1"] == pytest.approx(expected["f1"], abs=0.5)
-    assert sum(ours[id] == theirs[id] for id in theirs) >= 294
+    assert same >= 294

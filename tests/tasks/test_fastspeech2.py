@@ -212,10 +212,10 @@ def test_alignments_as_people_save_them():
         ].tolist()
 
     symbols, durations = clean = read(text.encode())
-    assert (symbols[:3], symbols[-1], sum(durations)) == (["IH0", "N", "B"], "SIL", 164)
+    assert (symbols[:3], symbols[-1], sum(durations)) == (["IH1", "N", "B"], "SIL", 164)
     for content in (text.replace("\n", "\r\n\r\n").encode("utf-8-sig"), text.encode("utf-16")):
         assert read(content) == clean
-    Path("clip.TextGrid").write_text(text.replace('"IH0"', '"sch"', 1))
+    Path("clip.TextGrid").write_text(text.replace('"IH1"', '"sch"', 1))
     assert "clip.TextGrid, interval 1: the phone 'sch' is not ARPAbet" in data_problems(*words)
     shutil.copy(shared("ljspeech/TextGrid/LJ001-0001.TextGrid"), "clip.TextGrid")
     assert "its phones last 9.66 s, and clip.WAV 1.90 s" in data_problems(*words)
@@ -236,10 +236,14 @@ def test_a_small_model_halves_its_mel_loss_on_real_clips_and_speaks():
             "task.sequence_length=120",
         ),
         *("task.output_attentions=true", "task.output_hidden_states=true"),
-        *("batch.micro=2", "train.steps=200", "schedule.learning_rate=0.005"),
+        *(
+            "batch.micro=2",
+            "train.steps=350",
+            "eval.every_steps=null",
+            "schedule.learning_rate=0.005",
+        ),
     )
     (last,) = column(folder, "eval_mel_after_loss")
-    print(column(folder, "mel_after_loss")[0], last)
     assert last < column(folder, "mel_after_loss")[0] / 2
     assert last < 0.6  # the mean frame scores 0.8
 

@@ -84,7 +84,10 @@ class BertTask(Task):
 
     def word_embedding(self, params: Params, _: None, example: Example, dropout: Dropout) -> Any:
         words_SH = params["word_embedding"]["table"][example["tokens"]]
-        return words_SH if self.sizes.train_word_lookup else jax.lax.stop_gradient(words_SH)
+        # As in Transformers, padding does not train its row.
+        trained = example["length"] if self.sizes.train_word_lookup else 0
+        is_trained_S1 = jnp.arange(len(words_SH))[:, None] < trained
+        return jnp.where(is_trained_S1, words_SH, jax.lax.stop_gradient(words_SH))
 
     def input_embedding(
         self, params: Params, words_SH: jax.Array, example: Example, dropout: Dropout

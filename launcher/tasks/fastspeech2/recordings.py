@@ -1,5 +1,6 @@
 """From wavs with TextGrid alignments to the prepared layout."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ SYMBOLS = [
 ]
 IDS = {symbol: id for id, symbol in enumerate(SYMBOLS)} | dict.fromkeys(["", "SP"], 1)
 MOST_SECONDS_APART = 0.1
+TOUCHING = 1e-6  # seconds
 LOGGED_EVERY = 100
 
 
@@ -72,28 +74,43 @@ def _utterance(id: str, files: Files, num_mels: int) -> dict[str, np.ndarray]:
 
 def _phones(file: Path) -> tuple[np.ndarray, np.ndarray]:
     """Their ids, and the second at which each ends."""
-    from praatio import textgrid
-
-    try:
-        grid = textgrid.openTextgrid(str(file), includeEmptyIntervals=True, reportingMode="error")
-    except Exception as error:  # praatio lets whatever its parsing meets through
-        raise InputError(f"{file}: cannot be read as a TextGrid ({error}); save it again") from None
-    tiers = [tier for tier in grid.tiers if tier.name.lower().endswith(("phones", "phone"))]
-    if len(tiers) != 1 or tiers[0].tierType != "IntervalTier" or not tiers[0].entries:
-        raise InputError(f"{file}: has the tiers {list(grid.tierNames)}; it needs one named phones")
     tokens, ends = [], [0.0]
-    for number, (start, end, label) in enumerate(tiers[0].entries, 1):
+    for number, (start, end, label) in enumerate(_intervals(file), 1):
+        if not ends[-1] - TOUCHING <= start <= end:
+            raise InputError(
+                f"{file}, interval {number}: runs from {start} to {end}; put it in order"
+            )
         if label.strip().upper() not in IDS:
             raise InputError(
                 f"{file}, interval {number}: the phone {label!r} is not ARPAbet; align with an "
                 "ARPAbet dictionary, or give a prepared folder with your own ids"
             )
-        if start > ends[-1] + 1e-6:  # a gap is a silence that was not written out
+        if start > ends[-1] + TOUCHING:  # a gap is a silence that was not written out
             tokens.append(IDS["SIL"])
             ends.append(start)
         tokens.append(IDS[label.strip().upper()])
         ends.append(end)
     return np.array(tokens, np.int32), np.array(ends[1:])
+
+
+def _intervals(file: Path) -> list[tuple[float, float, str]]:
+    from praatio.utilities.textgrid_io import parseTextgridStr
+
+    content = file.read_bytes()
+    try:
+        lines = content.decode(json.detect_encoding(content)).splitlines()  # Praat may save UTF-16
+        tiers = parseTextgridStr("".join(f"{x}\n" for x in lines if x.strip()), True)["tiers"]
+        names = [tier["name"] for tier in tiers]
+        found = [
+            [(float(start), float(end), label) for start, end, label in tier["entries"]]
+            for tier in tiers
+            if tier["name"].lower().endswith(("phones", "phone"))
+        ]
+    except Exception as error:  # praatio lets whatever its parsing meets through
+        raise InputError(f"{file}: cannot be read as a TextGrid ({error}); save it again") from None
+    if len(found) != 1 or not found[0]:
+        raise InputError(f"{file}: has the tiers {names}; it needs one named phones")
+    return found[0]
 
 
 def measure(ids: Sequence[str], files: Files) -> Stats:
