@@ -98,8 +98,10 @@ def _intervals(file: Path) -> list[tuple[float, float, str]]:
 
     content = file.read_bytes()
     try:
-        lines = content.decode(json.detect_encoding(content)).splitlines()  # Praat may save UTF-16
-        tiers = parseTextgridStr("".join(f"{x}\n" for x in lines if x.strip()), True)["tiers"]
+        text = content.decode(json.detect_encoding(content))  # Praat may save UTF-16
+        lines = [line for line in text.splitlines() if line.strip()]
+        # praatio counts on one blank line, after the first two.
+        tiers = parseTextgridStr("\n".join([*lines[:2], "", *lines[2:], ""]), True)["tiers"]
         names = [tier["name"] for tier in tiers]
         found = [
             [(float(start), float(end), label) for start, end, label in tier["entries"]]
