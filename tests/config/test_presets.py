@@ -274,6 +274,7 @@ def test_dead_and_misspelt_keys_get_a_warning():
         ({"num_layer": 2}, "num_layer=2: is no known option; did you mean num_layers"),
         ({"batch_size": "many"}, 'batch_size="many": should be a valid integer'),
         ({"batch_size": 0}, "batch.micro=0: should be greater .*the preset's batch_size"),
+        ({"learning_rate": float("nan")}, "learning_rate=NaN: should be a finite number"),
         ({"task": "NONSENSE"}, "PRETRAINING"),
         ({"layers_per_ipu": [1, 2]}, "sums to 3.*the preset's layers_per_ipu"),
         ({"batch_size": 1, "micro_batch_size": 2}, "contradicts"),

@@ -1,4 +1,5 @@
 import csv
+import io
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,12 @@ ROWS = "".join(
 SMALL = ("task=mrpc", "task.sequence_length=24", "task.model.hidden_size=16")
 
 
+def as_a_spreadsheet_saves(quoting):
+    rows = ([*line.split("\t"), ""] for line in (HEADER + ROWS).splitlines())
+    csv.writer(text := io.StringIO(), delimiter="\t", quoting=quoting).writerows(rows)
+    return text.getvalue()
+
+
 def pairs_in(text):
     Path("pairs.tsv").write_bytes(text.encode())
     return list(read_pairs(Path("pairs.tsv"), True, Faults("row", False)))
@@ -32,8 +39,20 @@ def pairs_in(text):
         "My pairs\t\t\t\t\n\n" + HEADER + ROWS,
         HEADER + ROWS.replace("\n", "\n\ufeff" + HEADER, 1),
         ROWS,
+        as_a_spreadsheet_saves(csv.QUOTE_MINIMAL),
+        as_a_spreadsheet_saves(csv.QUOTE_ALL),
     ],
-    ids=["bom", "crlf", "blank-rows", "case", "title", "joined", "no-header"],
+    ids=[
+        "bom",
+        "crlf",
+        "blank-rows",
+        "case",
+        "title",
+        "joined",
+        "no-header",
+        "quoted",
+        "all-quoted",
+    ],
 )
 def test_a_file_as_people_save_it_gives_the_same_pairs(text):
     assert pairs_in(text) == pairs_in(HEADER + ROWS)

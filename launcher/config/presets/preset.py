@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from launcher.config.fields import NUMBER
 from launcher.errors import nearest, refuse
 
 Whole = Annotated[int, NUMBER]
-Real = Annotated[float, NUMBER]
+Real = Annotated[float, Field(allow_inf_nan=False), NUMBER]
 KINDS = {int: Whole, float: Real, bool: bool, str: str}
 
 Options = dict[str, Any]
@@ -49,7 +49,9 @@ def one_of(*words: str) -> Any:
     """Any of these words, in any letter case."""
     spellings = {word.lower(): word for word in words}
     literal: Any = Literal
-    return Annotated[literal[words], BeforeValidator(lambda x: spellings.get(str(x).lower(), x))]
+    return Annotated[
+        literal[words], BeforeValidator(lambda x: spellings.get(str(x).strip().lower(), x))
+    ]
 
 
 def choice(default: str | None, key: str, values: Mapping[str, Any]) -> Option:
