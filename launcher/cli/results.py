@@ -37,7 +37,9 @@ def main(words: Sequence[str]) -> int:
     elif arguments.csv:
         _print_csv(list(_records(results, ranking))[:most], names, ranking)
     else:
-        usual = [name for name in ("loss", "eval_loss") if name in names]
+        validated = "validation_" + ranking.metric.removeprefix("eval_")
+        timings = ("examples_per_second", "latency_p99_ms") if "latency_p99_ms" in names else ()
+        usual = [name for name in ("loss", "eval_loss", validated, *timings) if name in names]
         print_ranked(results, ranking, list(dict.fromkeys([ranking.metric, *usual])), most)
     return 0
 

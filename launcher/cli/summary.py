@@ -27,7 +27,13 @@ def print_run_summary(folder: RunFolder) -> None:
     length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
     time = timedelta(seconds=round(status.seconds))
     is_inference = "latency_mean_ms" in status.metrics
-    unit = "passes" if is_inference else "steps"
+    unit = (
+        "steps"
+        if not is_inference
+        else "pass"
+        if status.steps_done == 1 and not length
+        else "passes"
+    )
     print(f"\n{status.state} after {status.steps_done:,}{length} {unit}, in {time}")
 
     rows = {"reason": status.reason} if status.reason else {}

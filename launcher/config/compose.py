@@ -24,7 +24,7 @@ from launcher.config.presets.preset import Preset
 from launcher.config.remarks import Remarks
 from launcher.config.schema import KINDS, OWN
 from launcher.config.sources import make_loader
-from launcher.config.values import Values, lookup, store
+from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError, nearest, refuse
 
 GROUPS = [*KINDS, "task/model", "experiment"]
@@ -72,6 +72,7 @@ class Composer:
         # Shared by all points, so that ${now:} is one moment.
         self._resolver_cache: dict[str, Any] = defaultdict(dict)
         self.options = functools.cache(self._loader.repository.get_group_options)
+        self._keys_of_own_files = functools.cache(self._list_keys_of_own_files)
         self.is_group = functools.cache(self._loader.repository.group_exists)
 
     def compose(
@@ -108,7 +109,22 @@ class Composer:
                 files["hardware"]["devices_per_host"] = None  # the planner picks the pod
             values = apply_preset(preset, files, changed, lambda x: override(x, []), remarks)
         override(values, problems)
+        if lookup(values, "task.init_from"):
+            remarks.written = self._keys_of_own_files(tuple(choices))
         return choices, values
+
+    def _list_keys_of_own_files(self, choices: tuple[str, ...]) -> set[str]:
+        """Those that a recipe or a user's file sets, even if only to their defaults."""
+        keys: set[str] = set()
+        listed = self._loader.compute_defaults_list(self._config_name, [*choices], RunMode.RUN)
+        for entry in listed.defaults:
+            loaded = self._loader.repository.load_config(path := str(entry.config_path))
+            if loaded and (loaded.provider == "command-line" or path.startswith("experiment/")):
+                content = cast(Values, OmegaConf.to_container(loaded.config))
+                keys |= {
+                    key for key, _ in leaves(content, f"{entry.package}." if entry.package else "")
+                }
+        return keys
 
     def _preset(
         self, choices: list[str], overrides: Sequence[Override], problems: list[str]

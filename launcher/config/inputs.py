@@ -115,8 +115,7 @@ class Paths:
         elif key == "task.init_from" and isinstance(value, str) and value:
             if not self._is_hub_name(key, value):
                 value = self._absolute(value)
-                if not pretrained.is_here(Path(value)):
-                    raise InputError(f"{value}: there is no such file or folder; check the path")
+                pretrained.refuse_if_no_weights(Path(value))
         elif key.endswith(("_file", "_dir")) and isinstance(value, str):
             value = self._absolute(value)
             problems += self._file_problems(key, value) if key.endswith("_file") else []

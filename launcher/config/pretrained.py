@@ -13,12 +13,29 @@ from launcher.errors import InputError
 RUN_CONFIG, MANIFEST = "config.yaml", "checkpoint.json"
 DESCRIPTIONS = (RUN_CONFIG, "config.json", "bert_config.json", "tokenizer_config.json")
 VOCABULARIES = ("vocab.txt", "tokenizer.json")
+SUFFIXES = (".safetensors", ".onnx", ".index")
 WEIGHTS = ("model.safetensors", "model-*.safetensors")
 
 
 def is_here(path: Path) -> bool:
     # A TensorFlow checkpoint is named by what its files' names start with.
     return path.exists() or Path(f"{path}.index").is_file()
+
+
+def refuse_if_no_weights(path: Path) -> None:
+    """As far as the names tell. A run may have yet to save its first checkpoint."""
+    if not is_here(path):
+        raise InputError(f"{path}: there is no such file or folder; check the path")
+    files = list(path.iterdir()) if path.is_dir() else [path] if path.exists() else None
+    marks = (RUN_CONFIG, MANIFEST, "experiment.json") if path.is_dir() else ()
+    if files is not None and not any(
+        x.suffix.lower() in SUFFIXES or x.name in marks for x in files
+    ):
+        is_pickled = any(file.suffix in (".bin", ".pt", ".pth") for file in files)
+        advice = "save it as safetensors" if is_pickled else "name one of those"
+        raise InputError(
+            f"{path}: is no run, and no safetensors, ONNX or TensorFlow checkpoint; {advice}"
+        )
 
 
 def is_hub_name(source: str, working_dir: str) -> bool:

@@ -65,6 +65,12 @@ def follow_checkpoint(task: Values, chosen: Collection[str]) -> list[str]:
 def _describe(folder: Path, is_bert: bool) -> Iterator[tuple[str, Any]]:
     if (folder / pretrained.RUN_CONFIG).is_file():
         task = _task_of_run(folder / pretrained.RUN_CONFIG)
+        other = KINDS["task"].get(kind_of(task), object)
+        if issubclass(other, BuiltInTask) and issubclass(other, BertSettings) != is_bert:
+            raise InputError(
+                f"task.init_from={folder}: is a run of task={kind_of(task)}, which is another "
+                "model; name a run of this one"
+            )
         yield from ((key, value) for key, value in leaves(task) if is_under(key, *OF_THE_WEIGHTS))
     elif is_bert:
         if file := pretrained.first_of(["config.json", "bert_config.json"], folder):
@@ -96,6 +102,7 @@ def _from_transformers(file: Path) -> Iterator[tuple[str, Any]]:
     for ours, theirs in MODEL_KEYS.items():
         if found := [config[name] for name in theirs if config.get(name) is not None]:
             yield f"model.{ours}", ACTIVATIONS.get(str(found[0]), found[0])
+    yield "model.attention_bias", True
     if config.get("model_type") == "distilbert":
         yield from {"model.segments": False, "pooler_activation": "relu"}.items()
 

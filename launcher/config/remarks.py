@@ -9,6 +9,7 @@ class Remarks:
     warnings: list[str] = field(default_factory=list)
     missing_files: list[str] = field(default_factory=list)
     typed: set[str] = field(default_factory=set)  # the keys that the command line has set
+    written: set[str] = field(default_factory=set)  # those that a recipe or a user's file has
     # The keys that a preset has set, each with the preset's own names for it.
     from_preset: dict[str, list[str]] = field(default_factory=dict)
 

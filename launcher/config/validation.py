@@ -16,6 +16,8 @@ CHANGEABLE = ("task", "batch", *GROUPS, "hardware", "precision", "inference", "e
 # The validation gets the trained weights, in the process that has trained them.
 FIXED = (
     *(f"task.{name}" for name in ("_target_", "parts", "frozen", "init_from", "init_except")),
+    *(f"task.{name}" for name in ("model", "vocab_file", "lowercase", "stats_file", "train_files")),
+    *(f"task.{name}" for name in ("host_embedding", "pooler_activation")),
     *(f"hardware.{name}" for name in ("kind", "hosts", "devices_per_host", "simulate")),
     *("hardware.generation", "hardware.topology", "inference.enabled"),
     *("infeed.skip_enqueue", "infeed.benchmark_only"),
@@ -47,6 +49,6 @@ def _forbidden(changes: Values) -> Iterator[str]:
     for key, value in leaves(changes):
         if not may_change(key):
             yield (
-                f"{key}={spell(value)}: cannot differ from the training; change only the data, "
-                "batch, layout, precision, inference keys or eval.max_examples"
+                f"{key}={spell(value)}: cannot differ from the training; change only the held-out "
+                "data, batch, layout, precision, inference keys or eval.max_examples"
             )

@@ -13,6 +13,7 @@ import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 import safetensors.numpy
 
+from launcher.config.pretrained import SUFFIXES
 from launcher.errors import InputError
 
 Tensors = dict[str, np.ndarray]
@@ -32,7 +33,7 @@ def _files_in(folder: Path) -> list[Path]:
         if len(shards) != (expected := int(shards[0].stem.rpartition("-")[2])):
             raise InputError(f"{folder}: has {len(shards)} of {expected} shards; fetch the rest")
         return shards
-    found = sorted(x for x in folder.iterdir() if x.suffix in (".safetensors", ".onnx", ".index"))
+    found = sorted(x for x in folder.iterdir() if x.suffix.lower() in SUFFIXES)
     if not found:
         raise InputError(
             f"{folder}: holds no safetensors, ONNX or TensorFlow checkpoint; a pickled "

@@ -157,6 +157,21 @@ def _ipu(hardware: Ipu, config: Config) -> Iterator[str]:
             )
 
 
+def check_overruled(schedule: ScheduleSettings, typed: Collection[str]) -> Iterator[str]:
+    """A typed value would seem to beat the table of a file, and does not."""
+    pairs = [
+        ("schedule", "learning_rate", getattr(schedule, "table", None)),
+        ("schedule.loss_scale", "value", schedule.loss_scale.table),
+    ]
+    for section, name, table in pairs:
+        is_table_typed = any(is_under(key, f"{section}.table") for key in typed)
+        if f"{section}.{name}" in typed and 0 in (table or {}) and not is_table_typed:
+            yield (
+                f"{section}.{name}: does nothing, as {section}.table has a key 0; give a new "
+                f"table, or add '~{section}.table'"
+            )
+
+
 def check_inference(config: Config, typed: Collection[str]) -> Iterator[str]:
     """A recipe may hold the keys of a training that inference leaves out. A command may not."""
     if config.inference.enabled:

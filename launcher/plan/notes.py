@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from launcher.config.bert import BertPretrainingSettings
+from launcher.config.bert import BertPretrainingSettings, FineTuningSettings
 from launcher.config.hardware import POPART_KEYS, HardwareSettings, Ipu
 from launcher.config.layout import Pipeline
 from launcher.config.schedule import Piecewise
@@ -47,7 +47,8 @@ def _training(config: Config) -> Iterator[str]:
     if start := config.schedule.start_epoch:
         yield f"the run starts at epoch {start}, with that epoch's data and rates"
     schedule, mode = config.schedule, config.execution_mode
-    is_overruled = isinstance(schedule, Piecewise) and 0 in (schedule.table or {})
+    table = schedule.table if isinstance(schedule, Piecewise) else None
+    is_overruled = (table or {}).get(0) not in (None, schedule.learning_rate)
     if is_overruled and schedule.differs_from_default("learning_rate"):
         yield "schedule.table has a key 0, which takes the place of schedule.learning_rate"
     if config.train.steps and (schedule.warmup_steps or 0) >= config.train.steps:
@@ -61,7 +62,10 @@ def _data(config: Config) -> Iterator[str]:
     if task.data != "files":
         yield f"{task.data} data: the losses mean nothing"
     elif task.lacks_files:
-        yield "generated data: the losses mean nothing; name yours in task.train_files"
+        key = "task.eval_files" if config.inference.enabled else "task.train_files"
+        yield f"generated data: the losses mean nothing; name yours in {key}"
+    elif isinstance(task, FineTuningSettings) and not task.eval_files:
+        yield "without task.eval_files, the training is not scored on held-out data"
     elif isinstance(task, BertPretrainingSettings) and not task.train_files:
         if config.inference.enabled and task.eval_files:
             return

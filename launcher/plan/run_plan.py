@@ -15,7 +15,7 @@ from launcher.config.schema import Config, Precision
 from launcher.config.task import ScriptSettings, TaskSettings
 from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
-from launcher.plan.checks import check_config, check_inference, check_loss_scale
+from launcher.plan.checks import check_config, check_inference, check_loss_scale, check_overruled
 from launcher.plan.cluster_checks import check_cluster
 from launcher.plan.layout import Layout, plan_layout
 from launcher.plan.notes import notes_on
@@ -147,6 +147,7 @@ def make_plan(
         *check_config(config),
         *check_task(config),
         *check_inference(config, remarks.typed),
+        *check_overruled(config.schedule, remarks.typed),
         *check_cluster(config),
         *check_loss_scale(loss_scale),
         *check_scaling(config.execution_mode, optimizer),

@@ -113,6 +113,11 @@ def _pretraining(task: BertPretrainingSettings) -> Iterator[str]:
 
 
 def _squad(task: SquadSettings) -> Iterator[str]:
+    if (task.stride or 0) > task.sequence_length:
+        yield (
+            f"task.stride={task.stride}: would skip text between windows of "
+            f"task.sequence_length={task.sequence_length}; lower it"
+        )
     if task.lacks_files:
         yield from unused(task, "task", ["evaluation_script_file"], "without task.eval_files")
 

@@ -20,7 +20,7 @@ MOST_CURVES = 50
 def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) -> str:
     ranked = ranking.sorted(results)
     names = metric_names(results)
-    scores = [name for name in names if name == "loss" or name.startswith("eval_")]
+    scores = [name for name in names if name == "loss" or name.startswith(("eval_", "validation_"))]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("launcher.report", "."),
         autoescape=True,

@@ -134,7 +134,7 @@ def _follow_checkpoint(values: Values, problems: list[str], remarks: Remarks) ->
     is_refused = any(problem.startswith("task.init_from") for problem in problems)
     if source and not is_refused and source not in remarks.missing_files:
         try:
-            chosen = [*remarks.typed, *remarks.from_preset]
+            chosen = [*remarks.typed, *remarks.written, *remarks.from_preset]
             remarks.notes += follow_checkpoint(values["task"], chosen)
         except InputError as error:
             problems += error.problems

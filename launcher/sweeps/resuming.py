@@ -82,7 +82,8 @@ def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: b
     run.refuse_if_live()
     match run.status().state:
         case "finished":
-            return run.config().train != point.config.train
+            old, new = run.config(), point.config
+            return (old.train, old.validation) != (new.train, new.validation)
         case "failed":
             return retry_failed or is_named_alone
         case "pruned":

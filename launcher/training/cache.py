@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,23 @@ LEASE_SECONDS = 30.0
 
 
 class DataCache:
-    def __init__(self, cache_dir: Path, rebuild: bool = False) -> None:
+    def __init__(
+        self, cache_dir: Path, rebuild: bool = False, recalled: Mapping[str, bytes] = {}
+    ) -> None:
         self._root = cache_dir / "data"
-        self._rebuild = rebuild
+        self._rebuild, self._recalled = rebuild, recalled
         self.entries: list[str] = []
         self.kept: dict[str, bytes] = {}
         self.notes: list[str] = []
+
+    def recall(self, name: str) -> Path | None:
+        if (content := self._recalled.get(name)) is None:
+            return None
+
+        def write(folder: Path) -> None:
+            (folder / name).write_bytes(content)
+
+        return self.cached("kept", [], [name, hashlib.sha256(content).hexdigest()], write) / name
 
     def note(self, text: str) -> None:
         self.notes.append(text)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from launcher.experiment.metrics import Line
 from launcher.runners.protocol import Batch
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.infeed.batcher import Blocks
-from launcher.training.outlets import MetricsFile, open_trackers
+from launcher.training.outlets import MetricsFile, Outlet, open_trackers
 from launcher.training.run_files import add_notes, evaluate_into, introduce
 from launcher.training.workload import Workload
 
@@ -92,7 +92,7 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
     introduce(workload, writer)
     workload.initialize()
     with ExitStack() as stack, suppress(Stopped):
-        outlets: list[Callable[[Line], None]] = []
+        outlets: list[Outlet] = []
         if writer:
             writer.update(steps=config.inference.passes, steps_done=0, metrics={})
             outlets = [stack.enter_context(closing(MetricsFile(writer, 0)))]

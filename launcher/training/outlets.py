@@ -16,6 +16,8 @@ from launcher.training.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
 
+Outlet = Callable[[Line], None]
+
 
 class MetricsFile:
     def __init__(self, writer: RunWriter, first_step: int) -> None:
@@ -100,8 +102,8 @@ class StatusFile:
 
 def open_trackers(
     stack: ExitStack, settings: LogSettings, writer: RunWriter, first_step: int
-) -> list[Callable[[Line], None]]:
-    trackers: list[Callable[[Line], None]] = []
+) -> list[Outlet]:
+    trackers: list[Outlet] = []
     if settings.tensorboard:
         trackers.append(stack.enter_context(closing(TensorBoard(writer, first_step))))
     if settings.wandb:

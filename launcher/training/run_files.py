@@ -18,7 +18,8 @@ def introduce(workload: Workload, writer: RunWriter | None) -> None:
         return
     files, notes = dict(workload.data.cache.kept), list(workload.data.cache.notes)
     if first := workload.first_weights:
-        files["init_from.json"] = first.to_text().encode()
+        if not writer.folder.saved_steps():  # else they are not what it goes on from
+            files["init_from.json"] = first.to_text().encode()
         notes.append(first.describe())
     for name, content in files.items():
         writer.write(writer.folder.path / name, content)

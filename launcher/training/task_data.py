@@ -1,5 +1,6 @@
 """A task with its prepared data and the tensors that it starts from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,8 +34,11 @@ def data_key(plan: RunPlan) -> object:
     return repr(plan.config.task), plan.is_inference, plan.config.eval.max_examples == 0
 
 
-def load_data(plan: RunPlan, rebuild_cache: bool = False) -> TaskData:
-    settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)), rebuild_cache)
+def load_data(
+    plan: RunPlan, rebuild_cache: bool = False, recalled: Mapping[str, bytes] = {}
+) -> TaskData:
+    settings = plan.config.task
+    cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache, recalled)
     path = first_weights.local_copy(settings.init_from, cache) if settings.init_from else None
     task, imported = _make_task(settings, cache, path), None
     with blaming(f"task._target_={settings.target}"):

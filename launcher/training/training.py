@@ -1,7 +1,7 @@
 """Builds the loop's parts, from the newest checkpoint if there is one, and runs it."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from launcher.training.display import ProgressDisplay
 from launcher.training.evaluation import BestSoFar
 from launcher.training.inference import validate
 from launcher.training.loop import Loop
-from launcher.training.outlets import MetricsFile, StatusFile, open_trackers
+from launcher.training.outlets import MetricsFile, Outlet, StatusFile, open_trackers
 from launcher.training.recorder import Recorder
 from launcher.training.run_files import evaluate_into, introduce
 from launcher.training.saver import Saver
@@ -36,25 +36,35 @@ class Training:
         self._announce(done, saved)
         best, settings = BestSoFar(**saved.get("best", {})), self._config.eval
         with ExitStack() as stack:
-            loop = self._make_loop(stack, done, saved, best)
+            writer = self._writer
+            trackers = open_trackers(stack, self._config.log, writer, done) if writer else []
+            loop = self._make_loop(stack, done, saved, best, trackers)
             if not best.is_out_of_patience(settings):
                 done = loop.run(done, stack.enter_context(closing(self._batches(done))))
+            loop.saver.wait()
+            is_over = done >= self._length.steps or best.is_out_of_patience(settings)
+            validated = self._validate(done, trackers) if is_over else None
 
-        metrics = loop.recorder.latest
+        metrics = loop.recorder.latest | (validated or {})
         if best.value is not None:
             metrics[f"best_eval_{settings.metric.removeprefix('eval_')}"] = best.value
         ending = {"state": "finished", "steps_done": done, "metrics": metrics}
+        if validated is None:
+            return ending | {"state": "cancelled"}
         if done < self._length.steps:
-            if not best.is_out_of_patience(settings):
-                return ending | {"state": "cancelled"}
             ending["reason"] = (
                 f"stopped early: the best evaluation was after {best.steps_done} steps"
             )
-        if validation := self._workload.validation:
-            if (figures := validate(self._workload, validation, self._attempt)) is None:
-                return ending | {"state": "cancelled"}
-            metrics |= figures
         return ending
+
+    def _validate(self, done: int, trackers: list[Outlet]) -> Line | None:
+        """None if it was stopped."""
+        if self._workload.validation is None:
+            return {}
+        figures = validate(self._workload, self._workload.validation, self._attempt)
+        for tracker in trackers if figures else ():
+            tracker({"step": done - 1, **(figures or {})})
+        return figures
 
     def _restore(self) -> tuple[int, dict[str, Any]]:
         runner, writer = self._workload.runner, self._writer
@@ -76,23 +86,29 @@ class Training:
         )
         introduce(workload, self._writer)
         if writer := self._writer:
+            if done < length.steps and (outdated := writer.folder.path / "validation").exists():
+                writer.remove(outdated)
             latest = saved.get("recorder", {}).get("latest", {})
             writer.update(steps=length.steps, steps_done=done, metrics=latest)
 
     def _make_loop(
-        self, stack: ExitStack, done: int, saved: dict[str, Any], best: BestSoFar
+        self,
+        stack: ExitStack,
+        done: int,
+        saved: dict[str, Any],
+        best: BestSoFar,
+        trackers: list[Outlet],
     ) -> Loop:
         config, workload, writer = self._config, self._workload, self._writer
         global_batch, evaluator = workload.order.global_batch, workload.evaluator
         display = ProgressDisplay(
             done, self._length.steps, global_batch, has_bar=writer is not None
         )
-        outlets: list[Callable[[Line], None]] = [stack.enter_context(closing(display))]
+        outlets: list[Outlet] = [stack.enter_context(closing(display)), *trackers]
         if writer:
             metrics_file = stack.enter_context(closing(MetricsFile(writer, done)))
             outlets += [metrics_file, status_file := StatusFile(writer)]
             stack.callback(status_file.flush)
-            outlets += open_trackers(stack, config.log, writer, done)
         recorder = Recorder(
             config.log,
             workload.curves,

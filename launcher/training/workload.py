@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -88,8 +88,8 @@ def trace(plan: RunPlan, data: TaskData, mesh: Mesh) -> tuple[Batcher, TracedPro
 class Workloads:
     """Runs that follow each other share their prepared data, and their program if they can."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, peers: Peers, recalled: Mapping[str, bytes] = {}) -> None:
+        self._peers, self._recalled = peers, recalled
         self._data: dict[object, TaskData] = {}
         self._traced: dict[str, tuple[Batcher, TracedProgram]] = {}
         self._of_validations: Workloads | None = None
@@ -98,8 +98,8 @@ class Workloads:
         """Compiles nothing. A mistake in the data or the task's code is an `InputError`."""
         mesh = find_mesh(plan.layout.machine)
         if (key := data_key(plan)) not in self._data or rebuild_cache:
-            self._data, self._traced = {}, {}
-            self._data[key] = load_data(plan, rebuild_cache)
+            self._data, self._traced, self._of_validations = {}, {}, None
+            self._data[key] = load_data(plan, rebuild_cache, self._recalled)
         data = self._data[key]
         plan = as_called(plan, data)
         if (program := plan.program.key) not in self._traced:
@@ -122,7 +122,9 @@ class Workloads:
     ) -> Workload | None:
         if plan is None:
             return None
-        self._of_validations = self._of_validations or Workloads(self._peers)
+        self._of_validations = self._of_validations or Workloads(
+            self._peers, training.data.cache.kept
+        )
         try:
             validation = self._of_validations.load(plan, rebuild_cache)
             shapes = [

@@ -157,7 +157,8 @@ def test_a_converted_preset_gives_the_same_config(name, capsys):
     plan = planned(name)
     for file in map(Path, plan.remarks.missing_files):
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("x")
+        Path(f"{file}.index" if file.suffix == ".ckpt" else file).write_text("x")
+        (file.parent / "bert_config.json").write_text('{"hidden_act": "relu"}')
     config = Planner(Origin(str(Path.cwd()), ("mine",))).plan(["experiment=converted"]).config
     assert config.to_values() == plan.config.to_values() | {"preset": None}
 
@@ -214,6 +215,7 @@ def test_the_command_line_beats_the_preset_which_beats_the_defaults():
         ("squad_base_128", "inference.enabled=true", "in inference: "),
         ("squad_base_128", "checkpoint.keep_last=0", "epochs_per_save"),
         ("squad_base_128", "task/model=tiny", "num_layers"),
+        ("squad_base_128", "seed=1", "in validation: no_drop_remainder, steps_per_log"),
         ("demo_pingpong", "execution_mode=pipeline", "embedding_serialization_vocab_steps"),
         ("fastspeech2", "schedule=constant", "decay_steps"),
         ("fastspeech2", "execution_mode=phased", "pipeline_schedule"),
@@ -221,6 +223,17 @@ def test_the_command_line_beats_the_preset_which_beats_the_defaults():
 )
 def test_what_another_choice_leaves_out_is_listed(name, override, dropped):
     assert any(dropped in note and "not applied" in note for note in planned(name, override).notes)
+
+
+def test_a_typed_rate_is_never_overruled_in_silence():
+    with pytest.raises(InputError, match=r"learning_rate: does nothing.*'~schedule.table'"):
+        planned("squad_base_128", "schedule.learning_rate=0.1")
+    plan = planned("squad_base_128", "schedule.learning_rate=0.1", "~schedule.table")
+    assert plan.curves(Length(9, 3)).learning_rate(8) == 0.1
+
+
+def test_a_presets_training_is_scored_on_request():
+    assert planned("squad_base_128", "eval.every_steps=9").config.eval.max_examples is None
 
 
 def test_later_spellings_and_units():

@@ -10,12 +10,14 @@ from launcher.tasks.dropout import Dropout
 from launcher.tasks.fastspeech2 import audio
 from launcher.tasks.fastspeech2.prepared import token_averages
 from launcher.tasks.fastspeech2.recordings import SYMBOLS
+from launcher.training.task_data import load_data
 from tests.helpers import (
     SMALL_SPEECH,
     column,
     data_problems,
     needs,
     oracle,
+    plan,
     prepared_task,
     shared,
     train,
@@ -180,6 +182,15 @@ def test_a_faulty_utterance_is_named_or_counted(change, words):
     assert words in data_problems(*SMALL_SPEECH, "task.train_files=dump")
     data = prepared_task(*SMALL_SPEECH, "task.train_files=dump", "task.skip_invalid=true")
     assert (len(data.main), "left out 1 faulty utterance" in data.cache.notes[0]) == (2, True)
+
+
+def test_a_validation_standardises_as_its_training_did():
+    write_prepared()
+    shutil.copytree("dump", "other")
+    np.save("other/stats", [[3.0] * 4, [2.0] * 4])
+    kept = prepared_task(*SMALL_SPEECH, "task.train_files=dump").cache.kept
+    scoring = plan(*SMALL_SPEECH, "task.eval_files=other", "inference.enabled=true")
+    assert load_data(scoring, recalled=kept).main.examples[0]["mel"][0].tolist() == [1, 2, 3, 4]
 
 
 def test_pitch_and_sound_survive_the_way_to_features_and_back():

@@ -86,7 +86,7 @@ def test_scores_follow_squads_definition():
 def test_every_question_counts_once_whatever_the_batch():
     write()
     Path("judge.py").write_text(
-        "import json, sys\n"
+        "import json, sys; print('{chatter}')\n"
         "asked, said = (json.load(open(name, 'rb')) for name in sys.argv[1:])\n"
         "asked = asked['data'][0]['paragraphs'][0]['qas']\n"
         "print(json.dumps({'f1': len(asked), 'exact_match': len(said)}))"

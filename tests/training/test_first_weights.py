@@ -9,7 +9,10 @@ import onnx
 import pytest
 import safetensors.numpy
 
+from launcher.experiment.origin import Origin
 from launcher.interchange.weights import read_weights
+from launcher.sweeps.points import Planner
+from launcher.tasks.bert.vocabulary import SPECIAL_TOKENS
 from tests.helpers import (
     LINE,
     SMALL_BERT,
@@ -142,6 +145,26 @@ def test_a_run_hands_on_its_weights_sizes_and_vocabulary():
     assert "task.model.num_heads=4 (there 2)" in notes[1]
 
 
+def test_a_file_that_repeats_a_default_keeps_it():
+    write_onnx("model.onnx", {})
+    Path("config.json").write_text('{"num_hidden_layers": 6, "hidden_size": 64}')
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/two.yaml").write_text("task: {init_from: ., model: {num_layers: 2}}")
+    model = Planner(Origin(str(Path.cwd()), ("mine",))).plan(["experiment=two"]).config.task.model
+    assert (model.num_layers, model.hidden_size) == (2, 64)
+
+
+def test_other_host_tables_count_as_other_data():
+    Path("pairs.tsv").write_text("1\t1\t2\ta\tb\n")
+    Path("vocab.txt").write_text("\n".join(SPECIAL_TOKENS))
+    words = ("task=mrpc", "task.train_files=pairs.tsv", "task.host_embedding=words")
+    entries = []
+    for value in (1, 2):
+        write_onnx("model.onnx", {"word_embedding.table": np.full((5, 128), value, np.float32)})
+        entries.append(prepared_task(*words, "task.init_from=model.onnx").cache.entries)
+    assert entries[0] != entries[1]
+
+
 def test_bad_weights_are_named():
     write_onnx("model.onnx", {"Layer0/FF/1/W": np.zeros((16, 3)), "Embedding/Beta": np.zeros(16)})
     words = (*SMALL_BERT, "task.init_from=model.onnx")
@@ -159,5 +182,7 @@ def test_bad_weights_are_named():
     write_onnx("model.onnx", {"Embedding/Embedding_Dict": np.zeros((2048, 128))})
     assert "no vocab.txt lies with task.init_from" in data_problems("task.init_from=model.onnx")
     assert "no such file or folder" in problems("task.init_from=./nowhere")[0]
+    Path("empty").mkdir()
+    assert "is no run, and no safetensors" in problems("task.init_from=empty")[0]
     Path("config.json").write_text('{"model_type": "roberta"}')
     assert "model_type=roberta" in problems("task.init_from=.")[0]

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,9 +89,17 @@ def test_what_cannot_be_done_is_refused(overrides, words):
 
 
 def test_a_validation_cannot_change_the_model():
-    assert "validation: task: changes the parameter" in data_problems(
-        *SMALL_BERT, "validation.task.model.ff_size=8"
+    assert "cannot differ" in problems("validation.task.model.num_heads=4")[0]
+    assert "changes the parameter" in data_problems(*SMALL_BERT, "validation.task.mlm_bias=false")
+
+
+def test_a_validation_on_other_files_keeps_the_trainings_vocabulary():
+    Path("a.txt").write_text(
+        "".join(f"Some words {chr(0x3B1 + n % 9) * (n == 1)} and more.\n\n" for n in range(40))
     )
+    words = ("task.train_files=a.txt", "validation.task.eval_files=a.txt", "batch.micro=1")
+    loaded = workload(*words, "task.held_out_fraction=0.05", "task.model.hidden_size=4")
+    assert loaded.validation.data.task.vocabulary.tokens == loaded.data.task.vocabulary.tokens
 
 
 def test_a_validation_gets_its_own_devices_and_the_trained_weights():
@@ -99,6 +108,8 @@ def test_a_validation_gets_its_own_devices_and_the_trained_weights():
     metrics = only_run("x").status().metrics
     assert metrics["validation_loss"] == pytest.approx(metrics["eval_loss"])
     assert plan(*words[2:]).layout.machine.devices_needed == 1
+    launcher("resume", "outputs/x", "validation.eval.max_examples=1")
+    assert only_run("x").status().metrics["validation_loss"] != metrics["validation_loss"]
 
 
 def test_a_run_can_start_at_a_later_epoch():

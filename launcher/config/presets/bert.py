@@ -10,6 +10,7 @@ from launcher.config.validation import may_change
 from launcher.errors import InputError, refuse
 
 MODE_OPTIONS = ("execution_mode", "virtual_graph", "pipeline", "ping_pong")
+HANDED_TO_THE_RUN = ("task.eval_files", "task.evaluation_script_file")
 LAST_LINEAR_RATE = 1e-7
 LONGEST_TABLE = 1_000_000
 
@@ -191,7 +192,7 @@ def _add_validation(preset: Preset, validation: Preset, changes: Options) -> Non
     values, mode = preset.values, validation.choices["execution_mode"]
     values["eval.max_examples"] = 0
     values["validation.eval.max_examples"] = None
-    for key in ("task.eval_files", "task.evaluation_script_file"):
+    for key in HANDED_TO_THE_RUN:
         values[key], preset.sources[key] = (
             validation.values.get(key),
             validation.sources.get(key, []),
@@ -199,6 +200,7 @@ def _add_validation(preset: Preset, validation: Preset, changes: Options) -> Non
     if not changes.get("input_files"):
         values["task.eval_files"] = "${task.train_files}"
 
+    ignored: list[str] = []
     is_new_mode = mode != preset.choices["execution_mode"]
     if is_new_mode:
         values["validation.execution_mode.kind"] = mode
@@ -211,6 +213,12 @@ def _add_validation(preset: Preset, validation: Preset, changes: Options) -> Non
         else:
             applies = may_change(key) and key != "task.eval_files"
         differs = value != values.get(key) or (is_new_mode and group == "execution_mode")
-        if applies and differs:
+        if not (applies or key in HANDED_TO_THE_RUN):
+            ignored += sources
+        elif applies and differs:
             values[f"validation.{key}"] = value
             preset.sources[f"validation.{key}"] = [f"validation_config.{n}" for n in sources]
+    if ignored:
+        preset.notes.append(
+            f"preset: not applied in validation: {', '.join(dict.fromkeys(ignored))}"
+        )

@@ -6,14 +6,19 @@ import yaml
 
 from launcher.config.compose import Composer
 from launcher.config.overrides import TABLES
+from launcher.config.pretrained_model import OF_THE_WEIGHTS
 from launcher.config.remarks import Remarks
-from launcher.config.values import Values
+from launcher.config.values import Values, is_under, store
 
 
 def as_experiment(composer: Composer, lines: Sequence[str]) -> str:
     """For lines that are known to be sound."""
-    choices, values = composer.merge(lines, [], Remarks())
-    changes = _changes(composer.merge_files(choices, []), values | {"preset": None})
+    choices, values = composer.merge(lines, [], remarks := Remarks())
+    files = composer.merge_files(choices, [])
+    for key in [*remarks.from_preset, *remarks.typed] if values["task"]["init_from"] else ():
+        if key.startswith("task.") and is_under(key.removeprefix("task."), *OF_THE_WEIGHTS):
+            store(files, key, ...)  # left out, it would give way to the checkpoint's
+    changes = _changes(files, values | {"preset": None})
     pairs = (choice.partition("=")[::2] for choice in choices)
     defaults = [{f"override /{group}": option} for group, option in pairs if group != "experiment"]
     text = yaml.safe_dump({"defaults": defaults, **changes}, sort_keys=False, allow_unicode=True)

@@ -41,7 +41,7 @@ class Situation:
     def why_not(self, key: str) -> str | None:
         """The circumstance in which the preset's key is not applied, if there is one."""
         if not key.startswith("validation."):
-            return self._why_not(key, kind_of(self.values["execution_mode"]))
+            return self._why_not(key, kind_of(self._get("execution_mode")))
         key = key.removeprefix("validation.")
         if self._get("inference.enabled"):
             return "in inference"
@@ -50,14 +50,14 @@ class Situation:
                 return "with another execution_mode"
             return self._off_an_ipu(key)
         mode = self._get("validation.execution_mode.kind")
-        return self._why_not(key, mode or kind_of(self.values["execution_mode"]))
+        return self._why_not(key, mode or kind_of(self._get("execution_mode")))
 
     def _why_not(self, key: str, mode: str) -> str | None:
         group, _, name = key.partition(".")
         if reason := self._off_an_ipu(key):
             return reason
         if not has_key(self.files, key):
-            return f"with {group}={kind_of(self.files[group])}" if group in KINDS else "here"
+            return f"with {group}={kind_of(self.files.get(group))}" if group in KINDS else "here"
         if group == "hardware" and name in PHASED_KEYS and mode != "phased":
             return f"with execution_mode={mode}"
         if name in ("recompute", "offload_optimizer") and mode == "phased":
@@ -65,7 +65,7 @@ class Situation:
         return self._in_this_work(key) or self._switched_off(key)
 
     def _off_an_ipu(self, key: str) -> str | None:
-        kind = kind_of(self.values["hardware"])
+        kind = kind_of(self._get("hardware"))
         is_for_an_ipu = key in PLACEMENT or key.startswith("hardware.")
         return f"on a {kind.upper()}" if is_for_an_ipu and kind != "ipu" else None
 
@@ -75,8 +75,9 @@ class Situation:
             return "in inference"
         if key.startswith("inference.") and not (is_inference or is_validated):
             return "in training"
-        if key == "eval.max_examples" and not is_validated:
-            return "without validation"
+        is_scoring_asked = any(is_under(x, "eval", "checkpoint.keep_best") for x in self.typed)
+        if key == "eval.max_examples" and (is_scoring_asked or not is_validated):
+            return "when the training itself is to be scored"
         if (data := self._get("task.data")) != "files" and key in OF_FILES:
             return f"with task.data={data}"
         return "with files" if key == "task.generated_examples" and data == "files" else None

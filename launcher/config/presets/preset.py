@@ -1,5 +1,6 @@
 """A preset in our terms, and the tables of upstream's options from which one is made."""
 
+import difflib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from launcher.config.fields import NUMBER
-from launcher.errors import nearest, refuse
+from launcher.errors import refuse
 
 Whole = Annotated[int, NUMBER]
 Real = Annotated[float, Field(allow_inf_nan=False), NUMBER]
@@ -89,7 +90,9 @@ def read_options(
         tidy = written.strip().lower().replace("-", "_")
         name, text = spellings.get(tidy, tidy), f"{written}={json.dumps(value)[:80]}"
         if name not in table:
-            problems.append(f"{text}: is no known option; did you mean {nearest(tidy, table)}?")
+            alike = difflib.get_close_matches(tidy, table, 1)
+            advice = f"did you mean {alike[0]}?" if alike else "remove it"
+            problems.append(f"{text}: is no known option; {advice}")
             continue
         option = table[name]
         try:

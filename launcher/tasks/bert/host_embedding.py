@@ -1,6 +1,6 @@
 """Word and position tables that stay on the host, and are not trained."""
 
-import tempfile
+import zlib
 from pathlib import Path
 
 import jax
@@ -14,6 +14,8 @@ from launcher.tasks.bert.model import position_table
 from launcher.tasks.bert.names import POSITIONS, WORDS
 from launcher.tasks.layers import truncated_normal
 from launcher.tasks.protocol import Example, Workspace
+
+FILE_NAME = "host_embedding.safetensors"
 
 
 class HostEmbedding:
@@ -46,9 +48,13 @@ class HostEmbedding:
 
     def keep(self, workspace: Workspace) -> None:
         """They are in no checkpoint, and a run that starts from this one needs them."""
-        with tempfile.TemporaryDirectory() as folder:
-            safetensors.numpy.save_file(self._tables, file := Path(folder, "tables"))
-            workspace.keep(file, "host_embedding.safetensors")
+
+        def write(folder: Path) -> None:
+            safetensors.numpy.save_file(self._tables, folder / FILE_NAME)
+
+        # By way of the cache, so that a resume notices if they are no longer the same.
+        checksums = {name: zlib.crc32(table.data) for name, table in self._tables.items()}
+        workspace.keep(workspace.cached("host_tables", [], checksums, write) / FILE_NAME, FILE_NAME)
 
     def vectors(self, tokens: np.ndarray) -> Example:
         words = self._tables[WORDS][tokens]

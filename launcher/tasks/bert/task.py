@@ -59,6 +59,8 @@ class BertTask(Task):
 
     def prepare(self, workspace: Workspace) -> None:
         self.workspace = workspace
+        if file := workspace.recall("vocab.txt"):
+            self.given_vocabulary = Vocabulary.read(file)
         for note in sorted(self._import_notes):
             workspace.note(note)
 

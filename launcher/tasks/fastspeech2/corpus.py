@@ -62,6 +62,7 @@ class Corpus:
 
     def _hold_out(self, workspace: Workspace, whole: Found) -> dict[str, Found]:
         if own := whole.files.get(ID_LISTS["eval"]):
+            workspace.note(f"{own.name} is held out, in place of task.held_out_fraction")
             return {
                 "train": whole,
                 "eval": self._checked(workspace, "eval", _listed(own), whole.files),

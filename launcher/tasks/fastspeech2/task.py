@@ -67,7 +67,8 @@ class FastSpeech2(Task):
     # Data
 
     def prepare(self, workspace: Workspace) -> None:
-        stats = Stats.read(Path(self.stats_file)) if self.stats_file else None
+        given = workspace.recall("stats.json") or self.stats_file
+        stats = Stats.read(Path(given)) if given else None
         self.splits = self.corpus.prepare(workspace, stats)
         with tempfile.TemporaryDirectory() as folder:
             self.splits["eval"].stats.write(file := Path(folder, "stats"))

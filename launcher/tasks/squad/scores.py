@@ -56,7 +56,7 @@ def run_script(script: str, questions: Sequence[Question], predictions: Path) ->
         last_words = done.stderr.strip().rpartition("\n")[2]
         raise InputError(f"{subject}: ended with status {done.returncode}: {last_words}")
     try:
-        scores = json.loads(done.stdout[done.stdout.index("{") :])
+        scores = json.loads(done.stdout[max(done.stdout.rfind("\n{"), 0) :])
         return {f"script_{name}": float(scores[name]) for name in ("exact_match", "f1")}
     except (ValueError, KeyError, TypeError):
         raise InputError(

@@ -118,7 +118,7 @@ class Squad(FineTuning):
     def _answers(self, data: Windows, results: Results) -> Iterator[tuple[Question, list[Any]]]:
         for index, rows in itertools.groupby(results, key=lambda row: int(row[0]["question"])):
             logits, windows = [each for _, each in rows], data.of_question(index)
-            if len(logits) < len(windows) and index > 0:
+            if len(logits) < len(windows) and not results.is_rehearsal:
                 return  # eval.max_examples has ended within its passage
             question, offsets = data.questions[index], data.offsets[windows["passage"][0]]
             lead = len(data.asked[index]) + 2
