@@ -10,7 +10,10 @@ INSTALLED := .venv/.installed-$(EXTRAS)
 run: $(INSTALLED)
 	$(BIN)/launcher $(ARGS)
 
+# The tests start hundreds of processes, and each would otherwise compile the package where Python
+# is told to write no byte code.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q launcher
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
