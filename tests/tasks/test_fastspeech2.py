@@ -257,7 +257,10 @@ def test_a_small_model_halves_its_mel_loss_on_real_clips_and_speaks():
         ),
     )
     (last,) = column(folder, "eval_mel_after_loss")
-    assert last < column(folder, "mel_after_loss")[0] / 2
+    print(
+        f"the mel loss fell from {(first := column(folder, 'mel_after_loss')[0]):.3f} to {last:.3f}"
+    )
+    assert last < first / 2
 
     sample = np.load(folder.path / "eval" / "LJ001-0001.npz")
     frames = len(sample["synthesized_mel"])
