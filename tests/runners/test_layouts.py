@@ -143,7 +143,7 @@ def test_each_stage_moves_by_its_planned_factors():
             *scaling,
         )
         runner, batch = loaded.runner, loaded.runner.place(loaded.build(range(1)))
-        runner.initialize()
+        runner.initialize({})
         start = runner.export()
         # The first step moves nothing, so the second meets the same gradient.
         runner.advance(batch, [0], [1])

@@ -27,7 +27,7 @@ def weights_after_each_step(start, gradients, *overrides):
         *overrides,
     )
     runner, curves = loaded.runner, loaded.curves
-    runner.initialize()
+    runner.initialize({})
     for step in range(loaded.order.steps_per_epoch):
         batch = runner.place(loaded.build(range(step, step + 1)))
         runner.advance(batch, [curves.learning_rate(step)], [curves.loss_scale(step)])

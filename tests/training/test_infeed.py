@@ -65,9 +65,7 @@ def test_planned_and_delivered_rows_equal_the_oracle(name):
     ] == expected["enqueues"]
 
     if options["do_eval"]:
-        _, blocks = loaded.batcher.for_evaluation(
-            loaded.data.training, range(expected["global_batch"])
-        )
+        _, blocks = loaded.batcher.for_evaluation(loaded.data.main, range(expected["global_batch"]))
     else:
         blocks = loaded.build(range(1))
     batch = loaded.feeder.deliver(blocks)
@@ -155,7 +153,7 @@ def test_fields_are_dropped_passed_through_and_looked_up_as_in_the_oracle():
         f"task.passthrough={spell(passthrough)}",
         "batch.micro=4",
     )
-    examples, blocks = loaded.batcher.for_evaluation(loaded.data.training, range(4))
+    examples, blocks = loaded.batcher.for_evaluation(loaded.data.main, range(4))
     fed = dict(leaves(blocks[0, 0].fields))
     assert fed.pop("looked_up_sp").ravel().tolist() == [10, 20, 30, 10]
     assert sorted(fed) == expected["fed_keys"]
