@@ -17,11 +17,12 @@ precision: float32  # float32, bfloat16 or float16; master weights stay float32
 output_dir: outputs  # experiments go here
 cache_dir: null  # prepared data and compiled programs; null is ~/.cache/launcher
 rebuild_cache: false  # prepare the data again, even if it is cached
+export: true  # write model.onnx when the run has finished
 preset: null  # a Graphcore JSON preset, which the command line then overrides
 
 batch:
   micro: null  # examples per replica and pass; null is 16, or fewer if global_size asks for it
-  accumulation: null  # passes per weight update; null is 1, or follows from global_size
+  accumulation: null  # passes per weight update; null is 1 or what fills an IPU pipeline, or follows from global_size
   replicas: null  # copies of the model; null fills the GPUs or TPU chips, and is otherwise 1 per host
   global_size: null  # examples per weight update: micro x accumulation x replicas
   device_iterations: 1  # weight updates per host call
@@ -102,10 +103,10 @@ schedule:
   warmup_epochs: null  # or over this many epochs; each option has a warmup_fraction too
   start_epoch: 0  # skip the steps, data and schedules of the epochs before this one
   loss_scale:
-    value: null  # the scale, or the first one; null is 1, or 32768 when dynamic
+    value: null  # the scale, or the first one; null is 1, 32768 when dynamic, or 128 for float16 on an IPU
     table: null  # such as {0: 128, 500: 1024}; each value holds until the next key
     unit: step  # what the table's keys count: step or epoch
-    dynamic: null  # halve and skip on overflow; null is true for float16 with no value or table
+    dynamic: null  # halve and skip on overflow; null is true for float16 with no value or table, except on an IPU
     growth_interval: 2000  # dynamic: double the scale after this many good steps
 
 optimizer:

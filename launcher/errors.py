@@ -1,6 +1,7 @@
 """The failures that are reported in words, with no traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -35,3 +36,11 @@ def refuse(problems: Iterable[str]) -> None:
 def nearest(word: str, candidates: Iterable[str]) -> str:
     """The candidate most like a mistyped word."""
     return max(candidates, key=lambda other: difflib.SequenceMatcher(None, word, other).ratio())
+
+
+def describe_exit(subject: str, code: int) -> str:
+    if code >= 0:
+        return f"{subject} exited with status {code}"
+    hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
+    name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
+    return f"{subject} was killed by {name}{hint}"

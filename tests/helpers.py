@@ -28,6 +28,7 @@ from launcher.sweeps.points import Planner
 
 ROOT = Path(__file__).parents[1]
 OWN_CONF = ROOT / "tests" / "own" / "conf"
+CONFIG_DIRS = [OWN_CONF, ROOT / "examples" / "spirals" / "conf"]
 LINE = ("--config-dir", str(OWN_CONF), "task=line", "batch.micro=8")
 
 STACK = ("task=stack", "schedule=constant", "schedule.learning_rate=0.01", "train.steps=10")
@@ -79,11 +80,11 @@ def oracle(name):
 
 @functools.cache
 def composer():
-    return Composer([OWN_CONF])
+    return Composer(CONFIG_DIRS)
 
 
 def planner():
-    fresh = Planner(Origin(str(Path.cwd()), (str(OWN_CONF),)))
+    fresh = Planner(Origin(str(Path.cwd()), tuple(map(str, CONFIG_DIRS))))
     fresh.composer = composer()
     return fresh
 
@@ -126,7 +127,7 @@ def train(*overrides, folder=None, stop=lambda: None):
         () if any("log.tensorboard" in each for each in overrides) else ["log.tensorboard=false"]
     )
     often = () if "inference.enabled=true" in overrides else ["log.every_steps=1"]
-    loaded = workload(*often, *quiet, *overrides)
+    loaded = workload(*often, *quiet, "export=false", *overrides)
     folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
     origin = Origin(str(Path.cwd()))
     with folder.take() as writer:

@@ -2,5 +2,5 @@ defaults:
   - shared/ipu@_here_
   - _self_
 
-kind: ipu  # Graphcore IPU-POD4; it can be planned and simulated
+kind: ipu  # Graphcore IPU-POD4
 devices_per_host: 4  # IPUs

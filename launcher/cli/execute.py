@@ -62,9 +62,6 @@ def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, li
 
 
 def _checked(launch: Launch, pool: Pool, work: Work) -> Work:
-    for plan in (point.plan for point in [*work.points, *work.probes]):
-        if plan.layout.machine.platform == "ipu" and not plan.is_script:
-            raise InputError("hardware: there is no IPU runner yet; add hardware.simulate=true")
     if work.probes:
         launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
     points = launch.check(pool, work.points) if work.points else []

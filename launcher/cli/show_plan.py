@@ -50,7 +50,8 @@ def describe_memory(memory: MemoryReport) -> str:
     peak, limit, host = map(
         spell_bytes, (memory.peak_memory_bytes, memory.memory_limit_bytes, memory.host_memory_bytes)
     )
-    text = f"{peak} of {limit} per device"
+    text = f"{'at least ' * memory.is_lower_bound}{peak} of {limit} per device"
+    text += "" if memory.is_compiled else "; lowered and checked, and with no SDK not compiled"
     return text + (f", and {host} on its host" if memory.host_memory_bytes else "")
 
 

@@ -26,8 +26,6 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
     platform = plan.layout.machine.platform
     if plan.is_script:
         raise InputError("--compile: task=script has no step to compile; leave it out")
-    if platform == "ipu":
-        raise InputError("--compile: there is no IPU compiler yet; add hardware.simulate=true")
     with tempfile.TemporaryDirectory() as logs:
         environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if platform == "tpu" else {}
         with closing(WorkerProcess(Share(environment=environment))) as worker:
@@ -35,5 +33,7 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
     if reply.death:
         raise RunError(f"{reply.death} while compiling")
     refuse(reply.problems)
+    if reply.failure:
+        raise RunError(reply.failure)
     assert reply.memory is not None
     return reply.memory

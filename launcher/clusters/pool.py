@@ -1,5 +1,6 @@
 """Workers on this machine, side by side. Each has a thread here that waits for its replies."""
 
+import dataclasses
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -44,7 +45,7 @@ class Pool:
     def check(self, requests: Sequence[Check]) -> list[Reply]:
         """Workers that would stand idle repeat the first check, and so are warm for training."""
         spare = max(len(self._slots) - len(requests), 0) if requests else 0
-        repeats = [Check(requests[0].config, requests[0].origin) for _ in range(spare)]
+        repeats = [dataclasses.replace(requests[0], rebuild_cache=False) for _ in range(spare)]
         waiting = iter([*requests, *repeats])
         replies: dict[int, Reply] = {}
         while self._hand_out(lambda: next(waiting, None)):

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 from launcher.config.schema import Config
@@ -14,8 +15,12 @@ from launcher.experiment.run import RunFolder
 class Request:
     config: Config
     origin: Origin
+    is_for_another_machine: bool = dataclasses.field(default=False, kw_only=True)
 
     def simulated(self) -> Self:
+        """For a machine without the devices. Graphs for an IPU can be checked anywhere."""
+        if self.config.hardware.kind == "ipu":
+            return dataclasses.replace(self, is_for_another_machine=True)
         hardware = self.config.hardware.model_copy(update={"simulate": True})
         return dataclasses.replace(
             self, config=self.config.model_copy(update={"hardware": hardware})
@@ -35,6 +40,15 @@ class Compile(Request):
 
 
 @dataclass(frozen=True)
+class Export(Request):
+    """Write saved weights as an ONNX model that takes so many rows."""
+
+    weights: Path
+    target: Path
+    rows: int
+
+
+@dataclass(frozen=True)
 class Train(Request):
     folder: RunFolder
     is_quiet: bool = False  # all output goes to the run's log, and none to the terminal
@@ -48,6 +62,8 @@ class MemoryReport:
     memory_limit_bytes: int
     host_memory_bytes: int
     parameters: int  # of the whole model
+    is_lower_bound: bool = False
+    is_compiled: bool = True
 
     @property
     def fits(self) -> bool:

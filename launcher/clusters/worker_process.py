@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from launcher.clusters.requests import Reply, Request
 from launcher.clusters.shares import Share
 from launcher.clusters.signals import PAUSE_SIGNAL, STOP_SIGNALS, WARNING_SIGNALS
+from launcher.errors import describe_exit
 
 HELD_SIGNALS = (*STOP_SIGNALS, *WARNING_SIGNALS, PAUSE_SIGNAL)
 
@@ -59,11 +60,3 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self._process.kill()
-
-
-def describe_exit(subject: str, code: int) -> str:
-    if code >= 0:
-        return f"{subject} exited with status {code}"
-    hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
-    name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
-    return f"{subject} was killed by {name}{hint}"

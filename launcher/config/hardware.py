@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
-from launcher.config.fields import Count, Fraction, Index, Positive, Settings, Text
+from launcher.config.fields import Count, Index, Positive, Settings, Text, Words
 
 # For each replica, the (host, ordinal on that host) of each of its devices.
 Assignment = tuple[tuple[tuple[Index, Index], ...], ...]
+Proportion = Annotated[Positive, Field(le=1)]
 
 
 class HardwareSettings(Settings):
@@ -45,12 +46,15 @@ class Ipu(HardwareSettings):
     kind: Literal["ipu"]
     hosts: Literal[1] = 1
     model_version: Literal["ipu1", "ipu2", "ipu21"] | None = None
+    python: Annotated[Words, Field(min_length=1)] | None = None
 
     stochastic_rounding: bool = False
     floating_point_exceptions: bool = False
     half_partials: bool = False
     half_optimizer_state: bool = False
-    memory_proportion: Annotated[tuple[Fraction, ...], BeforeValidator(_one_or_more)] | None = None
+    memory_proportion: Annotated[tuple[Proportion, ...], BeforeValidator(_one_or_more)] | None = (
+        None
+    )
     serialize_matmuls: bool = False
     projection_slices: Count = 1
     shard_optimizer: bool = False
@@ -80,8 +84,6 @@ class Ipu(HardwareSettings):
         return 2 if self.split_layers else 1
 
 
-PHASED_KEYS = [
-    *("split_layers", "attention_slices", "feed_forward_slices", "embedding_slices"),
-    *("batch_slices", "io_tiles", "shard_weights"),
-]
+SLICING_KEYS = ["split_layers", "attention_slices", "feed_forward_slices", "embedding_slices"]
+PHASED_KEYS = [*SLICING_KEYS, "batch_slices", "io_tiles", "shard_weights"]
 POPART_KEYS = [name for name in Ipu.model_fields if name not in HardwareSettings.model_fields]

@@ -52,6 +52,11 @@ class Paths:
         Returns the files that are missing from the keys which allow that.
         """
         self._freeze_folders(values, problems)
+        # One word with a slash is a path. Anything else is looked up where the run starts.
+        python = lookup(values, "hardware.python")
+        if isinstance(python, str) and "/" in python:
+            is_one_word = " " not in python or Path(self._absolute(python)).exists()
+            values["hardware"]["python"] = [self._absolute(python)] if is_one_word else python
         missing: list[str] = []
         for section in ("task", "validation.task"):
             task = lookup(values, section)

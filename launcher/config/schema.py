@@ -184,6 +184,7 @@ class Config(Settings):
     output_dir: Text = "outputs"
     cache_dir: Text | None = None
     rebuild_cache: bool = False
+    export: bool = True
     preset: Text | None = None
 
     task: AnyTask

@@ -24,7 +24,7 @@ def allow_imports_from(folders: Iterable[str]) -> None:
 def users_code_files() -> list[str]:
     """The modules loaded so far that belong to neither a library nor the launcher."""
     files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    return [file for file in files if isinstance(file, str) and _is_users(file)]
+    return [file for file in files if isinstance(file, str) and is_users_code(file)]
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def _library_folders() -> tuple[str, ...]:
     return paths["stdlib"], paths["scripts"], f"{Path(__file__).parents[1]}/"
 
 
-def _is_users(file: str) -> bool:
+def is_users_code(file: str) -> bool:
     libraries = _library_folders()
     return file.startswith("/") and not file.startswith(libraries) and "-packages/" not in file
 
@@ -74,7 +74,7 @@ def blaming(subject: str) -> Iterator[None]:
 
 def _place(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if _is_users(frame.filename)]
+    own = [frame for frame in frames if is_users_code(frame.filename)]
     return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
 
 

@@ -18,7 +18,7 @@ FIXED = (
     *(f"task.{name}" for name in ("_target_", "parts", "frozen", "init_from", "init_except")),
     *(f"task.{name}" for name in ("model", "vocab_file", "lowercase", "stats_file", "train_files")),
     *(f"task.{name}" for name in ("host_embedding", "pooler_activation")),
-    *(f"hardware.{name}" for name in ("kind", "hosts", "devices_per_host", "simulate")),
+    *(f"hardware.{name}" for name in ("kind", "hosts", "devices_per_host", "simulate", "python")),
     *("hardware.generation", "hardware.topology", "inference.enabled"),
     *("infeed.skip_enqueue", "infeed.benchmark_only"),
 )

@@ -15,6 +15,7 @@ INCIDENTAL_KEYS = {
     "output_dir",
     "cache_dir",
     "rebuild_cache",
+    "export",
     "cluster",
     "log",
     "checkpoint",

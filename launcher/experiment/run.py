@@ -83,6 +83,10 @@ class RunFolder:
         return self.path / "log.txt"
 
     @property
+    def model_file(self) -> Path:
+        return self.path / "model.onnx"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 

@@ -18,6 +18,9 @@ from launcher.errors import InputError
 
 Tensors = dict[str, np.ndarray]
 
+# ONNX has no empty name, which is that of a task's parameters if they are one bare array.
+UNNAMED = "weights."
+
 
 def read_weights(path: Path) -> Tensors:
     """From a file, from a folder with one model, or from the prefix of a TensorFlow checkpoint."""
@@ -73,7 +76,8 @@ def _read_onnx(file: Path) -> Tensors:
                 f"{file}: {tensor.name} does not fill its shape {list(tensor.dims)}; copy it again"
             ) from None
 
-    return {tensor.name: values(tensor) for tensor in onnx.load(file).graph.initializer}
+    tensors = onnx.load(file).graph.initializer
+    return {"" if each.name == UNNAMED else each.name: values(each) for each in tensors}
 
 
 def _read_tensorflow(prefix: str) -> Tensors:

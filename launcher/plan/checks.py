@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterator
 
 from launcher.config.fields import Settings
-from launcher.config.hardware import PHASED_KEYS, Ipu
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
 from launcher.config.schema import TRAINING_KEYS, Config, InferenceSettings, SearchSettings
 from launcher.config.task import ScriptSettings
-from launcher.config.values import is_under, lookup, spell
+from launcher.config.values import is_under, spell
 
 
 def check_config(config: Config) -> Iterator[str]:
@@ -29,9 +28,8 @@ def check_config(config: Config) -> Iterator[str]:
             f"schedule.start_epoch={config.schedule.start_epoch}: leaves nothing of "
             f"train.epochs={config.train.epochs:g}; epochs count from 0, so raise that"
         )
-    if isinstance(config.hardware, Ipu):
-        yield from _ipu(config.hardware, config)
-    elif isinstance(mode := config.execution_mode, Staged) and mode.heads_return:
+    mode = config.execution_mode
+    if config.hardware.kind != "ipu" and isinstance(mode, Staged) and mode.heads_return:
         yield "execution_mode.heads_return=true: only an IPU sends the heads back; leave it out"
     if config.infeed.prefetch == 0:
         yield from unused(config.infeed, "infeed", ["parallelism"], "with infeed.prefetch=0")
@@ -116,6 +114,8 @@ def _script(config: Config) -> Iterator[str]:
     yield from unused(config.task, "task", ["data", "parts"], reason)
     yield from unused(config.task, "task", ["frozen", "passthrough", "init_from"], reason)
     yield from unused(config.inference, "inference", ["enabled"], reason)
+    if not config.export:
+        yield f"export=false: does nothing {reason}; leave it out"
     if config.validation:
         yield f"validation: does nothing {reason}; leave it out"
     yield from unused(config.infeed, "infeed", ["skip_enqueue", "benchmark_only"], reason)
@@ -130,31 +130,6 @@ def _schedule(settings: ScheduleSettings) -> Iterator[str]:
         )
     if isinstance(settings, Piecewise) and not settings.table:
         yield from unused(settings, "schedule", ["unit", "interpolate"], "without schedule.table")
-
-
-def _ipu(hardware: Ipu, config: Config) -> Iterator[str]:
-    if config.execution_mode.kind != "phased":
-        yield from unused(hardware, "hardware", PHASED_KEYS, "without execution_mode=phased")
-    elif hardware.attention_slices == 1:
-        reason = "without hardware.attention_slices"
-        yield from unused(hardware, "hardware", ["feed_forward_slices"], reason)
-    elif hardware.feed_forward_slices == 1:
-        yield (
-            f"hardware.attention_slices={hardware.attention_slices}: needs "
-            "hardware.feed_forward_slices too; set that to 2 or more"
-        )
-    wholes = {
-        "embedding_slices": "task.model.vocab_size",
-        "attention_slices": "task.model.num_heads",
-        "batch_slices": "batch.micro",
-    }
-    values = config.to_values()
-    for name, key in wholes.items():
-        if isinstance(whole := lookup(values, key), int) and whole % getattr(hardware, name):
-            yield (
-                f"hardware.{name}={getattr(hardware, name)}: does not divide {key}={whole}; change "
-                "one of the two"
-            )
 
 
 def check_overruled(schedule: ScheduleSettings, typed: Collection[str]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from launcher.config.values import spell
 from launcher.errors import InputError, refuse
 from launcher.plan.batch import BatchPlan, divisors, plan_batch
 from launcher.plan.infeed import InfeedPlan, check_infeed, plan_infeed
+from launcher.plan.ipu import check_ipu_layout, filling_the_pipeline, pipeline_depth
 from launcher.plan.machine import Machine, plan_machine, stated_size
 from launcher.plan.placement import (
     Placement,
@@ -57,6 +58,9 @@ def plan_layout(config: Config) -> Layout:
         hardware = hardware.model_copy(update={"simulate": True})
     if config.hardware.assignment and settings.replicas is None:
         settings = settings.model_copy(update={"replicas": len(config.hardware.assignment)})
+    if isinstance(hardware, Ipu) and isinstance(mode, modes.Pipeline):
+        depth = pipeline_depth(placement, is_training=not config.inference.enabled)
+        settings = filling_the_pipeline(settings, depth)
     hosts = stated_size(hardware)[0]
     batch = plan_batch(settings, _default_replicas(config, placement.devices), hosts, problems)
     try:
@@ -65,6 +69,8 @@ def plan_layout(config: Config) -> Layout:
         raise InputError(*problems, *error.problems) from None
     assignment = machine.assignment
     problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)
+    if isinstance(hardware, Ipu) and not (problems or hardware.simulate):
+        problems += check_ipu_layout(hardware, config, placement, batch)
     refuse(problems or _part_of_a_slice(machine, placement))
     schedule: PipelineSchedule | None = "sequential" if isinstance(mode, modes.Sharded) else None
     return Layout(
@@ -115,7 +121,7 @@ def _place(config: Config) -> Placement:
         return place_on_one_device(parts, num_layers)
     first = mode.first_layer_device
     if first is None:
-        first = FIRST_LAYER_IPU if is_ipu else 0
+        first = min(FIRST_LAYER_IPU, len(parts.before)) if is_ipu else 0
     counts = split_layers(mode, num_layers, _default_stages(config, first))
     if is_ipu and parts.ties and mode.heads_return is False:
         raise InputError(

@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 
 from launcher.config.bert import BertPretrainingSettings, FineTuningSettings
-from launcher.config.hardware import POPART_KEYS, HardwareSettings, Ipu
+from launcher.config.hardware import Ipu
 from launcher.config.layout import Pipeline
 from launcher.config.schedule import Piecewise
 from launcher.config.schema import TRAINING_KEYS, Config
 from launcher.config.values import lookup
+from launcher.plan.ipu_notes import notes_on_ipu
 from launcher.plan.layout import Layout
 
 
 def notes_on(config: Config, layout: Layout) -> Iterator[str]:
     yield from _data(config)
     yield from _hardware(layout, config.inference.enabled)
-    yield from _popart(config.hardware)
+    if isinstance(config.hardware, Ipu):
+        yield from notes_on_ipu(config.hardware, config, layout)
     yield from _inference(config, layout) if config.inference.enabled else _training(config)
 
 
@@ -34,13 +36,6 @@ def _inference(config: Config, layout: Layout) -> Iterator[str]:
 
 def _is_set(value: object) -> bool:
     return bool(value.keys() - {"kind"}) if isinstance(value, dict) else value is not None
-
-
-def _popart(hardware: HardwareSettings) -> Iterator[str]:
-    if isinstance(hardware, Ipu) and hardware.simulate:
-        keys = [f"hardware.{name}" for name in POPART_KEYS if hardware.differs_from_default(name)]
-        if keys:
-            yield f"for PopART alone, and not applied in a simulation: {', '.join(keys)}"
 
 
 def _training(config: Config) -> Iterator[str]:
@@ -81,11 +76,7 @@ def _hardware(layout: Layout, is_inference: bool) -> Iterator[str]:
     if is_inference:
         return
     is_pipeline = layout.mode == "pipeline" and layout.placement.stages > 1
-    if machine.kind == "ipu":
-        yield "an IPU draws its own dropout masks, so its losses differ from a simulation's"
-        if is_pipeline and batch.accumulation == 1:
-            yield "an IPU pipeline without accumulation uses stale weights; a simulation does not"
-    elif is_pipeline and batch.accumulation == 1:
+    if is_pipeline and batch.accumulation == 1 and machine.kind != "ipu":
         yield "with one micro batch per step the stages cannot overlap; raise batch.accumulation"
     if layout.mode == "fsdp" and batch.replicas == 1:
         yield "fsdp with one replica shards nothing; raise batch.replicas"

@@ -17,6 +17,7 @@ from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
 from launcher.plan.checks import check_config, check_inference, check_loss_scale, check_overruled
 from launcher.plan.cluster_checks import check_cluster
+from launcher.plan.ipu import HALF_PRECISION_LOSS_SCALE, check_ipu
 from launcher.plan.layout import Layout, plan_layout
 from launcher.plan.notes import notes_on
 from launcher.plan.optimizer import UpdateRule, coefficients, update_rule
@@ -43,6 +44,7 @@ class Program:
     layout: Layout
     update_rule: UpdateRule | None  # None in inference
     dynamic_loss_scale: bool
+    ipu: Ipu | None
 
     @functools.cached_property
     def key(self) -> str:
@@ -143,8 +145,10 @@ def make_plan(
     """Raise an `InputError` with the earlier problems and those found here, if there are any."""
     loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
     remarks = remarks or Remarks()
+    ipu = config.hardware if isinstance(config.hardware, Ipu) else None
     problems = [
         *check_config(config),
+        *(check_ipu(ipu, config) if ipu else ()),
         *check_task(config),
         *check_inference(config, remarks.typed),
         *check_overruled(config.schedule, remarks.typed),
@@ -169,7 +173,7 @@ def make_plan(
         learning_rate_curve(config.schedule, sketched_length(config))(0)
     rule = None if config.inference.enabled else update_rule(optimizer)
     program = Program(
-        config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic)
+        config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic), ipu
     )
     hyperparameters = Hyperparameters(
         seed=config.seed,
@@ -209,9 +213,11 @@ def on_smallest_pod(plan: RunPlan) -> RunPlan:
 
 def _decide_loss_scale(config: Config) -> LossScaleSettings:
     settings = config.schedule.loss_scale
+    is_fixed = settings.value is not None or bool(settings.table)
+    if config.hardware.kind == "ipu" and config.precision == "float16" and not is_fixed:
+        return settings.model_copy(update={"dynamic": False, "value": HALF_PRECISION_LOSS_SCALE})
     if settings.dynamic is not None:
         return settings
-    is_fixed = settings.value is not None or bool(settings.table)
     return settings.model_copy(update={"dynamic": config.precision == "float16" and not is_fixed})
 
 

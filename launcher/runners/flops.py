@@ -6,7 +6,11 @@ The compiler's own figure counts the body of a scan once, and includes what is r
 import math
 from typing import Any
 
+import jax
 from jax.extend.core import jaxprs_in_params
+
+from launcher.runners.model import Model
+from launcher.runners.protocol import Batch
 
 # The backward pass takes one product for the input's gradient and one for the weight's.
 TRAINING_FACTOR = 3
@@ -29,3 +33,12 @@ def _equation_flops(equation: Any) -> int:
     # Of a conditional's branches, the costliest counts.
     inner = max(map(count_flops, jaxprs_in_params(params)), default=0)
     return inner * params["length"] if name == "scan" else inner
+
+
+def flops_and_losses(model: Model, example: Batch) -> tuple[float, list[str]]:
+    """Training's operations for one example, and the names of its losses."""
+    rows = model.program.layout.batch.micro
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
+    forward = jax.jit(lambda weights, batch: model.losses(model.predict(weights, batch), batch))
+    traced = forward.trace(model.parameters.shapes, batch)
+    return TRAINING_FACTOR * count_flops(traced.jaxpr) / rows, list(traced.out_info)

@@ -33,18 +33,24 @@ def _as_they_are(part: str, arrays: Arrays) -> Arrays:
 
 
 class Model:
+    dropout_class = Dropout
+
     def __init__(
         self, task: Task, parameters: Parameters, program: Program, training: bool
     ) -> None:
         self.task, self.parts, self.parameters = task, program.task.parts, parameters
         self.dtype, self.training = jnp.dtype(program.precision), training
-        self._recompute = program.layout.recompute
+        self.program, self._recompute = program, program.layout.recompute
         if self.parts:
             refuse(
                 f"task.parts: {type(task).__name__} has no method {name}(); add it"
                 for name in (*self.parts.before, "layer", *self.parts.after)
                 if not callable(getattr(task, name, None))
             )
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """The one that runs a part, or a layer."""
+        return getattr(self.task, name)
 
     def predict(self, weights: Weights, batch: Batch, fetch: Fetch = _as_they_are) -> Any:
         if self.parts is None:
@@ -80,11 +86,11 @@ class Model:
 
     def before(self, weights: Weights, batch: Batch) -> Any:
         assert self.parts
-        return self._run_parts(self.parts.before, weights, None, batch)
+        return self.run_parts(self.parts.before, weights, None, batch)
 
-    def layer(self, arrays: Arrays, index: jax.Array, carry: Any, batch: Batch) -> Any:
+    def layer(self, arrays: Arrays, index: Any, carry: Any, batch: Batch) -> Any:
         params = self.parameters.rebuild(LAYERS, cast_floats(arrays, self.dtype))
-        method = getattr(self.task, "layer")  # noqa: B009
+        method = self.method("layer")
         with jax.named_scope(LAYERS):
             result = self._each_example(method, params, carry, batch, stream=2 * index + 1)
         if (given := _form(carry)) != (returned := _form(result)):
@@ -95,7 +101,7 @@ class Model:
 
     def after(self, weights: Weights, carry: Any, batch: Batch) -> Any:
         assert self.parts
-        return self._run_parts(self.parts.after, weights, carry, batch)
+        return self.run_parts(self.parts.after, weights, carry, batch)
 
     def losses(self, prediction: Any, batch: Batch) -> dict[str, jax.Array]:
         """Each example's losses, taken in float32."""
@@ -138,7 +144,7 @@ class Model:
         params = self.parameters.rebuild(WHOLE, cast_floats(arrays, self.dtype))
         return self._each_example(predict, params, None, batch, stream=0)
 
-    def _run_parts(self, names: Sequence[str], weights: Weights, carry: Any, batch: Batch) -> Any:
+    def run_parts(self, names: Sequence[str], weights: Weights, carry: Any, batch: Batch) -> Any:
         assert self.parts
         order = [*self.parts.before, *self.parts.after]
         for name in names:
@@ -147,7 +153,7 @@ class Model:
                 for part in (name, self.parts.ties.get(name, name))
             }
             with jax.named_scope(name):
-                method, stream = getattr(self.task, name), 2 * order.index(name)
+                method, stream = self.method(name), 2 * order.index(name)
                 carry = self._each_example(method, params, carry, batch, stream)
         return carry
 
@@ -157,6 +163,7 @@ class Model:
         """Layers draw their dropout masks from odd streams, and the other parts from even ones."""
 
         def run(carry: Any, example: Any, key: jax.Array) -> Any:
-            return method(params, carry, example, Dropout(key, self.training).fork(stream))
+            dropout = self.dropout_class(key, self.training).fork(stream)
+            return method(params, carry, example, dropout)
 
         return jax.vmap(run)(carry, cast_floats(batch.fields, self.dtype), batch.keys)

@@ -70,7 +70,7 @@ class Parameters:
 
     def matches(self, patterns: Iterable[str], part: str, name: str) -> np.ndarray:
         """Whether any pattern fits: one answer, or one per layer for an array of the stack."""
-        names = self._full_names(part, name)
+        names = self.full_names(part, name)
         fits = [any(fnmatchcase(each, pattern) for pattern in patterns) for each in names]
         return np.array(fits if part == LAYERS else fits[0])
 
@@ -80,12 +80,12 @@ class Parameters:
             full_name: array.shape[part == LAYERS :]
             for part, arrays in self.shapes.items()
             for name, array in arrays.items()
-            for full_name in self._full_names(part, name)
+            for full_name in self.full_names(part, name)
         }
 
     def overwritten(self, weights: Weights, given: Mapping[str, np.ndarray]) -> Weights:
         def overwrite(part: str, name: str, array: Any) -> np.ndarray:
-            names = self._full_names(part, name)
+            names = self.full_names(part, name)
             if given.keys().isdisjoint(names):
                 return array
             array = np.array(array)
@@ -108,7 +108,7 @@ class Parameters:
                     f"{nearest(pattern, names)}, and * stands for any text"
                 )
 
-    def _full_names(self, part: str, name: str) -> list[str]:
+    def full_names(self, part: str, name: str) -> list[str]:
         if part == LAYERS:
             return [f"{LAYERS}.{index}.{name}".rstrip(".") for index in range(self.num_layers)]
         return [f"{part}.{name}".rstrip(".") if self._parts else name]

@@ -1,6 +1,8 @@
 """What the loop asks of a runner, and the values that pass between them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,12 +25,16 @@ class StepResults(NamedTuple):
 
     loss_sums: dict[str, Any]
     loss_counts: dict[str, Any]
-    gradient_norm: Any
+    gradient_norm: Any  # None where the device does not tell
     loss_scale: Any
+    schedule_lag: Any = None  # by how many steps the rate and scale that were used are older
 
 
 class Runner(Protocol):
     """Owns the training state: weights, optimizer state and the dynamic loss scale."""
+
+    def running(self, reports: Path) -> AbstractContextManager[None]:
+        """All work happens inside. It may leave its device's reports in that folder."""
 
     def initialize(self, given: Mapping[str, np.ndarray]) -> None:
         """Start from the given weights, by their full names, and the task's own for the rest."""

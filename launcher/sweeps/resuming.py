@@ -30,6 +30,7 @@ CHANGEABLE = (
     "validation",
     "cache_dir",
     "rebuild_cache",
+    "export",
     "train.steps",
     "train.epochs",
     "task.grace_seconds",

@@ -17,7 +17,7 @@ def _scramble(word: jax.Array) -> jax.Array:
     return word ^ (word >> 16)
 
 
-def _bits(key: jax.Array, counter: jax.Array) -> jax.Array:
+def random_bits(key: jax.Array, counter: jax.Array) -> jax.Array:
     # Counter-based like threefry, at a fraction of its cost, and XLA fuses it into its user.
     return _scramble(_scramble(counter ^ key[0]) + key[1])
 
@@ -39,8 +39,11 @@ class Dropout:
             raise ValueError(f"a dropout rate must be at least 0 and below 1, not {rate}")
         if not self.enabled or rate == 0:
             return x
+        return self._drop(x, rate)
+
+    def _drop(self, x: jax.Array, rate: float) -> jax.Array:
         counter = jnp.arange(math.prod(x.shape), dtype=jnp.uint32).reshape(x.shape)
-        keep = _bits(self._next_key(), counter) >= np.uint32(rate * 2**32)
+        keep = random_bits(self._next_key(), counter) >= np.uint32(rate * 2**32)
         return jnp.where(keep, x * (1 / (1 - rate)), 0)
 
     def fork(self, index: int | jax.Array) -> "Dropout":
@@ -56,4 +59,4 @@ class Dropout:
         return self._derive(jnp.uint32(2 * self._calls))
 
     def _derive(self, number: jax.Array) -> jax.Array:
-        return _bits(self._key, 2 * number + jnp.arange(2, dtype=jnp.uint32))
+        return random_bits(self._key, 2 * number + jnp.arange(2, dtype=jnp.uint32))

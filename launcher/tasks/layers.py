@@ -16,6 +16,9 @@ from launcher.tasks.dropout import Dropout
 # Low enough to vanish in a softmax, and still finite in float16.
 MASKED_SCORE = -1e4
 
+# As a call with this name, it becomes one ONNX node.
+softmax = jax.jit(jax.nn.softmax)
+
 
 def gelu(x: jax.Array) -> jax.Array:
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
@@ -100,8 +103,8 @@ class Attention(eqx.Module):
         query_NSD, key_NSD, value_NSD = split.transpose(1, 2, 0, 3)
         scores_NSS = (query_NSD * query_NSD.shape[-1] ** -0.5) @ key_NSD.mT
         scores_NSS = jnp.where(is_token_S, scores_NSS.astype(jnp.float32), MASKED_SCORE)
-        weights_NSS = dropout(jax.nn.softmax(scores_NSS).astype(x_SH.dtype), self.dropout_rate)
-        mixed_SH = (weights_NSS @ value_NSD).transpose(1, 0, 2).reshape(x_SH.shape)
+        weights_NSS = dropout(softmax(scores_NSS).astype(x_SH.dtype), self.dropout_rate)
+        mixed_SH = (weights_NSS @ value_NSD).transpose(1, 0, 2).reshape(len(x_SH), -1)
         return self.output(mixed_SH), weights_NSS
 
 

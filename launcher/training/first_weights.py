@@ -1,7 +1,7 @@
 """`task.init_from`: reading the weights, and matching them with the task's parameters."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -46,27 +46,32 @@ def read_tensors(path: Path) -> tuple[Path, Tensors]:
         if not (path.is_dir() and run.plan_file.is_file()):
             return path, read_weights(path)
         if not (saved := run.saved_steps()):
+            if run.model_file.is_file():
+                return run.model_file, read_weights(run.model_file)
             raise InputError(f"task.init_from={path}: has no checkpoint yet; let that run save one")
         path = run.checkpoint(saved[-1])
     try:
-        tensors = dict(_weights_in(checkpoints.read(path)))
+        tensors = dict(named_weights(checkpoints.read(path).arrays))
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise all kinds
         reason = str(error).strip().partition("\n")[0][:200]
         raise InputError(f"{path}: is damaged ({reason}); name another checkpoint") from None
-    # What a task keeps on the host is in no checkpoint.
-    for file in run.path.glob("*.safetensors"):
-        tensors |= read_weights(file)
-    return path, tensors
+    return path, tensors | kept_weights(run)
 
 
-def _weights_in(checkpoint: checkpoints.Checkpoint) -> Iterator[tuple[str, np.ndarray]]:
-    places = [name.split(".", 2) for name in checkpoint.arrays]
+def kept_weights(run: RunFolder) -> Tensors:
+    """What a task keeps on the host is in no checkpoint."""
+    files = run.path.glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in read_weights(file).items()}
+
+
+def named_weights(state: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    places = [name.split(".", 2) for name in state]
     places = [place for place in places if place[0] in ("trained", "frozen")]
     has_parts = any(part != WHOLE for _, part, _ in places)
     for kind, part, name in places:
-        array = np.asarray(checkpoint.arrays[f"{kind}.{part}.{name}"])
+        array = np.asarray(state[f"{kind}.{part}.{name}"])
         if part == LAYERS:
             yield from ((f"{part}.{n}.{name}".rstrip("."), x) for n, x in enumerate(array))
         else:

@@ -16,7 +16,7 @@ from launcher.runners.protocol import Batch
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.infeed.batcher import Blocks
 from launcher.training.outlets import MetricsFile, Outlet, open_trackers
-from launcher.training.run_files import add_notes, evaluate_into, introduce
+from launcher.training.run_files import add_notes, evaluate_into, export_model, introduce, running
 from launcher.training.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
     """Each pass counts as a step. There is nothing to save, so a stopped run starts over."""
     assert workload.evaluator is not None
     config, writer, done = workload.plan.config, attempt.writer, 0
-    parameters, size = workload.traced.steps.parameters.count, workload.evaluator.size
+    parameters, size = workload.traced.parameters.count, workload.evaluator.size
     logger.info(f"inference: {parameters:,} parameters; {size:,} examples in each pass")
     introduce(workload, writer)
     workload.initialize()
@@ -103,7 +103,10 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
                 outlet({"step": done - 1, **figures})
             if writer:
                 writer.update(steps_done=done, metrics={"step": done - 1, **figures})
-    return {"state": "finished" if done == config.inference.passes else "cancelled"}
+    if done < config.inference.passes:
+        return {"state": "cancelled"}
+    export_model(workload, writer)
+    return {"state": "finished"}
 
 
 def validate(training: Workload, validation: Workload, attempt: Attempt) -> Line | None:
@@ -117,7 +120,8 @@ def validate(training: Workload, validation: Workload, attempt: Attempt) -> Line
         attempt.writer, (f"validation: {x}" for x in validation.data.cache.notes if x not in said)
     )
     try:
-        *_, figures = Inference(validation, attempt).passes("validation")
+        with running(validation, attempt.writer, "validation_reports"):
+            *_, figures = Inference(validation, attempt).passes("validation")
     except Stopped:
         return None
     logger.info("validation  %s", _in_words(figures))

@@ -5,20 +5,31 @@ from pathlib import Path
 
 import jax
 
-from launcher.clusters.requests import MemoryReport, Reply
+from launcher.clusters.requests import Export, MemoryReport, Reply
 from launcher.config.targets import users_code_files
 from launcher.errors import InputError, refuse
 from launcher.peers import Peers
 from launcher.plan.run_plan import RunPlan
-from launcher.runners.xla.devices import configure_jax, find_mesh
+from launcher.runners.ipu.driver import require_sdk
+from launcher.runners.ipu.program import IpuProgram
+from launcher.runners.xla.devices import configure_jax
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training import dry_runs
 from launcher.training.attempt import Attempt, Ending
+from launcher.training.export_command import export_run
 from launcher.training.inference import run_inference
-from launcher.training.memory_check import MemoryCheck
+from launcher.training.memory_check import MemoryCheck, check_for_an_ipu
+from launcher.training.run_files import running
 from launcher.training.task_data import data_for_shapes
 from launcher.training.training import Training
-from launcher.training.workload import TrainingWorkload, Workload, Workloads, as_called, trace
+from launcher.training.workload import (
+    TrainingWorkload,
+    Workload,
+    Workloads,
+    as_called,
+    mesh_of,
+    trace,
+)
 
 
 class JaxWork:
@@ -30,12 +41,22 @@ class JaxWork:
 
     def measure_memory(self, plan: RunPlan) -> MemoryReport:
         self._configure(plan, is_offline=True)
-        return MemoryCheck(plan).report()
+        is_ipu = plan.layout.machine.platform == "ipu"
+        return check_for_an_ipu(plan) if is_ipu else MemoryCheck(plan).report()
+
+    def require_devices(self, plan: RunPlan) -> None:
+        """JAX's own are looked for when a run is loaded."""
+        if plan.program.ipu and plan.layout.machine.platform == "ipu":
+            require_sdk(plan.program.ipu.python)
+
+    def export(self, plan: RunPlan, request: Export) -> None:
+        jax.config.update("jax_platforms", "cpu")
+        export_run(plan, request)
 
     def trace_on_shapes(self, plan: RunPlan) -> Reply:
         self._configure(plan, is_offline=False)
         data = data_for_shapes(plan)
-        _, traced = trace(as_called(plan, data), data, find_mesh(plan.layout.machine))
+        _, traced, _ = trace(as_called(plan, data), data, mesh_of(plan))
         return Reply(code_files=users_code_files(), checkpoint_bytes=_checkpoint_bytes(traced))
 
     def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
@@ -67,13 +88,18 @@ class JaxWork:
             self._is_configured = True
 
 
-def _checkpoint_bytes(traced: TracedProgram) -> int:
+def _checkpoint_bytes(traced: TracedProgram | IpuProgram) -> int:
     if traced.program.update_rule is None:
         return 0
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(traced.plain_shapes))
 
 
 def run_workload(workload: Workload, attempt: Attempt) -> Ending:
+    with running(workload, attempt.writer, "reports"):
+        return _run(workload, attempt)
+
+
+def _run(workload: Workload, attempt: Attempt) -> Ending:
     infeed = workload.plan.config.infeed
     if infeed.skip_enqueue:
         return dry_runs.compile_only(workload)

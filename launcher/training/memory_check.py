@@ -1,17 +1,22 @@
 """`plan --compile`: build the real train step with the backend's compiler, and see if it fits."""
 
 import re
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import psutil
 
 from launcher.clusters.requests import MemoryReport
 from launcher.config.values import spell_bytes
-from launcher.errors import InputError
+from launcher.errors import InputError, RunError
 from launcher.plan.batch import divisors
 from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.runners.ipu.program import IpuProgram
+from launcher.runners.ipu.runner import IpuRunner
 from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh
+from launcher.runners.xla.traced import TracedProgram
 from launcher.training.task_data import data_for_shapes
 from launcher.training.workload import as_called, trace
 
@@ -73,8 +78,9 @@ class MemoryCheck:
                     continue
 
     def _measure(self, plan: RunPlan) -> MemoryReport:
-        _, traced = trace(as_called(plan, self._data), self._data, self._mesh)
-        limit, parameters = self._limit(), traced.steps.parameters.count
+        _, traced, _ = trace(as_called(plan, self._data), self._data, self._mesh)
+        assert isinstance(traced, TracedProgram)
+        limit, parameters = self._limit(), traced.parameters.count
         try:
             figures = traced.compiled(traced.main_step).memory_analysis()
         except jax.errors.JaxRuntimeError as error:
@@ -99,6 +105,25 @@ class MemoryCheck:
         if machine.platform == "gpu":
             return self._mesh.devices.flat[0].memory_stats()["bytes_limit"]
         return psutil.virtual_memory().total // self._mesh.size
+
+
+def check_for_an_ipu(plan: RunPlan) -> MemoryReport:
+    """Lowering checks the graphs and the least memory they take. Only an SDK can compile them."""
+    data = data_for_shapes(plan)
+    plan = as_called(plan, data)
+    _, lowered, _ = trace(plan, data, None)
+    assert isinstance(lowered, IpuProgram) and plan.program.ipu
+    if data.held_out is not None:
+        lowered.scoring()
+    if has_sdk := plan.program.ipu.python is not None:
+        runner = IpuRunner(lowered, plan)
+        with tempfile.TemporaryDirectory() as reports, runner.running(Path(reports)):
+            try:
+                runner.compile()
+            except RunError as error:
+                raise InputError(f"hardware: {error}") from None
+    least, count = max(lowered.least_bytes.values()), lowered.parameters.count
+    return MemoryReport(least, lowered.chip_bytes, 0, count, True, is_compiled=has_sdk)
 
 
 def _bytes_named_in(message: str) -> int:

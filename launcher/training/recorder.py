@@ -76,7 +76,7 @@ class Recorder:
         has_finite_loss = math.isfinite(sum(result.loss_sums.values()))
         if has_finite_loss:
             self._window.append([result.loss_sums, result.loss_counts])
-        if has_finite_loss and math.isfinite(result.gradient_norm):
+        if has_finite_loss and math.isfinite(result.gradient_norm or 0):
             return
         culprit = "gradient" if has_finite_loss else "loss"
         if not self._curves.is_scale_dynamic:
@@ -99,13 +99,16 @@ class Recorder:
         if not math.isfinite(sum(result.loss_sums.values())):
             sums, counts = result.loss_sums, result.loss_counts  # no average should hide that
         curves, speed = self._curves, self._speedometer.read() * self._global_batch
+        scheduled = step - int(result.schedule_lag or 0)
+        scale = result.loss_scale if curves.is_scale_dynamic else curves.loss_scale(scheduled)
+        norm = {} if result.gradient_norm is None else {"gradient_norm": result.gradient_norm}
         line = {
             "step": step,
             "epoch": step // curves.length.steps_per_epoch,
             **mean_losses(sums, counts),
-            "learning_rate": curves.learning_rate(step),
-            "loss_scale": result.loss_scale if curves.is_scale_dynamic else curves.loss_scale(step),
-            "gradient_norm": result.gradient_norm,
+            "learning_rate": curves.learning_rate(scheduled),
+            "loss_scale": scale,
+            **norm,
             "examples_per_second": speed,
             **self._efficiency(speed),
         }

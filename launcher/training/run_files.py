@@ -1,15 +1,20 @@
 """What a workload leaves in its run's folder, beside metrics and checkpoints."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.experiment.run import RunWriter
+from launcher.interchange.to_onnx.saving import data_file
 from launcher.training.attempt import Attempt
 from launcher.training.evaluation import Evaluator
+from launcher.training.first_weights import kept_weights, named_weights
 from launcher.training.workload import Workload
 
 logger = logging.getLogger(__name__)
+
+MOST_REASONS = 3
 
 
 def introduce(workload: Workload, writer: RunWriter | None) -> None:
@@ -35,15 +40,54 @@ def add_notes(writer: RunWriter | None, notes: Iterable[str]) -> None:
 
 
 def evaluate_into(name: str, evaluator: Evaluator, attempt: Attempt) -> dict[str, float]:
-    """The files that the task writes replace those of the evaluation before, all at once."""
-    if (writer := attempt.writer) is None:
-        return evaluator(Path())  # only the leader scores
+    with _replacing(attempt.writer, name) as folder:
+        return evaluator(folder, attempt.note_progress)
+
+
+@contextmanager
+def running(workload: Workload, writer: RunWriter | None, reports: str) -> Iterator[None]:
+    with _replacing(writer, reports) as folder, workload.runner.running(folder):
+        yield
+
+
+def export_model(workload: Workload, writer: RunWriter | None) -> None:
+    """All processes must call it. A run that has finished stands, whatever happens here."""
+    if not workload.plan.config.export:
+        return
+    state = workload.runner.export()
+    if writer is None:
+        return
+    weights = dict(named_weights(state)) | kept_weights(writer.folder)
+    try:
+        scratch = writer.scratch()
+        scratch.mkdir()
+        workload.exporter.write(weights, writer.folder.model_file, scratch)
+    except Exception as error:
+        reason = "; ".join(str(error).splitlines()[:MOST_REASONS])
+        warning = f"model.onnx was not written: {reason}"
+        logger.warning("%s", warning)
+        writer.update(notes=[*writer.status.notes, warning])
+
+
+def remove_outdated(writer: RunWriter) -> None:
+    """For a run that had finished, and now trains on."""
+    model = writer.folder.model_file
+    for path in filter(Path.exists, [writer.folder.path / "validation", model, data_file(model)]):
+        writer.remove(path)
+
+
+@contextmanager
+def _replacing(writer: RunWriter | None, name: str) -> Iterator[Path]:
+    """A folder whose files replace those of the time before, all at once."""
+    if writer is None:
+        yield Path()  # only the leader writes any
+        return
     scratch, target = writer.scratch(), writer.folder.path / name
     scratch.mkdir()
     try:
-        return evaluator(scratch, attempt.note_progress)
+        yield scratch
     finally:
-        # Also when scoring has failed, since the predictions may have taken hours.
+        # Also after a failure: predictions may have taken hours, and a report may say why.
         if not any(scratch.iterdir()):
             scratch.rmdir()
         else:

@@ -11,10 +11,9 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from launcher.clusters.requests import Reply, Request, Train
-from launcher.clusters.worker_process import describe_exit
 from launcher.config.cluster import Queue, Slurm
 from launcher.config.task import ScriptSettings
-from launcher.errors import InputError
+from launcher.errors import InputError, describe_exit
 from launcher.experiment.files import Tail
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.script import script_command

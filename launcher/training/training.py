@@ -17,7 +17,7 @@ from launcher.training.inference import validate
 from launcher.training.loop import Loop
 from launcher.training.outlets import MetricsFile, Outlet, StatusFile, open_trackers
 from launcher.training.recorder import Recorder
-from launcher.training.run_files import evaluate_into, introduce
+from launcher.training.run_files import evaluate_into, export_model, introduce, remove_outdated
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence, host_calls
 from launcher.training.workload import TrainingWorkload
@@ -43,6 +43,8 @@ class Training:
                 done = loop.run(done, stack.enter_context(closing(self._batches(done))))
             loop.saver.wait()
             is_over = done >= self._length.steps or best.is_out_of_patience(settings)
+            if is_over:
+                export_model(self._workload, writer)
             validated = self._validate(done, trackers) if is_over else None
 
         metrics = loop.recorder.latest | (validated or {})
@@ -80,14 +82,14 @@ class Training:
         workload, length = self._workload, self._length
         held_out = workload.evaluator.size if workload.evaluator else 0
         logger.info(
-            f"{workload.traced.steps.parameters.count:,} parameters; {workload.order.examples:,} "
+            f"{workload.traced.parameters.count:,} parameters; {workload.order.examples:,} "
             f"training and {held_out:,} held-out examples; {length.steps:,} steps, "
             f"{length.steps_per_epoch:,} per epoch"
         )
         introduce(workload, self._writer)
         if writer := self._writer:
-            if done < length.steps and (outdated := writer.folder.path / "validation").exists():
-                writer.remove(outdated)
+            if done < length.steps:
+                remove_outdated(writer)
             latest = saved.get("recorder", {}).get("latest", {})
             writer.update(steps=length.steps, steps_done=done, metrics=latest)
 

@@ -7,7 +7,7 @@ import signal
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from launcher.clusters.requests import Check, Compile, Reply, Request, Train
+from launcher.clusters.requests import Check, Compile, Export, Reply, Request, Train
 from launcher.clusters.signals import PAUSE_SIGNAL, handle_stop_signals
 from launcher.config.cluster import Queue
 from launcher.config.targets import allow_imports_from
@@ -59,6 +59,11 @@ class Worker:
         plan, cluster = make_plan(request.config), request.config.cluster
         if isinstance(request, Compile):
             return Reply(memory=self._jax_work.measure_memory(plan))
+        if isinstance(request, Export):
+            self._jax_work.export(plan, request)
+            return Reply()
+        if not (plan.is_script or request.is_for_another_machine):
+            self._jax_work.require_devices(plan)
         if request.config.log.wandb:
             require_wandb()
         is_data_for_later = isinstance(cluster, Queue) and not cluster.prepare_data

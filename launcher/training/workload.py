@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -12,16 +12,23 @@ from launcher.errors import InputError, refuse
 from launcher.peers import Peers
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import Curves, Length
-from launcher.runners.xla.devices import find_mesh, own_devices, peak_flops
+from launcher.runners.ipu.program import IpuProgram
+from launcher.runners.ipu.runner import IpuRunner
+from launcher.runners.protocol import Runner
+from launcher.runners.xla.devices import find_mesh, own_devices
 from launcher.runners.xla.runner import XlaRunner
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.evaluation import Evaluator
+from launcher.training.exporting import Exporter
 from launcher.training.first_weights import FirstWeights
 from launcher.training.infeed.batcher import Batcher, Blocks
 from launcher.training.infeed.feeder import Feeder
 from launcher.training.infeed.order import DataOrder
 from launcher.training.rehearsal import rehearse_evaluation
 from launcher.training.task_data import TaskData, data_key, load_data
+
+# What runs with the same program share.
+Traced = tuple[Batcher, TracedProgram | IpuProgram, Exporter]
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,9 @@ class Workload:
     plan: RunPlan
     data: TaskData
     batcher: Batcher
-    traced: TracedProgram
-    runner: XlaRunner
+    traced: TracedProgram | IpuProgram
+    exporter: Exporter
+    runner: Runner
     feeder: Feeder
     evaluator: Evaluator | None
     first_weights: FirstWeights | None
@@ -55,8 +63,8 @@ class TrainingWorkload(Workload):
         return self.batcher.for_training(self.data.main, self.order, steps)
 
     def efficiency(self, examples_per_second: float) -> dict[str, float]:
-        flops = self.traced.steps.flops_per_example * examples_per_second
-        peak = peak_flops(self.plan.layout.machine, self.traced.mesh)
+        flops = self.traced.flops_per_example * examples_per_second
+        peak = self.traced.peak_flops
         figures = {"input_wait_share": self.feeder.wait_share(), "tflops_per_second": flops / 1e12}
         return figures | ({"flops_utilization": flops / peak} if peak else {})
 
@@ -75,14 +83,25 @@ def as_called(plan: RunPlan, data: TaskData) -> RunPlan:
     )
 
 
-def trace(plan: RunPlan, data: TaskData, mesh: Mesh) -> tuple[Batcher, TracedProgram]:
-    settings = plan.config.task
-    hosts = [host for host, _ in own_devices(plan.layout.machine, mesh)]
-    with blaming(f"task._target_={settings.target}"):
-        first = data.main.example(0, [0])
-        batcher = Batcher(data.task, settings.passthrough, plan.layout, hosts, first)
-        traced = TracedProgram(plan.program, plan.hyperparameters, data.task, batcher.example, mesh)
-    return batcher, traced
+def mesh_of(plan: RunPlan) -> Mesh | None:
+    """None for IPUs, which JAX knows nothing of."""
+    return None if plan.layout.machine.platform == "ipu" else find_mesh(plan.layout.machine)
+
+
+def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher:
+    first = data.main.example(0, [0])
+    return Batcher(data.task, plan.config.task.passthrough, plan.layout, hosts, first)
+
+
+def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
+    machine, program = plan.layout.machine, plan.program
+    traced: TracedProgram | IpuProgram
+    hosts = [host for host, _ in own_devices(machine, mesh)] if mesh else [0]
+    with blaming(f"task._target_={plan.config.task.target}"):
+        batcher = make_batcher(plan, data, hosts)
+        shared = program, plan.hyperparameters, data.task, batcher.example
+        traced = TracedProgram(*shared, mesh) if mesh else IpuProgram(*shared)
+    return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)
 
 
 class Workloads:
@@ -91,12 +110,12 @@ class Workloads:
     def __init__(self, peers: Peers, recalled: Mapping[str, bytes] = {}) -> None:
         self._peers, self._recalled = peers, recalled
         self._data: dict[object, TaskData] = {}
-        self._traced: dict[str, tuple[Batcher, TracedProgram]] = {}
+        self._traced: dict[str, Traced] = {}
         self._of_validations: Workloads | None = None
 
     def load(self, plan: RunPlan, rebuild_cache: bool = False) -> Workload:
         """Compiles nothing. A mistake in the data or the task's code is an `InputError`."""
-        mesh = find_mesh(plan.layout.machine)
+        mesh = mesh_of(plan)
         if (key := data_key(plan)) not in self._data or rebuild_cache:
             self._data, self._traced, self._of_validations = {}, {}, None
             self._data[key] = load_data(plan, rebuild_cache, self._recalled)
@@ -127,9 +146,7 @@ class Workloads:
         )
         try:
             validation = self._of_validations.load(plan, rebuild_cache)
-            shapes = [
-                each.traced.steps.parameters.named_shapes() for each in (training, validation)
-            ]
+            shapes = [each.traced.parameters.named_shapes() for each in (training, validation)]
             if other := sorted(shapes[0].items() ^ shapes[1].items()):
                 raise InputError(
                     f"task: changes the parameter {other[0][0]}; keep the model's sizes"
@@ -151,15 +168,20 @@ def _assemble(
     plan: RunPlan,
     data: TaskData,
     batcher: Batcher,
-    traced: TracedProgram,
+    traced: TracedProgram | IpuProgram,
+    exporter: Exporter,
     first_scale: float,
     peers: Peers,
 ) -> Workload:
     config, first_weights, evaluator = plan.config, None, None
-    runner = XlaRunner(traced, plan.hyperparameters, first_scale, peers)
+    runner: Runner = (
+        IpuRunner(traced, plan)
+        if isinstance(traced, IpuProgram)
+        else XlaRunner(traced, plan.hyperparameters, first_scale, peers)
+    )
     feeder = Feeder(config.infeed, runner, peers)
     if data.imported:
-        first_weights = FirstWeights.match(*data.imported, traced.steps.parameters, config.task)
+        first_weights = FirstWeights.match(*data.imported, traced.parameters, config.task)
     if (held_out := data.held_out) is not None:
         size = min(len(held_out), config.eval.max_examples or len(held_out))
         evaluator = Evaluator(
@@ -173,8 +195,8 @@ def _assemble(
         )
         if peers.is_leader:
             with blaming(f"task._target_={config.task.target}"):
-                rehearse_evaluation(config, evaluator, traced.traced["evaluate"].out_info)
-    return Workload(plan, data, batcher, traced, runner, feeder, evaluator, first_weights)
+                rehearse_evaluation(config, evaluator, traced.report_shapes)
+    return Workload(plan, data, batcher, traced, exporter, runner, feeder, evaluator, first_weights)
 
 
 def _data_problems(plan: RunPlan, data: TaskData, length: Length) -> Iterator[str]:

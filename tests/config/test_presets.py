@@ -114,7 +114,7 @@ def test_the_synthetic_cases_plan_to_their_oracle():
     reference = oracle("bert_synthetic_oracle.json")
     for name, case in reference["placement_and_scaling"].items():
         if "ipus_needed" in case.get("plan", {}) and "quirk" not in name:
-            assert_planned_as(planned(case["config"]), case["plan"])
+            assert_planned_as(planned(case["config"], "hardware.simulate=true"), case["plan"])
     for name, case in reference["schedules"].items():
         if "rows" in case.get("schedule", {}):
             assert_scheduled_as(planned(case["config"]), case["schedule"]), name
@@ -267,7 +267,7 @@ def test_the_mode_follows_upstreams_flags(preset, mode):
 
 
 def test_a_validation_may_have_another_mode():
-    plan = planned({"ping_pong": True, "num_io_tiles": 8, "validation_config": {"pipeline": True}})
+    plan = planned({"ping_pong": True, "num_io_tiles": 32, "validation_config": {"pipeline": True}})
     assert (plan.layout.mode, plan.validation.layout.mode) == ("phased", "pipeline")
     assert plan.validation.to_json()["layer_devices"] == [2, 2]
 

@@ -198,3 +198,23 @@ class Collated(Fields):
 
 def halving(learning_rate, period):
     return lambda step: learning_rate / 2 ** (step // period)
+
+
+@jax.custom_vjp
+def reversed_gradient(x):
+    return x
+
+
+reversed_gradient.defvjp(lambda x: (x, None), lambda _, gradient: (-gradient,))
+
+
+class Unlowerable(Line):
+    def predict(self, params, example, dropout):
+        x = example["x"] * params["kernel"][:, 0]
+        if self.fault == "sort":
+            x = jnp.sort(x)
+        if self.fault == "own_gradient":
+            x = reversed_gradient(x)
+        if self.fault == "noise" and dropout.enabled:
+            x += jax.random.normal(dropout.key(), x.shape)
+        return x.sum() + params["bias"][0]

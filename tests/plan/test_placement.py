@@ -21,6 +21,7 @@ def case_and_overrides(name):
     mode = {"DEFAULT": "sharded"}.get(options["execution_mode"], options["execution_mode"].lower())
     keys = {
         "hardware": "ipu_pod64",
+        "hardware.simulate": True,  # not all of these would suit PopART
         "execution_mode": mode,
         "optimizer": "sgd",
         "schedule": "constant",

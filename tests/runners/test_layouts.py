@@ -173,6 +173,6 @@ def test_flops_equal_the_closed_formula():
     embedding = 2 * length * 2 * width
     heads = 2 * masked * width * (length + width + words) + 2 * width * (width + 2)
     loaded = workload(*BERT, "execution_mode.recompute=true", "hardware.peak_tflops=1e-3")
-    assert loaded.traced.steps.flops_per_example == 3 * (layers * layer + embedding + heads)
+    assert loaded.traced.flops_per_example == 3 * (layers * layer + embedding + heads)
     figures = loaded.efficiency(examples_per_second=100)
     assert figures["flops_utilization"] == pytest.approx(figures["tflops_per_second"] / 1e-3)

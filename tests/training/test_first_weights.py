@@ -107,7 +107,7 @@ def test_a_tensorflow_checkpoint_loads_as_upstream_maps_it():
 
 
 def test_our_own_names_load_from_onnx_and_from_bfloat16_shards():
-    names = list(workload(*LINE[2:]).traced.steps.parameters.named_shapes().items())
+    names = list(workload(*LINE[2:]).traced.parameters.named_shapes().items())
     tensors = {name: np.full(shape, 0.5, np.float32) for name, shape in names}
     write_onnx("own.onnx", tensors)
     Path("shards").mkdir()

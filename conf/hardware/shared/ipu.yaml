@@ -1,15 +1,16 @@
 # The keys that all IPU options share.
 hosts: 1  # one host drives all IPUs
-assignment: null  # [host, ordinal] for each device of each replica; null counts up
+assignment: null  # must stay null: PopART chooses the IPUs
 simulate: false  # run this plan on virtual CPU devices
 model_version: null  # run on the IPU model in place of hardware: ipu1, ipu2 or ipu21
+python: null  # the Poplar SDK's Python, or a command that ends in it
 
-stochastic_rounding: false  # round float16 at random, so that small updates add up
+stochastic_rounding: false  # keep the weights in float16 too, and round at random
 floating_point_exceptions: false  # stop at the first overflow or NaN
 half_partials: false  # add up products in float16
 half_optimizer_state: false  # keep the first moment in float16
 memory_proportion: null  # the share of memory for a product's temporaries: one number, or one per IPU
-serialize_matmuls: false  # do each dense layer in pieces, to save memory
+serialize_matmuls: false  # do the layers' wide products as several square ones
 projection_slices: 1  # pieces of a product with a tied table
 shard_optimizer: false  # spread the optimizer state over the replicas
 outlining: true  # share the code of repeated pieces of the graph
@@ -20,7 +21,7 @@ group_host_syncs: false  # do all of a step's host transfers together
 constant_weights: true  # inference: compile the weights in
 synthetic_fill: random_normal  # what task.data=synthetic fills the inputs with: random_normal or zeros
 engine_cache: false  # keep compiled programs in cache_dir
-reports: false  # write the graph and execution reports
+reports: false  # write the graph and execution reports into the run's reports/
 cycle_count: false  # count the cycles of each call
 
 split_layers: false  # phased: attention and feed-forward each get a phase

@@ -11,9 +11,8 @@ from pathlib import Path
 from launcher.clusters.queues.job_script import TERMINATED
 from launcher.clusters.queues.scheduler import Sighting, call, read_log
 from launcher.clusters.queues.slurm_script import batch_script
-from launcher.clusters.worker_process import describe_exit
 from launcher.config.cluster import Slurm
-from launcher.errors import InputError
+from launcher.errors import InputError, describe_exit
 from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.run import State
 

@@ -168,7 +168,9 @@ def _intervals(options: Options) -> Options:
         "checkpoint.every_steps": in_updates("steps_per_save"),
         "eval.every_steps": None,
     }
-    return values | ({"checkpoint.keep_last": 0} if options["no_model_save"] else {})
+    return values | (
+        {"checkpoint.keep_last": 0, "export": False} if options["no_model_save"] else {}
+    )
 
 
 def _device(options: Options) -> Options:

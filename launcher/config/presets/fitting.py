@@ -48,13 +48,13 @@ class Situation:
         if key.startswith("execution_mode."):
             if {"execution_mode", "validation.execution_mode"} & set(self.typed):
                 return "with another execution_mode"
-            return self._off_an_ipu(key)
+            return self._on_this_hardware(key)
         mode = self._get("validation.execution_mode.kind")
         return self._why_not(key, mode or kind_of(self._get("execution_mode")))
 
     def _why_not(self, key: str, mode: str) -> str | None:
         group, _, name = key.partition(".")
-        if reason := self._off_an_ipu(key):
+        if reason := self._on_this_hardware(key):
             return reason
         if not has_key(self.files, key):
             return f"with {group}={kind_of(self.files.get(group))}" if group in KINDS else "here"
@@ -64,8 +64,10 @@ class Situation:
             return "with execution_mode=phased"
         return self._in_this_work(key) or self._switched_off(key)
 
-    def _off_an_ipu(self, key: str) -> str | None:
+    def _on_this_hardware(self, key: str) -> str | None:
         kind = kind_of(self._get("hardware"))
+        if kind == "ipu" and key == "execution_mode.schedule":
+            return "on an IPU, where PopART has a schedule of its own"
         is_for_an_ipu = key in PLACEMENT or key.startswith("hardware.")
         return f"on a {kind.upper()}" if is_for_an_ipu and kind != "ipu" else None
 
@@ -85,9 +87,18 @@ class Situation:
     def _switched_off(self, key: str) -> str | None:
         if off := [switch for switch in SWITCHES.get(key, ()) if not self._get(switch)]:
             return f"without {off[0]}"
+        is_wide = self._get("precision") == "float32"
         reasons = {
             "task.model.relu_leak": self._get("task.model.activation") != "leaky_relu",
             "hardware.feed_forward_slices": self._get("hardware.attention_slices") == 1,
+            "hardware.stochastic_rounding": is_wide,
+            "hardware.half_partials": is_wide,
+            "hardware.projection_slices": not self._get("task.parts.ties")
+            or self._get("hardware.embedding_slices") != 1,
+            "hardware.synthetic_fill": self._get("task.data") != "synthetic",
+            "hardware.constant_weights": not (
+                self._get("inference.enabled") or self._get("validation")
+            ),
             "hardware.model_version": not lookup(self.files, key),
             "execution_mode.dampening_offset": self._get("optimizer.dampening") == 0,
         }

@@ -18,7 +18,7 @@ from launcher.runners.protocol import Core
 from launcher.runners.xla.modes.mode import CORE, REPLICA
 
 # Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
-PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu", "ipu": "cpu"}
 
 # Dense bfloat16 peaks, by a part of the device's name. The first match counts.
 GPU_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}

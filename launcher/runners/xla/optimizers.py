@@ -4,7 +4,7 @@ A chain is built inside the compiled step and updates one part, or one layer, at
 over coefficients compiles once, and LAMB's norms are those of single layers' tensors.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,7 @@ import optax
 from launcher.config.targets import instantiate
 from launcher.plan.optimizer import UpdateRule
 from launcher.runners.parameters import Arrays
-
-
-class Tuning(NamedTuple):
-    """The hyperparameters of one part or layer."""
-
-    coefficients: dict[str, Any]
-    rate_factors: Arrays  # by parameter, like the next two
-    is_decayed: Arrays
-    is_trained: Arrays
+from launcher.runners.tuning import Tuning
 
 
 def make_optimizer(rule: UpdateRule, rate: Any, tuning: Tuning) -> optax.GradientTransformation:

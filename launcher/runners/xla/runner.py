@@ -2,18 +2,26 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from launcher.errors import RunError
 from launcher.peers import Peers
 from launcher.plan.run_plan import Hyperparameters
 from launcher.runners.parameters import path_name
 from launcher.runners.protocol import Batch, Core, StepResults
 from launcher.runners.xla.devices import own_devices
-from launcher.runners.xla.state import State, put
+from launcher.runners.xla.loss_scale import DynamicScale
+from launcher.runners.xla.state import (
+    State,
+    named_arrays,
+    put,
+    refuse_other_shapes,
+    with_given_weights,
+)
 from launcher.runners.xla.traced import TracedProgram
 
 
@@ -28,31 +36,25 @@ class XlaRunner:
         self._devices = own_devices(self._layout.machine, traced.mesh)
         self._state: State
 
+    def running(self, reports: Path) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def compile(self) -> None:
         self._traced.compiled(self._traced.main_step)
 
     def initialize(self, given: Mapping[str, np.ndarray]) -> None:
         state = self._traced.compiled("initialize")(*self._start)
-        overwritten = self._traced.steps.parameters.overwritten
-        state = state._replace(
-            trained=overwritten(state.trained, given), frozen=overwritten(state.frozen, given)
-        )
-        self.restore(
-            {path_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state)}
-        )
+        self.restore(named_arrays(with_given_weights(state, self._traced.parameters, given)))
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        def load(path: Any, plain: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
-            name = path_name(path)
-            if name not in arrays or arrays[name].shape != plain.shape:
-                found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
-                raise RunError(
-                    f"the checkpoint has {found} for {name}, and the task now needs "
-                    f"{plain.shape}; undo the change to the task, or start a new run"
-                )
-            return put(self._storage.padded(_part(path), arrays[name]), stored.sharding)
+        def load(path: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
+            return put(self._storage.padded(_part(path), arrays[path_name(path)]), stored.sharding)
 
-        self._state = jax.tree.map_with_path(load, self._traced.plain_shapes, self._traced.shapes)
+        # A run that comes from an IPU has had no dynamic loss scale.
+        fresh = DynamicScale(self._start[1], np.int32(0))
+        arrays = {**named_arrays({"loss_scale": fresh}), **arrays}
+        refuse_other_shapes(arrays, self._traced.plain_shapes)
+        self._state = jax.tree.map_with_path(load, self._traced.shapes)
 
     def export(self) -> dict[str, np.ndarray]:
         arrays = {}

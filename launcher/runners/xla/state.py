@@ -1,6 +1,6 @@
 """The training state, and how a mode lays it out on the devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
-from launcher.runners.parameters import Weights
+from launcher.errors import RunError
+from launcher.runners.parameters import Parameters, Weights, path_name
 from launcher.runners.xla.loss_scale import DynamicScale
 from launcher.runners.xla.memory import belongs_on_host
 from launcher.runners.xla.modes.mode import PADDING, Mode
@@ -22,6 +23,30 @@ class State(NamedTuple):
     frozen: Weights
     optimizer: dict[str, Any]
     loss_scale: DynamicScale | None
+
+
+def named_arrays(state: Any) -> dict[str, np.ndarray]:
+    return {path_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state)}
+
+
+def with_given_weights(
+    state: State, parameters: Parameters, given: Mapping[str, np.ndarray]
+) -> State:
+    trained, frozen = (parameters.overwritten(x, given) for x in (state.trained, state.frozen))
+    return state._replace(trained=trained, frozen=frozen)
+
+
+def refuse_other_shapes(arrays: Mapping[str, np.ndarray], shapes: State) -> list[str]:
+    """Returns the names that the state needs."""
+    needed = {path_name(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
+    for name, shape in needed.items():
+        if name not in arrays or arrays[name].shape != shape:
+            found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
+            raise RunError(
+                f"the checkpoint has {found} for {name}, and the task now needs {shape}; undo the "
+                "change to the task, or start a new run"
+            )
+    return list(needed)
 
 
 def map_parts(function: Callable[[str, Any], Any], by_part: dict[str, Any]) -> dict[str, Any]:

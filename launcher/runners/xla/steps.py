@@ -9,15 +9,16 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from launcher.plan.run_plan import Program
-from launcher.runners.flops import TRAINING_FACTOR, count_flops
+from launcher.runners.flops import flops_and_losses
 from launcher.runners.model import Model
 from launcher.runners.parameters import Parameters, Weights, merge
 from launcher.runners.protocol import Batch, StepResults
+from launcher.runners.tuning import Tunings
 from launcher.runners.xla.loss_scale import DynamicScale
 from launcher.runners.xla.modes import make_mode
 from launcher.runners.xla.modes.mode import CORE, REPLICA, ByLoss
 from launcher.runners.xla.state import State, map_parts
-from launcher.runners.xla.update import Tunings, Updater, init_optimizer
+from launcher.runners.xla.update import Updater, init_optimizer
 from launcher.tasks.protocol import Task
 
 # A step's batch is [passes, rows], and every device has a block of the rows.
@@ -33,8 +34,19 @@ class Hyper(NamedTuple):
     growth_interval: Any
 
 
+def first_state(
+    program: Program, parameters: Parameters, seed: Any, first_scale: Any, tunings: Tunings
+) -> State:
+    """The plain state, which does not depend on the layout."""
+    trained, frozen = parameters.split(parameters.init(jax.random.key(seed)))
+    rule = program.update_rule
+    optimizer = init_optimizer(rule, trained, tunings) if rule else {}
+    dynamic = DynamicScale(first_scale, jnp.zeros((), jnp.int32))
+    return State(trained, frozen, optimizer, dynamic if program.dynamic_loss_scale else None)
+
+
 class Steps:
-    def __init__(self, program: Program, task: Task, mesh: Mesh, micro_batch: Batch) -> None:
+    def __init__(self, program: Program, task: Task, mesh: Mesh, example: Batch) -> None:
         self._program, self._mesh = program, mesh
         self.parameters = parameters = Parameters(task, program.task)
         self.mode = make_mode(program.layout, parameters)
@@ -42,22 +54,7 @@ class Steps:
         self._scoring = Model(task, parameters, program, training=False)
 
         model = self._training if program.update_rule else self._scoring
-        forward = jax.jit(lambda weights, batch: model.losses(model.predict(weights, batch), batch))
-        traced = forward.trace(parameters.shapes, micro_batch)
-        self._loss_names = list(traced.out_info)
-        self.flops_per_example = (
-            TRAINING_FACTOR * count_flops(traced.jaxpr) / program.layout.batch.micro
-        )
-
-    def initialize(self, seed: jax.Array, first_scale: jax.Array, tunings: Tunings) -> State:
-        """The plain state, which does not depend on the layout."""
-        trained, frozen = self.parameters.split(self.parameters.init(jax.random.key(seed)))
-        rule = self._program.update_rule
-        optimizer = init_optimizer(rule, trained, tunings) if rule else {}
-        dynamic = DynamicScale(first_scale, jnp.zeros((), jnp.int32))
-        return State(
-            trained, frozen, optimizer, dynamic if self._program.dynamic_loss_scale else None
-        )
+        self.flops_per_example, self._loss_names = flops_and_losses(model, example)
 
     def train(
         self, state: State, batch: Batch, rates: Any, scales: Any, count: Any, hyper: Hyper
@@ -112,8 +109,11 @@ class Steps:
         if loss_scale is not None:
             is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values()))
             loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
+        ipu, rounding_key = self._program.ipu, None
+        if ipu and ipu.stochastic_rounding:  # a key that is the step's own, in any layout
+            rounding_key = jnp.where(batch.is_real[..., None], batch.keys, 0).sum(axis=(0, 1))
         trained, optimizer = updater.update(
-            state, gradients, hyper.tunings, rate, factor, is_applied
+            state, gradients, hyper.tunings, rate, factor, is_applied, rounding_key
         )
         state = State(trained, state.frozen, optimizer, loss_scale)
         return state, StepResults(sums, counts, norm, scale)

@@ -1,5 +1,6 @@
 """A program, traced on shapes and compiled on demand. It puts nothing on any device."""
 
+import functools
 import logging
 import math
 import time
@@ -13,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from launcher.plan.run_plan import Hyperparameters, Program
 from launcher.runners.protocol import Batch
+from launcher.runners.tuning import Tunings, make_tunings
+from launcher.runners.xla.devices import peak_flops
 from launcher.runners.xla.state import Storage, map_parts
-from launcher.runners.xla.steps import BLOCKS, Hyper, Steps
-from launcher.runners.xla.tuning import make_tunings
-from launcher.runners.xla.update import Tunings
+from launcher.runners.xla.steps import BLOCKS, Hyper, Steps, first_state
 from launcher.tasks.protocol import Task
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,12 @@ class TracedProgram:
         self.program, self.mesh, self.example = program, mesh, example
         self.main_step = "train" if program.update_rule else "evaluate"
         self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
-        self.steps = Steps(program, task, mesh, self._batch_shapes(program.layout.batch.micro))
+        self.steps = Steps(program, task, mesh, example)
+        self.parameters, self.flops_per_example = (
+            self.steps.parameters,
+            self.steps.flops_per_example,
+        )
+        self.peak_flops = peak_flops(program.layout.machine, mesh)
         self.storage = Storage(self.steps.mode, mesh)
         # Accelerators multiply float32 in less unless told, and then layouts would disagree.
         with jax.default_matmul_precision("float32" if program.precision == "float32" else None):
@@ -45,8 +51,12 @@ class TracedProgram:
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="compile")
         self._compiling: dict[str, Future[Any]] = {}
 
+    @property
+    def report_shapes(self) -> Any:
+        return self.traced["evaluate"].out_info
+
     def tunings(self, hyper: Hyperparameters) -> Tunings:
-        return make_tunings(self.program, hyper, self.steps.parameters)
+        return make_tunings(self.program, hyper, self.parameters)
 
     def arguments(self, hyper: Hyperparameters) -> Hyper:
         return Hyper(
@@ -66,7 +76,7 @@ class TracedProgram:
     def _compile(self, name: str) -> Any:
         started = time.perf_counter()
         is_on_cpu = name == "initialize" or self.program.layout.machine.platform == "cpu"
-        is_brief = is_on_cpu and self.steps.parameters.count < FEW_PARAMETERS
+        is_brief = is_on_cpu and self.parameters.count < FEW_PARAMETERS
         options = {"xla_backend_optimization_level": BRIEF_LEVELS[name]} if is_brief else None
         compiled = self.traced[name].lower().compile(options)
         logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
@@ -78,7 +88,9 @@ class TracedProgram:
         # only fits when spread out or streamed never has to fit one device.
         on_cpu = SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         initialize = jax.jit(
-            self.steps.initialize, in_shardings=on_cpu, out_shardings=on_cpu
+            functools.partial(first_state, self.program, self.parameters),
+            in_shardings=on_cpu,
+            out_shardings=on_cpu,
         ).trace(np.uint32(0), np.float32(1), self.tunings(hyper))
         self.plain_shapes = initialize.out_info
         self.shapes = state = storage.shapes(self.plain_shapes)
@@ -101,7 +113,7 @@ class TracedProgram:
         )
         return {"initialize": initialize, "train": train, "evaluate": evaluate}
 
-    def _batch_shapes(self, *axes: int, sharding: NamedSharding | None = None) -> Batch:
+    def _batch_shapes(self, *axes: int, sharding: NamedSharding) -> Batch:
         return jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype, sharding=sharding),
             self.example,

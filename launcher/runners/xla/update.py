@@ -12,12 +12,12 @@ from jax.sharding import PartitionSpec as P
 from launcher.config.task import LAYERS
 from launcher.plan.optimizer import UpdateRule
 from launcher.runners.parameters import Arrays, Weights
+from launcher.runners.tuning import Tuning, Tunings
 from launcher.runners.xla.memory import to_device, to_host
 from launcher.runners.xla.modes.mode import CORE, Mode
-from launcher.runners.xla.optimizers import Tuning, make_optimizer
+from launcher.runners.xla.optimizers import make_optimizer
+from launcher.runners.xla.rounding import round_stochastically
 from launcher.runners.xla.state import State
-
-Tunings = dict[str, Tuning]
 
 
 def init_optimizer(rule: UpdateRule, trained: Weights, tunings: Tunings) -> dict[str, Any]:
@@ -51,7 +51,9 @@ class Updater:
     def update(
         self, state: State, gradients: Weights, tunings: Tunings, *numbers: Any
     ) -> tuple[Weights, dict[str, Any]]:
-        """`numbers`: the rate, a factor on the gradients, and whether to apply them (or None)."""
+        """`numbers`: the rate, a factor on the gradients, whether to apply them (or None), and a
+        key for rounding at random (or None).
+        """
         trained, optimizer = dict(state.trained), {}
         for part, memory in state.optimizer.items():
             trained[part], optimizer[part] = self._by_layer(
@@ -60,12 +62,16 @@ class Updater:
         return trained, optimizer
 
     def _update(self, numbers: Any, stored: Any, tuning: Tuning) -> tuple[Arrays, Any]:
-        (rate, factor, is_applied), (arrays, memory, gradients) = numbers, self._fetched(stored)
+        rate, factor, is_applied, rounding_key = numbers
+        arrays, memory, gradients = self._fetched(stored)
         gradients = _trained_only(optax.tree.scale(factor, gradients), tuning)
         steps, new_memory = make_optimizer(self._rule, rate, tuning).update(
             gradients, memory, arrays
         )
-        updated = optax.apply_updates(arrays, steps), new_memory
+        moved = optax.apply_updates(arrays, steps)
+        if rounding_key is not None:
+            moved = jax.tree.map(lambda x: round_stochastically(x, rounding_key), moved)
+        updated = moved, new_memory
         if is_applied is not None:
             updated = optax.tree.where(is_applied, updated, (arrays, memory))
         arrays, memory = updated

@@ -99,5 +99,8 @@ class BertTask(Task):
     def layer(
         self, layer: EncoderLayer, x_SH: jax.Array, example: Example, dropout: Dropout
     ) -> jax.Array:
-        visible = example["length"] if self.sizes.mask_padding else len(x_SH)
-        return layer(x_SH, jnp.arange(len(x_SH)) < visible, dropout)
+        return layer(x_SH, self.is_token(example), dropout)
+
+    def is_token(self, example: Example) -> jax.Array:
+        visible = example["length"] if self.sizes.mask_padding else self.sequence_length
+        return jnp.arange(self.sequence_length) < visible

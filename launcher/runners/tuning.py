@@ -1,6 +1,7 @@
 """From the plan's patterns and per-stage values to one `Tuning` per part."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,13 +9,22 @@ from launcher.config.task import LAYERS
 from launcher.errors import refuse
 from launcher.plan.run_plan import Hyperparameters, Program
 from launcher.plan.stage_scaling import weight_stages
-from launcher.runners.parameters import Parameters
-from launcher.runners.xla.optimizers import Tuning
+from launcher.runners.parameters import Arrays, Parameters
 
 
-def make_tunings(
-    program: Program, hyper: Hyperparameters, parameters: Parameters
-) -> dict[str, Tuning]:
+class Tuning(NamedTuple):
+    """The hyperparameters of one part or layer."""
+
+    coefficients: dict[str, Any]
+    rate_factors: Arrays  # by parameter, like the next two
+    is_decayed: Arrays
+    is_trained: Arrays
+
+
+Tunings = dict[str, Tuning]
+
+
+def make_tunings(program: Program, hyper: Hyperparameters, parameters: Parameters) -> Tunings:
     """In the stack's tuning, every number has one entry per layer."""
     refuse(
         [

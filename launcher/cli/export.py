@@ -1,0 +1,84 @@
+"""`launcher export FOLDER`."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from launcher.cli.arguments import count, folder_parser
+from launcher.clusters.requests import Export
+from launcher.clusters.shares import Share
+from launcher.clusters.worker_process import WorkerProcess
+from launcher.config.task import ScriptSettings
+from launcher.errors import InputError, RunError, refuse
+from launcher.experiment.folder import Experiment
+from launcher.experiment.origin import Origin
+from launcher.experiment.run import RunFolder
+
+MOST_ROWS = 65_536
+
+
+def main(words: Sequence[str]) -> int:
+    parser = folder_parser("export", "Write each run's model as ONNX, from its newest checkpoint.")
+    parser.add_argument("--step", type=count, metavar="N", help="the checkpoint after N steps")
+    parser.add_argument(
+        "--batch-size", type=count, default=1, metavar="N", help="examples per call; 1 if left out"
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="in place of the run's model.onnx"
+    )
+    arguments = parser.parse_args(words)
+
+    _, runs = Experiment.find(arguments.folder)
+    if not 0 < arguments.batch_size <= MOST_ROWS:
+        raise InputError(f"--batch-size={arguments.batch_size}: should be 1 to {MOST_ROWS:,}")
+    if arguments.output and len(runs) != 1:
+        raise InputError(f"--output: names one file for {len(runs)} runs; name one run's folder")
+    if arguments.output and arguments.output.suffix.lower() != ".onnx":
+        raise InputError(f"--output={arguments.output}: should name a file that ends in .onnx")
+
+    requests, problems = [], []
+    for run in runs:
+        try:
+            target = (arguments.output or run.model_file).absolute()
+            weights = _weights_of(run, arguments.step, is_in_place=not arguments.output)
+            origin = run.provenance().origin
+            requests.append(Export(run.config(), origin, weights, target, arguments.batch_size))
+        except InputError as error:
+            problems += error.problems
+    if not requests:
+        raise InputError(*problems or [f"{arguments.folder}: has no runs; launch some"])
+    for problem in problems:
+        print(f"left out: {problem}", file=sys.stderr)
+    for origin in dict.fromkeys(request.origin for request in requests):
+        _export(origin, [request for request in requests if request.origin == origin])
+    return 0
+
+
+def _weights_of(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
+    if isinstance(run.config().task, ScriptSettings):
+        raise InputError(f"{run.path}: a script's model is its own; export it from there")
+    if is_in_place:
+        run.refuse_if_live()
+    saved = run.saved_steps()
+    if step is not None and step not in saved:
+        there = f"use {' or '.join(map(str, saved))}" if saved else "it has none"
+        raise InputError(f"--step={step}: {run.path} has no such checkpoint; {there}")
+    if run.model_file.exists() and run.status().steps_done not in saved:
+        if step is None:
+            return run.model_file
+        if is_in_place:
+            raise InputError(f"{run.model_file}: is all that holds the last weights; use --output")
+    if not saved:
+        raise InputError(f"{run.path}: has saved no weights; let it run until it does")
+    return run.checkpoint(saved[-1] if step is None else step)
+
+
+def _export(origin: Origin, requests: Sequence[Export]) -> None:
+    with closing(WorkerProcess(Share().with_environment(origin.environment))) as worker:
+        for request in requests:
+            reply = worker.ask(request)
+            refuse(reply.problems)
+            if failure := reply.failure or reply.death:
+                raise RunError(f"{failure} while exporting {request.weights}")
+            print(request.target)
