@@ -64,11 +64,11 @@ def _weights_of(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
     if step is not None and step not in saved:
         there = f"use {' or '.join(map(str, saved))}" if saved else "it has none"
         raise InputError(f"--step={step}: {run.path} has no such checkpoint; {there}")
-    if run.model_file.exists() and run.status().steps_done not in saved:
-        if step is None:
-            return run.model_file
-        if is_in_place:
-            raise InputError(f"{run.model_file}: is all that holds the last weights; use --output")
+    has_later_model = run.model_file.exists() and run.status().steps_done not in saved
+    if step is None and has_later_model:
+        return run.model_file
+    if step is not None and is_in_place and (has_later_model or step != saved[-1]):
+        raise InputError(f"--step={step}: {run.model_file} is for the last weights; use --output")
     if not saved:
         raise InputError(f"{run.path}: has saved no weights; let it run until it does")
     return run.checkpoint(saved[-1] if step is None else step)

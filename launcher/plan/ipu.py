@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from launcher.config.bert import BertSettings
 from launcher.config.hardware import PHASED_KEYS, SLICING_KEYS, Ipu
 from launcher.config.layout import Pipeline
-from launcher.config.optimizer import OwnOptimizer
+from launcher.config.optimizer import OwnOptimizer, Sgd
 from launcher.config.schema import BatchSettings, Config
 from launcher.config.values import lookup, spell
 from launcher.plan.batch import DEFAULT_MICRO, BatchPlan, divisors
@@ -101,6 +101,9 @@ def _idle_keys(ipu: Ipu, config: Config) -> Iterator[str]:
         yield from unused(ipu, "hardware", ["projection_slices"], "with hardware.embedding_slices")
     if not config.task.parts:
         yield from unused(ipu, "hardware", ["serialize_matmuls"], "without task.parts")
+    if isinstance(config.optimizer, Sgd) and not config.optimizer.momentum:
+        names = ["half_optimizer_state", "shard_optimizer"]
+        yield from unused(ipu, "hardware", names, "with optimizer.momentum=0, which has no state")
     if config.task.data != "synthetic":
         yield from unused(ipu, "hardware", ["synthetic_fill"], "without task.data=synthetic")
     if not (config.inference.enabled or config.validation):
@@ -132,6 +135,8 @@ def check_ipu_layout(
             f"batch.replicas={batch.replicas}: IPUs come in powers of two, which the replicas have "
             f"to share evenly; use {whole // 2} or {whole}"
         )
+    if batch.replicas == 1:
+        yield from unused(ipu, "hardware", ["shard_optimizer"], "with one replica")
     if batch.micro % ipu.batch_slices:
         yield (
             f"hardware.batch_slices={ipu.batch_slices}: does not divide batch.micro={batch.micro}; "

@@ -25,6 +25,8 @@ def notes_on_ipu(ipu: Ipu, config: Config, layout: Layout) -> Iterator[str]:
             yield f"only a simulation can run this: {problem}"
     elif config.task.data == "synthetic":
         yield "with synthetic data PopART sends nothing back, so all losses read 0"
+    if ipu.shard_weights and layout.batch.replicas == 1:  # as in one of Graphcore's own presets
+        yield "hardware.shard_weights: saves no memory with one replica"
     if config.inference.enabled:
         return
     yield "an IPU draws its own dropout masks, so its losses differ from a simulation's"

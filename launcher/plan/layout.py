@@ -66,6 +66,8 @@ def plan_layout(config: Config) -> Layout:
     try:
         machine = plan_machine(hardware, batch.replicas, placement.devices)
     except InputError as error:
+        if isinstance(hardware, Ipu) and not (problems or hardware.simulate):
+            problems += check_ipu_layout(hardware, config, placement, batch)
         raise InputError(*problems, *error.problems) from None
     assignment = machine.assignment
     problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)

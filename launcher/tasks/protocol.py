@@ -71,6 +71,9 @@ class Task:
     def prepare(self, workspace: Workspace) -> None:
         """Get the data ready. This is called first, unless the data is generated."""
 
+    def prepare_generated(self, workspace: Workspace) -> None:
+        """In place of `prepare` when the data is generated, for a task that still keeps files."""
+
     def examples(self, split: str) -> Examples | None:
         """The examples of "train", or those of "eval" (None if there are none)."""
         raise NotImplementedError(f"{type(self).__name__} has no examples()")

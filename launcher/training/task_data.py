@@ -75,8 +75,7 @@ def _splits(
     task: Task, plan: RunPlan, cache: DataCache, is_generated: bool
 ) -> tuple[Split, Split | None]:
     settings = plan.config.task
-    if not is_generated:
-        task.prepare(cache)
+    (task.prepare_generated if is_generated else task.prepare)(cache)
     if plan.is_inference:
         held_out = held_out_split(task, settings.generated_examples if is_generated else None)
         if held_out is None:

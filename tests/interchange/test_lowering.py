@@ -41,6 +41,10 @@ FAMILIES = {
         *(w**3, (w + 2) ** -2, w**0, (w + 1) ** 1.5, lax.rsqrt(w + 1), jnp.arccosh(w + 2)),
         *(jnp.clip(w, -0.3, 0.4), lax.clamp(-0.3, w, 0.4), w % 0.37, w * lax.stop_gradient(w)),
     ],
+    "near zero": lambda w, ids: [
+        *(1e8 * jnp.expm1(1e-8 * w), 1e8 * jnp.log1p(1e-8 * w), jnp.log1p(50 * w * w)),
+        *(jnp.log(lax.erfc(4 + 2 * w)) / 30, lax.erfc(2 + w)),
+    ],
     "activations": lambda w, ids: [
         *(f(w * (w > -0.3)) for f in (jax.nn.relu, jax.nn.softplus, jax.nn.mish, jax.nn.gelu)),
         *(f(w) for f in (jax.nn.elu, jax.nn.silu, jax.nn.leaky_relu, jax.nn.log_sigmoid)),
@@ -52,6 +56,9 @@ FAMILIES = {
         *((ids >= 2) ^ (ids != 3), (ids <= 1).any(0), (ids > 0).all(1), (ids > 1).argmax(1)),
         *(jnp.where(ids > 1, ids < 3, ids == 0), lax.select_n(ids[0] % 3, *w[:, 0, :3])),
         *(w.argmax(1), w.argmin(2), jnp.isfinite(1 / ids), jnp.tril(w), jnp.pad(ids, 1)),
+        *((70 * ids).astype(jnp.uint8).max(1), w[(ids % 3).astype(jnp.int16)]),
+        *(jnp.where(ids > 1, *ids.astype(jnp.int16)[:2]), ids.astype(jnp.uint8) * 99),
+        jnp.pad(ids + 2**24, [(0, 1), (2, 0)], constant_values=2**24) - 2**24,
     ],
     "reductions and shapes": lambda w, ids: [
         *(w.max(1), w.min((0, 2)), w.prod(0), w.var(), w.cumsum(2), lax.cumsum(w, 1, True)),
@@ -139,6 +146,7 @@ def test_popart_has_every_operator_that_a_rule_uses(family):
         (lambda w, ids: jnp.argsort(w), "JAX's sort ("),
         (lambda w, ids: w.at[ids].add(1), "JAX's scatter-add ("),
         (lambda w, ids: ids & 1, "JAX's and on int32 ("),
+        (lambda w, ids: ids.astype(jnp.uint32).max(), "JAX's reduce_max on uint32 ("),
         (lambda w, ids: w.astype(jnp.bfloat16) * 2, "convert_element_type on bfloat16"),
         (lambda w, ids: lax.while_loop(lambda x: x.sum() < 9, jnp.exp, w), "JAX's while ("),
         (lambda w, ids: w * jax.random.normal(jax.random.key(0), w.shape), "JAX's random_seed ("),
@@ -148,6 +156,17 @@ def test_what_has_no_form_is_named_once_with_its_line(function, words):
     (problem,) = set(lowered(lambda w, ids: {"y": function(w, ids)}).problems())
     assert words in problem
     assert f"{__file__}, line {function.__code__.co_firstlineno})" in problem
+
+
+@pytest.mark.parametrize(
+    "function",
+    [jax.custom_gradient(lambda x: (x, lambda g: -g)), lambda x: optax.scale_gradient(x, -1)],
+)
+def test_a_gradient_that_a_library_changes_is_not_dropped_in_silence(function):
+    nodes = lowered(lambda w, ids: {"y": function(w)}).nodes
+    (problem,) = [node.gradient_problem for node in nodes if node.gradient_problem]
+    assert "gradient, which PopART cannot follow" in problem
+    assert __file__ in problem
 
 
 def test_large_weights_go_beside_the_model(monkeypatch):

@@ -32,6 +32,8 @@ PIPELINE = "execution_mode=pipeline"
         ("precision=float16 schedule.loss_scale.dynamic=true", "cannot skip a step"),
         ("hardware.stochastic_rounding=true", "does nothing with precision=float32"),
         ("task=squad hardware.projection_slices=2", "does nothing without task.parts.ties"),
+        ("hardware.shard_optimizer=true", "does nothing with one replica"),
+        ("optimizer=sgd optimizer.momentum=0 hardware.half_optimizer_state=true", "has no state"),
         ("hardware.constant_weights=false", "does nothing without inference"),
     ],
 )
@@ -51,6 +53,11 @@ def test_open_factors_of_the_batch_fill_the_pipeline(overrides, micro, accumulat
 
 def test_a_task_with_one_part_before_its_layers_leaves_no_ipu_empty():
     assert plan(*STACK, "hardware=ipu_pod4", PIPELINE).to_json()["layer_devices"] == [1, 1, 2, 2, 3]
+
+
+def test_too_few_ipus_do_not_hide_the_other_problems():
+    found = problems("hardware=ipu_pod4", "batch.replicas=5")
+    assert ["needs 5 devices" in each for each in found] == [False, True]
 
 
 def test_half_precision_gets_a_fixed_loss_scale():

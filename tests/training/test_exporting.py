@@ -25,7 +25,11 @@ def test_a_run_can_start_from_anothers_model_alone():
     first = train(*task, *SHORT, "precision=bfloat16")
     alone = first.model_file.rename("alone.onnx").absolute()
     weights = dict(named_weights(saved_arrays(first)))
-    np.testing.assert_equal(read_weights(alone), weights)
+    exported = read_weights(alone)
+    assert exported.pop("word_embedding.table").shape == (64, 16)
+    np.testing.assert_equal(exported, weights)
+    again = workload(*task, "seed=1", f"task.init_from={first.path}").data
+    assert any("loaded on the host: word_embedding" in note for note in again.cache.notes)
     scoring = ("inference.enabled=true", "precision=bfloat16", "export=true")
     scoring += ("eval.max_examples=8",)
     second = train(*task, *scoring, f"task.init_from={alone}")
@@ -63,3 +67,4 @@ def test_the_command_exports_any_checkpoint_at_any_batch_size():
         weights = dict(named_weights(saved_arrays(run, steps)))
         np.testing.assert_allclose(found, (rows @ weights["kernel"] + weights["bias"])[:, 0], 1e-5)
     assert "use 2 or 4" in launcher("export", run.path, "--step=3", status=2).stderr
+    assert "use --output" in launcher("export", run.path, "--step=2", status=2).stderr

@@ -57,6 +57,28 @@ def _integer_power(b: Builder, x: Value, y: int) -> Value:
     return power if y > 0 else b.each("Reciprocal", power)
 
 
+def _erfc(b: Builder, x: Value) -> Value:
+    """Past 2, 1 - erf(x) has few digits left, and Laplace's continued fraction has them all."""
+    is_far = b.each("Greater", x, 2)
+    fraction = far = b.where(is_far, x, constant(2, x.dtype))
+    for depth in range(12, 0, -1):
+        fraction = b.each("Add", far, b.each("Div", depth / 2, fraction))
+    bell = b.each("Mul", b.each("Exp", b.each("Neg", b.each("Mul", far, far))), np.pi**-0.5)
+    return b.where(is_far, b.each("Div", bell, fraction), b.each("Sub", 1, b.each("Erf", x)))
+
+
+def _expm1(b: Builder, x: Value, **_: Any) -> Value:
+    """Unlike exp(x) - 1, this keeps its digits near 0."""
+    return b.each("Mul", b.each("Tanh", b.each("Mul", x, 0.5)), b.each("Add", b.each("Exp", x), 1))
+
+
+def _log1p(b: Builder, x: Value, **_: Any) -> Value:
+    is_small = b.each("Less", b.each("Abs", x), 0.5)
+    small = b.where(is_small, x, constant(0, x.dtype))
+    near = b.each("Mul", b.each("Atanh", b.each("Div", small, b.each("Add", small, 2))), 2)
+    return b.where(is_small, near, b.each("Log", b.each("Add", x, 1)))
+
+
 def _round(b: Builder, x: Value, rounding_method: Any) -> Value:
     if rounding_method.name == "TO_NEAREST_EVEN":
         return b.each("Round", x)
@@ -106,15 +128,15 @@ RULES: dict[str, Rule] = {
     "clamp": lambda b, low, x, high: b.extreme("Min", b.extreme("Max", x, low), high),
     "convert_element_type": lambda b, x, new_dtype, **_: b.cast(x, new_dtype),
     "cumsum": _cumulative_sum,
-    "erfc": lambda b, x: b.each("Sub", 1, b.each("Erf", x)),
+    "erfc": _erfc,
     "exp2": lambda b, x, **_: b.each("Exp", b.each("Mul", x, np.log(2))),
-    "expm1": lambda b, x, **_: b.each("Sub", b.each("Exp", x), 1),
+    "expm1": _expm1,
     "ge": _ordering("Greater", or_equal=True),
     "gt": _ordering("Greater"),
     "integer_pow": _integer_power,
     "is_finite": lambda b, x: b.each("Less", b.each("Abs", x), np.inf),
     "le": _ordering("Less", or_equal=True),
-    "log1p": lambda b, x, **_: b.each("Log", b.each("Add", x, 1)),
+    "log1p": _log1p,
     "lt": _ordering("Less"),
     "max": lambda b, x, y: b.extreme("Max", x, y),
     "min": lambda b, x, y: b.extreme("Min", x, y),

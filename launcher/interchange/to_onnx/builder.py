@@ -11,6 +11,9 @@ from launcher.interchange.to_onnx.graph import DETACH, OPSET, Node, Value
 
 DTYPES = ("float32", "float16", "bool", "int32", "uint32", "int16", "uint16", "int8", "uint8")
 COMPARISONS = ("Equal", "Less", "Greater")
+# These only move elements about. For all others, onnxruntime has few integer types but int32.
+MOVES = ("Cast", "Concat", "Expand", "Gather", "Reshape", "Slice", "Tile", "Transpose")
+NARROW = ("int16", "uint16", "int8", "uint8")
 
 
 class Unsupported(Exception):
@@ -47,9 +50,14 @@ class Builder:
         self.part = self.scope = ""  # of each new node
 
     def add(self, op: str, inputs: Sequence[Value], output: Value, **attributes: Any) -> Value:
-        for position, value in enumerate(inputs if op != DETACH else ()):
-            if not _takes(op, position, value.dtype):
-                raise Unsupported(f"on {value.dtype}")
+        if op not in MOVES and any(x.dtype.name in NARROW for x in inputs):
+            wide = [self.cast(x, np.int32) if x.dtype.name in NARROW else x for x in inputs]
+            dtype = np.dtype(np.int32) if output.dtype.name in NARROW else output.dtype
+            result = self.add(op, wide, Value(output.shape, dtype), **attributes)
+            return self.cast(result, output.dtype)
+        for position, x in enumerate(inputs if op != DETACH else ()):
+            if not _takes(op, position, x.dtype) or (x.dtype == np.uint32 and op not in MOVES):
+                raise Unsupported(f"on {x.dtype}")
         self.nodes.append(Node(op, tuple(inputs), output, attributes, self.part, self.scope))
         return output
 
@@ -61,7 +69,7 @@ class Builder:
         small = [value.unexpanded or value for value in values]
         shape = np.broadcast_shapes(*(value.shape for value in small))
         output = Value(shape, np.dtype(bool) if op in COMPARISONS else dtype)
-        self.add(op, small, output, **attributes)
+        output = self.add(op, small, output, **attributes)
         return self.expand(output, np.broadcast_shapes(*(value.shape for value in values)))
 
     def where(self, condition: Value, x: Value, otherwise: Value) -> Value:

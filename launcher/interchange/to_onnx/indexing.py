@@ -77,10 +77,14 @@ def pad(b: Builder, x: Value, filling: Value, padding_config: Sequence[Shape]) -
         return x
     if filling.constant is None:
         raise Unsupported("with a value that is no constant")
-    wide = b.cast(x, np.float32) if not x.is_float else x  # onnxruntime pads few other types
-    inputs = [wide, integers([*before, *after]), b.cast(filling, wide.dtype)]
-    shape = tuple((x.shape + before + after).tolist())
-    return b.cast(b.add("Pad", inputs, Value(shape, wide.dtype)), x.dtype)
+    if x.is_float:
+        inputs = [x, integers([*before, *after]), b.cast(filling, x.dtype)]
+        return b.add("Pad", inputs, Value(tuple((x.shape + before + after).tolist()), x.dtype))
+    for axis in map(int, np.flatnonzero(before + after)):  # onnxruntime pads few other types
+        shapes = [(*x.shape[:axis], int(n[axis]), *x.shape[axis + 1 :]) for n in (before, after)]
+        left, right = (b.expand(b.cast(filling, x.dtype), shape) for shape in shapes)
+        x = b.concatenate([left, x, right], axis)
+    return x
 
 
 def _clamped(b: Builder, index: Value, highest: int) -> Value:

@@ -29,6 +29,11 @@ CALLS = {
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
 FUSED_FROM = (f"{Path(jax.__file__).parent}/", f"{Path(__file__).parent}/")
+# Their rules only compute the true gradient more carefully. Any other may be meant to differ.
+TRUE_GRADIENTS = (
+    *(f"/jax/_src/{folder}/" for folder in ("lax", "nn", "numpy", "ops", "scipy")),
+    "/optax/losses/",
+)
 
 
 @dataclass(frozen=True)
@@ -91,9 +96,10 @@ class Lowering:
             result = RULES[name](self._builder_in(context), *inputs, **params)
         except Unsupported as unsupported:
             subject = f"{name} {unsupported}".strip()
+            subject += source_line(context.library_call or equation)
             problem = (
-                f"task: JAX's {subject}{_place(context.library_call or equation)} has no form in "
-                "PopART's ONNX; write it with other operations, or do it in augment() or score()"
+                f"task: JAX's {subject} has no form in PopART's ONNX; write it with other "
+                "operations, or do it in augment() or score()"
             )
             return self._refuse(equation, inputs, problem)
         return result if isinstance(result, list) else [result]
@@ -102,20 +108,17 @@ class Lowering:
         called = equation.params[CALLS[equation.primitive.name]]
         jaxpr = getattr(called, "jaxpr", called)
         name, file = jaxpr.debug_info.func_name, jaxpr.debug_info.func_filename or ""
-        if not is_users_code(file):
-            is_known = file.startswith(FUSED_FROM)
-            if is_known and (result := fused(self._builder_in(context), name, jaxpr, inputs)):
-                return [result]
-            context = replace(context, library_call=context.library_call or equation)
-            return self._run(called, inputs, context)
-
-        results = self._run(called, inputs, replace(context, library_call=None))
-        if not equation.primitive.name.startswith("custom_"):
+        is_own, kind = is_users_code(file), equation.primitive.name.removesuffix("_call")
+        is_known = file.startswith(FUSED_FROM)
+        if is_known and (result := fused(self._builder_in(context), name, jaxpr, inputs)):
+            return [result]
+        entry = None if is_own else context.library_call or equation
+        results = self._run(called, inputs, replace(context, library_call=entry))
+        if not kind.startswith("custom_") or any(part in file for part in TRUE_GRADIENTS):
             return results
-        # A library's rule only computes the true gradient more carefully. A user's may not.
         problem = (
-            f"task: {name}{_place(equation)} has a {equation.primitive.name[:10]} gradient, which "
-            "PopART cannot follow; write it with jax.lax.stop_gradient"
+            f"task: {name}{source_line(entry or equation)} has a {kind} gradient, which PopART "
+            "cannot follow; write it with jax.lax.stop_gradient"
         )
         copies = [Value(result.shape, result.dtype) for result in results]
         self.builder.nodes += [
@@ -168,7 +171,7 @@ def _fold(equation: Any, inputs: Sequence[Value]) -> list[Value]:
     return [*map(constant, results if equation.primitive.multiple_results else [results])]
 
 
-def _place(equation: Any) -> str:
+def source_line(equation: Any) -> str:
     """The innermost line of the user's code, or else of a built-in task's."""
     frames = traceback.frames if (traceback := equation.source_info.traceback) else []
     own = [frame for frame in frames if is_users_code(frame.file_name)]

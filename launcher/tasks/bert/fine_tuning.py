@@ -67,8 +67,10 @@ class FineTuning(BertTask, ABC):
 
     def import_weights(self, tensors: Tensors) -> Tensors:
         tensors = super().import_weights(tensors)
-        if self._on_host and (names := self._on_host.take_from(tensors)):
-            self._import_notes.append(f"task.init_from: loaded on the host: {', '.join(names)}")
+        if self._on_host:
+            for name, is_loaded in self._on_host.take_from(tensors).items():
+                origin = "loaded" if is_loaded else "not there, and new"
+                self._import_notes.append(f"task.init_from: {origin} on the host: {name}")
         return tensors
 
     def prepare(self, workspace: Workspace) -> None:
@@ -86,6 +88,9 @@ class FineTuning(BertTask, ABC):
         file = workspace.cached("vocabulary", [] if given else files, settings, build) / "vocab.txt"
         self.vocabulary = Vocabulary.read(file)
         workspace.keep(file, "vocab.txt")
+
+    def prepare_generated(self, workspace: Workspace) -> None:
+        super().prepare_generated(workspace)
         if self._on_host:
             self._on_host.keep(workspace)
 

@@ -34,8 +34,8 @@ class HostEmbedding:
     def has_positions(self) -> bool:
         return POSITIONS in self._tables
 
-    def take_from(self, tensors: Tensors) -> list[str]:
-        """Returns the names of the tables that were there."""
+    def take_from(self, tensors: Tensors) -> dict[str, bool]:
+        """Returns whether each table was there."""
         found = sorted(tensors.keys() & self._tables.keys())
         for name in found:
             if (shape := tensors[name].shape) != (needed := self._tables[name].shape):
@@ -44,7 +44,7 @@ class HostEmbedding:
                     f"{list(needed)}; give task.model the checkpoint's sizes"
                 )
             self._tables[name] = np.ascontiguousarray(tensors.pop(name), np.float32)
-        return found
+        return {name: name in found for name in self._tables}
 
     def keep(self, workspace: Workspace) -> None:
         """They are in no checkpoint, and a run that starts from this one needs them."""

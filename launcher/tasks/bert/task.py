@@ -61,6 +61,9 @@ class BertTask(Task):
         self.workspace = workspace
         if file := workspace.recall("vocab.txt"):
             self.given_vocabulary = Vocabulary.read(file)
+        self.prepare_generated(workspace)
+
+    def prepare_generated(self, workspace: Workspace) -> None:
         for note in sorted(self._import_notes):
             workspace.note(note)
 
