@@ -8,6 +8,7 @@ defaults:
   - optimizer: adamw
   - infeed: per_host
   - cluster: local
+  - debug: "off"
   - experiment: null
   - override hydra/job_logging: stdout
 
@@ -55,6 +56,7 @@ log:
   window: 1  # logged losses are averaged over this many steps
   level: info  # debug, info, warning or error
   tensorboard: true  # write the metrics for TensorBoard too
+  histograms: false  # add the weights' histograms and L2 norms to TensorBoard at each checkpoint
   wandb: null  # a Weights & Biases project to send them to; needs the wandb extra
 
 checkpoint:
@@ -63,6 +65,67 @@ checkpoint:
   every_minutes: 10.0  # save when the last save is this old
   keep_last: 2  # how many of the newest to keep; 0 without keep_best saves nothing
   keep_best: false  # also save and keep the best by eval.metric
+
+debug:
+  config: null  # a SageMaker Debugger hook JSON, in place of hook and collections; null reads $SMDEBUG_CONFIG_FILE_PATH
+  output_dir: null  # each run's tensors get a folder in here; null keeps them in the run's own
+  every_steps: 100  # the rules look at weights and gradients this often
+  ignore: []  # regular expressions of tensors that no rule looks at
+  float_checks: false  # when a run diverges, find the operation that made the first NaN or infinity
+  collections: {}  # what to save, by name; each takes the keys of hook down to save_shape, and save_histogram
+  hook:
+    save_interval: null  # save at the multiples of this; null is 500
+    save_steps: null  # and at these steps
+    start_step: null  # the interval holds from this step on
+    end_step: null  # and below this one
+    train: null  # those four keys, for training alone
+    eval: null  # for evaluation, in which each batch is a step
+    predict: null  # for inference
+    global: null  # a hook file may have these, but no step here is outside the three modes
+    include_regex: []  # the patterns of the collection called default
+    reductions: null  # such as [mean, abs_max, l2_norm]; null saves whole tensors
+    save_raw_tensor: null  # save the whole tensor too; null is true without reductions or save_shape
+    save_shape: null  # save the shape, even if nothing else
+    save_all: false  # save every tensor
+    include_workers: one  # all saves each replica's inputs and outputs apart
+    export_tensorboard: false  # write histograms and scalars of what is saved
+    tensorboard_dir: null  # where to, in a folder for each run; null is beside the tensors
+  rules:
+    non_finite:
+      action: null  # warn or stop, when a tensor holds NaN or infinity
+      only_nan: false  # let infinity pass
+    vanishing_gradient:
+      action: null  # warn or stop, when a gradient is tiny
+      threshold: 1.0e-7  # of its mean absolute value
+      patience: 2  # looks in a row
+    update_ratio:
+      action: null  # warn or stop, when a step's update is out of proportion to its weight
+      smallest: 1.0e-8  # of the ratio of their L2 norms
+      largest: 10.0  # likewise
+      patience: 2  # looks in a row
+    all_zero:
+      action: null  # warn or stop, when a weight or gradient is zeros
+      percent: 100.0  # of its elements
+      patience: 2  # looks in a row
+    unchanged:
+      action: null  # warn or stop, when a step leaves a trained parameter as it was
+      patience: 3  # looks in a row
+    loss_not_decreasing:
+      action: null  # warn or stop, when the mean loss of one stretch is no lower than that of the last
+      steps: 500  # the length of a stretch
+      percent: 0.1  # the least fall that counts
+    overfit:
+      action: null  # warn or stop, when the held-out loss is above the training loss
+      ratio: 0.1  # by more than this share
+      patience: 2  # evaluations in a row
+    stalled:
+      action: null  # warn or stop, when the run makes no progress
+      seconds: 1800.0  # for this long
+
+profile:
+  steps: 0  # record a JAX trace of this many steps, or in inference batches
+  start_step: 10  # the first of them
+  memory: false  # write how much memory the compiled step needs
 
 search:
   trials: null  # with -m, try this many points chosen by Optuna in place of all; needs the search extra

@@ -1,14 +1,26 @@
-"""The public Python API: what a task of your own needs. Every submodule is private."""
+"""The public Python API: what a task of your own needs, and the reader of saved tensors.
+
+Every submodule is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.debug.trial import StepUnavailable, TensorUnavailable, create_trial
     from launcher.errors import InputError
     from launcher.tasks.dropout import Dropout
     from launcher.tasks.protocol import Task, Workspace
 
-__all__ = ["Dropout", "InputError", "Task", "Workspace"]
+__all__ = [
+    "Dropout",
+    "InputError",
+    "StepUnavailable",
+    "Task",
+    "TensorUnavailable",
+    "Workspace",
+    "create_trial",
+]
 
 # Imported on first use, so that planning never pays for JAX.
 _HOMES = {
@@ -16,6 +28,9 @@ _HOMES = {
     "InputError": "launcher.errors",
     "Task": "launcher.tasks.protocol",
     "Workspace": "launcher.tasks.protocol",
+    **dict.fromkeys(
+        ["create_trial", "StepUnavailable", "TensorUnavailable"], "launcher.debug.trial"
+    ),
 }
 
 

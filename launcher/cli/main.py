@@ -19,6 +19,7 @@ COMMANDS = {
     "cancel": "ask runs to save and stop",
     "results": "rank the runs, as a table, JSON or CSV",
     "report": "write one HTML page with curves and a table",
+    "tensors": "list, print or plot the tensors that a run has saved",
     "export": "write a run's model as ONNX",
     "convert": "print a Graphcore preset as an experiment's YAML",
     "clean": "drop all checkpoints but the best",

@@ -14,6 +14,7 @@ from launcher.config.schema import kind_of
 from launcher.config.task import ScriptSettings
 from launcher.config.values import spell, spell_bytes
 from launcher.experiment.naming import run_name
+from launcher.plan.hook import plan_collections
 from launcher.plan.optimizer import coefficients
 from launcher.plan.placement import Spot
 from launcher.plan.run_plan import RunPlan
@@ -31,6 +32,10 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
     if memory:
         overview.add_row("parameters", f"{memory.parameters:,}")
         overview.add_row("memory", describe_memory(memory))
+    if plan.config.debug.saves:
+        overview.add_row("tensors", _tensors(plan, memory))
+    if rules := plan.config.debug.rules.active():
+        overview.add_row("rules", ", ".join(f"{name} ({x.action})" for name, x in rules.items()))
     console.print(overview)
     if isinstance(plan.config.task, ScriptSettings):
         console.print(shlex.join(script_command(plan.config.task)), soft_wrap=True)
@@ -53,6 +58,13 @@ def describe_memory(memory: MemoryReport) -> str:
     text = f"{'at least ' * memory.is_lower_bound}{peak} of {limit} per device"
     text += "" if memory.is_compiled else "; lowered and checked, and with no SDK not compiled"
     return text + (f", and {host} on its host" if memory.host_memory_bytes else "")
+
+
+def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:
+    names = ", ".join(each.name for each in plan_collections(plan.config.debug))
+    if memory is None:
+        return f"{names}; --compile estimates their size"
+    return f"{names}; about {spell_bytes(memory.tensor_bytes)} on disk"
 
 
 def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:

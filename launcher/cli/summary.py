@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from launcher.cli.tables import console, count_states, number, reasons, runs_table, seeds_table
 from launcher.experiment.folder import Experiment
-from launcher.experiment.run import RunFolder
+from launcher.experiment.run import RunFolder, describe
 from launcher.experiment.search_record import SearchRecord
 from launcher.sweeps.results import Ranking, Result, choose_ranking, over_seeds, read_results
 
@@ -43,8 +43,9 @@ def print_run_summary(folder: RunFolder) -> None:
     if saved := folder.saved_steps():
         rows["checkpoint"] = folder.checkpoint(saved[-1]).name
     rows["folder"] = str(folder.path)
-    width = max(map(len, rows))
-    for name, text in [*rows.items(), *(("note", note) for note in status.notes)]:
+    width = max(map(len, [*rows, "warning"]))
+    warnings = [("warning", describe(x)) for x in status.findings if x["action"] == "warn"]
+    for name, text in [*rows.items(), *warnings, *(("note", note) for note in status.notes)]:
         print(f"  {name:<{width}}  {text}")
     if status.state in ("cancelled", "lost"):
         is_only_run = len(list(folder.path.parent.iterdir())) == 1

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from launcher.config.values import spell
-from launcher.experiment.run import State, Status
+from launcher.experiment.run import State, Status, describe
 from launcher.sweeps.results import OverSeeds, Ranking, Result
 
 console = Console(highlight=False, markup=False, emoji=False)
@@ -69,7 +69,7 @@ def seeds_table(groups: Sequence[OverSeeds], ranking: Ranking) -> Table:
 
 
 def reasons(results: Sequence[Result], most: int) -> list[str]:
-    """Why runs have ended unasked. Those that did so alike share a line."""
+    """Why runs have ended unasked, and what rules have warned of. Runs alike share a line."""
     by_reason: dict[str, list[str]] = {}
     for result in results:
         status = result.status
@@ -79,6 +79,9 @@ def reasons(results: Sequence[Result], most: int) -> list[str]:
         if status.state in ("failed", "lost") or by_scheduler:
             reason = f"{status.state}: {status.reason}"
             by_reason.setdefault(reason, []).append(result.label)
+    for result in results:
+        for finding in (each for each in result.status.findings if each["action"] == "warn"):
+            by_reason.setdefault(f"warning: {describe(finding)}", []).append(result.label)
     return [
         f"{reason}\n  in {'; '.join(labels[:3])}"
         + (f"; and {len(labels) - 3} more" if labels[3:] else "")

@@ -64,6 +64,7 @@ class MemoryReport:
     parameters: int  # of the whole model
     is_lower_bound: bool = False
     is_compiled: bool = True
+    tensor_bytes: int = 0  # on the disk, of what the debugger saves
 
     @property
     def fits(self) -> bool:
@@ -77,6 +78,7 @@ class Reply:
     data: Mapping[str, Any] | None = None
     code_files: Sequence[str] = ()
     checkpoint_bytes: int = 0
+    tensor_bytes: int = 0
     memory: MemoryReport | None = None
     death: str | None = None  # how the worker ended, in place of answering
     is_spent: bool = False  # after an error that nobody expected, it is not to be used again

@@ -1,5 +1,6 @@
 """A place for one worker, which stays warm for as long as it suits the requests."""
 
+import math
 import signal
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from launcher.clusters.requests import Reply, Request, Train, Worker
 from launcher.clusters.shares import Share
 from launcher.clusters.signals import DUMP_SIGNAL
 from launcher.clusters.worker_process import WorkerProcess
+from launcher.config.schema import Config
 from launcher.plan.run_plan import RunPlan, make_plan
 
 StartWorker = Callable[[RunPlan, Share], Worker]
@@ -37,16 +39,16 @@ class Slot:
         if reply.death or reply.is_spent or self._is_hung:
             self.close()
         if reply.death and self._is_hung:
-            limit = request.config.cluster.stall_seconds
-            return Reply(death=f"it hung: no progress in cluster.stall_seconds={limit:g}")
+            limit, key = _stall_limit(request.config)
+            return Reply(death=f"it hung: no progress in {key}={limit:g}")
         return reply
 
     def tick(self, seconds: float) -> None:
         """Time is counted in ticks, so that a sweep that was suspended does not look hung."""
         training, worker = self.training, self._worker
-        if training is None or worker is None or training.config.cluster.stall_seconds is None:
+        if training is None or worker is None:
             return
-        progress, limit = training.folder.last_progress(), training.config.cluster.stall_seconds
+        progress, limit = training.folder.last_progress(), _stall_limit(training.config)[0]
         if progress != self._progress and not self._is_hung:
             self._progress, self._stalled_seconds = progress, 0.0
         self._stalled_seconds += seconds
@@ -69,6 +71,15 @@ class Slot:
         worker, self._worker = self._worker, None
         if worker:
             worker.close()
+
+
+def _stall_limit(config: Config) -> tuple[float, str]:
+    """In seconds, and the key that says so."""
+    rule = config.debug.rules.stalled
+    return min(
+        (config.cluster.stall_seconds or math.inf, "cluster.stall_seconds"),
+        (rule.seconds if rule.action == "stop" else math.inf, "debug.rules.stalled.seconds"),
+    )
 
 
 def _setup(plan: RunPlan, request: Request) -> object:

@@ -27,7 +27,7 @@ from launcher.config.sources import make_loader
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError, nearest, refuse
 
-GROUPS = [*KINDS, "task/model", "experiment"]
+GROUPS = [*KINDS, "task/model", "debug", "experiment"]
 
 
 @dataclass(frozen=True)

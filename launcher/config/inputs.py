@@ -10,7 +10,7 @@ from typing import Any
 from launcher.config import pretrained, remote
 from launcher.config.fields import listed
 from launcher.config.schema import Config
-from launcher.config.values import Values, lookup
+from launcher.config.values import Values, lookup, store
 from launcher.errors import InputError
 
 MOUNT_ADVICE = (
@@ -55,8 +55,8 @@ class Paths:
         # One word with a slash is a path. Anything else is looked up where the run starts.
         python = lookup(values, "hardware.python")
         if isinstance(python, str) and "/" in python:
-            is_one_word = " " not in python or Path(self._absolute(python)).exists()
-            values["hardware"]["python"] = [self._absolute(python)] if is_one_word else python
+            is_one_word = " " not in python or Path(self.absolute(python)).exists()
+            values["hardware"]["python"] = [self.absolute(python)] if is_one_word else python
         missing: list[str] = []
         for section in ("task", "validation.task"):
             task = lookup(values, section)
@@ -74,21 +74,19 @@ class Paths:
 
     def _absent(self, key: str, value: Any) -> list[str]:
         return [
-            self._absolute(path)
+            self.absolute(path)
             for path in (listed(value) if value and _names_files(key) else ())
             if not (self._is_hub_name(key, path) or self._is_there(path))
         ]
 
     def _is_there(self, path: str) -> bool:
-        return pretrained.is_here(Path(self._absolute(path))) or bool(self._matches(path))
+        return pretrained.is_here(Path(self.absolute(path))) or bool(self._matches(path))
 
     def _is_hub_name(self, key: str, value: str) -> bool:
         return key == "task.init_from" and pretrained.is_hub_name(value, self._working_dir)
 
     def _all_absolute(self, value: str | list[str]) -> str | list[str]:
-        return (
-            self._absolute(value) if isinstance(value, str) else sorted(map(self._absolute, value))
-        )
+        return self.absolute(value) if isinstance(value, str) else sorted(map(self.absolute, value))
 
     def _freeze_folders(self, values: Values, problems: list[str]) -> None:
         cluster = values["cluster"] if isinstance(values.get("cluster"), dict) else {}
@@ -97,17 +95,12 @@ class Paths:
             shares_no_home = cluster.get("kind") in ("kubernetes", "tpu_vm")
             beside_runs = f"{values.get('output_dir')}/.cache"
             values["cache_dir"] = beside_runs if shares_no_home else f"{home}/launcher"
-        addresses = [n for n in ("output_dir", "cache_dir") if remote.is_address(values.get(n))]
-        problems += [f"{name}={values[name]}: {MOUNT_ADVICE}" for name in addresses[:1]]
-        folders = [(values, "output_dir"), (values, "cache_dir")]
-        for section, name in [
-            *folders,
-            (values, "preset"),
-            (cluster, "after"),
-            (cluster, "mount_path"),
-        ]:
-            if isinstance(section.get(name), str) and section[name]:
-                section[name] = self._absolute(section[name])
+        keys = ["output_dir", "cache_dir", "debug.output_dir", "debug.hook.tensorboard_dir"]
+        addresses = [key for key in keys if remote.is_address(lookup(values, key))]
+        problems += [f"{key}={lookup(values, key)}: {MOUNT_ADVICE}" for key in addresses[:1]]
+        for key in [*keys, "preset", "cluster.after", "cluster.mount_path"]:
+            if isinstance(path := lookup(values, key), str) and path:
+                store(values, key, self.absolute(path))
 
     def _frozen(self, key: str, value: Any, problems: list[str]) -> Any:
         if key.endswith("_files") and isinstance(value, str | list):
@@ -119,14 +112,14 @@ class Paths:
                 problems.append(f"{key}={value}: is a folder or a pattern; name one file")
         elif key == "task.init_from" and isinstance(value, str) and value:
             if not self._is_hub_name(key, value):
-                value = self._absolute(value)
+                value = self.absolute(value)
                 pretrained.refuse_if_no_weights(Path(value))
         elif key.endswith(("_file", "_dir")) and isinstance(value, str):
-            value = self._absolute(value)
+            value = self.absolute(value)
             problems += self._file_problems(key, value) if key.endswith("_file") else []
         return value
 
-    def _absolute(self, path: str) -> str:
+    def absolute(self, path: str) -> str:
         if remote.is_address(path):
             return path
         # Links stay as they are: the same mount may resolve differently on another node.
@@ -140,7 +133,7 @@ class Paths:
             if pattern not in self.found:
                 self.found[pattern] = self._matches(pattern)
             if not self.found[pattern]:
-                place = self._absolute(pattern)
+                place = self.absolute(pattern)
                 problems.append(f"{key}={pattern}: no file is at {place}; check the path")
         files = sorted({file for pattern in patterns for file in self.found[pattern]})
         problems += [problem for file in files for problem in self._file_problems(key, file)]
@@ -149,13 +142,13 @@ class Paths:
     def _matches(self, pattern: str) -> list[str]:
         if remote.is_address(pattern):
             return remote.find(pattern)
-        path = self._absolute(pattern)
+        path = self.absolute(pattern)
         if Path(path).is_file():
             return [path]
         # The glob module, unlike Path.glob, passes over hidden files such as .DS_Store.
         search = f"{glob.escape(path)}/**" if Path(path).is_dir() else os.path.expanduser(pattern)  # noqa: PTH111
         found = glob.glob(search, root_dir=self._working_dir, recursive=True)  # noqa: PTH207
-        return [file for file in map(self._absolute, found) if Path(file).is_file()]
+        return [file for file in map(self.absolute, found) if Path(file).is_file()]
 
 
 def _file_problems(key: str, name: str) -> list[str]:

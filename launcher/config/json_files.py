@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from launcher.config.limits import refuse_if_deep, refuse_if_large
 from launcher.errors import InputError
 
 
@@ -21,6 +22,8 @@ def read_json(file: Path) -> Any:
         raise InputError(f"{file}: cannot be read ({error.strerror}); check the path") from None
     except UnicodeDecodeError:
         raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise InputError(f"{file}: is nested too deeply to be read; check the path") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{file}, line {error.lineno}, column {error.colno}: is not valid JSON: {error.msg}"
@@ -30,4 +33,12 @@ def read_json(file: Path) -> Any:
 def read_json_object(file: Path) -> dict[str, Any]:
     if not isinstance(content := read_json(file), dict):
         raise InputError(f'{file}: should hold one object, as in {{"key": value}}')
+    return content
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """A preset or a hook file. Unlike data, they have limits."""
+    refuse_if_large(file)
+    content = read_json_object(file)
+    refuse_if_deep(content, file)
     return content

@@ -33,6 +33,7 @@ TABLES = (
 NAMES = (
     "name",
     "preset",
+    "debug.config",
     "task.init_from",
     "cluster.name",
     "cluster.account",

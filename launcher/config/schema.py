@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from launcher.config import bert, cluster, fastspeech2, hardware, layout, optimizer, schedule, task
+from launcher.config.debug import DebugSettings, ProfileSettings
 from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
 
 # The kind of a section that names the user's own code in `_target_`.
@@ -144,6 +145,7 @@ class LogSettings(Settings):
     window: Count = 1
     level: LogLevel = "info"
     tensorboard: bool = True
+    histograms: bool = False
     wandb: Text | None = None
 
 
@@ -169,6 +171,7 @@ class SearchSettings(Settings):
 # What only training reads.
 TRAINING_KEYS = (
     *("train", "optimizer", "schedule", "checkpoint", "validation", "log.every_steps"),
+    *("log.histograms", "debug.every_steps", "debug.float_checks"),
     *("log.window", "eval.every_steps", "eval.every_epochs", "eval.patience", "eval.min_delta"),
     *("task.frozen", "task.duplication_factor", "task.epochs_in_memory"),
     *("execution_mode.scale_learning_rate", "execution_mode.learning_rate_offset"),
@@ -203,6 +206,8 @@ class Config(Settings):
     validation: Annotated[dict[str, Any], BeforeValidator(lambda section: section or {})] = {}
     log: LogSettings = LogSettings.model_construct()
     checkpoint: CheckpointSettings = CheckpointSettings.model_construct()
+    debug: DebugSettings = DebugSettings.model_construct()
+    profile: ProfileSettings = ProfileSettings.model_construct()
     # `~search` turns a recipe's search off, to run one of its points alone.
     search: Annotated[SearchSettings, BeforeValidator(lambda section: section or {})] = (
         SearchSettings.model_construct()

@@ -31,7 +31,8 @@ def may_change(key: str) -> bool:
 def validation_config(config: Config) -> Config:
     values, changes = config.to_values(), config.to_values()["validation"]
     refuse(_forbidden(changes))
-    values |= {"validation": {}, "eval": {}, "checkpoint": {}}
+    values |= {"validation": {}, "eval": {}, "checkpoint": {}, "debug": {}, "profile": {}}
+    values["log"]["histograms"] = False
     values["inference"]["enabled"] = True
     if "batch" in changes:
         values["batch"]["global_size"] = None  # scores do not depend on it, so it need not hold

@@ -20,6 +20,8 @@ INCIDENTAL_KEYS = {
     "log",
     "checkpoint",
     "search",
+    "debug",
+    "profile",
 }
 
 SLUG_LENGTH = 48

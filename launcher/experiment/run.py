@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import os
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import yaml
 
@@ -41,6 +42,19 @@ class Stop:
 PAUSE = Stop("pending", "requeued at the warning that its time is nearly up")
 
 
+class Finding(TypedDict):
+    """Of one of the debugger's rules."""
+
+    rule: str
+    action: str
+    step: int
+    message: str
+
+
+def describe(finding: Finding) -> str:
+    return f"{finding['rule']} at step {finding['step']}: {finding['message']}"
+
+
 @dataclass(frozen=True)
 class Status:
     state: State = "pending"
@@ -51,6 +65,7 @@ class Status:
     seconds: float = 0.0
     metrics: dict[str, float | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     job: str | None = None  # the ticket of the queued job that may run it
     faults: int = 0  # starts lost to the machine, since it was submitted
 
@@ -89,6 +104,10 @@ class RunFolder:
     @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    @property
+    def tensors(self) -> Path:
+        return self.path / "tensors"
 
     @property
     def is_frozen(self) -> bool:
@@ -187,6 +206,7 @@ class RunWriter(Lease):
         self.folder = folder
         self.status = folder.recorded_status()
         self._next_note = 0.0
+        self._updating = threading.RLock()
 
     def freeze(self, plan: RunPlan, provenance: origin.Provenance, job: str | None = None) -> None:
         """Make the run ready for another attempt."""
@@ -199,8 +219,13 @@ class RunWriter(Lease):
         self.update(state="pending", reason=None, notes=[*plan.notes, *notes], job=job, faults=0)
 
     def update(self, **changes: Any) -> None:
-        self.status = dataclasses.replace(self.status, **changes)
-        self.write(self.folder.status_file, self.status.to_text())
+        with self._updating:
+            self.status = dataclasses.replace(self.status, **changes)
+            self.write(self.folder.status_file, self.status.to_text())
+
+    def add_finding(self, finding: Finding) -> None:
+        with self._updating:
+            self.update(findings=[*self.status.findings, finding])
 
     def note_progress(self) -> None:
         """Tells whoever watches for a hung run that this one is not."""

@@ -17,6 +17,7 @@ from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
 from launcher.plan.checks import check_config, check_inference, check_loss_scale, check_overruled
 from launcher.plan.cluster_checks import check_cluster
+from launcher.plan.debug_checks import check_debug, notes_on_debug
 from launcher.plan.ipu import HALF_PRECISION_LOSS_SCALE, check_ipu
 from launcher.plan.layout import Layout, plan_layout
 from launcher.plan.notes import notes_on
@@ -76,7 +77,8 @@ class RunPlan:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.remarks.notes, *notes_on(self.config, self.layout)]
+        own = *notes_on(self.config, self.layout), *notes_on_debug(self.config.debug)
+        return [*self.remarks.notes, *own]
 
     @property
     def is_inference(self) -> bool:
@@ -153,6 +155,7 @@ def make_plan(
         *check_inference(config, remarks.typed),
         *check_overruled(config.schedule, remarks.typed),
         *check_cluster(config),
+        *check_debug(config),
         *check_loss_scale(loss_scale),
         *check_scaling(config.execution_mode, optimizer),
     ]

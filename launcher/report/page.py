@@ -11,16 +11,20 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import read_metrics, series
 from launcher.report import charts
 from launcher.report.charts import Chart, Series, lay_out
+from launcher.report.norms import has_tensors, norm_charts
 from launcher.sweeps.results import Ranking, Result, metric_names, over_seeds
 
 # More lines than this in one chart show nothing, and make the page slow.
 MOST_CURVES = 50
+MOST_NORMS = 8
 
 
 def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) -> str:
     ranked = ranking.sorted(results)
     names = metric_names(results)
     scores = [name for name in names if name == "loss" or name.startswith(("eval_", "validation_"))]
+    debugged = [result for result in ranked if has_tensors(result.run)]
+    debugged.sort(key=lambda result: not result.status.findings)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("launcher.report", "."),
         autoescape=True,
@@ -40,6 +44,9 @@ def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) 
         curves=list(filter(None, _curves(ranked[:MOST_CURVES], ranking))),
         most_curves=MOST_CURVES,
         effects=list(filter(None, _effects(ranked, ranking))),
+        findings=[(each, finding) for each in ranked for finding in each.status.findings],
+        norms=[(each, list(norm_charts(each.run))) for each in debugged[:MOST_NORMS]],
+        runs_with_tensors=len(debugged),
         frame=charts,
     )
 

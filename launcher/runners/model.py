@@ -54,7 +54,7 @@ class Model:
 
     def predict(self, weights: Weights, batch: Batch, fetch: Fetch = _as_they_are) -> Any:
         if self.parts is None:
-            run = self._recomputed(lambda arrays: self._run_whole(fetch(WHOLE, arrays), batch))
+            run = self._recomputed(lambda arrays: self.run_whole(fetch(WHOLE, arrays), batch))
             return run(weights[WHOLE])
         ends = {part: fetch(part, arrays) for part, arrays in weights.items() if part != LAYERS}
         indices = jnp.arange(self.parameters.num_layers)
@@ -137,7 +137,7 @@ class Model:
             decoded = jax.vmap(self.task.decode)(cast_floats(prediction, jnp.float32), batch.fields)
         return self.losses(prediction, batch), decoded
 
-    def _run_whole(self, arrays: Arrays, batch: Batch) -> Any:
+    def run_whole(self, arrays: Arrays, batch: Batch) -> Any:
         def predict(params: Any, _: None, example: Any, dropout: Dropout) -> Any:
             return self.task.predict(params, example, dropout)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from launcher.debug.tensors import Readings, Wishes
+
 # A device: its host, and its ordinal on that host.
 Core = tuple[int, int]
 
@@ -59,3 +61,9 @@ class Runner(Protocol):
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         """Each row's losses and decoded prediction, as [passes, rows], with the rows by replica."""
+
+    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+        """Measure tensors of the batch's first step, changing nothing. All processes call it.
+
+        `numbers` are a training step's rate and loss scale. Without them, it is an evaluation.
+        """

@@ -35,7 +35,16 @@ def _what_is_checked(point: Point) -> object:
     patterns = tuple(hyper.rate_factors), hyper.no_decay
     evaluation = config.eval, config.checkpoint.keep_best
     span = config.schedule.start_epoch, config.train.drop_remainder, repr(config.validation)
-    return program or point.plan.program.key, patterns, evaluation, span, point.provenance.origin
+    key, origin = program or point.plan.program.key, point.provenance.origin
+    return (
+        key,
+        patterns,
+        evaluation,
+        span,
+        repr(config.debug.collections),
+        config.debug.hook,
+        origin,
+    )
 
 
 def _with_death_as_problem(reply: Reply) -> Reply:
@@ -54,18 +63,18 @@ def length_of(point: Point, checked: Reply) -> Length | None:
     return Length.for_data(point.config.train, checked.data["examples"], global_batch)
 
 
-def checkpoint_bytes(config: Config, checked: Reply) -> int:
+def disk_bytes(config: Config, checked: Reply) -> int:
     """What a finished run keeps. With no cadence of its own, it may well save only once."""
     settings = config.checkpoint
     has_cadence = settings.every_steps or settings.every_epochs
     newest = settings.keep_last if has_cadence else min(settings.keep_last, 1)
-    return checked.checkpoint_bytes * (newest + settings.keep_best)
+    return checked.checkpoint_bytes * (newest + settings.keep_best) + checked.tensor_bytes
 
 
 def disk_warnings(output_dir: Path, needed: int) -> Iterator[str]:
     existing = next(folder for folder in (output_dir, *output_dir.parents) if folder.exists())
     if needed > (free := shutil.disk_usage(existing).free):
         yield (
-            f"the checkpoints will take at least {spell_bytes(needed)}, and {existing} has "
-            f"{spell_bytes(free)} free; lower checkpoint.keep_last, or set another output_dir"
+            f"the checkpoints and saved tensors will take at least {spell_bytes(needed)}, and "
+            f"{existing} has {spell_bytes(free)} free; keep fewer, or set another output_dir"
         )

@@ -13,7 +13,7 @@ from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.origin import Fingerprints, Origin
 from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import make_plan
-from launcher.sweeps.checking import check_in_workers, checkpoint_bytes, disk_warnings, length_of
+from launcher.sweeps.checking import check_in_workers, disk_bytes, disk_warnings, length_of
 from launcher.sweeps.points import Point, by_program
 from launcher.sweeps.problems import Problems
 
@@ -32,7 +32,7 @@ class Launch:
     _adopted: list[str] = field(default_factory=list)
     _files: set[str] = field(default_factory=set)
     _fingerprints: Fingerprints = field(default_factory=Fingerprints)
-    _checkpoint_bytes: int = 0
+    _disk_bytes: int = 0
     _warnings: list[str] = field(default_factory=list)
 
     @property
@@ -65,14 +65,14 @@ class Launch:
             if not problems:
                 sound.append(self._accept(point, reply))
                 if not (point.earlier and point.earlier.saved_steps()):
-                    self._checkpoint_bytes += int(runs_each * checkpoint_bytes(point.config, reply))
+                    self._disk_bytes += int(runs_each * disk_bytes(point.config, reply))
         if self.problems and not (self.skip_invalid and sound):
             raise InputError(*self.problems.describe())
         return sound
 
     def warnings(self) -> Iterator[str]:
         yield from self._warnings
-        yield from disk_warnings(self.output_dir, self._checkpoint_bytes)
+        yield from disk_warnings(self.output_dir, self._disk_bytes)
 
     def record_adoption(self) -> None:
         """For a launch that has nothing to run."""

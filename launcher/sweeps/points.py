@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from launcher.config.compose import Composer
+from launcher.config.hook_file import apply_hook_file, file_in_environment
 from launcher.config.inputs import Paths
 from launcher.config.pretrained_model import follow_checkpoint
 from launcher.config.remarks import Remarks
@@ -86,11 +88,30 @@ class Planner:
         remarks = Remarks()
         try:
             values = self.composer.compose(overrides, problems, remarks)
-            return self.plan_values(values, problems, remarks)
+            file = lookup(values, "debug.config") or file_in_environment(values)
+            remarks.warnings += self._follow_hook_file(values, file, remarks.typed, problems)
+            return self._plan_values(values, problems, remarks)
         except InputError as error:
             raise InputError(*map(remarks.traced_to_preset, error.problems)) from None
 
-    def plan_values(
+    def plan_amended(self, values: Values, problems: list[str], typed: Collection[str]) -> RunPlan:
+        """For a frozen config, of which these keys have been changed."""
+        if "debug.config" in typed:
+            self._follow_hook_file(values, lookup(values, "debug.config"), typed, problems)
+        return self._plan_values(values, problems)
+
+    def _follow_hook_file(
+        self, values: Values, file: object, typed: Collection[str], problems: list[str]
+    ) -> list[str]:
+        if not (isinstance(file, str) and isinstance(values.get("debug"), dict)):
+            return []
+        try:
+            return apply_hook_file(values, Path(self.paths.absolute(file)), typed)
+        except InputError as error:
+            problems += error.problems
+            return []
+
+    def _plan_values(
         self, values: Values, problems: list[str], remarks: Remarks | None = None
     ) -> RunPlan:
         """`remarks` are those of a new config. Without them, it is a frozen one."""

@@ -27,6 +27,8 @@ CHANGEABLE = (
     "log",
     "checkpoint",
     "search",
+    "debug",
+    "profile",
     "validation",
     "cache_dir",
     "rebuild_cache",
@@ -128,7 +130,7 @@ def amended_point(
     amended = planner.composer.amend(values, overrides, problems)
     if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
         amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
-    after = planner.plan_values(amended, problems)
+    after = planner.plan_amended(amended, problems, [key_of(line) for line in overrides])
     refuse(_forbidden_changes(before, after))
     lines = amended_lines(provenance.overrides, overrides)
     return Point(after, dataclasses.replace(provenance, overrides=lines), run)
@@ -152,7 +154,8 @@ def _forbidden_changes(before: RunPlan, after: RunPlan) -> Iterator[str]:
         if value != old.get(key) and not is_under(key, *CHANGEABLE):
             yield (
                 f"{key}={spell(value)}: was {spell(old.get(key))}, and a resume may change only "
-                "the cluster, hardware, layout, logging, checkpoints or length; launch a new run"
+                "the cluster, hardware, layout, logging, debugging, checkpoints or length; "
+                "launch a new run"
             )
     if _scaling(before) != _scaling(after):
         yield (

@@ -15,6 +15,7 @@ from launcher.errors import Diverged, InputError, RunError
 from launcher.experiment.run import ACTIVE, RunWriter, Stop
 from launcher.peers import Group, Peers
 from launcher.training.display import file_handler, logging_to, output_to
+from launcher.training.watchdog import watching_for_a_stall
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,10 @@ class Attempt:
             self.peers.record_failure = lambda report: _record_failure(writer, report)
         try:
             writer.update(state="running", reason=None, attempts=writer.status.attempts + 1)
-            with self._logging_to(writer.open_to_append(writer.folder.log_file)):
+            with (
+                self._logging_to(writer.open_to_append(writer.folder.log_file)),
+                watching_for_a_stall(self.request.config.debug.rules.stalled, writer),
+            ):
                 ending = self._work_or_explain(work)
             writer.update(**ending, seconds=writer.status.seconds + time.monotonic() - started)
         except OSError:

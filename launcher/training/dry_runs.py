@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from launcher.training.timetable import Cadence, host_calls
+from launcher.training.timetable import host_calls
 from launcher.training.workload import TrainingWorkload, Workload
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def measure_input(
 ) -> dict[str, Any]:
     """`infeed.benchmark_only`."""
     batch, steps = workload.plan.layout.batch, workload.curves.length.steps
-    calls = host_calls(0, batch.device_iterations, Cadence((), steps))
+    calls = host_calls(0, steps, batch.device_iterations)
     started, done = time.perf_counter(), 0
     with closing(workload.feeder.build_ahead(workload.build, calls)) as built:
         for call, _ in built:

@@ -15,7 +15,7 @@ from launcher.config.schema import EvalSettings
 from launcher.errors import InputError, nearest
 from launcher.peers import Peers
 from launcher.plan.layout import Layout
-from launcher.tasks.protocol import Example, Results
+from launcher.tasks.protocol import Example, Results, Task
 from launcher.training.infeed.batcher import Batcher, Blocks
 from launcher.training.infeed.splits import Split
 
@@ -25,6 +25,27 @@ def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[
     means = {name: total / counts[name] if counts[name] else 0.0 for name, total in sums.items()}
     named = {f"{name}_loss": mean for name, mean in means.items() if name != "loss"}
     return {"loss": sum(means.values()), **named}
+
+
+class Tally:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: defaultdict[str, float] = defaultdict(float)
+
+    def add(self, example: Example, losses: Mapping[str, Any]) -> None:
+        counts = self._task.counts(example)
+        for name, loss in losses.items():
+            self._sums[name] += float(loss)
+            self._counts[name] += float(counts.get(name, 1))
+
+    def means(self) -> dict[str, float]:
+        """There are none without labels."""
+        return mean_losses(self._sums, self._counts) if any(self._counts.values()) else {}
+
+
+# Is shown each batch and, on the first process, its mean losses.
+Watch = Callable[[Blocks, Mapping[str, float]], None]
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,7 @@ class Evaluator:
     peers: Peers
     build_ahead: Callable[..., Iterator[Any]]
     run: Callable[[Blocks], Any]
+    watch: Watch = lambda blocks, losses: None
 
     def __call__(
         self,
@@ -46,23 +68,19 @@ class Evaluator:
         is_rehearsal: bool = False,
     ) -> dict[str, float]:
         """The task may write files into `folder`. Without labels, there may be no scores."""
-        sums: defaultdict[str, float] = defaultdict(float)
-        counts: defaultdict[str, float] = defaultdict(float)
+        tally = Tally(self.split.task)
 
         def results() -> Iterator[tuple[Example, Any]]:
             for example, losses, decoded in self.rows():
                 note_progress()
-                own_counts = self.split.task.counts(example)
-                for name, loss in losses.items():
-                    sums[name] += float(loss)
-                    counts[name] += float(own_counts.get(name, 1))
+                tally.add(example, losses)
                 yield example, decoded
 
         stream = Results(results(), folder, is_rehearsal)
         scores = self.split.task.score(stream) if self.peers.is_leader else {}
         for _ in stream:  # the losses need every row, even if the task reads none
             pass
-        merged = {**(mean_losses(sums, counts) if any(counts.values()) else {}), **scores}
+        merged = {**tally.means(), **scores}
         return self.peers.broadcast({name: float(value) for name, value in merged.items()})
 
     def rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
@@ -73,12 +91,14 @@ class Evaluator:
         build = functools.partial(self.batcher.for_evaluation, self.split)
         for indices, (own_examples, blocks) in self.build_ahead(build, batches):
             leaves, form = jax.tree.flatten(self.run(blocks))
-            examples = ChainMap(*self.peers.gather(own_examples))
+            examples, tally = ChainMap(*self.peers.gather(own_examples)), Tally(self.split.task)
             for place, index in enumerate(indices if self.peers.is_leader else ()):
                 one_pass, row = divmod(place, layout.batch.rows_per_pass)
                 own = [leaf[one_pass, columns[row]] for leaf in leaves]
                 losses, decoded = jax.tree.unflatten(form, own)
+                tally.add(examples[index], losses)
                 yield examples[index], losses, decoded
+            self.watch(blocks, tally.means())
 
 
 @dataclass

@@ -14,8 +14,10 @@ import psutil
 from launcher.experiment.metrics import Line
 from launcher.runners.protocol import Batch
 from launcher.training.attempt import Attempt, Ending
+from launcher.training.debugger import Debugger
 from launcher.training.infeed.batcher import Blocks
 from launcher.training.outlets import MetricsFile, Outlet, open_trackers
+from launcher.training.profiler import Profiler, write_memory_report
 from launcher.training.run_files import add_notes, evaluate_into, export_model, introduce, running
 from launcher.training.workload import Workload
 
@@ -35,11 +37,14 @@ class Stopped(Exception):
 class Inference:
     """The runner must have its weights already."""
 
-    def __init__(self, workload: Workload, attempt: Attempt) -> None:
+    def __init__(
+        self, workload: Workload, attempt: Attempt, debugger: Debugger, profiler: Profiler
+    ) -> None:
         assert workload.evaluator is not None
-        self._workload, self._attempt = workload, attempt
+        self._workload, self._attempt, self._profiler = workload, attempt, profiler
         self._settings = workload.plan.config.inference
-        self._evaluator = dataclasses.replace(workload.evaluator, run=self._timed_call)
+        watch = debugger.watching(workload, "PREDICT")
+        self._evaluator = dataclasses.replace(workload.evaluator, run=self._timed_call, watch=watch)
         self._resident: Batch | None = None
         self._seconds: list[float] = []
 
@@ -67,6 +72,7 @@ class Inference:
     def _timed_call(self, blocks: Blocks) -> Any:
         if self._attempt.check_in():
             raise Stopped
+        self._profiler.before_step(len(self._seconds))
         started = time.perf_counter()
         batch = self._resident or self._workload.feeder.deliver(blocks)
         outputs = self._workload.runner.evaluate(batch)
@@ -97,7 +103,12 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
             writer.update(steps=config.inference.passes, steps_done=0, metrics={})
             outlets = [stack.enter_context(closing(MetricsFile(writer, 0)))]
             outlets += open_trackers(stack, config.log, writer, 0)
-        for done, figures in enumerate(Inference(workload, attempt).passes("eval"), 1):
+        write_memory_report(workload, writer)
+        profiler = stack.enter_context(closing(Profiler(config.profile, writer)))
+        inference = Inference(
+            workload, attempt, Debugger(stack, workload, attempt, 0, {}), profiler
+        )
+        for done, figures in enumerate(inference.passes("eval"), 1):
             logger.info("pass %d/%d  %s", done, config.inference.passes, _in_words(figures))
             for outlet in outlets:
                 outlet({"step": done - 1, **figures})
@@ -105,11 +116,14 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
                 writer.update(steps_done=done, metrics={"step": done - 1, **figures})
     if done < config.inference.passes:
         return {"state": "cancelled"}
+    profiler.note_if_never_reached()
     export_model(workload, writer)
     return {"state": "finished"}
 
 
-def validate(training: Workload, validation: Workload, attempt: Attempt) -> Line | None:
+def validate(
+    training: Workload, validation: Workload, attempt: Attempt, debugger: Debugger
+) -> Line | None:
     """Move the trained weights into the validation's layout, and score them. None if stopped."""
     state = training.runner.export()
     training.runner.release()
@@ -121,7 +135,8 @@ def validate(training: Workload, validation: Workload, attempt: Attempt) -> Line
     )
     try:
         with running(validation, attempt.writer, "validation_reports"):
-            *_, figures = Inference(validation, attempt).passes("validation")
+            idle = Profiler(validation.plan.config.profile, None)
+            *_, figures = Inference(validation, attempt, debugger, idle).passes("validation")
     except Stopped:
         return None
     logger.info("validation  %s", _in_words(figures))

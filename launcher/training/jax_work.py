@@ -21,6 +21,7 @@ from launcher.training.inference import run_inference
 from launcher.training.memory_check import MemoryCheck, check_for_an_ipu
 from launcher.training.run_files import running
 from launcher.training.task_data import data_for_shapes
+from launcher.training.tensor_space import tensor_bytes
 from launcher.training.training import Training
 from launcher.training.workload import (
     TrainingWorkload,
@@ -57,7 +58,11 @@ class JaxWork:
         self._configure(plan, is_offline=False)
         data = data_for_shapes(plan)
         _, traced, _ = trace(as_called(plan, data), data, mesh_of(plan))
-        return Reply(code_files=users_code_files(), checkpoint_bytes=_checkpoint_bytes(traced))
+        return Reply(
+            code_files=users_code_files(),
+            checkpoint_bytes=_checkpoint_bytes(traced),
+            tensor_bytes=tensor_bytes(plan, traced),
+        )
 
     def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
         self._configure(plan, is_offline=False)
@@ -75,6 +80,7 @@ class JaxWork:
             data={"examples": len(workload.data.main), "prepared": workload.data.cache.entries},
             code_files=users_code_files(),
             checkpoint_bytes=_checkpoint_bytes(workload.traced),
+            tensor_bytes=tensor_bytes(workload.plan, workload.traced, workload),
         )
 
     def run(self, attempt: Attempt) -> Ending:

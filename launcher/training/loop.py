@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from launcher.config.schema import EvalSettings
 from launcher.plan.schedules import Curves
 from launcher.runners.protocol import Batch, Runner
+from launcher.training.debugger import Debugger
 from launcher.training.evaluation import BestSoFar
+from launcher.training.profiler import Profiler
 from launcher.training.recorder import Recorder
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence
@@ -17,6 +19,8 @@ class Loop:
     runner: Runner
     curves: Curves
     recorder: Recorder
+    debugger: Debugger
+    profiler: Profiler
     evaluate: Callable[[], dict[str, float]] | None
     evaluation_cadence: Cadence
     evaluation_settings: EvalSettings
@@ -26,10 +30,12 @@ class Loop:
     is_asked_to_stop: Callable[[], bool]
 
     def run(self, done: int, batches: Iterable[tuple[range, Batch]]) -> int:
-        """Train until the batches or patience run out, or a signal comes. Return the steps done."""
+        """Train until the batches run out, or something says stop. Return the steps done."""
         for steps, batch in batches:
             rates = [self.curves.learning_rate(step) for step in steps]
             scales = [self.curves.loss_scale(step) for step in steps]
+            self.profiler.before_step(steps.start, self.recorder.catch_up)
+            self.debugger.before_step(steps.start, batch, rates[0], scales[0])
             self.recorder.add(steps, self.runner.advance(batch, rates, scales))
             done = steps.stop
 
@@ -38,10 +44,11 @@ class Loop:
                 self.recorder.catch_up()
                 scores = self.evaluate()
                 self.recorder.write(scores)
+                self.debugger.after_evaluation(done - 1, scores)
                 is_best = self.best.update(self.evaluation_settings, scores, done)
 
             is_out_of_patience = self.best.is_out_of_patience(self.evaluation_settings)
-            is_stopping = self.is_asked_to_stop() or is_out_of_patience
+            is_stopping = self.is_asked_to_stop() or is_out_of_patience or self.debugger.is_stopping
             if self.saver.is_due(done, is_best, is_stopping):
                 # Catching up raises if the run has diverged, so no bad state is ever saved.
                 self.recorder.catch_up()

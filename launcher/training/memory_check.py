@@ -18,6 +18,7 @@ from launcher.runners.ipu.runner import IpuRunner
 from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.task_data import data_for_shapes
+from launcher.training.tensor_space import tensor_bytes
 from launcher.training.workload import as_called, trace
 
 GIB = 2**30
@@ -92,11 +93,10 @@ class MemoryCheck:
             return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0, parameters)
 
         on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes
-        peak = figures.peak_memory_in_bytes
-        # The TPU compiler's peak includes host memory, and the CPU's leaves temporaries out.
-        if on_host or plan.layout.machine.platform == "cpu":
-            peak = figures.argument_size_in_bytes + figures.temp_size_in_bytes
-        return MemoryReport(peak, limit, on_host, parameters)
+        peak = traced.peak_bytes(figures)
+        return MemoryReport(
+            peak, limit, on_host, parameters, tensor_bytes=tensor_bytes(plan, traced)
+        )
 
     def _limit(self) -> int:
         machine = self._plan.layout.machine
@@ -123,7 +123,8 @@ def check_for_an_ipu(plan: RunPlan) -> MemoryReport:
             except RunError as error:
                 raise InputError(f"hardware: {error}") from None
     least, count = max(lowered.least_bytes.values()), lowered.parameters.count
-    return MemoryReport(least, lowered.chip_bytes, 0, count, True, is_compiled=has_sdk)
+    saved = tensor_bytes(plan, lowered)
+    return MemoryReport(least, lowered.chip_bytes, 0, count, True, has_sdk, saved)
 
 
 def _bytes_named_in(message: str) -> int:

@@ -4,9 +4,12 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from launcher.config.schema import LogSettings
 from launcher.experiment.files import to_json
@@ -15,6 +18,7 @@ from launcher.experiment.run import RunWriter
 from launcher.training.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
+HISTOGRAM_BINS = 64
 
 Outlet = Callable[[Line], None]
 
@@ -76,8 +80,21 @@ class TensorBoard:
                 tag = name.replace("eval_", "eval/", 1) if name.startswith("eval_") else name
                 self._events.add_scalar(tag, value, line["step"])
 
+    def add_weights(self, weights: Iterable[tuple[str, np.ndarray]], step: int) -> None:
+        for name, array in weights:
+            add_histogram(self._events, f"weights/{name}", array, step)
+            norm = np.linalg.norm(array.astype(np.float64).ravel())
+            self._events.add_scalar(f"l2_norm/{name}", norm, step)
+
     def close(self) -> None:
         self._events.close()
+
+
+def add_histogram(events: Any, tag: str, array: np.ndarray, step: int) -> None:
+    """Of the finite values, if there are any."""
+    wide = array.astype(np.float64)
+    if (finite := wide[np.isfinite(wide)]).size:
+        events.add_histogram(tag, finite, step, bins=HISTOGRAM_BINS)
 
 
 class StatusFile:

@@ -13,6 +13,7 @@ from launcher.errors import Diverged
 from launcher.experiment.metrics import Line
 from launcher.plan.schedules import SMALLEST_DYNAMIC_SCALE, Curves
 from launcher.runners.protocol import StepResults
+from launcher.training.debugger import Debugger
 from launcher.training.evaluation import mean_losses
 
 
@@ -26,10 +27,11 @@ class Recorder:
         global_batch: int,
         efficiency: Callable[[float], Line],
         outlets: Sequence[Callable[[Line], None]],
+        debugger: Debugger,
         saved: Mapping[str, Any],
     ) -> None:
         self._settings, self._curves, self._global_batch = settings, curves, global_batch
-        self._efficiency, self._outlets = efficiency, outlets
+        self._efficiency, self._outlets, self._debugger = efficiency, outlets, debugger
         self._window: deque[Any] = deque(saved.get("window", ()), maxlen=settings.window)
         self._skipped_steps: int = saved.get("skipped_steps", 0)
         self.latest: Line = saved.get("latest", {})
@@ -57,7 +59,12 @@ class Recorder:
         for index, step in enumerate(steps):
             self.write()
             result = jax.tree.map(lambda values, index=index: float(values[index]), results)
-            self._absorb(step, result)
+            rate = self._curves.learning_rate(step - int(result.schedule_lag or 0))
+            try:
+                self._absorb(step, result)
+            except Diverged as error:
+                self._debugger.explain(step, result, rate, error)
+            self._debugger.after_step(step, result, rate)
             self._unwritten = step, result
 
     def write(self, scores: Mapping[str, float] | None = None) -> None:

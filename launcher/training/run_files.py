@@ -40,13 +40,13 @@ def add_notes(writer: RunWriter | None, notes: Iterable[str]) -> None:
 
 
 def evaluate_into(name: str, evaluator: Evaluator, attempt: Attempt) -> dict[str, float]:
-    with _replacing(attempt.writer, name) as folder:
+    with replacing(attempt.writer, name) as folder:
         return evaluator(folder, attempt.note_progress)
 
 
 @contextmanager
 def running(workload: Workload, writer: RunWriter | None, reports: str) -> Iterator[None]:
-    with _replacing(writer, reports) as folder, workload.runner.running(folder):
+    with replacing(writer, reports) as folder, workload.runner.running(folder):
         yield
 
 
@@ -77,7 +77,7 @@ def remove_outdated(writer: RunWriter) -> None:
 
 
 @contextmanager
-def _replacing(writer: RunWriter | None, name: str) -> Iterator[Path]:
+def replacing(writer: RunWriter | None, name: str) -> Iterator[Path]:
     """A folder whose files replace those of the time before, all at once."""
     if writer is None:
         yield Path()  # only the leader writes any

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from launcher.config.schema import CheckpointSettings, EvalSettings
 from launcher.plan.schedules import Length
@@ -26,9 +27,14 @@ class Cadence:
         return self.next_after(done - 1) == done
 
 
-def host_calls(start: int, iterations: int, *cadences: Cadence) -> Iterator[range]:
+class Breaks(Protocol):
+    def next_after(self, done: int) -> int:
+        """The next step that has to begin a call."""
+
+
+def host_calls(start: int, stop: int, iterations: int, *breaks: Breaks) -> Iterator[range]:
     """The steps of each host call. A call ends early where something is due."""
-    while start < cadences[0].last:
-        stop = min(start + iterations, *(cadence.next_after(start) for cadence in cadences))
-        yield range(start, stop)
-        start = stop
+    while start < stop:
+        end = min(stop, start + iterations, *(each.next_after(start) for each in breaks))
+        yield range(start, end)
+        start = end

@@ -1,5 +1,6 @@
 """Builds the loop's parts, from the newest checkpoint if there is one, and runs it."""
 
+import dataclasses
 import logging
 from collections.abc import Generator
 from contextlib import ExitStack, closing
@@ -11,11 +12,14 @@ from launcher.runners.protocol import Batch
 from launcher.training import checkpoints
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.checkpoints import Checkpoint
+from launcher.training.debugger import Debugger
 from launcher.training.display import ProgressDisplay
 from launcher.training.evaluation import BestSoFar
+from launcher.training.first_weights import named_weights
 from launcher.training.inference import validate
 from launcher.training.loop import Loop
-from launcher.training.outlets import MetricsFile, Outlet, StatusFile, open_trackers
+from launcher.training.outlets import MetricsFile, Outlet, StatusFile, TensorBoard, open_trackers
+from launcher.training.profiler import Profiler, write_memory_report
 from launcher.training.recorder import Recorder
 from launcher.training.run_files import evaluate_into, export_model, introduce, remove_outdated
 from launcher.training.saver import Saver
@@ -39,18 +43,23 @@ class Training:
             writer = self._writer
             trackers = open_trackers(stack, self._config.log, writer, done) if writer else []
             loop = self._make_loop(stack, done, saved, best, trackers)
+            write_memory_report(self._workload, writer)
             if not best.is_out_of_patience(settings):
-                done = loop.run(done, stack.enter_context(closing(self._batches(done))))
+                done = loop.run(done, stack.enter_context(closing(self._batches(done, loop))))
+            loop.profiler.close()
             loop.saver.wait()
             is_over = done >= self._length.steps or best.is_out_of_patience(settings)
             if is_over:
+                loop.profiler.note_if_never_reached()
                 export_model(self._workload, writer)
-            validated = self._validate(done, trackers) if is_over else None
+            validated = self._validate(done, trackers, loop.debugger) if is_over else None
 
         metrics = loop.recorder.latest | (validated or {})
         if best.value is not None:
             metrics[f"best_eval_{settings.metric.removeprefix('eval_')}"] = best.value
         ending = {"state": "finished", "steps_done": done, "metrics": metrics}
+        if loop.debugger.is_stopping and not is_over:
+            return ending | {"state": "failed", "reason": loop.debugger.stop_reason}
         if validated is None:
             return ending | {"state": "cancelled"}
         if done < self._length.steps:
@@ -59,11 +68,11 @@ class Training:
             )
         return ending
 
-    def _validate(self, done: int, trackers: list[Outlet]) -> Line | None:
+    def _validate(self, done: int, trackers: list[Outlet], debugger: Debugger) -> Line | None:
         """None if it was stopped."""
         if self._workload.validation is None:
             return {}
-        figures = validate(self._workload, self._workload.validation, self._attempt)
+        figures = validate(self._workload, self._workload.validation, self._attempt, debugger)
         for tracker in trackers if figures else ():
             tracker({"step": done - 1, **(figures or {})})
         return figures
@@ -111,12 +120,16 @@ class Training:
             metrics_file = stack.enter_context(closing(MetricsFile(writer, done)))
             outlets += [metrics_file, status_file := StatusFile(writer)]
             stack.callback(status_file.flush)
+        debugger = Debugger(stack, workload, self._attempt, done, saved.get("debug", {}))
+        if evaluator:
+            evaluator = dataclasses.replace(evaluator, watch=debugger.watching(workload, "EVAL"))
         recorder = Recorder(
             config.log,
             workload.curves,
             global_batch,
             workload.efficiency,
             outlets,
+            debugger,
             saved.get("recorder", {}),
         )
         saver = Saver(config.checkpoint, Cadence.of(config.checkpoint, self._length), self._peers)
@@ -124,16 +137,25 @@ class Training:
 
         def save(done: int) -> None:
             saver.wait()  # so that only one copy of the state is ever on the host
-            host_state = {"recorder": recorder.state(), "best": {**vars(best)}}
+            host_state = {
+                "recorder": recorder.state(),
+                "best": {**vars(best)},
+                "debug": debugger.state(),
+            }
             checkpoint = Checkpoint(done, workload.runner.export(), host_state)
             if writer:
                 metrics_file.sync()
                 saver.save(writer, checkpoint, best.steps_done)
+            for tracker in trackers if config.log.histograms else ():
+                if isinstance(tracker, TensorBoard):
+                    tracker.add_weights(named_weights(checkpoint.arrays), done - 1)
 
         return Loop(
             runner=workload.runner,
             curves=workload.curves,
             recorder=recorder,
+            debugger=debugger,
+            profiler=stack.enter_context(closing(Profiler(config.profile, writer))),
             evaluate=partial(evaluate_into, "eval", evaluator, self._attempt)
             if evaluator
             else None,
@@ -145,10 +167,11 @@ class Training:
             is_asked_to_stop=self._attempt.check_in,
         )
 
-    def _batches(self, done: int) -> Generator[tuple[range, Batch], None, None]:
+    def _batches(self, done: int, loop: Loop) -> Generator[tuple[range, Batch], None, None]:
         workload, config = self._workload, self._config
         cadences = (Cadence.of(each, self._length) for each in (config.eval, config.checkpoint))
-        calls = host_calls(done, workload.plan.layout.batch.device_iterations, *cadences)
+        size = workload.plan.layout.batch.device_iterations
+        calls = host_calls(done, self._length.steps, size, *cadences, loop.debugger, loop.profiler)
         if config.task.data == "synthetic":
             resident = workload.feeder.deliver(workload.build(range(1)))
             return ((steps, resident) for steps in calls)

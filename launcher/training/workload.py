@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from jax.sharding import Mesh
 
 from launcher.config.targets import blaming
+from launcher.debug.tensors import Tensor, host_tensors
 from launcher.errors import InputError, refuse
 from launcher.peers import Peers
+from launcher.plan.hook import ONLY_IN_TRAINING, Mode
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import Curves, Length
 from launcher.runners.ipu.program import IpuProgram
@@ -18,7 +20,7 @@ from launcher.runners.protocol import Runner
 from launcher.runners.xla.devices import find_mesh, own_devices
 from launcher.runners.xla.runner import XlaRunner
 from launcher.runners.xla.traced import TracedProgram
-from launcher.training.evaluation import Evaluator
+from launcher.training.evaluation import Evaluator, mean_losses
 from launcher.training.exporting import Exporter
 from launcher.training.first_weights import FirstWeights
 from launcher.training.infeed.batcher import Batcher, Blocks
@@ -45,6 +47,9 @@ class Workload:
     evaluator: Evaluator | None
     first_weights: FirstWeights | None
 
+    def tensors(self, mode: Mode) -> list[Tensor]:
+        return tensors_of(self.plan, self.traced, mode)
+
     def initialize(self) -> None:
         self.runner.initialize(self.first_weights.loaded if self.first_weights else {})
 
@@ -62,11 +67,26 @@ class TrainingWorkload(Workload):
     def build(self, steps: range) -> Blocks:
         return self.batcher.for_training(self.data.main, self.order, steps)
 
+    def fed_at(self, step: int) -> range:
+        """Synthetic data is the first batch, over and over."""
+        return range(1) if self.plan.config.task.data == "synthetic" else range(step, step + 1)
+
     def efficiency(self, examples_per_second: float) -> dict[str, float]:
         flops = self.traced.flops_per_example * examples_per_second
         peak = self.traced.peak_flops
         figures = {"input_wait_share": self.feeder.wait_share(), "tflops_per_second": flops / 1e12}
         return figures | ({"flops_utilization": flops / peak} if peak else {})
+
+
+def tensors_of(plan: RunPlan, traced: TracedProgram | IpuProgram, mode: Mode) -> list[Tensor]:
+    """All that the debugger can see, in the order in which a step needs or makes them."""
+    names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
+    names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
+    on_host = list(host_tensors(names).values())
+    with blaming(f"task._target_={plan.config.task.target}"):
+        on_device = traced.tensors(mode == "TRAIN")
+    backward = [each for each in on_device if each.home in ONLY_IN_TRAINING]
+    return [*on_device[: len(on_device) - len(backward)], *on_host, *backward]
 
 
 def as_called(plan: RunPlan, data: TaskData) -> RunPlan:

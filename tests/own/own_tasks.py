@@ -84,7 +84,10 @@ def die_after_the_step(attempt):
 
 
 class Stack(launcher.Task):
-    """A small layered model with a tied table, and a mask of booleans in its carry."""
+    """A small layered model with a tied table, and a mask of booleans in its carry.
+
+    With the fault `log`, layer 2 makes a NaN of example 46.
+    """
 
     def __init__(self, model, fault):
         self.depth, self.width, self.fault = model["num_layers"], model["width"], fault
@@ -110,9 +113,11 @@ class Stack(launcher.Task):
 
     def init(self, key):
         table, layers = jax.random.split(key)
+        signs = {"sign": jnp.ones(self.depth).at[2].set(-1)} if self.fault == "log" else {}
         return {
             "embed": jax.random.normal(table, (32, self.width)) / 4,
             "layers": {
+                **signs,
                 "kernel": jax.random.normal(layers, (self.depth, self.width, self.width)) / 4,
                 "bias": jnp.zeros((self.depth, self.width)),
             },
@@ -125,6 +130,8 @@ class Stack(launcher.Task):
 
     def layer(self, params, carry, example, dropout):
         change = jnp.tanh(carry["x"] @ params["kernel"] + params["bias"])
+        if self.fault == "log":
+            change += 0 * jnp.log(jnp.where(example["id"] == 46, params["sign"], 1))
         return carry | {"x": carry["x"] + dropout(change, 0.1) * carry["mask"][:, None]}
 
     def head(self, params, carry, example, dropout):

@@ -21,7 +21,7 @@ def test_epochs_and_seeds_give_unrelated_orders():
 
 
 def test_a_host_call_ends_where_something_is_due():
-    calls = host_calls(1, 4, Cadence((6,), 15), Cadence((), 15))
+    calls = host_calls(1, 15, 4, Cadence((6,), 15))
     assert [(call.start, call.stop) for call in calls] == [
         (1, 5),
         (5, 6),

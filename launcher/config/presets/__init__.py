@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from launcher.config.json_files import read_json_object
+from launcher.config.json_files import read_settings
 from launcher.config.presets import bert, bert_options, fastspeech2
 from launcher.config.presets.preset import Preset
 from launcher.errors import InputError
 
 
 def read_preset(file: Path) -> Preset:
-    given = read_json_object(file)
+    given = read_settings(file)
     votes = [len(given.keys() & each.OPTIONS.keys()) for each in (bert_options, fastspeech2)]
     try:
         return (bert if votes[0] >= votes[1] else fastspeech2).translate(given)

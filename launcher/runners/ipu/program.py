@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from launcher.config.values import spell_bytes
+from launcher.debug.tensors import Tensor
 from launcher.errors import InputError, refuse
 from launcher.interchange.to_onnx.graph import Graph, Value
 from launcher.plan.run_plan import Hyperparameters, Program
+from launcher.runners.catalog import StateTensor, state_tensors
 from launcher.runners.flops import flops_and_losses
 from launcher.runners.graphs import ModelGraph, by_path
 from launcher.runners.ipu.marks import check_graph, marked
@@ -63,6 +65,15 @@ class IpuProgram:
             for ipu, needed in sorted(self.least_bytes.items())
             if needed > self.chip_bytes
         )
+
+    @functools.cached_property
+    def state_tensors(self) -> dict[str, StateTensor]:
+        return state_tensors(self.parameters, self.plain_shapes)
+
+    def tensors(self, is_training: bool) -> list[Tensor]:
+        """What can be read back between calls. More would have to be anchored, at every step."""
+        left_out = ["gradients"] if is_training else ["gradients", "optimizer_variables"]
+        return [x.tensor for x in self.state_tensors.values() if x.tensor.home not in left_out]
 
     def scoring(self) -> IpuGraph:
         return self._scoring_and_report[0]

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from launcher.debug.tensors import Reading, Readings, Wishes
 from launcher.errors import RunError
 from launcher.plan.run_plan import RunPlan
 from launcher.runners.graphs import by_path
@@ -140,6 +141,16 @@ class IpuRunner:
         # PopART leaves out the axes of length 1.
         leaves = [anchors[name].reshape(x.shape) for name, x in by_path(shapes, REPORT).items()]
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+        self._catch_up()
+        readings = {}
+        for name, wish in wishes.items():
+            place = self._lowered.state_tensors[name]
+            array = self._state.arrays[place.key]
+            own = array if place.layer is None else array[place.layer]
+            readings[name] = Reading.of(np.array(own), wish)
+        return readings
 
     def _session(self, name: str) -> Session:
         lowered = self._lowered.scoring() if name == SCORING else self._lowered.training

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from launcher.debug.tensors import Readings, Wishes
 from launcher.peers import Peers
 from launcher.plan.run_plan import Hyperparameters
 from launcher.runners.parameters import path_name
@@ -22,6 +23,7 @@ from launcher.runners.xla.state import (
     refuse_other_shapes,
     with_given_weights,
 )
+from launcher.runners.xla.steps import Live
 from launcher.runners.xla.traced import TracedProgram
 
 
@@ -55,21 +57,12 @@ class XlaRunner:
         arrays = {**named_arrays({"loss_scale": fresh}), **arrays}
         refuse_other_shapes(arrays, self._traced.plain_shapes)
         self._state = jax.tree.map_with_path(load, self._traced.shapes)
+        self._has_diverged = put(np.array(False), self._storage.everywhere)
 
     def export(self) -> dict[str, np.ndarray]:
-        arrays = {}
-        for path, array in jax.tree.leaves_with_path(self._state):
-            own = [
-                (s.index, np.asarray(s.data)) for s in array.addressable_shards if not s.replica_id
-            ]
-            gathered = self._peers.gather(own)
-            if self._peers.is_leader:
-                # A true copy: the next step reuses the device's buffers.
-                whole = np.empty(array.shape, array.dtype)
-                for index, shard in (each for shards in gathered for each in shards):
-                    whole[index] = shard
-                arrays[path_name(path)] = self._storage.unpadded(_part(path), whole)
-        return arrays
+        leaves = jax.tree.leaves_with_path(self._state)
+        arrays = {path_name(path): self._gather(_part(path), array) for path, array in leaves}
+        return {name: array for name, array in arrays.items() if array is not None}
 
     def release(self) -> None:
         del self._state
@@ -95,11 +88,29 @@ class XlaRunner:
         numbers = np.ones((2, self._layout.batch.device_iterations), np.float32)
         numbers[:, : len(rates)] = rates, scales
         train, count = self._traced.compiled("train"), np.int32(len(rates))
-        self._state, results = train(self._state, batch, *numbers, count, self._hyper)
+        live = Live(self._state, self._has_diverged)
+        (self._state, self._has_diverged), results = train(
+            live, batch, *numbers, count, self._hyper
+        )
         return results
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         return jax.device_get(self._traced.compiled("evaluate")(self._state, batch))
+
+    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+        step = numbers and (*map(np.float32, numbers), self._hyper)
+        with self._traced.at_precision():
+            return self._traced.probes.measure(self._state, batch, wishes, step, self._gather)
+
+    def _gather(self, part: str | None, array: jax.Array) -> np.ndarray | None:
+        own = [(s.index, np.asarray(s.data)) for s in array.addressable_shards if not s.replica_id]
+        gathered = self._peers.gather(own)
+        if not self._peers.is_leader:
+            return None
+        whole = np.empty(array.shape, array.dtype)  # a true copy: the next step reuses the buffers
+        for index, shard in (each for shards in gathered for each in shards):
+            whole[index] = shard
+        return self._storage.unpadded(part, whole)
 
     @functools.cached_property
     def _hyper(self) -> Any:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from launcher.plan.run_plan import Program
+from launcher.plan.schedules import SMALLEST_DYNAMIC_SCALE
 from launcher.runners.flops import flops_and_losses
 from launcher.runners.model import Model
 from launcher.runners.parameters import Parameters, Weights, merge
@@ -34,6 +35,13 @@ class Hyper(NamedTuple):
     growth_interval: Any
 
 
+class Live(NamedTuple):
+    """The host learns of a bad step only later. Until then, the state stays as that step met it."""
+
+    state: State
+    has_diverged: Any
+
+
 def first_state(
     program: Program, parameters: Parameters, seed: Any, first_scale: Any, tunings: Tunings
 ) -> State:
@@ -50,50 +58,52 @@ class Steps:
         self._program, self._mesh = program, mesh
         self.parameters = parameters = Parameters(task, program.task)
         self.mode = make_mode(program.layout, parameters)
-        self._training = Model(task, parameters, program, training=True)
-        self._scoring = Model(task, parameters, program, training=False)
+        self.training = Model(task, parameters, program, training=True)
+        self.scoring = Model(task, parameters, program, training=False)
 
-        model = self._training if program.update_rule else self._scoring
-        self.flops_per_example, self._loss_names = flops_and_losses(model, example)
+        model = self.training if program.update_rule else self.scoring
+        self.flops_per_example, self.loss_names = flops_and_losses(model, example)
 
     def train(
-        self, state: State, batch: Batch, rates: Any, scales: Any, count: Any, hyper: Hyper
-    ) -> tuple[State, StepResults]:
+        self, live: Live, batch: Batch, rates: Any, scales: Any, count: Any, hyper: Hyper
+    ) -> tuple[Live, StepResults]:
         """Make the first `count` of the call's steps, so that a short call needs no new compile."""
 
-        def step(index: Any, state: State) -> tuple[State, StepResults]:
+        def step(index: Any, live: Live) -> tuple[Live, StepResults]:
             own_batch = jax.tree.map(lambda leaf: leaf[index], batch)
-            return self._step(state, own_batch, rates[index], scales[index], hyper)
+            return self.step(live, own_batch, rates[index], scales[index], hyper)[:2]
 
-        def step_and_record(index: Any, carry: tuple[State, StepResults]) -> Any:
-            state, results = step(index, carry[0])
-            return state, jax.tree.map(lambda all_, one: all_.at[index].set(one), carry[1], results)
+        def step_and_record(index: Any, carry: tuple[Live, StepResults]) -> Any:
+            live, results = step(index, carry[0])
+            return live, jax.tree.map(lambda all_, one: all_.at[index].set(one), carry[1], results)
 
         if len(rates) == 1:
-            state, results = step(0, state)
-            return state, jax.tree.map(lambda leaf: leaf[None], results)
+            live, results = step(0, live)
+            return live, jax.tree.map(lambda leaf: leaf[None], results)
         zeros = jnp.zeros_like(rates)
-        by_loss = dict.fromkeys(self._loss_names, zeros)
+        by_loss = dict.fromkeys(self.loss_names, zeros)
         blank = StepResults(by_loss, by_loss, zeros, zeros)
-        return jax.lax.fori_loop(0, count, step_and_record, (state, blank))
+        return jax.lax.fori_loop(0, count, step_and_record, (live, blank))
 
     def evaluate(self, state: State, batch: Batch) -> Any:
         def reports(weights: Weights, blocks: Batch) -> Any:
-            return self.mode.reports(self._scoring, weights, self._replicas_rows(blocks))
+            return self.mode.reports(self.scoring, weights, self.replicas_rows(blocks))
 
         weights = merge(state.trained, state.frozen)
-        mapped = self._on_each_device(reports, (self._specs(weights), BLOCKS), P(None, REPLICA))
+        mapped = self.on_each_device(reports, (self.specs(weights), BLOCKS), P(None, REPLICA))
         return mapped(weights, jax.tree.map(lambda leaf: leaf[0], batch))
 
-    def _step(
-        self, state: State, batch: Batch, rate: Any, scale: Any, hyper: Hyper
-    ) -> tuple[State, StepResults]:
+    def step(
+        self, live: Live, batch: Batch, rate: Any, scale: Any, hyper: Hyper
+    ) -> tuple[Live, StepResults, Weights]:
+        """It also returns the gradients, still multiplied by the loss scale."""
+        state, has_diverged = live
         if state.loss_scale is not None:
             scale = state.loss_scale.scale
         # Counts are those of the whole global batch, so no layout takes a mean of means.
         counts = {
             name: jnp.where(batch.is_real, batch.counts.get(name, 1.0), 0.0).sum()
-            for name in self._loss_names
+            for name in self.loss_names
         }
         factors = {
             name: scale / jnp.where(hyper.mean_reduction & (count > 0), count, 1)
@@ -105,9 +115,11 @@ class Steps:
         updater = Updater(self._program.update_rule, self.mode, self._mesh)
         norm = updater.gradient_norm(gradients, scale, hyper.tunings)
         factor = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
-        loss_scale, is_applied = state.loss_scale, None
-        if loss_scale is not None:
-            is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values()))
+        is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values())) & ~has_diverged
+        if (loss_scale := state.loss_scale) is None:
+            has_diverged = ~is_applied
+        else:
+            has_diverged = ~is_applied & (scale <= SMALLEST_DYNAMIC_SCALE)
             loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
         ipu, rounding_key = self._program.ipu, None
         if ipu and ipu.stochastic_rounding:  # a key that is the step's own, in any layout
@@ -116,28 +128,28 @@ class Steps:
             state, gradients, hyper.tunings, rate, factor, is_applied, rounding_key
         )
         state = State(trained, state.frozen, optimizer, loss_scale)
-        return state, StepResults(sums, counts, norm, scale)
+        return Live(state, has_diverged), StepResults(sums, counts, norm, scale), gradients
 
     def _gradients(self, state: State, batch: Batch, factors: ByLoss) -> tuple[Weights, ByLoss]:
         def gradients(trained: Weights, frozen: Weights, blocks: Batch, factors: ByLoss) -> Any:
-            rows = self._replicas_rows(blocks)
-            return self.mode.gradients(self._training, trained, frozen, rows, factors)
+            rows = self.replicas_rows(blocks)
+            return self.mode.gradients(self.training, trained, frozen, rows, factors)
 
-        trained, frozen = self._specs(state.trained), self._specs(state.frozen)
-        mapped = self._on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
+        trained, frozen = self.specs(state.trained), self.specs(state.frozen)
+        mapped = self.on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
         return mapped(state.trained, state.frozen, batch, factors)
 
-    def _replicas_rows(self, blocks: Batch) -> Batch:
+    def replicas_rows(self, blocks: Batch) -> Batch:
         """In every infeed mode, a replica's rows come first among its devices' blocks."""
         if self._mesh.shape[CORE] == 1:
             return blocks
         gathered = jax.lax.all_gather(blocks, CORE, axis=1, tiled=True)
         return jax.tree.map(lambda leaf: leaf[:, : self._program.layout.batch.micro], gathered)
 
-    def _specs(self, weights: Weights) -> Any:
+    def specs(self, weights: Weights) -> Any:
         return map_parts(lambda part, leaf: self.mode.spec(part, leaf.shape), weights)
 
-    def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         # The modes place their own collectives, so JAX must not add any.
         return jax.shard_map(
             function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
+from launcher.debug.tensors import Tensor
 from launcher.plan.run_plan import Hyperparameters, Program
 from launcher.runners.protocol import Batch
 from launcher.runners.tuning import Tunings, make_tunings
 from launcher.runners.xla.devices import peak_flops
+from launcher.runners.xla.probes import Probes
 from launcher.runners.xla.state import Storage, map_parts
-from launcher.runners.xla.steps import BLOCKS, Hyper, Steps, first_state
+from launcher.runners.xla.steps import BLOCKS, Hyper, Live, Steps, first_state
 from launcher.tasks.protocol import Task
 
 logger = logging.getLogger(__name__)
@@ -43,10 +46,10 @@ class TracedProgram:
             self.steps.parameters,
             self.steps.flops_per_example,
         )
+        self.loss_names = self.steps.loss_names
         self.peak_flops = peak_flops(program.layout.machine, mesh)
         self.storage = Storage(self.steps.mode, mesh)
-        # Accelerators multiply float32 in less unless told, and then layouts would disagree.
-        with jax.default_matmul_precision("float32" if program.precision == "float32" else None):
+        with self.at_precision():
             self.traced = self._trace(hyper)
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="compile")
         self._compiling: dict[str, Future[Any]] = {}
@@ -54,6 +57,18 @@ class TracedProgram:
     @property
     def report_shapes(self) -> Any:
         return self.traced["evaluate"].out_info
+
+    @functools.cached_property
+    def probes(self) -> Probes:
+        return Probes(self.program, self.steps, self.mesh, self.plain_shapes, self.example)
+
+    def tensors(self, is_training: bool) -> list[Tensor]:
+        return self.probes.tensors(is_training)
+
+    def at_precision(self) -> AbstractContextManager[None]:
+        """Accelerators multiply float32 in less unless told, and then layouts would disagree."""
+        is_wide = self.program.precision == "float32"
+        return jax.default_matmul_precision("float32" if is_wide else None)
 
     def tunings(self, hyper: Hyperparameters) -> Tunings:
         return make_tunings(self.program, hyper, self.parameters)
@@ -72,6 +87,14 @@ class TracedProgram:
             if each not in self._compiling:
                 self._compiling[each] = self._compiler.submit(self._compile, each)
         return self._compiling[name].result()
+
+    def peak_bytes(self, figures: Any) -> int:
+        """Per device. A TPU's own figure has host memory in it, and a CPU's no temporaries."""
+        on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes
+        is_sound = not on_host and self.program.layout.machine.platform != "cpu"
+        if is_sound and figures.peak_memory_in_bytes:  # a program from the cache may have none
+            return figures.peak_memory_in_bytes
+        return figures.argument_size_in_bytes + figures.temp_size_in_bytes
 
     def _compile(self, name: str) -> Any:
         started = time.perf_counter()
@@ -105,9 +128,10 @@ class TracedProgram:
 
         rates = np.zeros(iterations, np.float32)
         numbers = (rates, rates, np.int32(0), self.arguments(hyper))
-        outputs = jax.tree.map(lambda leaf: leaf.sharding, state), storage.everywhere
+        live = Live(state, storage.shape_everywhere(np.False_))
+        outputs = jax.tree.map(lambda leaf: leaf.sharding, live), storage.everywhere
         train = jax.jit(self.steps.train, out_shardings=outputs, donate_argnums=0).trace(
-            state,
+            live,
             self._batch_shapes(iterations, passes, rows, sharding=self.by_blocks),
             *jax.tree.map(storage.shape_everywhere, numbers),
         )

@@ -1,20 +1,19 @@
 """The weight update, one part or one layer at a time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
 from launcher.plan.optimizer import UpdateRule
 from launcher.runners.parameters import Arrays, Weights
 from launcher.runners.tuning import Tuning, Tunings
-from launcher.runners.xla.memory import to_device, to_host
-from launcher.runners.xla.modes.mode import CORE, Mode
+from launcher.runners.xla.by_layer import ByLayer
+from launcher.runners.xla.memory import to_host
+from launcher.runners.xla.modes.mode import Mode
 from launcher.runners.xla.optimizers import make_optimizer
 from launcher.runners.xla.rounding import round_stochastically
 from launcher.runners.xla.state import State
@@ -31,18 +30,18 @@ def init_optimizer(rule: UpdateRule, trained: Weights, tunings: Tunings) -> dict
     }
 
 
-class Updater:
+class Updater(ByLayer):
     def __init__(self, rule: UpdateRule, mode: Mode, mesh: Mesh) -> None:
-        self._rule, self._mode, self._mesh = rule, mode, mesh
-        self._is_streamed = mode.layout.offload_optimizer
+        super().__init__(mode, mesh)
+        self._rule = rule
 
     def gradient_norm(self, gradients: Weights, scale: Any, tunings: Tunings) -> jax.Array:
         def square(scale: Any, arrays: Arrays, tuning: Tuning) -> jax.Array:
-            unscaled = optax.tree.scale(1 / scale, self._fetched(arrays))
+            unscaled = optax.tree.scale(1 / scale, self.fetched(arrays))
             return optax.tree.norm(_trained_only(unscaled, tuning), squared=True)
 
         squares = [
-            self._by_layer(part, square, scale, arrays, tunings[part]).sum()
+            self.by_layer(part, square, scale, arrays, tunings[part]).sum()
             for part, arrays in gradients.items()
             if arrays
         ]
@@ -51,19 +50,19 @@ class Updater:
     def update(
         self, state: State, gradients: Weights, tunings: Tunings, *numbers: Any
     ) -> tuple[Weights, dict[str, Any]]:
-        """`numbers`: the rate, a factor on the gradients, whether to apply them (or None), and a
-        key for rounding at random (or None).
+        """`numbers`: the rate, a factor on the gradients, whether to apply them, and a key for
+        rounding at random (or None).
         """
         trained, optimizer = dict(state.trained), {}
         for part, memory in state.optimizer.items():
-            trained[part], optimizer[part] = self._by_layer(
+            trained[part], optimizer[part] = self.by_layer(
                 part, self._update, numbers, (trained[part], memory, gradients[part]), tunings[part]
             )
         return trained, optimizer
 
     def _update(self, numbers: Any, stored: Any, tuning: Tuning) -> tuple[Arrays, Any]:
         rate, factor, is_applied, rounding_key = numbers
-        arrays, memory, gradients = self._fetched(stored)
+        arrays, memory, gradients = self.fetched(stored)
         gradients = _trained_only(optax.tree.scale(factor, gradients), tuning)
         steps, new_memory = make_optimizer(self._rule, rate, tuning).update(
             gradients, memory, arrays
@@ -71,38 +70,11 @@ class Updater:
         moved = optax.apply_updates(arrays, steps)
         if rounding_key is not None:
             moved = jax.tree.map(lambda x: round_stochastically(x, rounding_key), moved)
-        updated = moved, new_memory
-        if is_applied is not None:
-            updated = optax.tree.where(is_applied, updated, (arrays, memory))
-        arrays, memory = updated
+        arrays, memory = optax.tree.where(is_applied, (moved, new_memory), (arrays, memory))
         return (
             to_host(arrays) if self._mode.has_weights_on_host else arrays,
             to_host(memory) if self._is_streamed else memory,
         )
-
-    def _fetched(self, tree: Any) -> Any:
-        return to_device(tree) if self._is_streamed else tree
-
-    def _by_layer(self, part: str, function: Callable[..., Any], shared: Any, *stacked: Any) -> Any:
-        """`function(shared, *stacked)`, for each layer if the part is the stack."""
-        if part != LAYERS:
-            return function(shared, *stacked)
-        if not self._is_streamed:
-            return jax.vmap(lambda each: function(shared, *each))(stacked)
-
-        # One after another, so that the device holds only one layer's state at a time.
-        def in_turn(shared: Any, stacked: Any) -> Any:
-            return jax.lax.map(lambda each: function(shared, *each), stacked)
-
-        if self._mode.has_stack_across_cores:
-            in_turn = jax.shard_map(
-                in_turn,
-                mesh=self._mesh,
-                in_specs=(P(), P(CORE)),
-                out_specs=P(CORE),
-                check_vma=False,
-            )
-        return in_turn(shared, stacked)
 
 
 def _trained_only(gradients: Arrays, tuning: Tuning) -> Arrays:

@@ -38,9 +38,6 @@ class Replicated(Mode):
 
         return jax.lax.map(report, batch)
 
-    def fetch(self, part: str, arrays: Arrays) -> Arrays:
-        return arrays
-
     def exchange(self, gradients: Weights) -> Weights:
         """Once per step, however many passes it has."""
         return jax.lax.psum(gradients, REPLICA)

@@ -1,15 +1,17 @@
 """What an execution mode provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from launcher.config.task import LAYERS
 from launcher.plan.layout import Layout
 from launcher.runners.model import Model
-from launcher.runners.parameters import Parameters, Weights
+from launcher.runners.parameters import Arrays, Parameters, Weights
 from launcher.runners.protocol import Batch
 
 # The mesh's axes: replicas, and the devices within one.
@@ -44,3 +46,15 @@ class Mode(ABC):
     @abstractmethod
     def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
         """`model.report` of every pass, stacked."""
+
+    def fetch(self, part: str, arrays: Arrays) -> Arrays:
+        """A part's or one layer's arrays, from how this device stores them to whole ones."""
+        return arrays
+
+    def over_layers(self, function: Callable[..., Any], carry: Any, layers: Arrays) -> Any:
+        """Scan `function(carry, arrays, index)` over the whole stack, on every device alike."""
+
+        def one_layer(carry: Any, each: tuple[Arrays, Any]) -> Any:
+            return function(carry, self.fetch(LAYERS, each[0]), each[1])
+
+        return jax.lax.scan(one_layer, carry, (layers, np.arange(self.parameters.num_layers)))

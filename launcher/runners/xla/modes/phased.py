@@ -70,6 +70,9 @@ class Phased(Mode):
         outputs, _ = self._forward(model, ends, weights[LAYERS], batch)
         return jax.lax.map(report, (outputs, batch))
 
+    def fetch(self, part: str, arrays: Arrays) -> Arrays:
+        return to_device(arrays)
+
     def _forward(self, model: Model, ends: Weights, layers: Arrays, batch: Batch) -> Any:
         """The stack's output for every pass, and on the host each layer's input."""
 

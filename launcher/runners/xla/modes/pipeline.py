@@ -148,6 +148,17 @@ class Pipeline(Mode):
         _, reported = jax.lax.scan(tick, blank, timing.ticks(last_start=last))
         return jax.tree.map(lambda leaf: jax.lax.all_gather(leaf[last:], CORE)[last], reported)
 
+    def over_layers(self, function: Callable[..., Any], carry: Any, layers: Arrays) -> Any:
+        (slots,) = np.nonzero(self.slots != PADDING)
+        owners, rows = np.divmod(slots, len(self.slots) // self._cores)
+
+        def one_layer(carry: Any, place: tuple[Any, Any, Any]) -> Any:
+            owner, row, index = place
+            offered = jax.lax.all_gather({name: x[row] for name, x in layers.items()}, CORE)
+            return function(carry, {name: x[owner] for name, x in offered.items()}, index)
+
+        return jax.lax.scan(one_layer, carry, (owners, rows, np.arange(len(slots))))
+
     def _entered(self, model: Model, ends: Weights, carry: Any, micro: Batch) -> Any:
         is_first = jax.lax.axis_index(CORE) == 0
         return jax.lax.cond(is_first, lambda: model.before(ends, micro), lambda: carry)

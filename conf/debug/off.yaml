@@ -1,0 +1,2 @@
+# Nothing is saved and no rule looks, unless debug.config or other keys say so.
+{}

@@ -1,0 +1,1 @@
+"""The tensor debugger: what is measured, the store and its reader, and the rules."""

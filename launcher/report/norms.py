@@ -1,0 +1,48 @@
+"""Norms over time, per layer, from a run's saved tensors."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from launcher.debug.store import DESCRIPTION
+from launcher.debug.trial import create_trial
+from launcher.experiment.run import RunFolder
+from launcher.report.charts import Chart, Series, lay_out
+
+LAYER = re.compile(r"(?:gradient/)?(layers\.\d+|.+?)(?:\.|_output_|$)")
+KINDS = {
+    "weights": r"^(?!gradient/|optimizer/|input/|scalar/)(?!.*_output_\d+$)",
+    "gradients": r"^gradient/",
+    "outputs": r"(?<!loss)_output_\d+$",
+}
+
+
+def has_tensors(run: RunFolder) -> bool:
+    return (run.tensors / DESCRIPTION).exists()
+
+
+def norm_charts(run: RunFolder) -> Iterator[Chart]:
+    """A layer's norm is that of all its saved tensors together."""
+    trial = create_trial(run.tensors)
+    numbers: dict[str, int] = {}
+    for kind, regex in KINDS.items():
+        curves: defaultdict[str, list[dict[int, float]]] = defaultdict(list)
+        for name in trial.tensor_names(mode="TRAIN", regex=regex):
+            if (layer := LAYER.match(name)) and (
+                curve := trial.tensor(name).reductions("l2", "TRAIN")
+            ):
+                curves[layer[1]].append(curve)
+        series = [
+            Series(numbers.setdefault(layer, len(numbers)), layer, _together(curves[layer]))
+            for layer in sorted(curves, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(6), x))
+        ]
+        if chart := lay_out(f"L2 norm of the {kind}", "step", series):
+            yield chart
+
+
+def _together(curves: list[dict[int, float]]) -> list[tuple[int, float]]:
+    """At the steps that have them all. A divergence saves more tensors than the steps before it."""
+    usual = [curve for curve in curves if len(curve) > 1] or curves
+    steps = sorted(set.intersection(*map(set, usual)))
+    return [(step, math.hypot(*(curve[step] for curve in usual))) for step in steps]

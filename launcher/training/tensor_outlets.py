@@ -1,0 +1,98 @@
+"""Where a run's saved tensors go: its store, and TensorBoard if the hook asks for that."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.config.schema import Config
+from launcher.debug.selection import Selection
+from launcher.debug.store import SavedStep, StoreWriter
+from launcher.debug.tensors import Readings, Tensor
+from launcher.errors import RunError
+from launcher.experiment.folder import Experiment
+from launcher.experiment.run import RunFolder, RunWriter
+from launcher.plan.hook import ALWAYS_WHOLE, Collection
+from launcher.training.outlets import add_histogram
+from launcher.training.run_files import add_notes
+
+
+class TensorOutlets:
+    def __init__(self, config: Config, writer: RunWriter, first_global_step: int) -> None:
+        self._first_step, self._attempt = first_global_step, writer.status.attempts
+        folder, board = writer.folder, config.debug.hook.tensorboard_dir
+        try:
+            if config.debug.output_dir:
+                _link(writer, Path(config.debug.output_dir, _own_name(folder)))
+            self._store = StoreWriter(
+                folder.tensors, first_global_step, config.cluster.lease_seconds
+            )
+        except OSError as error:
+            raise RunError(
+                f"the tensors cannot be saved in {error.filename} ({error.strerror}); set "
+                "debug.output_dir to a folder that can be written"
+            ) from None
+        self._board = Path(board, _own_name(folder)) if board else folder.tensors / "tensorboard"
+        self._events: dict[str, Any] = {}
+
+    def add(
+        self,
+        saved: SavedStep,
+        selection: Selection,
+        due: Mapping[Tensor, Sequence[Collection]],
+        readings: Readings,
+    ) -> None:
+        due = {tensor: own for tensor, own in due.items() if tensor.name in readings}
+        entries = [e for x, own in due.items() for e in selection.entries(x, own, readings[x.name])]
+        if entries:
+            self._store.add(saved, entries)
+        for tensor, collections in due.items() if selection.has_tensorboard else ():
+            events, reading, step = self._events_of(saved), readings[tensor.name], saved.global_step
+            for collection in collections:
+                tag = f"{collection.name}/{tensor.name}"
+                for name in collection.reductions:
+                    events.add_scalar(f"{tag}/{name}", reading[name], step)
+                if reading.value is None:
+                    continue
+                if collection.name in ALWAYS_WHOLE and reading.value.size == 1:
+                    events.add_scalar(tag, float(reading.value.item()), step)
+                elif collection.saves_histogram:
+                    add_histogram(events, tag, np.asarray(reading.value), step)
+
+    def close(self) -> None:
+        for events in self._events.values():
+            events.close()
+        self._store.close()
+
+    def _events_of(self, saved: SavedStep) -> Any:
+        from tensorboardX import SummaryWriter
+
+        if saved.mode not in self._events:
+            self._events[saved.mode] = SummaryWriter(
+                str(self._board / saved.mode),
+                purge_step=self._first_step,
+                flush_secs=10,
+                filename_suffix=f".{self._attempt:04d}",
+            )
+        return self._events[saved.mode]
+
+
+def _own_name(folder: RunFolder) -> str:
+    """Runs of other experiments may share the folder, and the name."""
+    experiment = Experiment(folder.path.parents[1])
+    made = experiment.record()["created"] if experiment.exists else ""
+    digest = hashlib.sha256(f"{made} {experiment.path.name}".encode()).hexdigest()[:6]
+    return f"{experiment.path.name}-{digest}-{folder.path.name}"
+
+
+def _link(writer: RunWriter, target: Path) -> None:
+    """So that the run's folder always leads to its tensors."""
+    link = writer.folder.tensors
+    if link.exists() and link.resolve() != target.resolve():
+        add_notes(writer, [f"debug.output_dir: the tensors go on in {link.resolve()}, as so far"])
+    elif not link.exists():
+        target.mkdir(parents=True, exist_ok=True)
+        (scratch := writer.scratch()).symlink_to(target)
+        writer.commit(scratch, link)
