@@ -127,6 +127,11 @@ profile:
   start_step: 10  # the first of them
   memory: false  # write how much memory the compiled step needs
 
+tuning:
+  golden: null  # latest, or a version: take the fastest known layout from the tuning database
+  db: null  # a file or a PostgreSQL URL; null is $LAUNCHER_TUNING_DB, or else outputs/tuning.db
+  arch: null  # whose measurements to go by, as launcher tune status names them; null is this machine's, or the only ones
+
 search:
   trials: null  # with -m, try this many points chosen by Optuna in place of all; needs the search extra
   objective: null  # a metric from metrics.jsonl; null is the held-out eval.metric, or else the loss

@@ -9,6 +9,7 @@ from importlib import import_module
 
 from launcher.cli.workers import joined_peers, joined_ranks
 from launcher.errors import InputError, RunError
+from launcher.tuning.address import without_password
 
 # Each is a module of this package with a `main(arguments) -> int`, imported only when used.
 COMMANDS = {
@@ -22,11 +23,17 @@ COMMANDS = {
     "tensors": "list, print or plot the tensors that a run has saved",
     "export": "write a run's model as ONNX",
     "convert": "print a Graphcore preset as an experiment's YAML",
+    "tune": "measure layouts and kernels, and keep the fastest",
     "clean": "drop all checkpoints but the best",
 }
 
 
 def run(arguments: Sequence[str]) -> int:
+    # Before anything can print a database's password, or write it down.
+    arguments = [
+        without_password(word) if arguments[0] == "tune" or "tuning" in word else word
+        for word in arguments
+    ]
     has_command = bool(arguments) and arguments[0] in COMMANDS
     command = import_module(f"launcher.cli.{arguments[0] if has_command else 'launch'}")
     try:

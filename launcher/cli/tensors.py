@@ -22,7 +22,13 @@ MOST_CHARTS = 12
 
 def main(words: Sequence[str]) -> int:
     arguments = _parser().parse_intermixed_args(words)
+    if arguments.plot and (arguments.values or arguments.step is not None):
+        raise InputError("--plot: draws a reduction over all steps; leave out --step and --values")
     trial = create_trial(arguments.folder)
+    if arguments.mode not in (None, *trial.modes()):
+        raise InputError(
+            f"--mode={arguments.mode}: was not saved; there are: {', '.join(trial.modes())}"
+        )
     found = list(_chosen(trial, arguments))
     if arguments.json:
         for tensor, mode, steps in found:
@@ -155,7 +161,8 @@ def _print_values(found: Sequence[Found]) -> None:
     for tensor, mode, step in whole:
         for worker in (workers := tensor.workers(step, mode)):
             print(f"{tensor.name}, {mode} step {step}{f', {worker}' if workers[1:] else ''}:")
-            print(_plain(tensor.value(step, mode, worker)), end="\n\n")
+            value = _plain(tensor.value(step, mode, worker))
+            print(np.array2string(value, threshold=value.size), end="\n\n")
 
 
 def _plot(found: Sequence[Found], reduction: str) -> None:

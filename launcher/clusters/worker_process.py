@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Any
 
 from launcher.clusters.requests import Reply, Request
 from launcher.clusters.shares import Share
 from launcher.clusters.signals import PAUSE_SIGNAL, STOP_SIGNALS, WARNING_SIGNALS
 from launcher.errors import describe_exit
 
+MAIN = "launcher.training.local_main"
 HELD_SIGNALS = (*STOP_SIGNALS, *WARNING_SIGNALS, PAUSE_SIGNAL)
 
 
@@ -28,10 +30,10 @@ class Seat:
 class WorkerProcess:
     """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
 
-    def __init__(self, share: Share, seat: Seat | None = None) -> None:
+    def __init__(self, share: Share, seat: Seat | None = None, main: str = MAIN) -> None:
         self._connection, theirs = Pipe()
         # -P keeps the working directory from hiding a library behind a file of the user's.
-        command = [sys.executable, "-P", "-m", "launcher.training.local_main"]
+        command = [sys.executable, "-P", "-m", main]
         descriptors = [each.fileno() for each in [theirs, *(seat.connections if seat else ())]]
         command += map(str, [*((seat.rank, seat.size) if seat else (0, 1)), *descriptors])
         # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
@@ -44,6 +46,10 @@ class WorkerProcess:
             theirs.close()
 
     def ask(self, request: Request) -> Reply:
+        return self.exchange(request)
+
+    def exchange(self, request: object) -> Any:
+        """A worker that dies gives a `Reply` which says so."""
         try:
             self._connection.send(request)
             return self._connection.recv()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from launcher.config.schema import Config
+
 
 @dataclass
 class Remarks:
@@ -10,6 +12,7 @@ class Remarks:
     missing_files: list[str] = field(default_factory=list)
     typed: set[str] = field(default_factory=set)  # the keys that the command line has set
     written: set[str] = field(default_factory=set)  # those that a recipe or a user's file has
+    untuned: Config | None = None  # the config before `tuning.golden` changed its layout
     # The keys that a preset has set, each with the preset's own names for it.
     from_preset: dict[str, list[str]] = field(default_factory=dict)
 

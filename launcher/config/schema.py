@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from launcher.config import bert, cluster, fastspeech2, hardware, layout, optimizer, schedule, task
 from launcher.config.debug import DebugSettings, ProfileSettings
@@ -157,6 +157,12 @@ class CheckpointSettings(Settings):
     keep_best: bool = False
 
 
+def _golden_version(value: Any) -> Any:
+    if value not in (None, "latest") and not (type(value) is int and 0 <= value < 2**31):
+        raise ValueError("should be latest, or the number of a golden version")
+    return value
+
+
 class SearchSettings(Settings):
     trials: Annotated[Count, Field(le=100_000)] | None = None
     objective: Text | None = None
@@ -166,6 +172,12 @@ class SearchSettings(Settings):
     startup_trials: Index = 5
     prune: bool = False
     prune_after_steps: Index = 0
+
+
+class TuningSettings(Settings):
+    golden: Annotated[Any, AfterValidator(_golden_version)] = None
+    db: Text | None = None
+    arch: Text | None = None
 
 
 # What only training reads.
@@ -208,6 +220,7 @@ class Config(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings.model_construct()
     debug: DebugSettings = DebugSettings.model_construct()
     profile: ProfileSettings = ProfileSettings.model_construct()
+    tuning: TuningSettings = TuningSettings.model_construct()
     # `~search` turns a recipe's search off, to run one of its points alone.
     search: Annotated[SearchSettings, BeforeValidator(lambda section: section or {})] = (
         SearchSettings.model_construct()

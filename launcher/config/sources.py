@@ -1,7 +1,8 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -14,6 +15,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
+from launcher.config.values import spell
 from launcher.errors import InputError
 
 CLOCK = re.compile(r"\d+(:\d+)+")
@@ -34,22 +37,48 @@ class YamlFolder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-            if not isinstance(yaml.compose(text, yaml.CSafeLoader), yaml.MappingNode | None):
-                raise InputError(f"{file}: should hold lines of the form 'key: value'")
+        text = _yaml_text(file)
+        with _explaining(file):
             config = OmegaConf.create(_with_times_quoted(text))
-        except UnicodeDecodeError:
-            raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InputError(f"{file}, line {line}: is not valid YAML: {error.problem}") from None
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise InputError(f"{file}: {' '.join(str(error).split())}") from None
         header = self._get_header_dict(text)
         if config_path.startswith("experiment/") and header["package"] is None:
             header["package"] = "_global_"
         return ConfigResult(self.provider, f"yaml://{self.path}", config, header)
+
+
+def read_flat_yaml(file: Path) -> dict[str, str]:
+    """Every value as the text that was written, and a list with commas."""
+    text = _yaml_text(file)
+    with _explaining(file):
+        content = yaml.load(text, yaml.CBaseLoader) or {}
+    return {
+        key: spell(x).strip("[]") if isinstance(x, list) else spell(x) for key, x in content.items()
+    }
+
+
+def _yaml_text(file: Path) -> str:
+    refuse_if_large(file)
+    with _explaining(file):
+        text = file.read_text(encoding="utf-8-sig")
+        refuse_if_unwieldy(yaml.parse(text, yaml.CSafeLoader), file)
+        if not isinstance(yaml.compose(text, yaml.CSafeLoader), yaml.MappingNode | None):
+            raise InputError(f"{file}: should hold lines of the form 'key: value'")
+    return text
+
+
+@contextmanager
+def _explaining(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}); check the path") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{file}, line {line}: is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        raise InputError(f"{file}: {' '.join(str(error).split())}") from None
 
 
 def _with_times_quoted(text: str) -> str:

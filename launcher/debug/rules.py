@@ -1,6 +1,7 @@
 """The rules. Every process of a run sees the same figures, and so comes to the same findings."""
 
 import copy
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,19 @@ NEEDS = {
     "all_zero": (("weights", "gradients"), {ZEROS}),
     "unchanged": (PARAMETERS, {UPDATE}),
 }
+
+
+def first_not_finite(
+    tensors: Sequence[Tensor], readings: Readings, only_nan: bool = False
+) -> str | None:
+    """`tensors` are in the order in which a step makes them."""
+    kinds = {NANS: "NaN"} | ({} if only_nan else {INFINITIES: "infinite"})
+    for tensor in tensors:
+        if (reading := readings.get(tensor.name)) and NANS in reading.pieces:
+            shares = [f"{100 * reading[f]:.3g}% {word}" for f, word in kinds.items() if reading[f]]
+            if shares:
+                return f"the first tensor that is not finite is {tensor.name} ({', '.join(shares)})"
+    return None
 
 
 class Rules:
@@ -48,27 +62,20 @@ class Rules:
             figures |= NEEDS[name][1] if self._judges(name, tensor) else set()
         return Wish(frozenset(() if self._is_ignored(tensor) else figures))
 
-    def first_not_finite(self, tensors: Sequence[Tensor], readings: Readings) -> str | None:
-        """`tensors` are in the order in which a step makes them."""
-        kinds = {NANS: "NaN", INFINITIES: "infinite"}
-        if self._settings.non_finite.only_nan:
-            del kinds[INFINITIES]
-        for tensor in tensors:
-            reading = readings.get(tensor.name)
-            if reading and NANS in reading.pieces and not self._is_ignored(tensor):
-                shares = [
-                    f"{100 * reading[f]:.3g}% {word}" for f, word in kinds.items() if reading[f]
-                ]
-                if shares:
-                    culprit = f"{tensor.name} ({', '.join(shares)})"
-                    return f"the first tensor that is not finite is {culprit}"
-        return None
-
     def on_readings(
         self, step: int, tensors: Sequence[Tensor], readings: Readings
     ) -> list[Finding]:
-        found = "non_finite" in self._active and self.first_not_finite(tensors, readings)
+        judged = [
+            tensor for tensor in tensors if tensor.name in readings and not self._is_ignored(tensor)
+        ]
+        found = first_not_finite(judged, readings, self._settings.non_finite.only_nan)
         return self._fire("non_finite", step, found) if found else []
+
+    def on_skipped(self, step: int, tensors: Sequence[Tensor], readings: Readings) -> list[Finding]:
+        """No loss scale cures a loss that is not finite. But the run goes on, so it only warns."""
+        forward = [tensor for tensor in tensors if tensor.home != "gradients"]
+        found = first_not_finite(forward, readings) or "its loss is not finite"
+        return self._fire("non_finite", step, f"the step was skipped: {found}", may_stop=False)
 
     def on_look(
         self, step: int, tensors: Sequence[Tensor], readings: Readings, rate: float
@@ -105,6 +112,10 @@ class Rules:
         if not count or "loss" not in scores:
             return []
         held_out, trained = scores["loss"], total / count
+        if math.isnan(held_out) or (
+            math.isinf(held_out) and not self._settings.non_finite.only_nan
+        ):
+            return self._fire("non_finite", step, f"the held-out loss is {held_out}")
         is_above = held_out - trained > self._settings.overfit.ratio * abs(trained)
         if not self._lasting("overfit", ["loss"] * is_above):
             return []
@@ -140,8 +151,9 @@ class Rules:
         streaks = self._memory["streaks"][rule] = {x: before.get(x, 0) + 1 for x in culprits}
         return [x for x in culprits if streaks[x] >= getattr(self._settings, rule).patience]
 
-    def _fire(self, rule: str, step: int, message: str) -> list[Finding]:
+    def _fire(self, rule: str, step: int, message: str, may_stop: bool = True) -> list[Finding]:
         action = getattr(self._settings, rule).action
+        action = "warn" if action and not may_stop else action
         if action is None or (action == "warn" and rule in self._memory["warned"]):
             return []
         self._memory["warned"] += [rule] * (action == "warn")

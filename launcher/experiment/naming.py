@@ -22,6 +22,7 @@ INCIDENTAL_KEYS = {
     "search",
     "debug",
     "profile",
+    "tuning",
 }
 
 SLUG_LENGTH = 48

@@ -1,11 +1,18 @@
 """Rules that span several keys. Each yields problems, and names every key that it read."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from launcher.config.fields import Settings
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
-from launcher.config.schema import TRAINING_KEYS, Config, InferenceSettings, SearchSettings
+from launcher.config.schema import (
+    TRAINING_KEYS,
+    Config,
+    InferenceSettings,
+    SearchSettings,
+    TuningSettings,
+)
 from launcher.config.task import ScriptSettings
 from launcher.config.values import is_under, spell
 
@@ -145,6 +152,13 @@ def check_overruled(schedule: ScheduleSettings, typed: Collection[str]) -> Itera
                 f"{section}.{name}: does nothing, as {section}.table has a key 0; give a new "
                 f"table, or add '~{section}.table'"
             )
+
+
+def check_tuning(settings: TuningSettings) -> Iterator[str]:
+    if settings.db and re.search(r"://[^/]*:.*@|password=", settings.db):
+        yield "tuning.db: has a password, which the run's config would keep; set PGPASSWORD instead"
+    elif settings.golden is None:
+        yield from unused(settings, "tuning", ["db", "arch"], "without tuning.golden")
 
 
 def check_inference(config: Config, typed: Collection[str]) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """What the debugger and the profiler ask of a plan."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator
 
-from launcher.config.debug import DebugSettings, Rule, UpdateRatio
+from launcher.config.debug import DebugSettings, UpdateRatio
 from launcher.config.schema import Config
 from launcher.config.task import ScriptSettings
 from launcher.errors import nearest
@@ -14,8 +15,10 @@ NOT_ON_AN_IPU = ("gradients", "inputs", "layers", "outputs")
 ON_AN_IPU = "an IPU gives only losses, weights and optimizer state"
 
 
-def check_debug(config: Config) -> Iterator[str]:
+def check_debug(config: Config, typed: Container[str]) -> Iterator[str]:
+    """Turning something off leaves its settings behind, so only typed ones count as idle."""
     debug, profile = config.debug, config.profile
+    yield from (problem for problem in _idle_keys(config) if problem.partition("=")[0] in typed)
     if isinstance(config.task, ScriptSettings):
         yield from _script(config)
         return
@@ -23,14 +26,15 @@ def check_debug(config: Config) -> Iterator[str]:
         yield from unused(config.log, "log", ["histograms"], "with log.tensorboard=false")
     if config.checkpoint.keep_last == 0 and not config.checkpoint.keep_best:
         yield from unused(config.log, "log", ["histograms"], "with checkpoint.keep_last=0")
-    if not profile.steps:
-        yield from unused(profile, "profile", ["start_step"], "without profile.steps")
-    elif not config.inference.enabled and profile.start_step >= (config.train.steps or 2**63):
+    is_past_the_end = profile.start_step >= (config.train.steps or math.inf)
+    if profile.steps and is_past_the_end and not config.inference.enabled:
         yield (
             f"profile.start_step={profile.start_step}: is past the run's last step, "
             f"{(config.train.steps or 0) - 1}; lower it"
         )
-    yield from _idle_keys(debug)
+    for name, rule in debug.rules:
+        if isinstance(rule, UpdateRatio) and rule.smallest >= rule.largest:
+            yield f"debug.rules.{name}.smallest={rule.smallest:g}: is not below largest; lower it"
     for name, own in debug.collections.items():
         if own and name not in BUILT_IN and not own.include_regex:
             yield (
@@ -55,12 +59,18 @@ def _place(debug: DebugSettings, collection: str) -> str:
     return f"debug.collections.{collection}" + (f" (in {debug.config})" if debug.config else "")
 
 
-def _idle_keys(debug: DebugSettings) -> Iterator[str]:
+def _idle_keys(config: Config) -> Iterator[str]:
+    debug = config.debug
+    if not config.profile.steps:
+        yield from unused(config.profile, "profile", ["start_step"], "without profile.steps")
     for name, rule in debug.rules:
-        if isinstance(rule, UpdateRatio) and rule.smallest >= rule.largest:
-            yield f"debug.rules.{name}.smallest={rule.smallest:g}: is not below largest; lower it"
+        key = f"debug.rules.{name}"
         if rule.action is None:
-            yield from _idle_rule(name, rule)
+            yield from unused(rule, key, list(type(rule).model_fields), f"without {key}.action")
+        elif config.inference.enabled and name not in ("non_finite", "stalled"):
+            yield from unused(rule, key, ["action"], "with inference.enabled=true")
+        elif name == "overfit" and config.eval.max_examples == 0:
+            yield from unused(rule, key, ["action"], "with eval.max_examples=0")
     if not debug.rules.active():
         yield from unused(debug, "debug", ["ignore"], "without a rule, as in debug=health")
         if not debug.saves:
@@ -69,18 +79,12 @@ def _idle_keys(debug: DebugSettings) -> Iterator[str]:
         yield from unused(debug, "debug", ["output_dir"], "while nothing is saved")
 
 
-def _idle_rule(name: str, rule: Rule) -> Iterator[str]:
-    key = f"debug.rules.{name}"
-    yield from unused(rule, key, list(type(rule).model_fields), f"without {key}.action")
-
-
 def _script(config: Config) -> Iterator[str]:
     """Only its silence can be seen from outside."""
     debug, reason = config.debug, "with task=script"
     rules = set(debug.rules.active()) - {"stalled"}
     if debug.saves or rules or debug.float_checks:
         yield "debug: cannot see into task=script; leave it out"
-    yield from _idle_keys(debug)
     yield from unused(config.profile, "profile", ["steps", "start_step", "memory"], reason)
     yield from unused(config.log, "log", ["histograms"], reason)
 

@@ -15,7 +15,13 @@ from launcher.config.schema import Config, Precision
 from launcher.config.task import ScriptSettings, TaskSettings
 from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
-from launcher.plan.checks import check_config, check_inference, check_loss_scale, check_overruled
+from launcher.plan.checks import (
+    check_config,
+    check_inference,
+    check_loss_scale,
+    check_overruled,
+    check_tuning,
+)
 from launcher.plan.cluster_checks import check_cluster
 from launcher.plan.debug_checks import check_debug, notes_on_debug
 from launcher.plan.ipu import HALF_PRECISION_LOSS_SCALE, check_ipu
@@ -155,7 +161,8 @@ def make_plan(
         *check_inference(config, remarks.typed),
         *check_overruled(config.schedule, remarks.typed),
         *check_cluster(config),
-        *check_debug(config),
+        *check_debug(config, remarks.typed),
+        *check_tuning(config.tuning),
         *check_loss_scale(loss_scale),
         *check_scaling(config.execution_mode, optimizer),
     ]

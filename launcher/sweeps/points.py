@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.config.compose import Composer
 from launcher.config.hook_file import apply_hook_file, file_in_environment
@@ -12,7 +13,7 @@ from launcher.config.inputs import Paths
 from launcher.config.pretrained_model import follow_checkpoint
 from launcher.config.remarks import Remarks
 from launcher.config.schema import Config
-from launcher.config.sweep import Sweep
+from launcher.config.sweep import Sweep, key_of
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
 from launcher.config.values import Values, lookup
@@ -22,6 +23,10 @@ from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import RunPlan, make_plan, on_smallest_pod
 from launcher.sweeps.problems import Problems
+from launcher.tuning.address import address_of
+
+if TYPE_CHECKING:
+    from launcher.tuning.applying import GoldenLayouts
 
 WHOLE_SWEEP_KEYS = (
     *("workers", "wait", "env", "setup", "snapshot", "prepare_data", "after", "max_parallel"),
@@ -41,7 +46,10 @@ class Point:
 
     @functools.cached_property
     def name(self) -> str:
-        return self.earlier.path.name if self.earlier else run_name(self.config, self.swept)
+        """A repeated command finds its run again, whatever has been tuned since."""
+        if self.earlier:
+            return self.earlier.path.name
+        return run_name(self.plan.remarks.untuned or self.config, self.swept)
 
     @property
     def swept(self) -> tuple[str, ...]:
@@ -82,6 +90,7 @@ class Planner:
         folders = origin.config_dirs if config_dirs is None else config_dirs
         self.composer = Composer(folders, origin.config_name, origin.working_dir)
         self.paths = Paths(origin.working_dir, found_files)
+        self._golden_layouts = functools.cache(self._open_golden_layouts)
 
     def plan(self, overrides: Sequence[str]) -> RunPlan:
         problems: list[str] = []
@@ -90,7 +99,11 @@ class Planner:
             values = self.composer.compose(overrides, problems, remarks)
             file = lookup(values, "debug.config") or file_in_environment(values)
             remarks.warnings += self._follow_hook_file(values, file, remarks.typed, problems)
-            return self._plan_values(values, problems, remarks)
+            plan = self._plan_values(values, problems, remarks)
+            if (tuning := plan.config.tuning).golden is None:
+                return plan
+            typed = remarks.typed | set(map(key_of, overrides))
+            return self._golden_layouts(tuning.db, tuning.golden).applied(plan, typed)
         except InputError as error:
             raise InputError(*map(remarks.traced_to_preset, error.problems)) from None
 
@@ -98,7 +111,13 @@ class Planner:
         """For a frozen config, of which these keys have been changed."""
         if "debug.config" in typed:
             self._follow_hook_file(values, lookup(values, "debug.config"), typed, problems)
-        return self._plan_values(values, problems)
+        return self._plan_values(values, problems, Remarks(typed=set(typed)), is_frozen=True)
+
+    def _open_golden_layouts(self, db: str | None, version: int | str) -> "GoldenLayouts":
+        address = address_of(db, self.origin.working_dir)
+        from launcher.tuning.applying import GoldenLayouts
+
+        return GoldenLayouts(address, version)
 
     def _follow_hook_file(
         self, values: Values, file: object, typed: Collection[str], problems: list[str]
@@ -112,13 +131,11 @@ class Planner:
             return []
 
     def _plan_values(
-        self, values: Values, problems: list[str], remarks: Remarks | None = None
+        self, values: Values, problems: list[str], remarks: Remarks, is_frozen: bool = False
     ) -> RunPlan:
-        """`remarks` are those of a new config. Without them, it is a frozen one."""
-        may_be_missing = remarks.from_preset if remarks and self._is_only_looking else ()
-        missing = self.paths.freeze(values, problems, may_be_missing)
-        if remarks:
-            remarks.missing_files = missing
+        may_be_missing = remarks.from_preset if self._is_only_looking else ()
+        remarks.missing_files = self.paths.freeze(values, problems, may_be_missing)
+        if not is_frozen:
             _follow_checkpoint(values, problems, remarks)
         hardware = values.get("hardware")
         if self.hosts and isinstance(hardware, dict) and hardware.get("hosts") is None:

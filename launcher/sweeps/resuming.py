@@ -55,7 +55,7 @@ def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
 
 def _continued(run: RunFolder, asked: Config) -> Point:
     # A resume may have changed the length or the layout since, and that stands.
-    incidental = {key: getattr(asked, key) for key in INCIDENTAL_KEYS}
+    incidental = {key: getattr(asked, key) for key in INCIDENTAL_KEYS - {"tuning"}}
     point = Point(make_plan(run.config().model_copy(update=incidental)), run.provenance(), run)
     # The command was composed from the files as they are now, and so it takes that code too.
     return point.moved(point.origin.with_snapshot(None))
@@ -126,6 +126,7 @@ def amended_point(
     if any(key_of(line).startswith(LAYOUT) for line in overrides):
         # A new layout keeps the global batch, and the accumulation follows.
         values["batch"] |= {"global_size": size, "accumulation": None}
+    overrides = [*_kept_debug_lines(before.config, provenance.overrides, overrides), *overrides]
     problems: list[str] = []
     amended = planner.composer.amend(values, overrides, problems)
     if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
@@ -134,6 +135,15 @@ def amended_point(
     refuse(_forbidden_changes(before, after))
     lines = amended_lines(provenance.overrides, overrides)
     return Point(after, dataclasses.replace(provenance, overrides=lines), run)
+
+
+def _kept_debug_lines(before: Config, earlier: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    """Unlike those of other groups, the debugger's keys mean the same under every option."""
+    keys, debug = set(map(key_of, new)), before.debug
+    if "debug" in keys and "debug=off" not in new:
+        yield from (line for line in earlier if key_of(line).startswith("debug."))
+    elif "debug.every_steps" in keys and debug.hook.save_interval == debug.every_steps:
+        yield "debug.hook.save_interval=${debug.every_steps}"  # freezing had cut this tie
 
 
 def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:

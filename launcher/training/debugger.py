@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from launcher.debug.rules import FINITENESS, Rules
+from launcher.debug.rules import FINITENESS, Rules, first_not_finite
 from launcher.debug.selection import Selection
 from launcher.debug.store import SavedStep
 from launcher.debug.tensors import Reading, Readings, Tensor, Wish, host_tensors
@@ -55,7 +55,9 @@ class Debugger:
         self._outlets: TensorOutlets | None = None
         self.stop_reason: str | None = None
         if writer := attempt.writer:
-            writer.update(findings=[x for x in writer.status.findings if x["step"] < done])
+            # Steps that are done again are judged again. A stall was no fault of its step.
+            kept = [x for x in writer.status.findings if x["step"] < done or x["rule"] == "stalled"]
+            writer.update(findings=kept)
             if settings.saves:
                 outlets = TensorOutlets(config, writer, sum(self._counts.values()))
                 self._outlets = stack.enter_context(closing(outlets))
@@ -81,12 +83,14 @@ class Debugger:
         numbers = losses | {"learning_rate": rate, "loss_scale": result.loss_scale}
         readings, tensors = self._measured.pop(step, {}), self._training.tensors
         self._save(self._training, self._training.due(step), readings, numbers)
-        # A step that overflowed was skipped, and says nothing of the run's health.
+        # A gradient that has overflowed says nothing of the run's health.
         if math.isfinite(losses["loss"] + (result.gradient_norm or 0)):
             self._act_on(self._rules.on_readings(step, tensors, readings))
             if step in self._looks:
                 self._act_on(self._rules.on_look(step, tensors, readings, rate))
             self._act_on(self._rules.on_loss(step, losses["loss"]))
+        elif not math.isfinite(losses["loss"]):
+            self._act_on(self._rules.on_skipped(step, tensors, readings))
 
     def after_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
         self._act_on(self._rules.on_evaluation(step, scores))
@@ -107,7 +111,7 @@ class Debugger:
         numbers |= mean_losses(result.loss_sums, result.loss_counts)
         readings = self._save(selection, due, readings, numbers)
 
-        cause = self._rules.first_not_finite(selection.tensors, readings)
+        cause = first_not_finite(selection.tensors, readings)
         cause = cause or "no single tensor is at fault, so the gradients' norm has overflowed"
         if self._settings.float_checks:
             cause += f"; {find_operation(workload, self._attempt.peers, step, result, readings)}"

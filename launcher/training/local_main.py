@@ -5,9 +5,10 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
-from launcher.clusters.requests import Request
 from launcher.clusters.signals import PAUSE_SIGNAL, WARNING_SIGNALS
 from launcher.peers import Peers
 from launcher.peers.sockets import SocketPeers
@@ -15,13 +16,20 @@ from launcher.training.allocator import keep_freed_memory
 from launcher.training.worker import Worker
 
 
-def _listen(connection: Connection, requests: "queue.Queue[Request]") -> None:
-    try:
-        while True:
-            requests.put(connection.recv())
-    except (EOFError, OSError):
-        # The launcher is done with us, or was killed. Files are safe to leave at any moment.
-        os._exit(0)
+def requests_from(connection: Connection) -> Iterator[Any]:
+    """A thread listens all the time, so that the process ends with the socket even when busy."""
+
+    def listen() -> None:
+        try:
+            while True:
+                requests.put(connection.recv())
+        except (EOFError, OSError):
+            # The launcher is done with us, or was killed. Files are safe to leave at any moment.
+            os._exit(0)
+
+    requests: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=listen, daemon=True).start()
+    return iter(requests.get, None)
 
 
 def main() -> None:
@@ -31,8 +39,7 @@ def main() -> None:
         os.set_inheritable(descriptor, False)  # or a child could hide our death
     connection: Connection = Connection(descriptors[0])
     links: list[Connection] = [Connection(descriptor) for descriptor in descriptors[1:]]
-    requests: queue.Queue[Request] = queue.Queue()
-    threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
+    requests = requests_from(connection)
 
     half = len(links) // 2
     worker = Worker(SocketPeers(rank, size, links[:half], links[half:]) if links else Peers())
@@ -40,8 +47,8 @@ def main() -> None:
     for number in WARNING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [PAUSE_SIGNAL, *WARNING_SIGNALS])
-    while True:
-        reply = worker.serve(requests.get())
+    for request in requests:
+        reply = worker.serve(request)
         sys.stdout.flush()
         connection.send(reply)
 

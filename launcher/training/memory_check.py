@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import psutil
 
 from launcher.clusters.requests import MemoryReport
 from launcher.config.values import spell_bytes
@@ -15,14 +14,13 @@ from launcher.plan.batch import divisors
 from launcher.plan.run_plan import RunPlan, make_plan
 from launcher.runners.ipu.program import IpuProgram
 from launcher.runners.ipu.runner import IpuRunner
-from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh
+from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh, memory_limit
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.task_data import data_for_shapes
 from launcher.training.tensor_space import tensor_bytes
 from launcher.training.workload import as_called, trace
 
-GIB = 2**30
-UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
+UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 class MemoryCheck:
@@ -81,7 +79,7 @@ class MemoryCheck:
     def _measure(self, plan: RunPlan) -> MemoryReport:
         _, traced, _ = trace(as_called(plan, self._data), self._data, self._mesh)
         assert isinstance(traced, TracedProgram)
-        limit, parameters = self._limit(), traced.parameters.count
+        limit, parameters = memory_limit(plan.layout.machine, self._mesh), traced.parameters.count
         try:
             figures = traced.compiled(traced.main_step).memory_analysis()
         except jax.errors.JaxRuntimeError as error:
@@ -97,14 +95,6 @@ class MemoryCheck:
         return MemoryReport(
             peak, limit, on_host, parameters, tensor_bytes=tensor_bytes(plan, traced)
         )
-
-    def _limit(self) -> int:
-        machine = self._plan.layout.machine
-        if machine.memory_gib:
-            return int(machine.memory_gib * GIB)
-        if machine.platform == "gpu":
-            return self._mesh.devices.flat[0].memory_stats()["bytes_limit"]
-        return psutil.virtual_memory().total // self._mesh.size
 
 
 def check_for_an_ipu(plan: RunPlan) -> MemoryReport:

@@ -23,7 +23,7 @@ from launcher.training.profiler import Profiler, write_memory_report
 from launcher.training.recorder import Recorder
 from launcher.training.run_files import evaluate_into, export_model, introduce, remove_outdated
 from launcher.training.saver import Saver
-from launcher.training.timetable import Cadence, host_calls
+from launcher.training.timetable import Breaks, Cadence, host_calls
 from launcher.training.workload import TrainingWorkload
 
 logger = logging.getLogger(__name__)
@@ -171,8 +171,5 @@ class Training:
         workload, config = self._workload, self._config
         cadences = (Cadence.of(each, self._length) for each in (config.eval, config.checkpoint))
         size = workload.plan.layout.batch.device_iterations
-        calls = host_calls(done, self._length.steps, size, *cadences, loop.debugger, loop.profiler)
-        if config.task.data == "synthetic":
-            resident = workload.feeder.deliver(workload.build(range(1)))
-            return ((steps, resident) for steps in calls)
-        return workload.feeder.batches(workload.build, calls)
+        breaks: list[Breaks] = [*cadences, loop.debugger, loop.profiler]
+        return workload.batches(host_calls(done, self._length.steps, size, *breaks))

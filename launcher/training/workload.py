@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -16,7 +16,7 @@ from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import Curves, Length
 from launcher.runners.ipu.program import IpuProgram
 from launcher.runners.ipu.runner import IpuRunner
-from launcher.runners.protocol import Runner
+from launcher.runners.protocol import Batch, Runner
 from launcher.runners.xla.devices import find_mesh, own_devices
 from launcher.runners.xla.runner import XlaRunner
 from launcher.runners.xla.traced import TracedProgram
@@ -66,6 +66,12 @@ class TrainingWorkload(Workload):
 
     def build(self, steps: range) -> Blocks:
         return self.batcher.for_training(self.data.main, self.order, steps)
+
+    def batches(self, calls: Iterable[range]) -> Generator[tuple[range, Batch], None, None]:
+        if self.plan.config.task.data == "synthetic":
+            resident = self.feeder.deliver(self.build(range(1)))
+            return ((steps, resident) for steps in calls)
+        return self.feeder.batches(self.build, calls)
 
     def fed_at(self, step: int) -> range:
         """Synthetic data is the first batch, over and over."""

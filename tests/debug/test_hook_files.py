@@ -113,6 +113,7 @@ def test_the_variable_names_a_file_and_typed_keys_go_on_top(monkeypatch):
         ("debug=health hardware=ipu_pod4", "use debug=health_ipu"),
         ("debug.rules.overfit.ratio=2", "without debug.rules.overfit.action"),
         ("debug.collections.gradient={}", "did you mean gradients?"),
+        ("debug.rules.overfit.action=stop eval.max_examples=0", "with eval.max_examples=0"),
         ("profile.steps=2 train.steps=5", "past the run's last step"),
         ("log.histograms=true log.tensorboard=false", "does nothing"),
     ],

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from launcher import create_trial
-from tests.helpers import LINE, STACK, column, launcher, only_run, train
+from launcher.sweeps.launch import Launch
+from launcher.sweeps.resuming import amended_point
+from tests.helpers import LINE, STACK, asked, column, launcher, only_run, planner, train
 from tests.ipu.common import stand_in
 
 NAN = (*STACK, "task.fault=log", "train.shuffle=false", "batch.global_size=8")
@@ -87,3 +89,27 @@ def test_an_ipu_saves_its_weights_and_losses():
     for name in found.tensor_names():
         norms = [trial.tensor(name).reductions("l2", "TRAIN") for trial in (found, expected)]
         assert norms[0] == pytest.approx(norms[1], 1e-4) and list(norms[0]) == [0, 2]
+
+
+def test_a_loss_that_a_dynamic_scale_skips_gets_a_warning():
+    poisoned = (*LINE[2:], "task.poison=3", "train.shuffle=false", "train.steps=3")
+    scale = "schedule.loss_scale={dynamic:true,value:8}"
+    folder = train(*poisoned, scale, "debug.rules.non_finite.action=stop")
+    assert folder.status().state == "finished"
+    assert findings(folder) == {"non_finite": (0, "the step was skipped: its loss is not finite")}
+    blind = train(*poisoned, "debug.rules.non_finite={action:stop,only_nan:true}")
+    assert "input/y (12.5% infinite)" in blind.status().reason
+
+
+def test_a_resume_keeps_the_debuggers_keys_and_may_turn_a_tuned_rule_off():
+    own = ("debug=health", "debug.every_steps=2", "debug.rules.overfit.ratio=3")
+    sweep = asked("task=line", "name=kept", *own)
+    run = Launch([], Path("outputs"), None).freeze(sweep.planned.points).runs()[0]
+
+    def resumed(*overrides):
+        return amended_point(planner(), run.provenance().origin, run, overrides).config.debug
+
+    assert (resumed("debug=full").every_steps, resumed("debug=full").hook.save_all) == (2, True)
+    assert resumed("debug.every_steps=5").hook.save_interval == 5
+    assert resumed("debug.rules.overfit.action=null").rules.overfit.action is None
+    assert not resumed("debug=off").saves

@@ -2,8 +2,9 @@
 
 import os
 import shlex
+import sys
 
-from launcher.config.cluster import Queue
+from launcher.config.cluster import ClusterSettings, Queue, Slurm
 from launcher.experiment.jobs import JobArray
 from launcher.experiment.origin import Origin
 
@@ -22,9 +23,17 @@ def set_up_lines(array: JobArray) -> list[str]:
     ]
 
 
-def job_command(settings: Queue, default_python: str = "python3") -> str:
+def python_on(cluster: ClusterSettings) -> str:
+    """A container, a pod or a TPU VM has its own. Slurm's nodes share this one."""
+    if not isinstance(cluster, Queue):
+        return sys.executable
+    is_shared = isinstance(cluster, Slurm) and not cluster.container
+    return cluster.python or (sys.executable if is_shared else "python3")
+
+
+def job_command(settings: Queue) -> str:
     """The job's folder and the host's rank follow it."""
-    return shlex.join([settings.python or default_python, "-P", "-m", "launcher.jobs"])
+    return shlex.join([python_on(settings), "-P", "-m", "launcher.jobs"])
 
 
 def code_script(origin: Origin) -> str:

@@ -1,7 +1,6 @@
 """The batch script of a job array."""
 
 import shlex
-import sys
 from collections.abc import Iterator
 
 from launcher.clusters.queues.job_script import job_command, set_up_lines
@@ -43,7 +42,7 @@ def batch_script(array: JobArray) -> str:
     srun_options = ["--kill-on-bad-exit=1", "--export=ALL"]
     # Since Slurm 22.05, srun does not always inherit it.
     srun_options += [f"--cpus-per-task={settings.cpus}"] if settings.cpus else []
-    python = job_command(settings, "python3" if settings.container else sys.executable)
+    python = job_command(settings)
     return TEMPLATE.format(
         directives="\n".join(f"#SBATCH {option}" for option in _options(array, settings)),
         folder=shlex.quote(str(array.folder)),

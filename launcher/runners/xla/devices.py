@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh
 
 from launcher.errors import InputError
@@ -131,6 +132,15 @@ def describe_tpu(box: Slice) -> Sequence[Any]:
         return get_topology_desc(f"{box.generation}:{box.topology}", "tpu", **options).devices
     except RuntimeError as error:
         raise InputError(f"hardware.topology={box.topology}: {error}; name another slice") from None
+
+
+def memory_limit(machine: Machine, mesh: Mesh) -> int:
+    """In bytes per device."""
+    if machine.memory_gib:
+        return int(machine.memory_gib * 2**30)
+    if machine.platform == "gpu":
+        return mesh.devices.flat[0].memory_stats()["bytes_limit"]
+    return psutil.virtual_memory().total // mesh.size
 
 
 def peak_flops(machine: Machine, mesh: Mesh) -> float | None:

@@ -1,0 +1,1 @@
+"""The tuning database: configs, jobs, results and golden versions. It imports no JAX."""

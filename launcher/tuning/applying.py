@@ -1,0 +1,103 @@
+"""`tuning.golden`: giving a run the fastest layout that is known for it."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from launcher.config.cluster import Queue
+from launcher.config.schema import Config
+from launcher.config.values import leaves
+from launcher.errors import InputError
+from launcher.plan.run_plan import RunPlan
+from launcher.tuning.database import Database, digest_of
+from launcher.tuning.environment import here
+from launcher.tuning.golden import require_version, versions
+from launcher.tuning.problems.training import identity_of, laid_out, why_not_tunable
+from launcher.tuning.solvers import AS_GIVEN, as_overrides
+from launcher.tuning.tables import config, golden
+
+Rows = Sequence[sa.Row[Any]]
+
+
+class GoldenLayouts:
+    """All the points of one launch see the same version."""
+
+    def __init__(self, address: str, asked: int | str) -> None:
+        self._database = Database(address)
+        with self._database.reading() as connection:
+            latest = max(versions(connection), default=0)
+            self._version = asked if isinstance(asked, int) else latest
+            require_version(connection, self._version, "tuning.golden=")
+        self._rows = functools.cache(self._read)
+
+    def applied(self, plan: RunPlan, typed: Collection[str]) -> RunPlan:
+        """`typed` has the command line's keys and groups, which stay as they are."""
+        if reason := why_not_tunable(plan):
+            raise InputError(f"tuning.golden: nothing is tuned with {reason}; leave it out")
+        remarks, untuned = plan.remarks, plan.config
+        settings = untuned.tuning.model_copy(update={"golden": self._version})
+        plan = dataclasses.replace(plan, config=untuned.model_copy(update={"tuning": settings}))
+        rows = _of_the_machine(self._rows(digest_of(identity_of(plan))), untuned)
+        source, own = f"golden version {self._version}", _layout_keys(plan)
+
+        def overruled(row: sa.Row[Any]) -> list[str]:
+            return [key for key in typed if key in row.params and row.params[key] != own.get(key)]
+
+        # What was measured with the typed values says more than what was faster without them.
+        for row in sorted(rows, key=lambda row: (len(overruled(row)), row.time)):
+            try:
+                tuned = laid_out(plan, row.params, typed)
+            except InputError:
+                continue
+            if "execution_mode" in overruled(row):
+                continue
+            remarks.untuned = untuned
+            remarks.notes += _account(source, row, rows, own, _layout_keys(tuned))
+            if kept := overruled(rows[0]):
+                faster = as_overrides({key: rows[0].params[key] for key in sorted(kept)})
+                remarks.notes.append(f"{source}: the command line wins over the faster {faster}")
+            return tuned
+        remarks.notes.append(
+            f"{source} has no layout for this config and hardware; launcher tune auto finds one"
+        )
+        return plan
+
+    def _read(self, digest: str) -> Rows:
+        own = golden.c.version == self._version, config.c.digest == digest
+        with self._database.reading() as connection:
+            return connection.execute(
+                golden.select().join(config).where(*own).order_by(golden.c.time)
+            ).all()
+
+
+def _of_the_machine(rows: Rows, config: Config) -> Rows:
+    """A config does not name its processor or GPU, and a login node cannot see a queue's."""
+    if arch := config.tuning.arch:
+        rows = [row for row in rows if arch in (row.arch, f"{row.arch}_{row.num_cu}")]
+    elif config.hardware.kind == "cpu" and not isinstance(config.cluster, Queue):
+        own, workers = here(), getattr(config.cluster, "workers", 1)
+        machine = own.arch, max(own.num_cu // workers, 1)
+        rows = [row for row in rows if (row.arch, row.num_cu) == machine]
+    if len(machines := sorted({f"{row.arch}_{row.num_cu}" for row in rows})) > 1:
+        raise InputError(f"tuning.arch: is needed to choose a machine; use {' or '.join(machines)}")
+    return rows
+
+
+def _layout_keys(plan: RunPlan) -> dict[str, Any]:
+    mode = plan.config.execution_mode.model_dump(mode="json")
+    sections = {"execution_mode": mode, "batch": vars(plan.layout.batch)}
+    keys = {"execution_mode": mode.pop("kind"), **dict(leaves(sections))}
+    return keys | {"batch.global_size": plan.layout.batch.global_size}
+
+
+def _account(
+    source: str, row: sa.Row[Any], rows: Rows, before: dict[str, Any], after: dict[str, Any]
+) -> list[str]:
+    shown = (key for key in after if key in row.params or key in before)
+    changes = as_overrides({key: after[key] for key in shown if after[key] != before.get(key)})
+    given = next((f", against {x.time:.4g} as imported" for x in rows if x.solver == AS_GIVEN), "")
+    measured = f"{row.solver} took {row.time:.4g} ms a step on {row.arch}_{row.num_cu}{given}"
+    return [f"{source} {f'sets {changes}' if changes else 'changes nothing'}: {measured}"]

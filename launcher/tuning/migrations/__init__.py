@@ -1,0 +1,1 @@
+"""The steps from each format version of the database to the next."""

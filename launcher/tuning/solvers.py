@@ -1,0 +1,75 @@
+"""The ways to do each kind of work, and the parameters that each can be tuned in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.config.values import spell
+from launcher.errors import InputError, nearest
+
+Params = Mapping[str, Any]
+
+AS_GIVEN = "AsGiven"
+
+
+@dataclass(frozen=True)
+class Solver:
+    name: str
+    kind: str
+    algorithm: str
+    is_tunable: bool = False
+
+
+SOLVERS = {
+    each.name: each
+    for each in (
+        Solver(AS_GIVEN, "training", "given"),
+        Solver("Replicated", "training", "replicated", is_tunable=True),
+        Solver("ReplicatedRecompute", "training", "replicated", is_tunable=True),
+        Solver("Fsdp", "training", "fsdp", is_tunable=True),
+        Solver("Pipeline", "training", "pipeline", is_tunable=True),
+        Solver("Phased", "training", "phased", is_tunable=True),
+        Solver("InPlace", "training", "given", is_tunable=True),
+        Solver("DirectNCHW", "convolution", "Direct"),
+        Solver("DirectNHWC", "convolution", "Direct"),
+        Solver("Im2col", "convolution", "GEMM", is_tunable=True),
+        Solver("ShiftedMatmuls", "convolution", "ImplicitGEMM"),
+        Solver("Fft", "convolution", "FFT"),
+        Solver("Winograd", "convolution", "Winograd"),
+        Solver("OnePass", "batch_norm", "BatchNorm"),
+        Solver("TwoPass", "batch_norm", "BatchNorm"),
+        Solver("GivenStatistics", "batch_norm", "BatchNorm"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where a search starts, and the values of each parameter from the least memory to the most."""
+
+    start: Params = field(default_factory=dict)
+    axes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+
+def as_overrides(params: Params) -> str:
+    return " ".join(f"{key}={spell(value)}" for key, value in params.items())
+
+
+def named(names: str) -> list[Solver]:
+    by_name = {name.lower(): solver for name, solver in SOLVERS.items()}
+    words = [word.strip() for word in names.split(",") if word.strip()] or [names]
+    if unknown := [word for word in words if word.lower() not in by_name]:
+        raise InputError(
+            f"--solvers {unknown[0]}: is no solver; did you mean {nearest(unknown[0], SOLVERS)}? "
+            f"There are: {', '.join(SOLVERS)}"
+        )
+    return [by_name[word.lower()] for word in words]
+
+
+def of_algorithm(name: str) -> list[Solver]:
+    """MIOpen's names will do, such as miopenConvolutionAlgoGEMM."""
+    family = name.lower().rpartition("algo")[2]
+    if solvers := [each for each in SOLVERS.values() if each.algorithm.lower() == family]:
+        return solvers
+    known = dict.fromkeys(each.algorithm for each in SOLVERS.values())
+    raise InputError(f"--algo {name}: is no algorithm; there are: {', '.join(known)}")

@@ -1,0 +1,82 @@
+"""Asking a process of its own for measurements. JAX may crash it, or use up its memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from launcher.clusters.requests import Reply
+from launcher.clusters.shares import Share
+from launcher.clusters.worker_process import WorkerProcess
+from launcher.errors import InputError
+from launcher.tuning.environment import Environment, here
+from launcher.tuning.problems import Problem, Training
+from launcher.tuning.problems.training import laid_out
+from launcher.tuning.solvers import Params
+
+MAIN = "launcher.measuring"
+
+
+@dataclass(frozen=True)
+class Trial:
+    platform: str
+    problem: Problem
+    solver: str
+    params: Params
+    until: Literal["compiled", "checked", "timed"] = "timed"
+    reference: Sequence[float] | None = None  # a training's first losses and gradient norms
+    program: bytes | None = None  # a kernel's, to be used in place of compiling it
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is `refused` would be again. What has `failed` or `died` may be tried again."""
+
+    kind: Literal["done", "out_of_memory", "refused", "failed", "died"]
+    message: str | None = None
+    milliseconds: float | None = None
+    workspace: int | None = None
+    figures: Sequence[float] | None = None  # as in a reference
+    program: bytes | None = None
+
+
+class Measurer:
+    """Keeps its process for as long as that has the devices which the trials need."""
+
+    def __init__(self) -> None:
+        self._process: WorkerProcess | None = None
+        self._setup: object = None
+
+    def environment(self, platform: str) -> Environment:
+        if platform == "cpu":
+            return here()
+        if isinstance(answer := self._ask(platform, platform), Outcome):
+            raise InputError(f"hardware: {answer.message}; run this where the devices are")
+        return answer
+
+    def measure(self, trial: Trial) -> Outcome:
+        setup: object = trial.platform
+        if isinstance(problem := trial.problem, Training):
+            machine = laid_out(problem.plan, trial.params).layout.machine
+            setup = machine.devices_per_host, problem.origin, problem.config.cache_dir
+        outcome = self._ask(setup, trial)
+        assert isinstance(outcome, Outcome)
+        if outcome.kind in ("failed", "died"):
+            self.close()
+        return outcome
+
+    def kill(self) -> None:
+        """From another thread than the one that is asking."""
+        if process := self._process:
+            process.kill()
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.close()
+
+    def _ask(self, setup: object, request: Trial | str) -> Outcome | Environment:
+        if self._process is None or setup != self._setup:
+            self.close()
+            self._process, self._setup = WorkerProcess(Share(), main=MAIN), setup
+        answer = self._process.exchange(request)
+        return Outcome("died", answer.death) if isinstance(answer, Reply) else answer

@@ -1,0 +1,166 @@
+"""The subcommands that measure nothing, on SQLite and on PostgreSQL."""
+
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from launcher.tuning import golden, tables
+from launcher.tuning.database import VERSION_TABLE
+from launcher.tuning.jobs import Queue
+from launcher.tuning.trials import Outcome
+from tests.tuning.common import SMALL, query, records
+
+AWKWARD = "it's \"; DROP TABLE config; -- 100%_ü"
+
+
+def rows(database, table, *names):
+    with database.reading() as connection:
+        return sorted(map(tuple, connection.execute(sa.select(*(table.c[x] for x in names)))))
+
+
+def timed_session(tune, database, label, **times):
+    """One whose solvers are said to have taken these times."""
+    tune("import-configs", "-d", f"{SMALL} -F 1", "-t", "small")
+    number = int(tune("session", "-l", label))
+    tune("load-job", "--session_id", number, "--all_configs", "-s", ",".join(times))
+    queue = Queue(database, number, None, 60)
+    while claim := queue.claim():
+        queue.finish(claim, {}, Outcome("done", None, times[claim.solver], 7))
+    return number
+
+
+def test_the_migrations_give_todays_tables(database):
+    with database.reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+
+
+def test_imports_tags_and_benchmarks(tune, database):
+    model = ("-m", "My net", "--md_version", "1.10", "-F", "JAX", "--fw_version", "0.10")
+    line = ("import-configs", "-d", f"{SMALL} -F 5")
+    assert "not registered" in tune(*line, "-t", "first", *model, status=2)
+    assert rows(database, tables.config, "id") == []
+    tune("import-configs", "--add_model", "My net", "--md_version", "1.10")
+    tune("import_configs", "--add-framework", "JAX", "--fw_version", "0.10")
+    assert "added: 4" in tune(*line, "-t", AWKWARD, "-b", "1,8", "-c", "convfp16", *model)
+    assert "never imported: 2" in tune(*line, "-t", "other", "-T")
+    tune(*line, "-t", AWKWARD, "-b", "8", "-c", "convfp16", "-T", "--mark_recurrent")
+    tune(*line, "-t", AWKWARD, "-b", "8", "-c", "convfp16")
+    assert records(tune("status", "--json")) == [{"tag": AWKWARD, "configs": 4, "recurrent": 2}]
+    tune(
+        *line,
+        "--add_benchmark",
+        *model,
+        "-g",
+        "8",
+        "--batchsize",
+        "64",
+        "-b",
+        "1",
+        "-c",
+        "convfp16",
+    )
+    sizes = rows(database, tables.benchmark, "gpu_count", "batchsize")
+    assert sizes == sorted([(1, 1), (1, 8), (8, 64)] * 2)
+    assert "My net   1.10      6" in tune("import-configs", "--print_models")
+    Path("flags.yaml").write_text(f"driver: {SMALL}\nTag: 1.10\nbatches: [2, 3]\ntag_only: false\n")
+    assert "added: 3" in tune("import-configs", "--yaml", "flags.yaml", "-b", "5")
+    assert ("1.10",) in rows(database, tables.tag, "name")
+
+
+def test_jobs_are_loaded_through_every_filter(tune, database):
+    tune("import-configs", "-d", f"{SMALL} -F 1", "-t", AWKWARD)
+    tune("import-configs", "-d", "MIOpenDriver bnormfp16", "-t", "norm")
+    tune("import-configs", "-d", "task=mrpc batch.global_size=8", "-t", "run", "-b", "4,16")
+    assert [tune("session", "-l", label) for label in ("a", "a", "b")] == ["1", "1", "2"]
+    loading = ("load-job", "--session_id", "1")
+    for flags, added in [
+        (["-t", AWKWARD, "-A", "miopenConvolutionAlgoDirect"], 2),
+        (["-t", AWKWARD, "--tunable", "--fin_steps", "find_eval, find_compile"], 1),
+        (["--all_configs", "-c", "convfp16", "-l", "half"], 2),
+        (["--all_configs", "-s", "fft,Replicated"], 3),
+        (["--all_configs", "-C", "convolution"], 2),
+        (["-t", AWKWARD], 0),
+    ]:
+        assert tune(*loading, *flags) == f"New jobs added: {added}"
+    for flags, words in [
+        (["-t", "nrom"], "did you mean norm?"),
+        (["--all_configs", "-s", "Fast,Fft"], "Fast: is no solver"),
+        (["--all_configs", "-d"], "only on AMD hardware"),
+        (["--all_configs", "--session_id", "9"], "there are: 1, 2"),
+    ]:
+        assert words in tune(*loading, *flags, status=2)
+
+
+def test_a_job_is_tried_three_times_and_a_late_worker_stores_nothing(tune, database):
+    tune("import-configs", "-d", f"{SMALL} -F 1", "-t", "small")
+    tune("load-job", "--session_id", tune("session"), "--all_configs", "-s", "Fft")
+    queue = Queue(database, 1, None, 60)
+    late = Queue(database, 1, None, -2).claim()
+    queue.release(queue.claim())
+    second = queue.claim()
+    assert (second.attempts, queue.claim(), queue.renew(late)) == (2, None, False)
+    queue.finish(late, {}, Outcome("done", None, 1.0, 0))
+    queue.fail(second, "it broke", may_retry=True)
+    queue.fail(queue.claim(), "it broke", may_retry=True)
+    assert rows(database, tables.job, "state", "attempts") == [("errored", 3)]
+    assert rows(database, tables.result, "time") == []
+
+
+def test_golden_versions(tune, database, monkeypatch):
+    first = timed_session(tune, database, "first", Fft=2.0, Winograd=3.0)
+    second = timed_session(tune, database, "second", Fft=4.0, DirectNCHW=5.0)
+    tune("update-golden", "--golden_v", 0, "--session_id", first)
+    assert "has rows already" in tune(
+        "update-golden", "--golden_v", 0, "--session_id", second, status=2
+    )
+    both = ("--base_golden_v", 0, "--session_id", second)
+    assert "1 rows added, 1 shadowed" in tune("update-golden", "--golden_v", 1, *both)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(golden, "create_perf_table", lambda *_: 1 / 0)
+        tune("update-golden", "--golden_v", 2, *both, "--create_perf_table")
+    printed = tune("update-golden", "--golden_v", 2, *both, "-o", "--create_perf_table")
+    assert f"session {second}: 1 rows added, 1 replaced, of which 1 got slower" in printed
+    found = rows(database, tables.golden, "solver", "version", "time")
+    assert [x[1:] for x in found if x[0] == "Fft"] == [(0, 2.0), (1, 2.0), (2, 4.0)]
+    with database.reading() as connection:
+        assert connection.exec_driver_sql("SELECT * FROM conv_gv012").one()[3:] == (2, 2, 3, 0, 1)
+
+
+def test_the_find_database_has_the_fastest_four(tune, database):
+    times = {"Fft": 2.5, "Winograd": 0.1, "Im2col": 2.5, "DirectNCHW": 9.0, "DirectNHWC": 3.0}
+    number = timed_session(tune, database, "only", **times)
+    tune("update-golden", "--golden_v", 1, "--session_id", number)
+    arch = records(tune("status", "--json"))[0]["arch"]
+    file = Path(tune("export-db", "--golden_v", 1, "-a", arch, "-f", "--config_tag", "small"))
+    assert file == Path(f"tuna_1.0.0/{arch}.HIP.fdb.txt")
+    assert file.read_text() == (
+        "4-6-6-3x3-4-4-4-4-0x0-1x1-1x1-0-NCHW-FP32-F=Winograd:0.1,7,miopenConvolutionFwdAlgoWinograd;"
+        "Fft:2.5,7,miopenConvolutionFwdAlgoFFT;Im2col:2.5,7,miopenConvolutionFwdAlgoGEMM;"
+        "DirectNHWC:3.0,7,miopenConvolutionFwdAlgoDirect\n"
+    )
+    assert (
+        tune("import-configs", "-f", file, "-t", "back")
+        == "New configs added: 0\nTagged configs: 1"
+    )
+    assert "AMD hardware" in tune("export-db", "--golden_v", 1, "-a", "gfx90a", "-f", status=2)
+
+
+def test_a_file_that_is_not_ours_or_is_newer_is_left_alone(tune):
+    Path("notes.txt").write_text("not a database, but long enough to be taken for one" * 9)
+    assert "not a database" in tune("session", "--db", "notes.txt", status=2)
+    query("CREATE TABLE config (mine)", file="other.db")
+    assert "another program's" in tune("session", "--db", "other.db", status=2)
+    tune("session")
+    query(f"UPDATE {VERSION_TABLE} SET version_num = '99'")
+    assert "upgrade accel-launcher" in tune("status", status=2)
+
+
+def test_a_password_is_never_printed(tune, postgresql):
+    wrong = postgresql.replace("s3cret", "s3cret-not")
+    for words in (["status", "--db", wrong], [f"--db={wrong}", "status"]):
+        assert "s3cret" not in tune(*words, status=2)
+    assert tune("session", "--db", postgresql) == "1"
