@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -21,6 +22,10 @@ def measure(command, **options):
     if status:
         sys.exit(f"failed: {command}")
     return time.perf_counter() - started, usage.ru_maxrss * 1024
+
+
+def spread(ratios):
+    return f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
 
 
 def hydra_composing(points):
