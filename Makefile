@@ -4,7 +4,7 @@ BIN := .venv/bin
 EXTRAS ?= dev
 INSTALLED := .venv/.installed-$(EXTRAS)
 
-.PHONY: run test lint format
+.PHONY: run test soak bench lint format
 
 # make run ARGS="optimizer=sgd train.steps=200"
 run: $(INSTALLED)
@@ -15,6 +15,21 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q launcher
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# make soak ARGS="KILLS SEED"
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# make bench ARGS="TRAIN.json", with SQuAD's training file
+bench: $(INSTALLED)
+	test -d .peers || bash .ci/install-peers
+	$(BIN)/python -m compileall -q launcher
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/debug_health.py
+	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/check_points.py
+	$(BIN)/python benchmarks/squad_speed.py .peers/bin/python $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

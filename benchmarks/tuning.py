@@ -1,25 +1,23 @@
 """What `tune auto` gains on two tasks, and how importing and loading grow with the configs."""
 
-import json
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, measure, spread
+from timing import LAUNCHER, ONLY_TRAINING, logged, measure, spread
 
 TASKS = {
     "bert_pretraining": ["batch.global_size=32"],
     "mrpc": ["task=mrpc", "batch.global_size=32"],
 }
-QUIET = ["train.steps=31", "eval.max_examples=0", "export=false", "checkpoint.keep_last=0"]
+QUIET = ["train.steps=31", *ONLY_TRAINING]
 
 
 def examples_per_second(words, folder):
     with tempfile.TemporaryDirectory() as outputs:
         measure([*LAUNCHER, *words, *QUIET, f"output_dir={outputs}"], cwd=folder)
-        lines = next(Path(outputs).rglob("metrics.jsonl")).read_text().splitlines()
-    return statistics.median(json.loads(line)["examples_per_second"] for line in lines[1:])
+        return statistics.median(line["examples_per_second"] for line in logged(outputs)[1:])
 
 
 def gains(rounds=2):

@@ -1,6 +1,8 @@
 """The failures that are reported in words, with no traceback."""
 
 import difflib
+import errno
+import os
 import signal
 from collections.abc import Iterable
 
@@ -36,6 +38,16 @@ def refuse(problems: Iterable[str]) -> None:
 def nearest(word: str, candidates: Iterable[str]) -> str:
     """The candidate most like a mistyped word."""
     return max(candidates, key=lambda other: difflib.SequenceMatcher(None, word, other).ratio())
+
+
+def disk_fault(error: BaseException | None) -> str | None:
+    """What is wrong with the disk, if that is behind this error. Libraries keep only its words."""
+    if error is None:
+        return None
+    faults = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EROFS))
+    if fault := next((each for each in faults if each in str(error)), None):
+        return f"a file cannot be written ({fault}); mend that and resume, from the last checkpoint"
+    return disk_fault(error.__cause__ or error.__context__)
 
 
 def describe_exit(subject: str, code: int) -> str:

@@ -24,6 +24,7 @@ from launcher.errors import InputError
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder, Stop
 from launcher.peers import Peers
+from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Planner
 
 ROOT = Path(__file__).parents[1]
@@ -225,6 +226,12 @@ def asked(*words):
     """What `launcher -m` would plan."""
     arguments = config_parser("launcher", "").parse_intermixed_args(["-m", *words])
     return plan_command(planner(), arguments)
+
+
+def frozen_run(*overrides):
+    """The folder of a run that was launched, and has not started."""
+    points = asked(*overrides).planned.points
+    return Launch(["launcher"], Path("outputs").absolute(), None).freeze(points).runs()[0]
 
 
 def states(name):

@@ -6,6 +6,7 @@ squad.py MODEL QUESTIONS.json PREDICTIONS.json [--train FILE ...]
 import argparse
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -46,6 +47,14 @@ def labelled(inputs, spans, answer):
     return inputs | {"start_positions": first, "end_positions": last}
 
 
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, *arguments, **keywords):
+        self.times.append(time.perf_counter())
+
+
 def train(model, tokenizer, options):
     data = [
         labelled(inputs, spans, question["answers"][0])
@@ -65,9 +74,17 @@ def train(model, tokenizer, options):
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            use_cpu=True,
+            use_cpu=not options.gpu,
+            torch_compile=options.gpu,
+            bf16=options.precision == "bfloat16",
         )
-        transformers.Trainer(model, recipe, train_dataset=data, processing_class=tokenizer).train()
+        clock = Clock()
+        trainer = transformers.Trainer(
+            model, recipe, train_dataset=data, processing_class=tokenizer
+        )
+        trainer.add_callback(clock)
+        trainer.train()
+    return options.batch * len(clock.times[2:]) / (clock.times[-1] - clock.times[1])
 
 
 @torch.no_grad()
@@ -92,14 +109,20 @@ def main():
     numbers = {"length": 384, "step": 128, "batch": 16, "rate": 1e-4, "epochs": 1, "seed": 0}
     for name, default in numbers.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--speed", action="store_true", help="write examples/s, and no answers")
     options = parser.parse_args()
 
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.model)
     if options.train:
-        train(model, tokenizer, options)
-    model.eval()
+        speed = train(model, tokenizer, options)
+        if options.speed:
+            Path(options.predictions).write_text(str(speed))
+            return
+    model.cpu().eval()
     predictions = {
         q["id"]: answer(model, tokenizer, q, p, options) for q, p in read(options.questions)
     }

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from launcher.cli.workers import joined_peers, joined_ranks
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, RunError, disk_fault
 from launcher.tuning.address import without_password
 
 # Each is a module of this package with a `main(arguments) -> int`, imported only when used.
@@ -47,6 +47,11 @@ def run(arguments: Sequence[str]) -> int:
         return 2
     except RunError as error:
         print(f"launcher: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if (fault := disk_fault(error)) is None:
+            raise
+        print(f"launcher: {fault}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

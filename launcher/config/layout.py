@@ -18,6 +18,7 @@ class ModeSettings(Settings):
 
 class Replicated(ModeSettings):
     kind: Literal["replicated"]
+    length_buckets: tuple[Count, ...] = ()
 
 
 class Fsdp(ModeSettings):

@@ -188,7 +188,7 @@ TRAINING_KEYS = (
     *("task.frozen", "task.duplication_factor", "task.epochs_in_memory"),
     *("execution_mode.scale_learning_rate", "execution_mode.learning_rate_offset"),
     *("execution_mode.scale_momentum", "execution_mode.momentum_offset"),
-    "execution_mode.dampening_offset",
+    *("execution_mode.dampening_offset", "execution_mode.length_buckets"),
 )
 
 

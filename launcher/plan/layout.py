@@ -34,6 +34,7 @@ class Layout:
     schedule: PipelineSchedule | None
     recompute: bool
     offload_optimizer: bool
+    length_buckets: tuple[int, ...]  # rising, and without the full length
     placement: Placement
     batch: BatchPlan
     machine: Machine
@@ -80,6 +81,7 @@ def plan_layout(config: Config) -> Layout:
         schedule=mode.schedule if isinstance(mode, modes.Pipeline) else schedule,
         recompute=mode.recompute,
         offload_optimizer=mode.offload_optimizer,
+        length_buckets=tuple(sorted(set(getattr(mode, "length_buckets", ())))),
         placement=placement,
         batch=batch,
         machine=machine,

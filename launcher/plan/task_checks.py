@@ -1,6 +1,6 @@
 """Rules that span several of a task's keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from launcher.config.bert import (
     RECORD_SLOTS,
@@ -14,6 +14,8 @@ from launcher.config.schema import Config
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.config.values import spell
 from launcher.plan.checks import unused
+
+MOST_BUCKETS = 16  # each compiles the model once more
 
 
 def check_task(config: Config) -> Iterator[str]:
@@ -29,12 +31,27 @@ def check_task(config: Config) -> Iterator[str]:
         yield from _files(task, config.inference.enabled)
     if isinstance(task, BertSettings):
         yield from _bert(task)
+    if buckets := getattr(config.execution_mode, "length_buckets", ()):
+        yield from (
+            f"execution_mode.length_buckets={spell(buckets)}: {x}"
+            for x in _buckets(config, buckets)
+        )
     if isinstance(task, BertPretrainingSettings):
         yield from _pretraining(task)
     if isinstance(task, SquadSettings):
         yield from _squad(task)
     if isinstance(task, FastSpeech2Settings):
         yield from _fastspeech2(task)
+
+
+def _buckets(config: Config, buckets: Sequence[int]) -> Iterator[str]:
+    task = config.task
+    if not (isinstance(task, FineTuningSettings) and task.model.mask_padding):
+        yield "is for squad and mrpc, with task.model.mask_padding=true; leave it out"
+    elif config.hardware.kind == "ipu":
+        yield "an IPU's graph has one length; leave it out"
+    elif max(buckets) >= task.sequence_length or len(buckets) > MOST_BUCKETS:
+        yield f"give up to {MOST_BUCKETS}, all below task.sequence_length={task.sequence_length}"
 
 
 def check_parts(settings: TaskSettings) -> Iterator[str]:

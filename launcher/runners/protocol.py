@@ -59,6 +59,9 @@ class Runner(Protocol):
     def advance(self, batch: Batch, rates: Sequence[float], scales: Sequence[float]) -> StepResults:
         """Make one weight update per rate, without waiting for them."""
 
+    def is_busy(self) -> bool:
+        """Whether the last `advance` is still at work."""
+
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         """Each row's losses and decoded prediction, as [passes, rows], with the rows by replica."""
 

@@ -1,10 +1,10 @@
 """Dropout whose masks do not depend on the device that draws them."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+GOLDEN = np.uint32(0x9E3779B9)  # steps of this size spread evenly over the 32-bit words
 
 
 def _scramble(word: jax.Array) -> jax.Array:
@@ -42,9 +42,12 @@ class Dropout:
         return self._drop(x, rate)
 
     def _drop(self, x: jax.Array, rate: float) -> jax.Array:
-        counter = jnp.arange(math.prod(x.shape), dtype=jnp.uint32).reshape(x.shape)
-        keep = random_bits(self._next_key(), counter) >= np.uint32(rate * 2**32)
-        return jnp.where(keep, x * (1 / (1 - rate)), 0)
+        # Each row gets a word, and each element one from that. So an element costs one scramble,
+        # and its mask stays the same when padding is cut off.
+        word, salt = self._next_key()
+        for size in x.shape:
+            word = _scramble((word[..., None] ^ salt) + GOLDEN * jnp.arange(size, dtype=jnp.uint32))
+        return jnp.where(word >= np.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
 
     def fork(self, index: int | jax.Array) -> "Dropout":
         """An independent stream, as each turn of a `lax.scan` needs."""

@@ -2,22 +2,26 @@
 
 import faulthandler
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from launcher.clusters.requests import Train
 from launcher.clusters.signals import DUMP_SIGNAL
-from launcher.errors import Diverged, InputError, RunError
+from launcher.errors import Diverged, InputError, RunError, disk_fault
 from launcher.experiment.run import ACTIVE, RunWriter, Stop
 from launcher.peers import Group, Peers
 from launcher.training.display import file_handler, logging_to, output_to
 from launcher.training.watchdog import watching_for_a_stall
 
 logger = logging.getLogger(__name__)
+
+SPARE_BYTES = 2**16
 
 # The changes to the status with which an attempt ends.
 Ending = dict[str, Any]
@@ -33,6 +37,9 @@ class Attempt:
     writer: RunWriter | None = None
     log: IO[str] | None = None
     has_crashed: bool = False
+    _spare_room: Path | None = (
+        None  # given up at a failure, so that a full disk can take its reason
+    )
 
     def run(self, work: Callable[["Attempt"], Ending]) -> None:
         """Raises a `RunError` only if another process has the run. Else status.json tells."""
@@ -46,9 +53,9 @@ class Attempt:
 
         try:
             self.writer = folder.take(self.request.config.cluster.lease_seconds)
-        except InputError as error:
+        except (InputError, OSError) as error:
             self.peers.broadcast(False)
-            raise RunError(str(error)) from None
+            raise RunError(disk_fault(error) or str(error)) from None
         with self.writer as writer:
             # While it waited for its turn, the run may have been cancelled, or done by another.
             if self.peers.broadcast(writer.status.state in ACTIVE):
@@ -81,6 +88,8 @@ class Attempt:
         if isinstance(self.peers, Group):
             self.peers.record_failure = lambda report: _record_failure(writer, report)
         try:
+            self._spare_room = writer.scratch()
+            self._spare_room.write_bytes(os.urandom(SPARE_BYTES))
             writer.update(state="running", reason=None, attempts=writer.status.attempts + 1)
             with (
                 self._logging_to(writer.open_to_append(writer.folder.log_file)),
@@ -88,7 +97,9 @@ class Attempt:
             ):
                 ending = self._work_or_explain(work)
             writer.update(**ending, seconds=writer.status.seconds + time.monotonic() - started)
-        except OSError:
+        except OSError as error:
+            if fault := disk_fault(error):
+                raise RunError(fault) from None
             if not writer.is_lost:
                 raise
             message = "another process has taken the run over; nothing more was written"
@@ -120,6 +131,11 @@ class Attempt:
 
     def _explain(self, error: Exception) -> Ending:
         peers, writer = self.peers, self.writer
+        if self._spare_room:
+            with suppress(OSError):
+                self._spare_room.unlink()
+        if fault := disk_fault(error):
+            error = RunError(fault)
         is_plain = isinstance(error, RunError | InputError)
         self.has_crashed = not is_plain
         reason = str(error) if is_plain else f"{type(error).__name__}: {error}".partition("\n")[0]

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,10 @@ from launcher.config.schema import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter
+from launcher.training.event_file import EventFile
 from launcher.training.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
-HISTOGRAM_BINS = 64
 
 Outlet = Callable[[Line], None]
 
@@ -59,18 +58,11 @@ def _step_of(line: bytes) -> int:
 
 class TensorBoard:
     def __init__(self, writer: RunWriter, first_step: int) -> None:
-        from tensorboardX import SummaryWriter
-
         folder, scratch = writer.folder.tensorboard, writer.scratch()
         folder.mkdir(exist_ok=True)
         # As with the other files, a paused owner's open handle must lead nowhere.
         shutil.copytree(folder, scratch)
-        self._events = SummaryWriter(
-            str(scratch),
-            purge_step=first_step,
-            flush_secs=10,
-            filename_suffix=f".{writer.status.attempts:04d}",
-        )
+        self._events = EventFile(scratch, first_step, writer.status.attempts)
         for file in scratch.glob("events.*"):
             writer.commit(file, folder / file.name)
 
@@ -79,22 +71,16 @@ class TensorBoard:
             if name != "step":
                 tag = name.replace("eval_", "eval/", 1) if name.startswith("eval_") else name
                 self._events.add_scalar(tag, value, line["step"])
+        self._events.flush()
 
     def add_weights(self, weights: Iterable[tuple[str, np.ndarray]], step: int) -> None:
         for name, array in weights:
-            add_histogram(self._events, f"weights/{name}", array, step)
-            norm = np.linalg.norm(array.astype(np.float64).ravel())
+            self._events.add_histogram(f"weights/{name}", array, step)
+            norm = float(np.linalg.norm(array.astype(np.float64).ravel()))
             self._events.add_scalar(f"l2_norm/{name}", norm, step)
 
     def close(self) -> None:
         self._events.close()
-
-
-def add_histogram(events: Any, tag: str, array: np.ndarray, step: int) -> None:
-    """Of the finite values, if there are any."""
-    wide = array.astype(np.float64)
-    if (finite := wide[np.isfinite(wide)]).size:
-        events.add_histogram(tag, finite, step, bins=HISTOGRAM_BINS)
 
 
 class StatusFile:

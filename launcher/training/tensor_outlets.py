@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from launcher.errors import RunError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.plan.hook import ALWAYS_WHOLE, Collection
-from launcher.training.outlets import add_histogram
+from launcher.training.event_file import EventFile
 from launcher.training.run_files import add_notes
 
 
@@ -35,7 +34,7 @@ class TensorOutlets:
                 "debug.output_dir to a folder that can be written"
             ) from None
         self._board = Path(board, _own_name(folder)) if board else folder.tensors / "tensorboard"
-        self._events: dict[str, Any] = {}
+        self._events: dict[str, EventFile] = {}
 
     def add(
         self,
@@ -59,24 +58,19 @@ class TensorOutlets:
                 if collection.name in ALWAYS_WHOLE and reading.value.size == 1:
                     events.add_scalar(tag, float(reading.value.item()), step)
                 elif collection.saves_histogram:
-                    add_histogram(events, tag, np.asarray(reading.value), step)
+                    events.add_histogram(tag, np.asarray(reading.value), step)
+        for events in self._events.values():
+            events.flush()
 
     def close(self) -> None:
         for events in self._events.values():
             events.close()
         self._store.close()
 
-    def _events_of(self, saved: SavedStep) -> Any:
-        from tensorboardX import SummaryWriter
-
-        if saved.mode not in self._events:
-            self._events[saved.mode] = SummaryWriter(
-                str(self._board / saved.mode),
-                purge_step=self._first_step,
-                flush_secs=10,
-                filename_suffix=f".{self._attempt:04d}",
-            )
-        return self._events[saved.mode]
+    def _events_of(self, saved: SavedStep) -> EventFile:
+        if (mode := saved.mode) not in self._events:
+            self._events[mode] = EventFile(self._board / mode, self._first_step, self._attempt)
+        return self._events[mode]
 
 
 def _own_name(folder: RunFolder) -> str:

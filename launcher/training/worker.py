@@ -29,6 +29,7 @@ class Worker:
         self._peers = peers
         self._stop: Stop | None = None
         logging.getLogger("absl").setLevel(logging.ERROR)
+        logging.raiseExceptions = False  # a log on a full disk must not bury the reason
         handle_stop_signals(self.note_signal)
 
     def note_signal(self, number: int) -> None:

@@ -26,6 +26,7 @@ SOLVERS = {
         Solver(AS_GIVEN, "training", "given"),
         Solver("Replicated", "training", "replicated", is_tunable=True),
         Solver("ReplicatedRecompute", "training", "replicated", is_tunable=True),
+        Solver("Bucketed", "training", "replicated", is_tunable=True),
         Solver("Fsdp", "training", "fsdp", is_tunable=True),
         Solver("Pipeline", "training", "pipeline", is_tunable=True),
         Solver("Phased", "training", "phased", is_tunable=True),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from launcher.config.bert import FineTuningSettings
 from launcher.config.layout import Staged
 from launcher.config.values import leaves
 from launcher.errors import InputError
@@ -96,6 +97,12 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
         case "Replicated" | "ReplicatedRecompute" if layers or solver.name == "Replicated":
             start[RECOMPUTE] = solver.name == "ReplicatedRecompute"
             return Space(start, {REPLICAS: replicas, **axes})
+        case "Bucketed" if isinstance(config.task, FineTuningSettings):
+            length = config.task.sequence_length
+            buckets = sorted({length * share // 12 for share in (4, 5, 6, 8)} - {0})
+            # Small passes hold rows of like length. On a CPU they cost little.
+            start |= {MICRO: 2, REPLICAS: replicas[-1]} if environment.platform == "cpu" else {}
+            return Space(start | {"execution_mode.length_buckets": buckets}, {MICRO: axes[MICRO]})
         case "Fsdp" if replicas[-1] > 1:
             start |= {REPLICAS: replicas[-1], RECOMPUTE: False}
             return Space(start, {RECOMPUTE: [True, False], **axes} if layers else axes)

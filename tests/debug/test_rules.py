@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from launcher import create_trial
-from launcher.sweeps.launch import Launch
 from launcher.sweeps.resuming import amended_point
-from tests.helpers import LINE, STACK, asked, column, launcher, only_run, planner, train
+from tests.helpers import LINE, STACK, column, frozen_run, launcher, only_run, planner, train
 from tests.ipu.common import stand_in
 
 NAN = (*STACK, "task.fault=log", "train.shuffle=false", "batch.global_size=8")
@@ -103,8 +102,7 @@ def test_a_loss_that_a_dynamic_scale_skips_gets_a_warning():
 
 def test_a_resume_keeps_the_debuggers_keys_and_may_turn_a_tuned_rule_off():
     own = ("debug=health", "debug.every_steps=2", "debug.rules.overfit.ratio=3")
-    sweep = asked("task=line", "name=kept", *own)
-    run = Launch([], Path("outputs"), None).freeze(sweep.planned.points).runs()[0]
+    run = frozen_run("task=line", *own)
 
     def resumed(*overrides):
         return amended_point(planner(), run.provenance().origin, run, overrides).config.debug

@@ -12,8 +12,11 @@ import transformers as hf
 def record(name, model, tokenizer, inputs, labels, logit_names):
     model.eval().save_pretrained(name)
     tokenizer.save_pretrained(name)
-    outputs = model(**inputs, **labels)
-    outputs.loss.backward()
+    outputs = model(**inputs)
+    # Without padding, which Transformers would count among a span's possible ends.
+    length = int(inputs["attention_mask"].sum())
+    cut = {name: x[:, :length] if x.ndim == 2 else x for name, x in (inputs | labels).items()}
+    model(**cut).loss.backward()
     gradients = {n: p.grad.contiguous() for n, p in model.named_parameters() if p.grad is not None}
     safetensors.torch.save_file(gradients, f"{name}-gradients.safetensors")
     logits = {key: outputs[key].detach().contiguous() for key in logit_names}

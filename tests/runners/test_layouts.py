@@ -10,6 +10,7 @@ from tests.helpers import (
     assert_same_losses,
     column,
     saved_arrays,
+    shared,
     train,
     workload,
 )
@@ -40,6 +41,14 @@ def test_bert_in_half_precision_stays_near_float32(precision, tolerance, referen
     folder = train(*BERT, f"precision={precision}", "schedule.loss_scale.value=128")
     gaps = np.abs(np.subtract(column(folder, "loss"), column(reference(*BERT), "loss")))
     assert 1e-5 < gaps.max() < tolerance
+
+
+def test_length_buckets_change_no_loss():
+    data = shared("squad/train-v1.1-part.json")
+    run = ("task=squad", f"task.train_files={data}", "task.model.hidden_size=16", "train.steps=4")
+    run += ("task.sequence_length=256", "task.model.init_std=0.2", "batch.global_size=8")
+    cut = ("execution_mode.length_buckets=[160]", "batch.micro=2", "batch.replicas=2")
+    assert_same_losses(train(*run, *cut), train(*run))
 
 
 def test_berts_dropout_is_on():

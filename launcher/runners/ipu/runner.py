@@ -134,6 +134,9 @@ class IpuRunner:
             schedule_lag=np.arange(steps) % session.steps_per_call,
         )
 
+    def is_busy(self) -> bool:
+        return False  # the driver answers a call only when it is over
+
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         session, inputs = self._load(SCORING), by_path(batch, BATCH)
         fed = {name: inputs[name][0, :, None] for name in session.lowered.graph.inputs}

@@ -37,6 +37,7 @@ class XlaRunner:
         self._arguments = traced.arguments(hyper)
         self._devices = own_devices(self._layout.machine, traced.mesh)
         self._state: State
+        self._has_diverged: Any
 
     def running(self, reports: Path) -> AbstractContextManager[None]:
         return nullcontext()
@@ -93,6 +94,9 @@ class XlaRunner:
             live, batch, *numbers, count, self._hyper
         )
         return results
+
+    def is_busy(self) -> bool:
+        return not self._has_diverged.is_ready()
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         return jax.device_get(self._traced.compiled("evaluate")(self._state, batch))

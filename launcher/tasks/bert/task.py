@@ -105,5 +105,5 @@ class BertTask(Task):
         return layer(x_SH, self.is_token(example), dropout)
 
     def is_token(self, example: Example) -> jax.Array:
-        visible = example["length"] if self.sizes.mask_padding else self.sequence_length
-        return jnp.arange(self.sequence_length) < visible
+        size = len(example["segments"])
+        return jnp.arange(size) < (example["length"] if self.sizes.mask_padding else size)

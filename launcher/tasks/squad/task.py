@@ -16,7 +16,7 @@ import numpy as np
 from launcher.tasks.bert.fine_tuning import Cutter, FineTuning
 from launcher.tasks.bert.task import Params
 from launcher.tasks.dropout import Dropout
-from launcher.tasks.layers import Dense, cross_entropy
+from launcher.tasks.layers import MASKED_SCORE, Dense, cross_entropy
 from launcher.tasks.preparing import Faults
 from launcher.tasks.protocol import Example, Results
 from launcher.tasks.squad import scores
@@ -91,8 +91,8 @@ class Squad(FineTuning):
     # Losses and scores
 
     def losses(self, prediction: jax.Array, example: Example) -> dict[str, jax.Array]:
-        span = example["span"]
-        start, end = jnp.where(span == NO_ANSWER, 0, cross_entropy(prediction, span))
+        span, logits = example["span"], jnp.where(self.is_token(example), prediction, MASKED_SCORE)
+        start, end = jnp.where(span == NO_ANSWER, 0, cross_entropy(logits, span))
         return {"start": start, "end": end}
 
     def counts(self, example: Example) -> dict[str, float]:

@@ -39,12 +39,12 @@ class Feeder:
         with closing(self.build_ahead(build, calls)) as built:
             for steps, blocks in built:
                 batch = self.deliver(blocks)
-                if asked is not None:
+                if asked is not None and not self._runner.is_busy():
                     self._waited += time.perf_counter() - asked
                 yield steps, batch
                 asked = time.perf_counter()
                 self._started = self._started or asked  # the first call's time is the compiler's
 
     def wait_share(self) -> float:
-        """Of all the time since the first step. The device may still be busy during a wait."""
+        """Of all the time since the first step. A wait counts, whole, if the device ran dry."""
         return self._waited / (time.perf_counter() - self._started) if self._started else 0.0

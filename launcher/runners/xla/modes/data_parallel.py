@@ -10,6 +10,7 @@ from launcher.config.task import LAYERS
 from launcher.runners.model import Model
 from launcher.runners.parameters import Arrays, Weights, merge
 from launcher.runners.protocol import Batch
+from launcher.runners.xla.modes.buckets import over_buckets
 from launcher.runners.xla.modes.mode import REPLICA, ByLoss, Mode
 
 
@@ -25,7 +26,10 @@ class Replicated(Mode):
             return optax.tree.add(total, one_pass(trained, micro)), None
 
         one_pass = jax.grad(objective, has_aux=True)
-        if len(batch.is_real) == 1:  # which needs no second copy of the gradients
+        if buckets := self.layout.length_buckets:
+            zeros = optax.tree.zeros_like((trained, factors))
+            gradients, sums = over_buckets(lambda *each: add_pass(*each)[0], zeros, batch, buckets)
+        elif len(batch.is_real) == 1:  # which needs no second copy of the gradients
             gradients, sums = one_pass(trained, jax.tree.map(lambda leaf: leaf[0], batch))
         else:
             zeros = optax.tree.zeros_like((trained, factors))

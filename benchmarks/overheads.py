@@ -1,0 +1,74 @@
+"""What the launcher adds to the default run: at its start, and in its loop."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from timing import LAUNCHER, ONLY_TRAINING, arrivals, logged, measure, spread
+
+EMPTY_HYDRA = "import hydra; hydra.main(version_base=None)(lambda config: None)()"
+STEPS = 150
+
+
+def starts(folder):
+    Path(folder, "empty.py").write_text(EMPTY_HYDRA)
+    commands = [sys.executable, "empty.py"], [*LAUNCHER, "plan"], [*LAUNCHER, "--help"]
+    rounds = [[measure(each, cwd=folder)[0] for each in commands] for _ in range(9)]
+    for name, n in (("plan", 1), ("--help", 2)):
+        print(f"{name}: {spread([x[n] / x[0] for x in rounds])} times an empty Hydra program")
+
+
+def first_steps(folder):
+    ratios = []
+    for n in range(3):
+        command = [*LAUNCHER, "train.steps=1", f"cache_dir=cache{n}", *ONLY_TRAINING]
+        cold, warm = (arrivals(command, cwd=folder)[0][0] for _ in range(2))
+        ratios.append(warm / cold)
+    print(f"first step: {warm:.1f} s with a warm cache, {spread(ratios)} of the cold time")
+
+
+def loops():
+    ratios, waits = [], []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            words = f"train.steps={STEPS + 21}", "checkpoint.every_steps=100", *ONLY_TRAINING[:2]
+            times, _ = arrivals([*LAUNCHER, *words], cwd=folder)
+            waits.append(100 * logged(folder)[-1]["input_wait_share"])
+        bare = subprocess.check_output([sys.executable, __file__, "bare"])
+        ratios.append(float(bare) / (times[-1] - times[2]))
+    print(f"the loop keeps {spread(ratios)} of the bare step's rate, and waits {spread(waits)}%")
+
+
+def bare_steps():
+    """The same compiled step, on one batch that stays on the device."""
+    from launcher.training.allocator import keep_freed_memory
+
+    keep_freed_memory()
+    import jax
+
+    from launcher.experiment.origin import Origin
+    from launcher.peers import Peers
+    from launcher.runners.xla.devices import configure_jax
+    from launcher.sweeps.points import Planner
+    from launcher.training.workload import Workloads
+
+    plan = Planner(Origin(str(Path.cwd()))).plan([])
+    configure_jax(plan.layout.machine, Path(plan.config.cache_dir), Peers(), False)
+    workload = Workloads(Peers()).load(plan)
+    workload.initialize()
+    batch = workload.feeder.deliver(workload.build(range(1)))
+    for steps in (20, STEPS):
+        began = time.perf_counter()
+        jax.block_until_ready([workload.runner.advance(batch, [1e-3], [1]) for _ in range(steps)])
+    print(time.perf_counter() - began)
+
+
+if sys.argv[1:] == ["bare"]:
+    bare_steps()
+else:
+    with tempfile.TemporaryDirectory() as scratch:
+        starts(scratch)
+        first_steps(scratch)
+    loops()
