@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as folder:
     data(folder, 200)  # which compiles
     small, large = data(folder, 2_000), data(folder, 20_000)
     print(
-        f"40 MB of text against 4: {large[0] / small[0]:.1f} times the preparation ({large[0]:.0f} s), "
+        f"40 MB of text against 4: {large[0] / small[0]:.1f} times the preparation, "
         f"{large[1] / small[1]:.2f} times the memory"
     )
     cases = {

@@ -58,8 +58,8 @@ def main():
                 speeds, peaks = ([own[n] / peer[n] for own, peer in pairs] for n in (0, 1))
                 rate = statistics.median(own[0] for own, _ in pairs)
                 print(
-                    f"{model}, {precision}: {rate:.3g} examples/s, {spread(speeds)} times the Trainer's, "
-                    f"in {spread(peaks)} of its memory",
+                    f"{model}, {precision}: {rate:.3g} examples/s, {spread(speeds)} times the "
+                    f"Trainer's, in {spread(peaks)} of its memory",
                     flush=True,
                 )
 
