@@ -47,25 +47,6 @@ def random_kernel(key: jax.Array, shape: tuple[int, ...], std: float | None) -> 
     return truncated_normal(key, shape, std)
 
 
-def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A CPU uses its bfloat16 instructions only for a float32 result, backwards as well."""
-    return _through_float32(x, kernel) if x.dtype == kernel.dtype == jnp.bfloat16 else x @ kernel
-
-
-@jax.custom_vjp
-def _through_float32(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return jnp.matmul(x, kernel, preferred_element_type=jnp.float32).astype(x.dtype)
-
-
-def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, kernel = saved
-    rows, dy_rows = (each.reshape(-1, each.shape[-1]) for each in (x, dy))
-    return _through_float32(dy, kernel.T), _through_float32(rows.T, dy_rows)
-
-
-_through_float32.defvjp(lambda x, kernel: (_through_float32(x, kernel), (x, kernel)), _backward)
-
-
 class Dense(eqx.Module):
     kernel: jax.Array  # [inputs, outputs]
     bias: jax.Array | None
@@ -79,7 +60,7 @@ class Dense(eqx.Module):
         )
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.kernel)
+        y = x @ self.kernel
         return y if self.bias is None else y + self.bias
 
 
