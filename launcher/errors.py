@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import importlib.util
 import os
 import signal
 from collections.abc import Iterable
@@ -33,6 +34,23 @@ def refuse(problems: Iterable[str]) -> None:
     """Raise all the problems at once, if there are any."""
     if found := list(problems):
         raise InputError(*found)
+
+
+def needs_extra(extra: str) -> str:
+    return f'needs the {extra} extra; run pip install ".[{extra}]"'
+
+
+def require_extra(subject: str, extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise InputError(f"{subject}: {needs_extra(extra)}")
+
+
+def refuse_newer_format(source: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(
+            f"{source}: has format version {version}, and this release reads up to {newest}; "
+            "upgrade accel-launcher"
+        )
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str:

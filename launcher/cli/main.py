@@ -10,6 +10,7 @@ from importlib import import_module
 from launcher.cli.workers import joined_peers, joined_ranks
 from launcher.errors import InputError, RunError, disk_fault
 from launcher.tuning.address import without_password
+from launcher.wording import counted
 
 # Each is a module of this package with a `main(arguments) -> int`, imported only when used.
 COMMANDS = {
@@ -40,8 +41,7 @@ def run(arguments: Sequence[str]) -> int:
         with _leading() as is_leader:
             return command.main(arguments[has_command:]) if is_leader else 0
     except InputError as error:
-        count = len(error.problems)
-        print(f"launcher: {count} problem{'s' if count > 1 else ''}", file=sys.stderr)
+        print(f"launcher: {counted(len(error.problems), 'problem')}", file=sys.stderr)
         for problem in error.problems:
             print(f"  {problem}", file=sys.stderr)
         return 2

@@ -1,16 +1,16 @@
 """From a command line to planned points, for launching and for `plan`."""
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.config.sweep import Sweep, read_sweep, with_declared_sweep
 from launcher.config.values import lookup
-from launcher.errors import InputError, refuse
+from launcher.errors import InputError, refuse, require_extra
 from launcher.sweeps.points import Planned, Planner
 from launcher.sweeps.problems import Problems
+from launcher.wording import counted
 
 MOST_LISTED = 50
 
@@ -67,8 +67,7 @@ def plan_search(planner: Planner, sweep: Sweep) -> Planned:
 
 
 def require_optuna() -> None:
-    if importlib.util.find_spec("optuna") is None:
-        raise InputError('search: needs the search extra; run pip install ".[search]"')
+    require_extra("search", "search", "optuna")
 
 
 def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:
@@ -82,7 +81,7 @@ def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:
 
 def print_left_out(problems: Problems) -> None:
     if points := problems.points:
-        lines = [f"left out {len(points):,} invalid point{'s' if points[1:] else ''}:"]
+        lines = [f"left out {counted(len(points), 'invalid point')}:"]
         lines += [f"  {' '.join(point)}" for point in points[:MOST_LISTED]]
         lines += [f"  and {len(points) - MOST_LISTED:,} more"] if points[MOST_LISTED:] else []
         lines += ["because:", *(f"  {problem}" for problem in problems.describe())]

@@ -20,6 +20,7 @@ from launcher.plan.placement import Spot
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
 from launcher.plan.script import script_command
+from launcher.wording import counted
 
 
 def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
@@ -95,12 +96,12 @@ def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
 
 def _inference(plan: RunPlan) -> Iterator[tuple[str, str]]:
     passes = plan.config.inference.passes
-    yield "length", f"inference, {passes:,} pass{'es' * (passes > 1)}"
+    yield "length", f"inference, {counted(passes, 'pass')}"
 
 
 def _training(plan: RunPlan) -> Iterator[tuple[str, str]]:
     train, optimizer = plan.config.train, plan.config.optimizer
-    yield "length", f"{train.steps:,} steps" if train.steps else f"{train.epochs:g} epochs"
+    yield "length", counted(train.steps, "step") if train.steps else f"{train.epochs:g} epochs"
     name = getattr(optimizer, "target", kind_of(optimizer))
     numbers = (f"{name} {value:g}" for name, value in coefficients(optimizer).items())
     yield "optimizer", ", ".join([name, *numbers, f"clip_norm {spell(optimizer.clip_norm)}"])

@@ -7,6 +7,7 @@ from launcher.cli.show_plan import describe_memory
 from launcher.cli.tables import cell, console, table
 from launcher.clusters.requests import MemoryReport
 from launcher.sweeps.points import Point
+from launcher.wording import counted
 
 MOST_ROWS = 100
 
@@ -40,10 +41,6 @@ def show_sweep(asked: Asked, memory: Mapping[str, MemoryReport]) -> None:
         return
     duplicates = asked.planned.duplicates
     print(
-        f"{_count(len(points), 'point')}, {_count(len(programs), 'program')} to compile"
-        + (f", and {_count(duplicates, 'duplicate')} left out" if duplicates else "")
+        f"{counted(len(points), 'point')}, {counted(len(programs), 'program')} to compile"
+        + (f", and {counted(duplicates, 'duplicate')} left out" if duplicates else "")
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -19,7 +19,7 @@ from launcher.config.sources import built_in_conf
 from launcher.config.sweep import Sweep
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
-from launcher.plan.run_plan import make_plan
+from launcher.plan.planning import make_plan
 from launcher.sweeps.points import Planned, Planner
 from launcher.sweeps.results import default_objective
 

@@ -27,13 +27,8 @@ def print_run_summary(folder: RunFolder) -> None:
     length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
     time = timedelta(seconds=round(status.seconds))
     is_inference = "latency_mean_ms" in status.metrics
-    unit = (
-        "steps"
-        if not is_inference
-        else "pass"
-        if status.steps_done == 1 and not length
-        else "passes"
-    )
+    is_one = status.steps_done == 1 and not length
+    unit = (("steps", "step"), ("passes", "pass"))[is_inference][is_one]
     print(f"\n{status.state} after {status.steps_done:,}{length} {unit}, in {time}")
 
     rows = {"reason": status.reason} if status.reason else {}

@@ -15,6 +15,7 @@ from launcher.config.cluster import Mpi
 from launcher.errors import InputError
 from launcher.experiment.run import ACTIVE
 from launcher.peers.mpi import MISSING_EXTRA
+from launcher.wording import last_line
 
 # MPI's transports listen on every interface that they find, even for a job on one machine.
 LOOPBACK_ONLY = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
@@ -65,7 +66,7 @@ class MpiJob:
         self.close()
         # MPICH's gforker exits with 0 when a signal killed a rank.
         if code or request.folder.recorded_status().state in ACTIVE:
-            last = errors.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+            last = last_line(errors.read_text(errors="replace"))[:200]
             return Reply(death=f"a rank died or never started; {errors.name} ends: {last}")
         return Reply()
 

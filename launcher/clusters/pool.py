@@ -4,12 +4,11 @@ import dataclasses
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from typing import Protocol, Self
 
 from launcher.clusters.requests import Check, Reply, Request, Train
 from launcher.clusters.shares import Share
-from launcher.clusters.signals import PAUSE_SIGNAL, handle_stop_signals
+from launcher.clusters.signals import PAUSE_SIGNAL, handling_stop_signals
 from launcher.clusters.slot import Slot, StartWorker
 from launcher.experiment.run import PAUSE
 
@@ -54,7 +53,7 @@ class Pool:
 
     def train(self, next_run: Callable[[], Train | None], watchers: Sequence[Watcher]) -> int:
         """Run until there is nothing left. Return the signal that stopped it, or 0."""
-        with self._noting_signals():
+        with handling_stop_signals(lambda number: self.stop(signal.Signals(number))):
             while self._hand_out(lambda: None if self._signals else next_run()):
                 for request, reply in self._replies():
                     assert isinstance(request, Train)
@@ -107,12 +106,3 @@ class Pool:
             request.folder.record_unwatched_end("cancelled", "stopped at once, without a last save")
         elif reason := reply.death or "; ".join(reply.problems):
             request.folder.record_unwatched_end("failed", reason)
-
-    @contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        previous = handle_stop_signals(lambda number: self._signals.append(signal.Signals(number)))
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)

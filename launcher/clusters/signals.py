@@ -2,7 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -29,6 +30,16 @@ def handle_stop_signals(handler: Callable[[int], None]) -> dict[int, Any]:
     previous: dict[int, Any] = {number: signal.signal(number, receive) for number in numbers}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     return previous
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    previous = handle_stop_signals(handler)
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def _let_go_of_the_terminal() -> None:

@@ -9,7 +9,8 @@ from launcher.clusters.shares import Share
 from launcher.clusters.signals import DUMP_SIGNAL
 from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.schema import Config
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.plan.planning import make_plan
+from launcher.plan.run_plan import RunPlan
 
 StartWorker = Callable[[RunPlan, Share], Worker]
 

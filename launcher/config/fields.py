@@ -4,6 +4,7 @@ import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic_core import ErrorDetails
 
 
 class Settings(BaseModel):
@@ -36,6 +37,11 @@ class TargetSettings(Settings):
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+def broken_rule(error: ErrorDetails) -> str:
+    """Pydantic's words, fit to follow a key and its value."""
+    return error["msg"].removeprefix("Input ").removeprefix("Value error, ")
 
 
 def _no_booleans(value: Any) -> Any:

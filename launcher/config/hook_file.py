@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from launcher.config.debug import CollectionSettings, HookSettings, Saving, Timing
+from launcher.config.fields import broken_rule
 from launcher.config.json_files import read_settings
 from launcher.config.schema import kind_of
 from launcher.config.values import Values, is_under, lookup, spell, store
@@ -98,7 +99,7 @@ class HookFile:
         except ValidationError as failure:
             for error in failure.errors():
                 key = ".".join(word for word in error["loc"] if isinstance(word, str))
-                rule = error["msg"].removeprefix("Input ").removeprefix("Value error, ")
+                rule = broken_rule(error)
                 self._problems.append(f"{place}: {key}={spell(error['input'])}: {rule}")
             return {}
 

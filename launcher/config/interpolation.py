@@ -7,6 +7,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.values import Values
 from launcher.errors import InputError
+from launcher.wording import first_line
 
 
 def escaped(value: Any) -> Any:
@@ -25,7 +26,7 @@ def resolve(values: Values, resolver_cache: dict[str, Any], problems: list[str])
     try:
         root = OmegaConf.create(values)
     except OmegaConfBaseException as error:
-        raise InputError(*problems, f"{error.full_key}: {_first_line(error)}") from None
+        raise InputError(*problems, f"{error.full_key}: {_reason(error)}") from None
     OmegaConf.set_cache(root, resolver_cache)
     resolved = _resolve_section(root, values, "", problems)
     resolver_cache.update(OmegaConf.get_cache(root))
@@ -57,9 +58,9 @@ def _resolve_section(node: DictConfig, raw: Values, prefix: str, problems: list[
                     item = OmegaConf.to_container(item, resolve=True, throw_on_missing=True)
                 resolved[name] = item
             except OmegaConfBaseException as error:
-                problems.append(f"{key}={value}: {_first_line(error)}; mend the interpolation")
+                problems.append(f"{key}={value}: {_reason(error)}; mend the interpolation")
     return resolved
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).splitlines()[0].rstrip(".")
+def _reason(error: Exception) -> str:
+    return first_line(error).rstrip(".")

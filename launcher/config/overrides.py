@@ -19,9 +19,11 @@ from launcher.config.inputs import is_path_key
 from launcher.config.layout import Staged
 from launcher.config.limits import MOST_LEVELS, too_deep
 from launcher.config.schedule import Decay
-from launcher.config.schema import KINDS, OWN, BatchSettings, EvalSettings, TrainSettings, kind_of
+from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.sections import BatchSettings, EvalSettings, TrainSettings
 from launcher.config.values import Values, leaves, lookup
 from launcher.errors import nearest
+from launcher.wording import first_line
 
 # Mappings that are one value: an override replaces them whole.
 TABLES = (
@@ -80,7 +82,7 @@ def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
             if equals and "/" in key and "." in key.partition("/")[0]:
                 table, _, entry = key.partition("/")[0].rpartition(".")
                 advice = f"write such a key inside braces, as in '{table}={{{entry}/...:value}}'"
-            reason = str(error).splitlines()[0].strip()
+            reason = first_line(error)
             problems.append(f"{line}: Hydra cannot read this override ({reason}); {advice}")
     return overrides
 

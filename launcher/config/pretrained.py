@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher.config import remote
 from launcher.errors import InputError
+from launcher.wording import first_line
 
 RUN_CONFIG, MANIFEST = "config.yaml", "checkpoint.json"
 DESCRIPTIONS = (RUN_CONFIG, "config.json", "bert_config.json", "tokenizer_config.json")
@@ -57,7 +58,7 @@ def from_hub(name: str, with_weights: bool) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client has its own, for the network, access and names
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(
             f"task.init_from={name}: is no path here, and cannot be fetched from Hugging Face "
             f"({type(error).__name__}: {reason}); check the name, or name a downloaded folder"

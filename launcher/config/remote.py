@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import InputError
+from launcher.errors import InputError, needs_extra
 
 EXTRAS = {"gs": "gcs", "s3": "s3"}
 
@@ -55,10 +55,7 @@ def _store_of(address: str) -> Iterator[Any]:
     try:
         yield fsspec.filesystem(scheme)
     except ImportError:
-        extra = EXTRAS[scheme]
-        raise InputError(
-            f'{address}: needs the {extra} extra; run pip install ".[{extra}]"'
-        ) from None
+        raise InputError(f"{address}: {needs_extra(EXTRAS[scheme])}") from None
     except Exception as error:  # each client has its own, for credentials and the network
         raise InputError(
             f"{address}: cannot be read ({type(error).__name__}: {error}); check the address and "

@@ -4,11 +4,21 @@ import functools
 import operator
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Tag
 
 from launcher.config import bert, cluster, fastspeech2, hardware, layout, optimizer, schedule, task
 from launcher.config.debug import DebugSettings, ProfileSettings
-from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
+from launcher.config.fields import Index, Settings, Text
+from launcher.config.sections import (
+    BatchSettings,
+    CheckpointSettings,
+    EvalSettings,
+    InferenceSettings,
+    LogSettings,
+    SearchSettings,
+    TrainSettings,
+    TuningSettings,
+)
 
 # The kind of a section that names the user's own code in `_target_`.
 OWN = "_target_"
@@ -103,81 +113,6 @@ else:
     AnyCluster = _one_of("cluster")
 
 Precision = Literal["float32", "bfloat16", "float16"]
-LogLevel = Annotated[
-    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
-]
-
-
-class BatchSettings(Settings):
-    micro: Count | None = None
-    accumulation: Count | None = None
-    replicas: Count | None = None
-    global_size: Count | None = None
-    device_iterations: Count = 1
-
-
-class TrainSettings(Settings):
-    steps: Count | None = 500
-    epochs: Positive | None = None
-    shuffle: bool = True
-    drop_remainder: bool = True
-
-
-class InferenceSettings(Settings):
-    enabled: bool = False
-    passes: Count = 1
-    low_latency: bool = False
-    realtime: bool = False
-
-
-class EvalSettings(Settings):
-    every_steps: Count | None = 250
-    every_epochs: Count | None = None
-    max_examples: Index | None = None
-    metric: Text = "loss"
-    goal: Literal["min", "max"] | None = None
-    patience: Count | None = None
-    min_delta: NonNegative = 0.0
-
-
-class LogSettings(Settings):
-    every_steps: Count = 10
-    window: Count = 1
-    level: LogLevel = "info"
-    tensorboard: bool = True
-    histograms: bool = False
-    wandb: Text | None = None
-
-
-class CheckpointSettings(Settings):
-    every_steps: Count | None = None
-    every_epochs: Count | None = None
-    every_minutes: Positive | None = 10.0
-    keep_last: Index = 2
-    keep_best: bool = False
-
-
-def _golden_version(value: Any) -> Any:
-    if value not in (None, "latest") and not (type(value) is int and 0 <= value < 2**31):
-        raise ValueError("should be latest, or the number of a golden version")
-    return value
-
-
-class SearchSettings(Settings):
-    trials: Annotated[Count, Field(le=100_000)] | None = None
-    objective: Text | None = None
-    goal: Literal["min", "max"] | None = None
-    sampler: Literal["tpe", "random"] = "tpe"
-    seed: Index = 0
-    startup_trials: Index = 5
-    prune: bool = False
-    prune_after_steps: Index = 0
-
-
-class TuningSettings(Settings):
-    golden: Annotated[Any, AfterValidator(_golden_version)] = None
-    db: Text | None = None
-    arch: Text | None = None
 
 
 # What only training reads.

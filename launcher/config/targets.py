@@ -14,6 +14,7 @@ from typing import Any
 from launcher.config.schema import OWN
 from launcher.config.values import spell
 from launcher.errors import InputError, RunError, nearest, refuse
+from launcher.wording import first_line
 
 
 def allow_imports_from(folders: Iterable[str]) -> None:
@@ -68,7 +69,7 @@ def blaming(subject: str) -> Iterator[None]:
     except (InputError, RunError):
         raise
     except Exception as error:
-        message = str(error).strip().partition("\n")[0]
+        message = first_line(error)
         raise InputError(f"{subject}: {type(error).__name__}: {message}{_place(error)}") from error
 
 

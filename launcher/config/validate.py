@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from launcher.config.fields import SHAPE_TAGS
+from launcher.config.fields import SHAPE_TAGS, broken_rule
 from launcher.config.schema import KINDS, OWN, Config, kind_of
 from launcher.config.values import Values, leaves, spell
 from launcher.errors import InputError, nearest
@@ -84,7 +84,7 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
         case "model_type":
             yield f"{key}={spell(value)}: is a section; set its keys one by one, as {key}.KEY=VALUE"
         case _:
-            rule = error["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            rule = broken_rule(error)
             if "[key]" in error["loc"]:
                 yield f"{key.removesuffix(f'.{path[-1]}')}: the key {spell(value)} {rule}"
             elif key.startswith("cluster.env") and "=" in str(value):

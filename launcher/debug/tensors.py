@@ -1,6 +1,7 @@
 """The tensors of a step: their names, what may be asked of them, and the answers."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,6 @@ class Tensor:
     shape: tuple[int, ...]  # of an input or output, this starts with the global batch
     dtype: np.dtype[Any]
     is_trained: bool = False
-
-    @property
-    def is_per_example(self) -> bool:
-        return self.home in ("inputs", "layers", "outputs")
 
     @property
     def bytes(self) -> int:
@@ -81,6 +78,11 @@ def gradient_name(name: str) -> str:
 
 def output_name(block: str, number: int) -> str:
     return f"{block}_output_{number}"
+
+
+def with_numbers_in_order(name: str) -> str:
+    """A sort key by which layers.2 precedes layers.10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
 
 
 def host_tensors(names: Iterable[str]) -> dict[str, Tensor]:

@@ -3,10 +3,12 @@
 import json
 import math
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import InputError
+from launcher.errors import refuse_newer_format
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -27,20 +29,25 @@ def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
     record = json.loads(file.read_bytes())
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise ValueError("it has no format_version")
-    if (version := record.pop("format_version")) > newest_version:
-        raise InputError(
-            f"{file}: has format version {version}, and this release reads up to "
-            f"{newest_version}; upgrade accel-launcher"
-        )
+    refuse_newer_format(file, record.pop("format_version"), newest_version)
     return record
 
 
-def write_atomically(file: Path, text: str, mode: int = 0o666) -> None:
-    """For a file that no lease guards."""
+@contextmanager
+def replacing_file(file: Path, mode: int = 0o666) -> Iterator[Path]:
+    """An empty file to fill, which then takes the other's place. For one that no lease guards."""
     scratch = file.with_name(f".{uuid.uuid4().hex}")
     scratch.touch(mode)
-    scratch.write_text(text, encoding="utf-8")
-    scratch.replace(file)
+    try:
+        yield scratch
+        scratch.replace(file)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomically(file: Path, text: str, mode: int = 0o666) -> None:
+    with replacing_file(file, mode) as scratch:
+        scratch.write_text(text, encoding="utf-8")
 
 
 class Tail:

@@ -61,6 +61,11 @@ class Experiment:
     def exists(self) -> bool:
         return (self.path / RECORD).exists()
 
+    @property
+    def created(self) -> str:
+        """It tells a folder from an earlier one of the same name."""
+        return self.record()["created"] if self.exists else ""
+
     def record(self) -> dict[str, Any]:
         try:
             return read_versioned(self.path / RECORD, FORMAT_VERSION)

@@ -59,6 +59,12 @@ class Origin:
         return copy != file and Path(copy).resolve() != Path(file).resolve()
 
     @property
+    def flags(self) -> list[str]:
+        """Those that lead a command to the same configs."""
+        words = [word for folder in self.config_dirs for word in ("--config-dir", folder)]
+        return words + (["--config-name", self.config_name] if self.config_name != "config" else [])
+
+    @property
     def start_dir(self) -> str:
         return self.in_snapshot(self.working_dir)
 

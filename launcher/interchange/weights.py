@@ -1,6 +1,5 @@
 """Reading named tensors from safetensors, ONNX and TensorFlow checkpoints."""
 
-import importlib.util
 import math
 import os
 import subprocess
@@ -14,7 +13,8 @@ import numpy as np
 import safetensors.numpy
 
 from launcher.config.pretrained import SUFFIXES
-from launcher.errors import InputError
+from launcher.errors import InputError, require_extra
+from launcher.wording import last_line
 
 Tensors = dict[str, np.ndarray]
 
@@ -82,22 +82,15 @@ def _read_onnx(file: Path) -> Tensors:
 
 def _read_tensorflow(prefix: str) -> Tensors:
     """In a process of its own, since TensorFlow and JAX each bring an XLA and want the devices."""
-    if importlib.util.find_spec("tensorflow") is None:
-        raise InputError(f'{prefix}: needs the tensorflow extra; run pip install ".[tensorflow]"')
+    require_extra(prefix, "tensorflow", "tensorflow")
     quiet = {"CUDA_VISIBLE_DEVICES": "", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy.safetensors")
-        command: list[Any] = [
-            sys.executable,
-            "-P",
-            "-m",
-            "launcher.interchange.from_tensorflow",
-            prefix,
-            copy,
-        ]
+        program = "launcher.interchange.from_tensorflow"
+        command = [sys.executable, "-P", "-m", program, prefix, str(copy)]
         done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
         if done.returncode:
-            reason = done.stderr.strip().rpartition("\n")[2]
+            reason = last_line(done.stderr)
             raise InputError(f"{prefix}: TensorFlow cannot read it ({reason}); copy it again")
         return safetensors.numpy.load_file(copy)
 

@@ -18,6 +18,7 @@ from launcher.training.local_main import requests_from
 from launcher.tuning.environment import Environment, here
 from launcher.tuning.problems import Training
 from launcher.tuning.trials import Outcome, Trial
+from launcher.wording import first_line
 
 
 def answer(request: Trial | str, layouts: LayoutMeasurer) -> Outcome | Environment:
@@ -33,7 +34,7 @@ def answer(request: Trial | str, layouts: LayoutMeasurer) -> Outcome | Environme
     except InputError as error:
         return Outcome("refused", str(error))
     except Exception as error:
-        words = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
+        words = first_line(f"{type(error).__name__}: {error}")[:500]
         is_full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in words
         return Outcome("out_of_memory" if is_full else "failed", words)
 

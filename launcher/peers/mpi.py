@@ -6,12 +6,12 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from launcher.errors import InputError
+from launcher.errors import InputError, needs_extra
 from launcher.peers import SECONDS_TO_REPORT, Group, Value
 
 # Set by the mpiexec of MPICH and Intel MPI, and by that of Open MPI.
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-MISSING_EXTRA = 'cluster: MPI needs the mpi extra; run pip install ".[mpi]"'
+MISSING_EXTRA = f"cluster: MPI {needs_extra('mpi')}"
 POLL_SECONDS = 0.1
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.config.schema import BatchSettings
+from launcher.config.sections import BatchSettings
 
 DEFAULT_MICRO = 16
 

@@ -6,13 +6,8 @@ from collections.abc import Collection, Iterator
 from launcher.config.fields import Settings
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
-from launcher.config.schema import (
-    TRAINING_KEYS,
-    Config,
-    InferenceSettings,
-    SearchSettings,
-    TuningSettings,
-)
+from launcher.config.schema import TRAINING_KEYS, Config
+from launcher.config.sections import InferenceSettings, SearchSettings, TuningSettings
 from launcher.config.task import ScriptSettings
 from launcher.config.values import is_under, spell
 

@@ -6,7 +6,8 @@ from launcher.config.bert import BertSettings
 from launcher.config.hardware import PHASED_KEYS, SLICING_KEYS, Ipu
 from launcher.config.layout import Pipeline
 from launcher.config.optimizer import OwnOptimizer, Sgd
-from launcher.config.schema import BatchSettings, Config
+from launcher.config.schema import Config
+from launcher.config.sections import BatchSettings
 from launcher.config.values import lookup, spell
 from launcher.plan.batch import DEFAULT_MICRO, BatchPlan, divisors
 from launcher.plan.checks import unused

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from launcher.config import schedule as kinds
 from launcher.config.schedule import LossScaleSettings, ScheduleSettings
-from launcher.config.schema import Config, TrainSettings
+from launcher.config.schema import Config
+from launcher.config.sections import TrainSettings
 from launcher.config.targets import blaming, instantiate, locate
 from launcher.errors import InputError
 

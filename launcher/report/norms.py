@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from launcher.debug.store import DESCRIPTION
+from launcher.debug.tensors import with_numbers_in_order
 from launcher.debug.trial import create_trial
 from launcher.experiment.run import RunFolder
 from launcher.report.charts import Chart, Series, lay_out
@@ -35,7 +36,7 @@ def norm_charts(run: RunFolder) -> Iterator[Chart]:
                 curves[layer[1]].append(curve)
         series = [
             Series(numbers.setdefault(layer, len(numbers)), layer, _together(curves[layer]))
-            for layer in sorted(curves, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(6), x))
+            for layer in sorted(curves, key=with_numbers_in_order)
         ]
         if chart := lay_out(f"L2 norm of the {kind}", "step", series):
             yield chart

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+
+from more_itertools import chunked
 
 from launcher.config.cluster import Kubernetes, Queue, Slurm, TpuVm
 from launcher.errors import InputError
@@ -12,7 +13,6 @@ from launcher.experiment.origin import Origin
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.points import Point, by_program
 
-Item = TypeVar("Item")
 Runs = list[Sequence[str]]
 
 USUAL_MAX_ARRAY_SIZE = 1001  # Slurm's default
@@ -26,7 +26,7 @@ def arrange(
     for like, runs, is_search in _groups(work):
         settings = _settings_of(like, pinned)
         limit = settings.max_array_size if isinstance(settings, Slurm) else None
-        for part in _chunks(runs, limit or USUAL_MAX_ARRAY_SIZE):
+        for part in chunked(runs, limit or USUAL_MAX_ARRAY_SIZE):
             folder = experiment.path / "jobs" / str(next(numbers))
             resources = Resources.of(like.plan.layout.machine)
             array = JobArray(
@@ -57,7 +57,7 @@ def _groups(work: Work) -> Iterator[tuple[Point, Runs, bool]]:
         settings = points[0].config.cluster
         size = settings.points_per_job if isinstance(settings, Slurm) else 1
         size = len(points) if isinstance(settings, TpuVm) else size
-        yield points[0], _chunks([point.name for point in points], size), False
+        yield points[0], [*chunked((point.name for point in points), size)], False
 
 
 def _needs(point: Point) -> object:
@@ -70,7 +70,3 @@ def _settings_of(point: Point, pinned: Mapping[str, object]) -> Queue:
     known = {**pinned, "mount_path": point.config.output_dir}
     left_open = (key for key, value in settings if value is None)
     return settings.model_copy(update={key: known[key] for key in left_open if key in known})
-
-
-def _chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -36,15 +36,8 @@ def _what_is_checked(point: Point) -> object:
     evaluation = config.eval, config.checkpoint.keep_best
     span = config.schedule.start_epoch, config.train.drop_remainder, repr(config.validation)
     key, origin = program or point.plan.program.key, point.provenance.origin
-    return (
-        key,
-        patterns,
-        evaluation,
-        span,
-        repr(config.debug.collections),
-        config.debug.hook,
-        origin,
-    )
+    saved = repr(config.debug.collections), config.debug.hook
+    return key, patterns, evaluation, span, saved, origin
 
 
 def _with_death_as_problem(reply: Reply) -> Reply:

@@ -12,7 +12,7 @@ from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.origin import Fingerprints, Origin
 from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import make_plan
+from launcher.plan.planning import make_plan
 from launcher.sweeps.checking import check_in_workers, disk_bytes, disk_warnings, length_of
 from launcher.sweeps.points import Point, by_program
 from launcher.sweeps.problems import Problems

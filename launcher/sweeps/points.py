@@ -21,7 +21,8 @@ from launcher.errors import InputError, refuse
 from launcher.experiment.naming import hash_in, run_name
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import RunPlan, make_plan, on_smallest_pod
+from launcher.plan.planning import make_plan, on_smallest_pod
+from launcher.plan.run_plan import RunPlan
 from launcher.sweeps.problems import Problems
 from launcher.tuning.address import address_of
 

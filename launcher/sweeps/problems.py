@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from launcher.wording import counted
+
 # The lines that a sweep chose for a point.
 Chosen = tuple[str, ...]
 
@@ -45,4 +47,4 @@ class Problems:
             return f"the {len(points):,} points with {' '.join(common)}"
         named = "; ".join(" ".join(point) for point in points[:MOST_NAMED])
         more = f"; and {len(points) - MOST_NAMED:,} more" if points[MOST_NAMED:] else ""
-        return f"{len(points):,} point{'s' if points[1:] else ''}: {named}{more}"
+        return f"{counted(len(points), 'point')}: {named}{more}"

@@ -43,8 +43,7 @@ class Result:
     def command(self) -> str:
         """Launches this run alone, into a new folder."""
         origin = self.provenance.origin
-        words = [word for folder in origin.config_dirs for word in ("--config-dir", folder)]
-        words += ["--config-name", origin.config_name] if origin.config_name != "config" else []
+        words = origin.flags
         dropped = ("name", "search", "cluster.search_workers")
         words += [x for x in self.provenance.overrides if not is_under(key_of(x), *dropped)]
         words += ["~search"] if self.config["search"]["trials"] else []

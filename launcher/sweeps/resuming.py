@@ -12,7 +12,8 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import INCIDENTAL_KEYS, hash_in
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.plan.planning import make_plan
+from launcher.plan.run_plan import RunPlan
 from launcher.sweeps.points import Planner, Point
 
 LAYOUT = ("batch", "hardware", "execution_mode", "infeed")

@@ -13,7 +13,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from launcher.config.schema import SearchSettings
+from launcher.config.sections import SearchSettings
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 

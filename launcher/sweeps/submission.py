@@ -26,6 +26,7 @@ from launcher.sweeps.arrays import arrange
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Point
+from launcher.wording import counted
 
 
 class Submission:
@@ -99,7 +100,7 @@ class Submission:
                     raise RunError(f"{error}\n{news}") from None
                 raise InputError(f"{error}\n  {news}") from None
             same_kind += array.accepted_as(id).jobs
-            count = f"{len(array.runs):,} job{'s' if array.runs[1:] else ''}"
+            count = counted(len(array.runs), "job")
             print(f"submitted {count} to {array.settings.kind}: {id}", flush=True)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from launcher.errors import refuse
 from launcher.tasks.protocol import Workspace
+from launcher.wording import counted
 
 MOST_LISTED = 10
 
@@ -27,7 +28,7 @@ class Faults:
         """Refuse them all, or give a note on how many are left out."""
         if not (count := len(self._problems)):
             return
-        tally = f"{count:,} faulty {self._noun}{'s' * (count > 1)}"
+        tally = counted(count, f"faulty {self._noun}")
         if not self._skip_invalid:
             way_out = f"task: {tally} in all; task.skip_invalid=true goes on without"
             refuse([*self._problems[:MOST_LISTED], way_out])

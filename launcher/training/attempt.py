@@ -18,6 +18,7 @@ from launcher.experiment.run import ACTIVE, RunWriter, Stop
 from launcher.peers import Group, Peers
 from launcher.training.display import file_handler, logging_to, output_to
 from launcher.training.watchdog import watching_for_a_stall
+from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,8 @@ class Attempt:
     writer: RunWriter | None = None
     log: IO[str] | None = None
     has_crashed: bool = False
-    _spare_room: Path | None = (
-        None  # given up at a failure, so that a full disk can take its reason
-    )
+    # Given up at a failure, so that a full disk can take its reason.
+    _spare_room: Path | None = None
 
     def run(self, work: Callable[["Attempt"], Ending]) -> None:
         """Raises a `RunError` only if another process has the run. Else status.json tells."""
@@ -138,7 +138,7 @@ class Attempt:
             error = RunError(fault)
         is_plain = isinstance(error, RunError | InputError)
         self.has_crashed = not is_plain
-        reason = str(error) if is_plain else f"{type(error).__name__}: {error}".partition("\n")[0]
+        reason = str(error) if is_plain else first_line(f"{type(error).__name__}: {error}")
         if "Gloo" in reason:
             reason = f"it lost another rank, which has probably died ({reason})"
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
@@ -153,5 +153,5 @@ class Attempt:
 
 def _record_failure(writer: RunWriter, report: str) -> None:
     logger.error("%s", report)
-    writer.update(state="failed", reason=report.partition("\n")[0])
+    writer.update(state="failed", reason=first_line(report))
     writer.release()

@@ -14,6 +14,7 @@ import numpy as np
 from launcher.errors import InputError, RunError
 from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.run import RunWriter
+from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def read_newest(writer: RunWriter) -> Checkpoint | None:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Orbax and TensorStore raise all kinds
-            damaged[folder] = str(error).strip().partition("\n")[0][:200]
+            damaged[folder] = first_line(error)[:200]
             continue
         for bad, reason in damaged.items():
             logger.warning("%s is damaged (%s); falling back to %s", bad.name, reason, folder.name)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from launcher.config.schema import EvalSettings
+from launcher.config.sections import EvalSettings
 from launcher.errors import InputError, nearest
 from launcher.peers import Peers
 from launcher.plan.layout import Layout

@@ -8,7 +8,7 @@ from launcher.runners.parameters import Parameters
 from launcher.training.exporting import Exporter
 from launcher.training.first_weights import read_tensors
 from launcher.training.task_data import data_for_shapes
-from launcher.training.workload import make_batcher
+from launcher.training.tracing import make_batcher
 
 
 def export_run(plan: RunPlan, request: Export) -> None:

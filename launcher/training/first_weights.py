@@ -18,6 +18,7 @@ from launcher.runners.parameters import WHOLE, Parameters
 from launcher.training import checkpoints
 from launcher.training.cache import DataCache
 from launcher.training.downloads import fetch
+from launcher.wording import first_line
 
 FORMAT_VERSION = 1
 MOST_PROBLEMS = 5
@@ -55,7 +56,7 @@ def read_tensors(path: Path) -> tuple[Path, Tensors]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise all kinds
-        reason = str(error).strip().partition("\n")[0][:200]
+        reason = first_line(error)[:200]
         raise InputError(f"{path}: is damaged ({reason}); name another checkpoint") from None
     return path, tensors | kept_weights(run)
 
@@ -112,10 +113,10 @@ class FirstWeights:
         return cls(source, loaded, new, sorted(left_over))
 
     def describe(self) -> str:
-        def counted(names: list[str], word: str) -> str:
+        def listed(names: list[str], word: str) -> str:
             return f"{len(names)} {word}" + (f" ({_summary(names)})" if names else "")
 
-        others = f"{counted(self.new, 'new')}, {counted(self.left_over, 'left over')}"
+        others = f"{listed(self.new, 'new')}, {listed(self.left_over, 'left over')}"
         return f"task.init_from: {len(self.loaded)} tensors loaded, {others}"
 
     def to_text(self) -> str:

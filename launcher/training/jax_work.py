@@ -22,15 +22,9 @@ from launcher.training.memory_check import MemoryCheck, check_for_an_ipu
 from launcher.training.run_files import running
 from launcher.training.task_data import data_for_shapes
 from launcher.training.tensor_space import tensor_bytes
+from launcher.training.tracing import as_called, mesh_of, trace
 from launcher.training.training import Training
-from launcher.training.workload import (
-    TrainingWorkload,
-    Workload,
-    Workloads,
-    as_called,
-    mesh_of,
-    trace,
-)
+from launcher.training.workload import TrainingWorkload, Workload, Workloads
 
 
 class JaxWork:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from launcher.config.schema import EvalSettings
+from launcher.config.sections import EvalSettings
 from launcher.plan.schedules import Curves
 from launcher.runners.protocol import Batch, Runner
 from launcher.training.debugger import Debugger

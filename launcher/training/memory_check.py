@@ -11,14 +11,16 @@ from launcher.clusters.requests import MemoryReport
 from launcher.config.values import spell_bytes
 from launcher.errors import InputError, RunError
 from launcher.plan.batch import divisors
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.plan.planning import make_plan
+from launcher.plan.run_plan import RunPlan
 from launcher.runners.ipu.program import IpuProgram
 from launcher.runners.ipu.runner import IpuRunner
 from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh, memory_limit
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.task_data import data_for_shapes
 from launcher.training.tensor_space import tensor_bytes
-from launcher.training.workload import as_called, trace
+from launcher.training.tracing import as_called, trace
+from launcher.wording import first_line
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -84,7 +86,7 @@ class MemoryCheck:
             figures = traced.compiled(traced.main_step).memory_analysis()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
-                words = str(error).strip().partition("\n")[0][:300]
+                words = first_line(error)[:300]
                 raise InputError(
                     f"hardware: the compiler cannot build this plan: {words}"
                 ) from None

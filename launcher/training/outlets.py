@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.config.schema import LogSettings
+from launcher.config.sections import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter

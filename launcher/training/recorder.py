@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from launcher.config.schema import LogSettings
+from launcher.config.sections import LogSettings
 from launcher.errors import Diverged
 from launcher.experiment.metrics import Line
 from launcher.plan.schedules import SMALLEST_DYNAMIC_SCALE, Curves

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from launcher.config.schema import CheckpointSettings
+from launcher.config.sections import CheckpointSettings
 from launcher.errors import RunError
 from launcher.experiment.run import RunWriter
 from launcher.peers import Peers

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from launcher.config.schema import LogSettings
+from launcher.config.sections import LogSettings
 from launcher.experiment.files import Tail
 from launcher.experiment.metrics import Line, read_metrics
 from launcher.experiment.run import RunWriter

@@ -76,8 +76,8 @@ class TensorOutlets:
 def _own_name(folder: RunFolder) -> str:
     """Runs of other experiments may share the folder, and the name."""
     experiment = Experiment(folder.path.parents[1])
-    made = experiment.record()["created"] if experiment.exists else ""
-    digest = hashlib.sha256(f"{made} {experiment.path.name}".encode()).hexdigest()[:6]
+    identity = f"{experiment.created} {experiment.path.name}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:6]
     return f"{experiment.path.name}-{digest}-{folder.path.name}"
 
 

@@ -9,7 +9,8 @@ from launcher.plan.schedules import sketched_length
 from launcher.runners.ipu.program import IpuProgram
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.timetable import Cadence
-from launcher.training.workload import TrainingWorkload, Workload, tensors_of
+from launcher.training.tracing import tensors_of
+from launcher.training.workload import TrainingWorkload, Workload
 
 
 def tensor_bytes(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from launcher.config.schema import CheckpointSettings, EvalSettings
+from launcher.config.sections import CheckpointSettings, EvalSettings
 from launcher.plan.schedules import Length
 
 

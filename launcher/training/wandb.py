@@ -1,17 +1,10 @@
 """Sending a run's metrics to Weights & Biases."""
 
 import hashlib
-import importlib.util
 
-from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter
-
-
-def require_wandb() -> None:
-    if importlib.util.find_spec("wandb") is None:
-        raise InputError('log.wandb: needs the wandb extra; run pip install ".[wandb]"')
 
 
 class WeightsAndBiases:
@@ -22,13 +15,11 @@ class WeightsAndBiases:
 
         folder, config = writer.folder, writer.folder.config()
         experiment = Experiment(folder.path.parents[1])
-        # A folder of the same name that is made anew must not continue the old one's curves.
-        made = experiment.record()["created"] if experiment.exists else ""
         self._run = wandb.init(
             project=project,
             group=config.name or str(experiment.path.relative_to(experiment.path.parents[1])),
             name=folder.path.name,
-            id=hashlib.sha256(f"{made} {folder.path}".encode()).hexdigest()[:16],
+            id=hashlib.sha256(f"{experiment.created} {folder.path}".encode()).hexdigest()[:16],
             resume="allow",
             dir=folder.path,
             config=config.to_values(),

@@ -11,14 +11,13 @@ from launcher.clusters.requests import Check, Compile, Export, Reply, Request, T
 from launcher.clusters.signals import PAUSE_SIGNAL, handle_stop_signals
 from launcher.config.cluster import Queue
 from launcher.config.targets import allow_imports_from
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, RunError, require_extra
 from launcher.experiment.run import PAUSE, Stop
 from launcher.peers import Peers
-from launcher.plan.run_plan import make_plan
+from launcher.plan.planning import make_plan
 from launcher.training.attempt import Attempt
 from launcher.training.display import ConsoleHandler, logging_to
 from launcher.training.script import ScriptWork
-from launcher.training.wandb import require_wandb
 
 if TYPE_CHECKING:
     from launcher.training.jax_work import JaxWork
@@ -66,7 +65,7 @@ class Worker:
         if not (plan.is_script or request.is_for_another_machine):
             self._jax_work.require_devices(plan)
         if request.config.log.wandb:
-            require_wandb()
+            require_extra("log.wandb", "wandb", "wandb")
         is_data_for_later = isinstance(cluster, Queue) and not cluster.prepare_data
         if isinstance(request, Check) and is_data_for_later and not plan.is_script:
             return self._jax_work.trace_on_shapes(plan)

@@ -1,26 +1,21 @@
 """Everything a run needs before it has a folder: its task, its data and its traced program."""
 
-import dataclasses
-import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from jax.sharding import Mesh
-
 from launcher.config.targets import blaming
-from launcher.debug.tensors import Tensor, host_tensors
+from launcher.debug.tensors import Tensor
 from launcher.errors import InputError, refuse
 from launcher.peers import Peers
-from launcher.plan.hook import ONLY_IN_TRAINING, Mode
+from launcher.plan.hook import Mode
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import Curves, Length
 from launcher.runners.ipu.program import IpuProgram
 from launcher.runners.ipu.runner import IpuRunner
 from launcher.runners.protocol import Batch, Runner
-from launcher.runners.xla.devices import find_mesh, own_devices
 from launcher.runners.xla.runner import XlaRunner
 from launcher.runners.xla.traced import TracedProgram
-from launcher.training.evaluation import Evaluator, mean_losses
+from launcher.training.evaluation import Evaluator
 from launcher.training.exporting import Exporter
 from launcher.training.first_weights import FirstWeights
 from launcher.training.infeed.batcher import Batcher, Blocks
@@ -28,9 +23,7 @@ from launcher.training.infeed.feeder import Feeder
 from launcher.training.infeed.order import DataOrder
 from launcher.training.rehearsal import rehearse_evaluation
 from launcher.training.task_data import TaskData, data_key, load_data
-
-# What runs with the same program share.
-Traced = tuple[Batcher, TracedProgram | IpuProgram, Exporter]
+from launcher.training.tracing import Traced, as_called, mesh_of, tensors_of, trace
 
 
 @dataclass(frozen=True)
@@ -82,52 +75,6 @@ class TrainingWorkload(Workload):
         peak = self.traced.peak_flops
         figures = {"input_wait_share": self.feeder.wait_share(), "tflops_per_second": flops / 1e12}
         return figures | ({"flops_utilization": flops / peak} if peak else {})
-
-
-def tensors_of(plan: RunPlan, traced: TracedProgram | IpuProgram, mode: Mode) -> list[Tensor]:
-    """All that the debugger can see, in the order in which a step needs or makes them."""
-    names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
-    names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
-    on_host = list(host_tensors(names).values())
-    with blaming(f"task._target_={plan.config.task.target}"):
-        on_device = traced.tensors(mode == "TRAIN")
-    backward = [each for each in on_device if each.home in ONLY_IN_TRAINING]
-    return [*on_device[: len(on_device) - len(backward)], *on_host, *backward]
-
-
-def as_called(plan: RunPlan, data: TaskData) -> RunPlan:
-    """Inference has no update between its steps, so all those of a call are one step's passes."""
-    if not plan.is_inference:
-        return plan
-    batch, size = plan.layout.batch, min(len(data.main), plan.config.eval.max_examples or math.inf)
-    passes = min(
-        batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_pass)
-    )
-    passes = 1 if plan.config.inference.low_latency else passes
-    return plan.with_layout(
-        batch=dataclasses.replace(batch, accumulation=passes, device_iterations=1)
-    )
-
-
-def mesh_of(plan: RunPlan) -> Mesh | None:
-    """None for IPUs, which JAX knows nothing of."""
-    return None if plan.layout.machine.platform == "ipu" else find_mesh(plan.layout.machine)
-
-
-def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher:
-    first = data.main.example(0, [0])
-    return Batcher(data.task, plan.config.task.passthrough, plan.layout, hosts, first)
-
-
-def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
-    machine, program = plan.layout.machine, plan.program
-    traced: TracedProgram | IpuProgram
-    hosts = [host for host, _ in own_devices(machine, mesh)] if mesh else [0]
-    with blaming(f"task._target_={plan.config.task.target}"):
-        batcher = make_batcher(plan, data, hosts)
-        shared = program, plan.hyperparameters, data.task, batcher.example
-        traced = TracedProgram(*shared, mesh) if mesh else IpuProgram(*shared)
-    return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)
 
 
 class Workloads:

@@ -1,12 +1,11 @@
 """Where the database is. Its password travels in libpq's own variable, and nowhere else."""
 
-import importlib.util
 import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from launcher.errors import InputError
+from launcher.errors import InputError, require_extra
 
 VARIABLE, PASSWORD_VARIABLE = "LAUNCHER_TUNING_DB", "PGPASSWORD"
 DEFAULT_FILE = "outputs/tuning.db"
@@ -25,8 +24,7 @@ def without_password(text: str) -> str:
 
 def address_of(given: str | None, working_dir: str = ".") -> str:
     """A PostgreSQL URL, or the absolute path of an SQLite file."""
-    if not all(map(importlib.util.find_spec, ("sqlalchemy", "alembic", "psycopg"))):
-        raise InputError('tuning: needs the tuning extra; run pip install ".[tuning]"')
+    require_extra("tuning", "tuning", "sqlalchemy", "alembic", "psycopg")
     address = without_password(given or os.environ.get(VARIABLE) or DEFAULT_FILE)
     scheme, is_url, rest = address.partition("://")
     if is_url and re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme):

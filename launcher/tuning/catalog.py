@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
+from more_itertools import chunked
 from sqlalchemy import Connection, Table
 
 from launcher.errors import InputError, nearest
 from launcher.tuning import tables
-from launcher.tuning.database import add_missing, digest_of, in_groups
+from launcher.tuning.database import ROWS_AT_ONCE, add_missing, digest_of
 from launcher.tuning.problems import Problem
 from launcher.tuning.tables import config, tag
 
@@ -40,7 +41,7 @@ def import_problems(
     occurrence: Occurrence | None = None,
 ) -> Imported:
     counts = Imported()
-    for group in in_groups(problems):
+    for group in chunked(problems, ROWS_AT_ONCE):
         by_digest = {digest_of(problem.identity): problem for problem in reversed(group)}
         if may_add:
             rows = (_row(digest, by_digest[digest]) for digest in reversed(by_digest))

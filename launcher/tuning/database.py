@@ -1,18 +1,18 @@
 """Opening the database, and the little in which SQLite and PostgreSQL differ."""
 
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
+from more_itertools import chunked
 from sqlalchemy import Connection, Table
 from sqlalchemy.dialects import postgresql, sqlite
 
-from launcher.errors import InputError
+from launcher.errors import InputError, refuse_newer_format
 from launcher.tuning.address import is_a_server
 
 FORMAT_VERSION = "1"  # Alembic's revision
@@ -23,8 +23,6 @@ LOCK_NUMBER = 0x74756E65
 
 # By the database's clock, so that hosts need not agree on the time.
 NOW = sa.cast(sa.extract("epoch", sa.func.now()), sa.Double)
-
-Item = TypeVar("Item")
 
 
 class Database:
@@ -85,11 +83,8 @@ class Database:
         settings = config.Config()
         settings.set_main_option("script_location", "launcher.tuning:migrations")
         with self.writing(alone=True) as connection:
-            if int(version := self._version(connection) or 0) > int(FORMAT_VERSION):
-                raise InputError(
-                    f"{self.address}: has format version {version}, and this release reads up to "
-                    f"{FORMAT_VERSION}; upgrade accel-launcher"
-                )
+            version = int(self._version(connection) or 0)
+            refuse_newer_format(self.address, version, int(FORMAT_VERSION))
             settings.attributes["connection"] = connection
             command.upgrade(settings, FORMAT_VERSION)
 
@@ -103,13 +98,9 @@ def add_missing(connection: Connection, table: Table, rows: Iterable[dict[str, A
     """Returns how many were new."""
     first = next(iter(table.primary_key))
     statement = insert(connection, table).on_conflict_do_nothing().returning(first)
-    return sum(len(connection.execute(statement, some).all()) for some in in_groups(rows))
-
-
-def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while group := list(itertools.islice(rest, ROWS_AT_ONCE)):
-        yield group
+    return sum(
+        len(connection.execute(statement, some).all()) for some in chunked(rows, ROWS_AT_ONCE)
+    )
 
 
 def digest_of(value: object) -> str:

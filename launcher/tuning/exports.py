@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import sqlite3
-import uuid
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection, Table
 
-from launcher.errors import InputError
+from launcher.errors import InputError, refuse_newer_format
+from launcher.experiment.files import replacing_file
 from launcher.tuning.environment import Environment
 from launcher.tuning.problems import Convolution, Problem, stored_problem
 from launcher.tuning.problems.convolution import TYPES
@@ -151,8 +151,8 @@ class KernelDatabase:
             with closing(
                 sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)
             ) as stored:
-                if stored.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
-                    raise InputError(f"{file}: has a newer format; upgrade accel-launcher")
+                (version,) = stored.execute("PRAGMA user_version").fetchone()
+                refuse_newer_format(file, version, FORMAT_VERSION)
                 rows = stored.execute(f"SELECT {columns} FROM kern_db").fetchall()
         except sqlite3.Error as error:
             raise InputError(f"{file}: {error}; name a file from export-db --kern_db") from None
@@ -180,13 +180,9 @@ def _write_sqlite(file: Path, tables: Mapping[str, Sequence[Sequence[Any]]]) -> 
 
 @contextmanager
 def _replacing(file: Path) -> Iterator[Path]:
-    scratch = file.with_name(f".{uuid.uuid4().hex}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        scratch.replace(file)
+        with replacing_file(file) as scratch:
+            yield scratch
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"{file}: cannot be written ({error}); go to another folder") from None
-    finally:
-        if scratch.exists():
-            scratch.unlink()

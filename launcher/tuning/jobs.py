@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
+from more_itertools import chunked
 from sqlalchemy import Connection
 
 from launcher.errors import InputError, nearest
-from launcher.tuning.database import NOW, Database, add_missing, in_groups, insert
+from launcher.tuning.database import NOW, ROWS_AT_ONCE, Database, add_missing, insert
 from launcher.tuning.problems import stored_problem
 from launcher.tuning.sessions import Session
 from launcher.tuning.solvers import Params, Solver
@@ -60,7 +61,9 @@ def load_jobs(
 
     shared = {"session": session.id, "label": label, "goal": goal, "state": "new", "attempts": 0}
     chosen = connection.scalars(sa.select(config.c.id).where(*conditions)).all()
-    return sum(add_missing(connection, job, rows(numbers)) for numbers in in_groups(chosen))
+    return sum(
+        add_missing(connection, job, rows(numbers)) for numbers in chunked(chosen, ROWS_AT_ONCE)
+    )
 
 
 def adopt_jobs(connection: Connection, session: int, configs: sa.Select[Any], label: str) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import signal
 from contextlib import closing
 
 import sqlalchemy as sa
@@ -11,7 +10,7 @@ from launcher.cli.arguments import origin_of
 from launcher.cli.tune.importing import trainings_of
 from launcher.cli.tune.on_a_cluster import is_for_a_cluster, on_the_cluster, only_of_machines
 from launcher.cli.tune.showing import print_jobs
-from launcher.clusters.signals import handle_stop_signals
+from launcher.clusters.signals import handling_stop_signals
 from launcher.config.overrides import as_text
 from launcher.errors import InputError, RunError
 from launcher.sweeps.points import Planner
@@ -102,8 +101,7 @@ def auto(arguments: argparse.Namespace) -> int:
 
 
 def _command(arguments: argparse.Namespace) -> str:
-    words = [f"--config-dir={folder}" for folder in arguments.config_dir]
-    words += [f"--config-name={arguments.config_name}"] * (arguments.config_name != "config")
+    words = origin_of(arguments).flags
     words += [line for line in arguments.overrides if not line.startswith("tuning.")]
     words += [f"tuning.db={as_text(arguments.db)}"] * (arguments.db != address_of(None))
     return shlex.join(["launcher", *words, "tuning.golden=latest"])
@@ -124,12 +122,8 @@ def _work(
     worker = TuningWorker(
         database, session, queue, measurer, _report, arguments.job_seconds, kernels
     )
-    previous = handle_stop_signals(leave)
-    try:
+    with handling_stop_signals(leave):
         worker.work()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _report(claim: Claim, params: Params, outcome: Outcome) -> None:

@@ -15,6 +15,7 @@ from launcher.clusters.queues.scheduler import Sighting, call
 from launcher.config.cluster import Kubernetes
 from launcher.errors import InputError, refuse
 from launcher.experiment.jobs import Job, JobArray
+from launcher.wording import last_line
 
 JOBSETS = "jobsets.jobset.x-k8s.io"
 LOG_LINES = 1000
@@ -168,5 +169,5 @@ def _troubles(pod: Manifest) -> Iterator[str]:
         if waiting := container["state"].get("waiting"):
             yield waiting.get("reason", "waiting")
         elif (ended := container["state"].get("terminated")) and ended["exitCode"]:
-            last_line = ended.get("message", "").strip().rpartition("\n")[2]
-            yield f"{ended.get('reason')}, status {ended['exitCode']} {last_line}".strip()
+            last = last_line(ended.get("message", ""))
+            yield f"{ended.get('reason')}, status {ended['exitCode']} {last}".strip()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from launcher.config.fields import NUMBER
+from launcher.config.fields import NUMBER, broken_rule
 from launcher.errors import refuse
 
 Whole = Annotated[int, NUMBER]
@@ -98,7 +98,7 @@ def read_options(
         try:
             value = option.parse(value)
         except ValidationError as error:
-            rule = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            rule = broken_rule(error.errors()[0])
             problems.append(f"{text}: {rule}")
             continue
         if given.setdefault(name, value) != value:

@@ -11,12 +11,13 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from launcher.errors import InputError
+from launcher.errors import InputError, needs_extra
 from launcher.peers import LOOPBACK, Peers
 from launcher.plan.machine import Machine
 from launcher.plan.tpu import GENERATIONS, Slice
 from launcher.runners.protocol import Core
 from launcher.runners.xla.modes.mode import CORE, REPLICA
+from launcher.wording import first_line
 
 # Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu", "ipu": "cpu"}
@@ -28,7 +29,7 @@ GPU_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, 
 def configure_jax(machine: Machine, cache_dir: Path, peers: Peers, is_offline: bool) -> None:
     """Once per process, before any JAX operation. Offline, a TPU is only described."""
     if machine.platform == "tpu" and importlib.util.find_spec("libtpu") is None:
-        raise InputError('hardware: a TPU needs the tpu extra; run pip install ".[tpu]"')
+        raise InputError(f"hardware: a TPU {needs_extra('tpu')}")
     platform = "cpu" if is_offline and machine.platform == "tpu" else machine.platform
     jax.config.update("jax_platforms", PLATFORMS[platform])
     if machine.platform == "cpu":
@@ -79,7 +80,7 @@ def find_mesh(machine: Machine) -> Mesh:
     try:
         devices = jax.devices()
     except (RuntimeError, AssertionError) as error:
-        found = str(error).partition("\n")[0] or "none"
+        found = first_line(error) or "none"
     else:
         found = _mismatch(machine, devices)
     if found:

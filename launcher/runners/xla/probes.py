@@ -23,8 +23,9 @@ from launcher.runners.protocol import Batch
 from launcher.runners.xla.by_layer import ByLayer
 from launcher.runners.xla.forward_probe import ForwardProbe, forward_tensors
 from launcher.runners.xla.modes.mode import PADDING
-from launcher.runners.xla.state import State, Storage
+from launcher.runners.xla.state import State
 from launcher.runners.xla.steps import Hyper, Live, Steps
+from launcher.runners.xla.storage import Storage
 
 # Brings a part's array to the first process, in the form that checkpoints have.
 Gather = Callable[[str, jax.Array], np.ndarray | None]

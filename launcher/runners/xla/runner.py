@@ -16,14 +16,9 @@ from launcher.runners.parameters import path_name
 from launcher.runners.protocol import Batch, Core, StepResults
 from launcher.runners.xla.devices import own_devices
 from launcher.runners.xla.loss_scale import DynamicScale
-from launcher.runners.xla.state import (
-    State,
-    named_arrays,
-    put,
-    refuse_other_shapes,
-    with_given_weights,
-)
+from launcher.runners.xla.state import State, named_arrays, refuse_other_shapes, with_given_weights
 from launcher.runners.xla.steps import Live
+from launcher.runners.xla.storage import put
 from launcher.runners.xla.traced import TracedProgram
 
 

@@ -19,8 +19,9 @@ from launcher.runners.protocol import Batch
 from launcher.runners.tuning import Tunings, make_tunings
 from launcher.runners.xla.devices import peak_flops
 from launcher.runners.xla.probes import Probes
-from launcher.runners.xla.state import Storage, map_parts
+from launcher.runners.xla.state import map_parts
 from launcher.runners.xla.steps import BLOCKS, Hyper, Live, Steps, first_state
+from launcher.runners.xla.storage import Storage
 from launcher.tasks.protocol import Task
 
 logger = logging.getLogger(__name__)
@@ -42,10 +43,8 @@ class TracedProgram:
         self.main_step = "train" if program.update_rule else "evaluate"
         self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
         self.steps = Steps(program, task, mesh, example)
-        self.parameters, self.flops_per_example = (
-            self.steps.parameters,
-            self.steps.flops_per_example,
-        )
+        self.parameters = self.steps.parameters
+        self.flops_per_example = self.steps.flops_per_example
         self.loss_names = self.steps.loss_names
         self.peak_flops = peak_flops(program.layout.machine, mesh)
         self.storage = Storage(self.steps.mode, mesh)

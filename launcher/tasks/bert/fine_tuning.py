@@ -1,6 +1,5 @@
 """What SQuAD and MRPC share: cutting texts into tokens once, and lookup on the host."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from more_itertools import chunked
 
 from launcher.interchange.weights import Tensors
 from launcher.tasks.bert.build_vocabulary import build_vocabulary
@@ -18,6 +18,7 @@ from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.preparing import cached_with_notes
 from launcher.tasks.protocol import Example, Workspace
+from launcher.wording import counted
 
 TEXTS_PER_BATCH = 1024
 NOTABLE_UNKNOWN_SHARE = 0.05
@@ -33,8 +34,7 @@ class Cutter:
 
     def cut(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each text's ids, and each token's (start, stop) among its characters."""
-        texts = iter(texts)
-        while batch := list(itertools.islice(texts, TEXTS_PER_BATCH)):
+        for batch in chunked(texts, TEXTS_PER_BATCH):
             for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
                 ids = np.array(encoding.ids, np.int32)
                 self._total += len(ids)
@@ -45,7 +45,7 @@ class Cutter:
 
     def notes(self) -> Iterator[str]:
         if self._beyond:
-            yield f"{self._beyond:,} tokens lie beyond task.model.vocab_size, and become [UNK]"
+            yield f"[UNK] stands for {counted(self._beyond, 'token')} beyond task.model.vocab_size"
         if self._unknown > NOTABLE_UNKNOWN_SHARE * self._total:
             yield (
                 f"{self._unknown / self._total:.0%} of the tokens are [UNK]; see that the "

@@ -41,11 +41,8 @@ class BertTask(Task):
             "train": [Path(file) for file in train_files or ()],
             "eval": [Path(file) for file in eval_files or ()],
         }
-        self.vocab_file, self.lowercase, self.sequence_length = (
-            vocab_file,
-            lowercase,
-            sequence_length,
-        )
+        self.vocab_file, self.lowercase = vocab_file, lowercase
+        self.sequence_length = sequence_length
         self.vocab_size = (
             self.sizes.vocab_size or len(self.given_vocabulary or ()) or DEFAULT_VOCAB_SIZE
         )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from more_itertools import chunked
 from tokenizers import Tokenizer
 
 from launcher.tasks.bert_pretraining.documents import Document
@@ -48,8 +49,7 @@ def write_split(
 
 
 def _tokenised(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[list[int]]]:
-    documents = iter(documents)
-    while batch := list(itertools.islice(documents, DOCUMENTS_PER_BATCH)):
+    for batch in chunked(documents, DOCUMENTS_PER_BATCH):
         texts = [sentence for document in batch for sentence in document]
         encodings = iter(tokenizer.encode_batch_fast(texts, add_special_tokens=False))
         for document in batch:

@@ -14,6 +14,7 @@ import numpy as np
 
 from launcher.errors import InputError
 from launcher.tasks.protocol import Example
+from launcher.wording import counted
 
 # Part of the cache key. Raise it when the checks change.
 FORMAT_VERSION = 1
@@ -64,11 +65,11 @@ class RecordFormat:
                 tokens += int(np.sum(records["tokens"] >= self.vocab_size))
                 labels += int(np.sum(records["labels"] >= self.vocab_size))
         if tokens:
-            yield f"{tokens:,} tokens lie beyond task.model.vocab_size, and become [UNK]"
+            yield f"[UNK] stands for {counted(tokens, 'token')} beyond task.model.vocab_size"
         if labels:
-            yield f"{labels:,} labels lie beyond task.model.vocab_size, and are left out"
+            yield f"left out {counted(labels, 'label')} beyond task.model.vocab_size"
         if spare := sum(self.count(file) % duplication for file in files):
-            yield f"{spare:,} records fill no share of task.duplication_factor, and are left out"
+            yield f"left out {counted(spare, 'record')} past the shares of task.duplication_factor"
 
     def _refuse_bad(self, records: np.ndarray, file: Path, first: int) -> None:
         is_used = self._is_used(records["mask_count"][:, None], records["end"][:, None])

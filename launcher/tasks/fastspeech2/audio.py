@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from launcher.errors import needs_extra
+
 SAMPLE_RATE, FFT_SIZE, HOP = 22_050, 1024, 256
 LOWEST_MEL_HZ, HIGHEST_MEL_HZ = 80, 7600
 LOWEST_PITCH_HZ, HIGHEST_PITCH_HZ = 65, 600
 SILENCE = 1e-10
 GRIFFIN_LIM_ROUNDS = 32
 
-NEEDS_EXTRA = 'needs the audio extra; run pip install ".[audio]"'
+NEEDS_EXTRA = needs_extra("audio")
 
 
 def has_extra() -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from launcher.errors import InputError
 from launcher.tasks.squad.questions import Question, write_questions
+from launcher.wording import last_line
 
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -53,7 +54,7 @@ def run_script(script: str, questions: Sequence[Question], predictions: Path) ->
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     subject = f"task.evaluation_script_file={script}"
     if done.returncode:
-        last_words = done.stderr.strip().rpartition("\n")[2]
+        last_words = last_line(done.stderr)
         raise InputError(f"{subject}: ended with status {done.returncode}: {last_words}")
     try:
         scores = json.loads(done.stdout[max(done.stdout.rfind("\n{"), 0) :])

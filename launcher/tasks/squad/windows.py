@@ -13,6 +13,7 @@ from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.preparing import Ragged
 from launcher.tasks.protocol import Example
 from launcher.tasks.squad.questions import Question
+from launcher.wording import counted
 
 # Part of the cache key. Raise it when the files, or the way passages are cut, change.
 FORMAT_VERSION = 1
@@ -71,9 +72,9 @@ def write_windows(
     rows = [[q.id, q.title, numbers[q.passage], q.text, q.answers] for q in questions]
     (folder / "texts.json").write_text(json.dumps([list(numbers), rows]))
     if cut := sum(len(ids) > windowing.question_length for ids in whole):
-        yield f"{cut:,} questions are cut to {windowing.question_length} tokens"
+        yield f"cut {counted(cut, 'question')} to {windowing.question_length} tokens"
     if unseen:
-        yield f"{unseen:,} answers lie in no window as a whole; a smaller task.stride helps"
+        yield f"no window holds the answer to {counted(unseen, 'question')}; lower task.stride"
 
 
 def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[int, int] | None:

@@ -20,8 +20,8 @@ class BatchNorm(Kernel):
     }
     # MITuna keeps --save and drops -s, and a config is to be the same one there and here.
     PASSED_OVER: ClassVar = (
-        *("-i", "--iter", "-V", "--verify", "-t", "--time", "-w", "--wall"),
-        "-s",
+        *("-i", "--iter", "-V", "--verify", "-t", "--time"),
+        *("-w", "--wall", "-s"),
     )
 
     forw: int = TRAINING

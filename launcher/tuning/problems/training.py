@@ -16,7 +16,8 @@ from launcher.config.validate import parse_config
 from launcher.config.values import leaves, store
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
-from launcher.plan.run_plan import RunPlan, make_plan
+from launcher.plan.planning import make_plan
+from launcher.plan.run_plan import RunPlan
 from launcher.tuning.solvers import Params
 
 # A measurement needs no more of a config.
