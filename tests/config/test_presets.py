@@ -294,7 +294,7 @@ def test_dead_and_misspelt_keys_get_a_warning():
         ({"squeeze_model": True}, "encoder_start_ipu"),
         ({"validation_config": {"oops": 1}}, "validation_config.oops"),
         ({"vocab_size": 9, "warmup": 5, "epochs": 1}, "warmup=5"),
-        (b'{"epochs": 1,\n}', "line 2"),
+        (b'{"epochs": 1,\nseed: 2}', "line 2"),
         (b'{"epochs": 1, "epochs": 2}', "twice"),
         (b"[]", "one object"),
     ],

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from launcher.config.schema import CheckpointSettings
+from launcher.config.sections import CheckpointSettings
 from launcher.errors import InputError
 from launcher.peers import Peers
 from launcher.training.saver import Saver

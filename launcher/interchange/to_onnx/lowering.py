@@ -93,6 +93,8 @@ class Lowering:
         try:
             if name not in RULES:
                 raise Unsupported("")
+            # Ever more primitives take a wish for their accuracy, which ONNX cannot express.
+            params = {key: value for key, value in params.items() if key != "accuracy"}
             result = RULES[name](self._builder_in(context), *inputs, **params)
         except Unsupported as unsupported:
             subject = f"{name} {unsupported}".strip()
@@ -130,7 +132,7 @@ class Lowering:
     def _unroll(self, equation: Any, inputs: list[Value], context: Context) -> list[Value]:
         """PopART's own loops have no gradient."""
         params = equation.params
-        first, carried = params["num_consts"], params["num_carry"]
+        first, carried = _scan_counts(params, inputs)
         shared, carry = inputs[:first], inputs[first : first + carried]
         turns, outputs = range(params["length"]), {}
         for turn in reversed(turns) if params["reverse"] else turns:
@@ -155,6 +157,14 @@ class Lowering:
     def _builder_in(self, context: Context) -> Builder:
         self.builder.part, self.builder.scope = context.part, context.scope
         return self.builder
+
+
+def _scan_counts(params: Any, inputs: Sequence[Value]) -> tuple[int, int]:
+    """How many of a scan's inputs are shared by its turns, and how many are carried."""
+    if "num_consts" in params:  # in older versions of JAX
+        return params["num_consts"], params["num_carry"]
+    shared, carried, _ = params["ft_in"].update(inputs).unpack()
+    return len(list(shared)), len(list(carried))
 
 
 def _is_foldable(equation: Any, inputs: Sequence[Value]) -> bool:
