@@ -70,7 +70,7 @@ def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:
 
 def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
     config, machine = plan.config, plan.layout.machine
-    yield "run", run_name(config)
+    yield "run", run_name(plan.remarks.untuned or config)
     yield "task", config.task.target
     if plan.is_script:
         yield "processes", str(machine.hosts)

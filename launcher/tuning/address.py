@@ -9,17 +9,19 @@ from launcher.errors import InputError, require_extra
 
 VARIABLE, PASSWORD_VARIABLE = "LAUNCHER_TUNING_DB", "PGPASSWORD"
 DEFAULT_FILE = "outputs/tuning.db"
-PASSWORD = re.compile(r"(://[^:/@\s]*):(.*)(?=@)|([?&])password=([^&]*)&?")
+IN_THE_QUERY = re.compile(r"([?&])password=([^&]*)&?")
+# A user's name may hold an @. What only looks like a password is a port, with an @ in the query.
+AFTER_THE_USER = re.compile(r"(://[^:/\s]*):(?!\d+/\w*\?)(.*)(?=@)")
 
 
 def without_password(text: str) -> str:
     """A URL's password goes into the environment."""
 
     def take(found: re.Match[str]) -> str:
-        os.environ[PASSWORD_VARIABLE] = unquote(found[2] or found[4] or "")
-        return found[1] or found[3]
+        os.environ[PASSWORD_VARIABLE] = unquote(found[2])
+        return found[1]
 
-    return PASSWORD.sub(take, text) if "://" in text else text
+    return AFTER_THE_USER.sub(take, IN_THE_QUERY.sub(take, text)) if "://" in text else text
 
 
 def address_of(given: str | None, working_dir: str = ".") -> str:
@@ -29,8 +31,10 @@ def address_of(given: str | None, working_dir: str = ".") -> str:
     scheme, is_url, rest = address.partition("://")
     if is_url and re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme):
         return f"postgresql://{rest}"
-    if is_url and not (scheme == "sqlite" and rest.startswith("/")):
-        raise InputError(f"{address}: should be a file, or postgresql://USER@HOST/NAME")
+    is_meant_for_a_server = re.search(r"^postgres[\w+]*:|\b(host|password)=", address)
+    if is_meant_for_a_server or (is_url and not (scheme == "sqlite" and rest.startswith("/"))):
+        # It is not repeated, since it may hold a password.
+        raise InputError("the tuning database: should be a file, or postgresql://USER@HOST/NAME")
     return str(Path(working_dir, Path(rest[1:] if is_url else address).expanduser()).absolute())
 
 

@@ -40,7 +40,8 @@ class GoldenLayouts:
         remarks, untuned = plan.remarks, plan.config
         settings = untuned.tuning.model_copy(update={"golden": self._version})
         plan = dataclasses.replace(plan, config=untuned.model_copy(update={"tuning": settings}))
-        rows = _of_the_machine(self._rows(digest_of(identity_of(plan))), untuned)
+        known = self._rows(digest_of(identity_of(plan)))
+        rows = _of_the_machine(known, untuned)
         source, own = f"golden version {self._version}", _layout_keys(plan)
 
         def overruled(row: sa.Row[Any]) -> list[str]:
@@ -60,9 +61,7 @@ class GoldenLayouts:
                 faster = as_overrides({key: rows[0].params[key] for key in sorted(kept)})
                 remarks.notes.append(f"{source}: the command line wins over the faster {faster}")
             return tuned
-        remarks.notes.append(
-            f"{source} has no layout for this config and hardware; launcher tune auto finds one"
-        )
+        remarks.notes.append(f"{source} {_why_none(known, rows, [x for x in typed if x in own])}")
         return plan
 
     def _read(self, digest: str) -> Rows:
@@ -71,6 +70,16 @@ class GoldenLayouts:
             return connection.execute(
                 golden.select().join(config).where(*own).order_by(golden.c.time)
             ).all()
+
+
+def _why_none(known: Rows, of_the_machine: Rows, typed: Sequence[str]) -> str:
+    if of_the_machine:
+        return f"has no layout that goes with the command line's {', '.join(sorted(typed))}"
+    if machines := sorted({f"{row.arch}_{row.num_cu}" for row in known}):
+        return (
+            f"has layouts only for {' and '.join(machines)}; name one in tuning.arch, or tune here"
+        )
+    return "has no layout for this config and hardware; launcher tune auto finds one"
 
 
 def _of_the_machine(rows: Rows, config: Config) -> Rows:

@@ -1,6 +1,6 @@
 """Configs in the database: importing and tagging them, and the models that they occur in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -46,6 +46,7 @@ def import_problems(
         if may_add:
             rows = (_row(digest, by_digest[digest]) for digest in reversed(by_digest))
             counts.new += add_missing(connection, config, rows)
+            _refresh(connection, by_digest)
         known = sa.select(config.c.id, config.c.digest).where(config.c.digest.in_(by_digest))
         found = {number: by_digest[digest] for number, digest in connection.execute(known)}
         counts.unknown += len(by_digest) - len(found)
@@ -58,6 +59,14 @@ def import_problems(
             )
             counts.benchmarks += add_missing(connection, tables.benchmark, rows)
     return counts
+
+
+def _refresh(connection: Connection, by_digest: Mapping[str, Problem]) -> None:
+    """A training's paths, code and given layout are those of its latest import."""
+    for digest, problem in by_digest.items():
+        if problem.kind == "training":
+            own = config.update().where(config.c.digest == digest)
+            connection.execute(own.values(fields=problem.fields))
 
 
 def _row(digest: str, problem: Problem) -> dict[str, object]:

@@ -13,15 +13,17 @@ def climb(space: Space, time_of: Callable[[Params], float]) -> Params:
     """`time_of` is infinite for what does not fit, and may be asked twice."""
     best = space.start
     for name, values in space.axes.items():
-        here = min(range(len(values)), key=lambda index: abs(values[index] - best[name]))
-        here_too = [values[here]] * (values[here] != best[name])
-        for way in (here_too + list(values[:here][::-1]), values[here + 1 :]):
-            for value in way:
-                tried = {**best, name: value}
-                if time_of(tried) < time_of(best) * (1 - LEAST_GAIN):
-                    best = tried
-                elif math.isfinite(time_of(best)) or value in values[here + 1 :]:
-                    break  # unless nothing has fitted yet, and this is the way to less memory
-            if best[name] != space.start[name]:
+        start = best[name]
+        # The values rise in memory, which for stages and recomputation means that they fall.
+        below = [x for x in values if x != start and (x < start) == (values[0] < values[-1])]
+        smaller, larger = below[::-1], [x for x in values if x != start and x not in below]
+        for value in smaller:
+            if time_of({**best, name: value}) < time_of(best) * (1 - LEAST_GAIN):
+                best = {**best, name: value}
+            elif math.isfinite(time_of(best)):  # until something fits, go on to less memory
                 break
+        for value in larger if best[name] == start else ():
+            if not time_of({**best, name: value}) < time_of(best) * (1 - LEAST_GAIN):
+                break
+            best = {**best, name: value}
     return best

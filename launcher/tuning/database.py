@@ -53,7 +53,10 @@ class Database:
             yield connection
 
     def _server(self) -> sa.Engine:
-        url = sa.make_url(self.address).set(drivername="postgresql+psycopg")
+        try:
+            url = sa.make_url(self.address).set(drivername="postgresql+psycopg")
+        except ValueError:
+            raise InputError("the tuning database: its port should be a number") from None
         return sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 10})
 
     def _file(self) -> sa.Engine:

@@ -1,7 +1,6 @@
 """The three exports, in MIOpen's formats. Their solvers are ours, so MIOpen cannot use them."""
 
 import dataclasses
-import hashlib
 import json
 import sqlite3
 import zlib
@@ -15,7 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection, Table
 
-from launcher.errors import InputError, refuse_newer_format
+from launcher.errors import InputError
 from launcher.experiment.files import replacing_file
 from launcher.tuning.environment import Environment
 from launcher.tuning.problems import Convolution, Problem, stored_problem
@@ -129,7 +128,7 @@ def write_kern_db(file: Path, measured: Iterable[Measured], connection: Connecti
     rows = []
     for key, (best, *_) in _by_key(measured).items():
         if blob := connection.scalar(sa.select(kernel.c.blob).where(kernel.c.hash == best.kernel)):
-            names = _kernel_names(key, best.solver, best.params, best.environment)
+            names = kernel_names(key, best.solver, best.params, best.environment)
             made_in = json.dumps(dataclasses.asdict(best.environment))
             rows.append((None, *names, blob, best.kernel, len(zlib.decompress(blob)), made_in))
     columns = "kernel_name, kernel_args, kernel_blob, kernel_hash, uncompressed_size, environment"
@@ -137,35 +136,8 @@ def write_kern_db(file: Path, measured: Iterable[Measured], connection: Connecti
     _write_sqlite(file, {f"kern_db (id INTEGER PRIMARY KEY, {columns}, {unique})": rows})
 
 
-def _kernel_names(key: str, solver: str, params: Params, made_in: Environment) -> tuple[str, str]:
+def kernel_names(key: str, solver: str, params: Params, made_in: Environment) -> tuple[str, str]:
     return f"{solver}.o", " ".join([key, *as_overrides(params).split(), f"-mcpu={made_in.arch}"])
-
-
-class KernelDatabase:
-    """Loading a program runs code from the file, so it is done only on request."""
-
-    def __init__(self, file: Path, environment: Environment) -> None:
-        self._environment, self._programs = environment, {}
-        columns = "kernel_name, kernel_args, kernel_blob, kernel_hash, environment"
-        try:
-            with closing(
-                sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)
-            ) as stored:
-                (version,) = stored.execute("PRAGMA user_version").fetchone()
-                refuse_newer_format(file, version, FORMAT_VERSION)
-                rows = stored.execute(f"SELECT {columns} FROM kern_db").fetchall()
-        except sqlite3.Error as error:
-            raise InputError(f"{file}: {error}; name a file from export-db --kern_db") from None
-        for name, arguments, blob, digest, made_in in rows:
-            if differences := [*Environment(**json.loads(made_in)).differences_from(environment)]:
-                raise InputError(f"{file}: is for another session, whose {differences[0]}")
-            if hashlib.sha256(blob).hexdigest() != digest:
-                raise InputError(f"{file}: {name} for {arguments} is damaged; export it again")
-            self._programs[name, arguments] = blob
-
-    def program(self, problem: Problem, solver: str, params: Params) -> bytes | None:
-        names = _kernel_names(problem.key or "", solver, params, self._environment)
-        return self._programs.get(names)
 
 
 def _write_sqlite(file: Path, tables: Mapping[str, Sequence[Sequence[Any]]]) -> None:

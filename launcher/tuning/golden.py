@@ -1,6 +1,5 @@
 """Golden versions: approved copies of results, across machines."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from sqlalchemy import Connection
 from launcher.errors import InputError
 from launcher.tuning.database import insert
 from launcher.tuning.sessions import Session
-from launcher.tuning.tables import golden, result
+from launcher.tuning.tables import config, golden, result
 
 KEY = ("config", "solver", "arch", "num_cu")
 MEASURED = ("session", "params", "time", "workspace", "kernel", "updated")
@@ -40,26 +39,47 @@ def update_golden(
     base: int | None,
     session: Session | None,
     overwrite: bool,
-    conditions: Sequence[sa.ColumnElement[bool]] = (),
+    configs: sa.Select[Any],
 ) -> dict[str, Copied]:
-    """The base goes first, so without `overwrite` it wins. `conditions` are on the results."""
+    """The base goes first, so without `overwrite` it wins. `configs` limits both."""
     if version in versions(connection) and not overwrite:
         raise InputError(f"--golden_v {version}: has rows already; add --overwrite, or use another")
     sources = {}
     if base is not None:
         require_version(connection, base, "--base_golden_v ")
         columns = (golden.c[name] for name in (*KEY, *MEASURED))
-        sources[f"version {base}"] = sa.select(*columns).where(golden.c.version == base)
+        sources[f"version {base}"] = sa.select(*columns).where(
+            golden.c.version == base, golden.c.config.in_(configs)
+        )
     if session:
         machine = (sa.literal(getattr(session.environment, x)).label(x) for x in KEY[2:])
         own = sa.select(
             result.c.config, result.c.solver, *machine, *(result.c[x] for x in MEASURED)
         )
-        own = own.where(result.c.session == session.id, result.c.time.is_not(None), *conditions)
+        own = own.where(
+            result.c.session == session.id, result.c.time.is_not(None), result.c.config.in_(configs)
+        )
         if connection.execute(own.limit(1)).first() is None:
             raise InputError(f"session {session.id} has no times yet; run launcher tune run")
         sources[f"session {session.id}"] = own
     return {name: _copy(connection, rows, version, overwrite) for name, rows in sources.items()}
+
+
+def supersede(connection: Connection, session: Session, configs: sa.Select[Any]) -> int:
+    """Make the next version, in which only this session speaks for these configs on its machine.
+
+    So a layout that has since turned out wrong, or too large, loses its old time.
+    """
+    base = max(versions(connection), default=None)
+    version, machine = (base or 0) + 1, session.environment
+    if base is not None:
+        update_golden(connection, version, base, None, False, sa.select(config.c.id))
+    outdated = golden.delete().where(golden.c.version == version, golden.c.config.in_(configs))
+    connection.execute(
+        outdated.where(golden.c.arch == machine.arch, golden.c.num_cu == machine.num_cu)
+    )
+    update_golden(connection, version, None, session, True, configs)
+    return version
 
 
 def _copy(connection: Connection, rows: sa.Select[Any], version: int, overwrite: bool) -> Copied:

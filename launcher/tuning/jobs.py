@@ -66,6 +66,25 @@ def load_jobs(
     )
 
 
+def raise_goals(
+    connection: Connection,
+    session: Session,
+    conditions: Sequence[sa.ColumnElement[bool]],
+    solvers: Sequence[Solver],
+    label: str,
+    goal: str,
+) -> int:
+    """Of the jobs that were loaded to do less, as when timing follows compiling."""
+    lesser = job.update().where(
+        job.c.session == session.id,
+        job.c.config.in_(sa.select(config.c.id).where(*conditions)),
+        job.c.solver.in_([solver.name for solver in solvers]),
+        job.c.goal.in_(GOALS[: GOALS.index(goal)]),
+    )
+    again = lesser.values(goal=goal, label=label, state="new", claim=None, attempts=0)
+    return connection.execute(again).rowcount
+
+
 def adopt_jobs(connection: Connection, session: int, configs: sa.Select[Any], label: str) -> None:
     """Bring these configs' jobs under one label, and give those that have errored another go."""
     own = job.update().where(job.c.session == session, job.c.config.in_(configs))
@@ -135,6 +154,7 @@ class Queue:
         if digest:
             add_missing(connection, kernel, [{"hash": digest, "blob": found.program}])
         row = {"session": self._session, "config": claim.config, "solver": claim.solver}
+        connection.execute(result.delete().filter_by(**row))  # that of a lesser goal
         row |= {"params": dict(params), "time": found.milliseconds, "workspace": found.workspace}
         connection.execute(insert(connection, result).values(**row, kernel=digest, updated=NOW))
 

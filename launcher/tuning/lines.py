@@ -34,7 +34,9 @@ class LineReader:
         if not (line := line.strip()) or line.startswith("#"):
             return []
         if driver := DRIVER.match(line):
-            problems = self._kernels(_from_driver(line[driver.end() :].split()))
+            problems = self._kernels(
+                _from_driver(re.sub(r"\s#.*", "", line[driver.end() :]).split())
+            )
         elif re.match(r"\d+-\d", line):
             problems = self._kernels([Convolution.from_key(line.partition("=")[0].strip())])
         elif "=" in line:

@@ -5,15 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
 from launcher.errors import InputError
 from launcher.tuning.climbing import climb
 from launcher.tuning.database import Database
-from launcher.tuning.exports import KernelDatabase
 from launcher.tuning.jobs import MOST_ATTEMPTS, Claim, Queue
+from launcher.tuning.kernel_db import KernelDatabase
 from launcher.tuning.problems import Problem, Training, stored_problem
 from launcher.tuning.sessions import Session
 from launcher.tuning.solvers import AS_GIVEN, SOLVERS, Params, as_overrides
@@ -24,6 +24,7 @@ from launcher.tuning.trials import Measurer, Outcome, Trial
 # A layout that starts so much slower than the best one known is not searched.
 HOPELESS = 1.25
 POLL_SECONDS = 0.5
+FRUGAL = (AS_GIVEN, "Phased", "Fsdp", "Pipeline")
 
 
 class Stopped(Exception):
@@ -94,18 +95,19 @@ class TuningWorker:
             thread.join()
 
     def _solve(self, claim: Claim) -> tuple[Params, Outcome]:
-        environment, tried = self.session.environment, {}
+        environment = self.session.environment
+        tried: dict[str, tuple[Params, Outcome]] = {}
         problem, best_known = self._look_up(claim)
         if (space := space_of(problem, SOLVERS[claim.solver], environment)) is None:
             raise Stopped(Outcome("refused", "the solver does not apply any more"))
 
         def outcome_of(params: Params) -> Outcome:
             if (name := as_overrides(params)) not in tried:
-                tried[name] = self._measure(claim, problem, params)
-                self.report(claim, params, tried[name])
-            if tried[name].kind not in ("done", "out_of_memory"):
-                raise Stopped(tried[name])
-            return tried[name]
+                tried[name] = params, self._measure(claim, problem, params)
+                self.report(claim, *tried[name])
+            if (outcome := tried[name][1]).kind not in ("done", "out_of_memory"):
+                raise Stopped(outcome)
+            return outcome
 
         def time_of(params: Params) -> float:
             valid = fitted(problem, params, environment)
@@ -114,7 +116,14 @@ class TuningWorker:
         best = space.start
         is_hopeless = HOPELESS * best_known < time_of(best) < math.inf
         if claim.goal == "perf" and not (is_hopeless and isinstance(problem, Training)):
-            best = fitted(problem, climb(space, time_of), environment) or best
+            try:
+                best = fitted(problem, climb(space, time_of), environment) or best
+            except Stopped as stopped:
+                timed = [each for each in tried.values() if each[1].milliseconds]
+                if stopped.outcome.kind == "refused" or not timed:
+                    raise
+                best, outcome = min(timed, key=lambda each: each[1].milliseconds or 0)
+                return best, replace(outcome, message=f"cut short: {stopped.outcome.message}")
         return best, outcome_of(best)
 
     def _look_up(self, claim: Claim) -> tuple[Problem, float]:
@@ -143,7 +152,7 @@ class TuningWorker:
         """The layout as given or, if that does not fit, the most frugal that does."""
         environment, outcome = self.session.environment, self._references.get(number)
         frugal = {MICRO: 1, "batch.device_iterations": 1}
-        for name, changes in ((AS_GIVEN, {}), (AS_GIVEN, frugal), ("Phased", frugal)):
+        for name, changes in [(AS_GIVEN, {}), *((each, frugal) for each in FRUGAL)]:
             space = space_of(problem, SOLVERS[name], environment)
             if space and (outcome is None or outcome.kind == "out_of_memory"):
                 trial = Trial(
@@ -151,5 +160,7 @@ class TuningWorker:
                 )
                 outcome = self.measurer.measure(trial)
         assert outcome is not None
+        if outcome.kind == "out_of_memory":
+            return Outcome("out_of_memory", "no layout fits, even at a micro batch of 1")
         self._references |= {number: outcome} if outcome.kind == "done" else {}
         return outcome

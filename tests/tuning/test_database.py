@@ -10,7 +10,9 @@ from alembic.migration import MigrationContext
 from launcher.tuning import golden, tables
 from launcher.tuning.database import VERSION_TABLE
 from launcher.tuning.jobs import Queue
-from launcher.tuning.trials import Outcome
+from launcher.tuning.sessions import find_session
+from launcher.tuning.trials import Measurer, Outcome
+from tests.helpers import LINE
 from tests.tuning.common import SMALL, query, records
 
 AWKWARD = "it's \"; DROP TABLE config; -- 100%_ü"
@@ -85,7 +87,7 @@ def test_jobs_are_loaded_through_every_filter(tune, database):
         (["--all_configs", "-C", "convolution"], 2),
         (["-t", AWKWARD], 0),
     ]:
-        assert tune(*loading, *flags) == f"New jobs added: {added}"
+        assert tune(*loading, *flags).partition("\n")[0] == f"New jobs added: {added}"
     for flags, words in [
         (["-t", "nrom"], "did you mean norm?"),
         (["--all_configs", "-s", "Fast,Fft"], "Fast: is no solver"),
@@ -164,3 +166,59 @@ def test_a_password_is_never_printed(tune, postgresql):
     for words in (["status", "--db", wrong], [f"--db={wrong}", "status"]):
         assert "s3cret" not in tune(*words, status=2)
     assert tune("session", "--db", postgresql) == "1"
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "postgresql://me@corp:SEC@RET@127.0.0.1:1/db",
+        "postgresql://127.0.0.1:1/db?user=me@corp&password=SEC@RET",
+        "postgresql://me:SEC@RET@127.0.0.1:x/db",
+        "postgresql:/me:SEC@RET@127.0.0.1:1/db",
+        "host=127.0.0.1 port=1 password=SEC@RET",
+    ],
+)
+def test_no_way_of_writing_a_password_shows_it(tune, address):
+    printed = tune("session", "--db", address, status=2)
+    assert "SEC" not in printed and "RET" not in printed and not any(Path().iterdir())
+
+
+def test_a_new_import_brings_new_paths_and_only_weights_count_for_nothing(tune):
+    line = "task=line +task.init_features=8,512"
+    assert "added: 2" in tune("import-configs", *LINE[:2], "-d", line, "-t", "run")
+    assert "added: 0" in tune(
+        "import-configs", *LINE[:2], "-d", f"{line} cache_dir=/new", "-t", "run"
+    )
+    assert ["cache_dir: /new" in x for (x,) in query("SELECT fields FROM config")] == [True] * 2
+
+
+def test_tuning_anew_forgets_a_solver_that_has_no_time_any_more(tune, database):
+    for label, times in {"old": {"Fft": 1.0, "Winograd": 3.0}, "new": {"Winograd": 2.0}}.items():
+        number = int(timed_session(tune, database, label, **times))
+        with database.writing() as connection:
+            golden.supersede(
+                connection, find_session(connection, number), sa.select(tables.config.c.id)
+            )
+    found = rows(database, tables.golden, "version", "solver", "time")
+    assert found == [(1, "Fft", 1.0), (1, "Winograd", 3.0), (2, "Winograd", 2.0)]
+
+
+def test_timing_can_follow_compiling_and_a_crash_keeps_the_best_so_far(tune, monkeypatch):
+    def measure(self, trial):
+        size = trial.params["images"]
+        return Outcome("done", None, size, 0) if size > 1 else Outcome("died", "it was killed")
+
+    monkeypatch.setattr(Measurer, "measure", measure)
+    tune("import-configs", "-d", f"{SMALL} -F 1  # forward", "-t", "small")
+    own = ("--session_id", tune("session"))
+    for step, expected in [
+        ("find_compile", ("compiled", None, None)),
+        ("find_eval", ("evaluated", 4, None)),
+        ("miopen_perf_eval", ("evaluated", 2, "cut short: it was killed")),
+    ]:
+        tune("load-job", *own, "-t", "small", "-s", "Im2col", "--fin_steps", step)
+        tune("run", *own)
+        (job,) = records(tune("status", *own, "--json"))
+        assert (job["state"], job["milliseconds"], job["message"]) == expected
+    assert "there are: new" in tune("run", *own, "-l", "nwe", status=2)
+    assert "does nothing here" in tune("run", *own, "hardware=gpu", status=2)

@@ -99,8 +99,9 @@ def test_exports_read_back_and_programs_load_only_where_they_were_made(tune, mon
 
 def test_a_tuned_layout_gives_the_untuned_losses(tune):
     run = (*LINE[2:3], "batch.global_size=32", "train.steps=8")
-    printed = tune("auto", *LINE[:2], *run)
+    printed = tune("auto", *LINE[:2], *run, "batch.micro=16")
     assert "Golden version 1 has these" in printed
+    assert printed.endswith("task=line train.steps=8 batch.global_size=32 tuning.golden=latest")
     jobs = {each["solver"]: each for each in records(tune("status", "--session_id", 1, "--json"))}
     assert jobs["AsGiven"]["milliseconds"] and jobs["Replicated"]["milliseconds"]
     fastest = next(iter(jobs.values()))["params"].split()
@@ -141,6 +142,10 @@ def test_typed_keys_win_and_the_plan_says_what_changed(tune):
     (point,) = asked(*run, "tuning.golden=latest").planned.points
     assert point.name == asked(*run).planned.points[0].name and point.config.tuning.golden == 3
     assert "version 3 sets execution_mode=pipeline" in point.plan.notes[0]
+    assert (
+        "command line's batch.global_size, batch.replicas"
+        in plan(*run, "tuning.golden=3", "batch.replicas=32").notes[0]
+    )
     assert "there are: 3" in problems(*run, "tuning.golden=2")[0]
 
 

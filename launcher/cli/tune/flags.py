@@ -64,6 +64,7 @@ def text(word: str) -> str:
 def _auto(flags: Flags) -> None:
     """find the fastest layout of a run, and put it into a new golden version"""
     flags.overrides("those of the run; with a cluster, the tuning is done there")
+    flags.switch("-m", "--multirun", help="as in a launch; here a sweep is understood without it")
     flags.add("-l", "--label", type=text, default="auto", help="another one measures anew")
     flags.leases()
 

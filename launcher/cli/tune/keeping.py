@@ -12,7 +12,7 @@ from launcher.errors import InputError
 from launcher.tuning import exports, golden, solvers, tables
 from launcher.tuning.catalog import tagged
 from launcher.tuning.database import Database
-from launcher.tuning.jobs import goal_of, load_jobs
+from launcher.tuning.jobs import goal_of, load_jobs, raise_goals
 from launcher.tuning.problems.kernel import PRECISIONS
 from launcher.tuning.sessions import find_session
 from launcher.tuning.tables import config
@@ -40,7 +40,10 @@ def load_job(arguments: argparse.Namespace) -> int:
         session = find_session(connection, arguments.session_id)
         conditions += [tagged(connection, arguments.tag)] if arguments.tag else []
         added = load_jobs(connection, session, conditions, chosen, arguments.label, goal)
+        raised = raise_goals(connection, session, conditions, chosen, arguments.label, goal)
     print(f"New jobs added: {added}")
+    if raised:
+        print(f"Jobs queued again, to go further: {raised}")
     return 0
 
 
@@ -48,11 +51,11 @@ def update_golden(arguments: argparse.Namespace) -> int:
     version, base, number = arguments.golden_v, arguments.base_golden_v, arguments.session_id
     if not given(arguments, "base_golden_v", "session_id"):
         raise InputError("--golden_v: has nothing to copy; add --session_id or --base_golden_v")
-    of_kind = tables.result.c.config.in_(sa.select(config.c.id).where(*_of_the_kind(arguments)))
+    of_kind = sa.select(config.c.id).where(*_of_the_kind(arguments))
     with Database(arguments.db).writing(alone=True) as connection:
         session = None if number is None else find_session(connection, number)
         copied = golden.update_golden(
-            connection, version, base, session, arguments.overwrite, [of_kind]
+            connection, version, base, session, arguments.overwrite, of_kind
         )
         compared = arguments.create_perf_table and golden.create_perf_table(connection, version)
     for source, rows in copied.items():

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Sequence
 from contextlib import closing
 
 import sqlalchemy as sa
@@ -12,14 +13,17 @@ from launcher.cli.tune.on_a_cluster import is_for_a_cluster, on_the_cluster, onl
 from launcher.cli.tune.showing import print_jobs
 from launcher.clusters.signals import handling_stop_signals
 from launcher.config.overrides import as_text
+from launcher.config.sweep import key_of
+from launcher.config.values import is_under
 from launcher.errors import InputError, RunError
 from launcher.sweeps.points import Planner
 from launcher.tuning import golden
 from launcher.tuning.address import address_of
 from launcher.tuning.catalog import import_problems
 from launcher.tuning.database import Database, digest_of
-from launcher.tuning.exports import KernelDatabase
 from launcher.tuning.jobs import Claim, Queue, adopt_jobs, load_jobs
+from launcher.tuning.kernel_db import KernelDatabase
+from launcher.tuning.problems.training import Training, is_placement_fixed
 from launcher.tuning.sessions import Session, find_session, open_session
 from launcher.tuning.solvers import SOLVERS, Params, as_overrides
 from launcher.tuning.tables import config, job, result
@@ -28,7 +32,7 @@ from launcher.tuning.worker import TuningWorker
 
 
 def session(arguments: argparse.Namespace) -> int:
-    only_of_machines(arguments.overrides)
+    only_of_machines(arguments, "hardware")
     if is_for_a_cluster(arguments):
         return on_the_cluster("session", arguments)
     machine = Planner(origin_of(arguments)).plan(arguments.overrides).layout.machine
@@ -42,10 +46,15 @@ def session(arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    only_of_machines(arguments.overrides)
+    only_of_machines(arguments)
     database = Database(arguments.db)
     with database.reading() as connection:
         own = find_session(connection, arguments.session_id)
+        labels = connection.scalars(
+            sa.select(job.c.label).filter_by(session=own.id).distinct()
+        ).all()
+    if labels and arguments.label not in (None, *labels):
+        raise InputError(f"--label {arguments.label}: is on no job; there are: {', '.join(labels)}")
     if is_for_a_cluster(arguments):
         return on_the_cluster("run", arguments)
     with closing(Measurer()) as measurer:
@@ -71,6 +80,7 @@ def auto(arguments: argparse.Namespace) -> int:
     if typed := [line for line in arguments.overrides if line.startswith("tuning.db=")]:
         arguments.db = address_of(typed[-1].partition("=")[2])
     if is_for_a_cluster(arguments):
+        print(f"Once it has finished:\n  {_command(arguments, problems)}", flush=True)
         return on_the_cluster("auto", arguments)
     database = Database(arguments.db, may_create=True)
     chosen = config.c.digest.in_([digest_of(problem.identity) for problem in problems])
@@ -87,23 +97,27 @@ def auto(arguments: argparse.Namespace) -> int:
 
     with database.writing(alone=True) as connection:
         print_jobs(connection, own.id, [chosen])
-        base, of_these = (
-            max(golden.versions(connection), default=None),
-            result.c.config.in_(numbers),
-        )
+        of_these = result.c.config.in_(numbers)
         timed = result.select().where(result.c.session == own.id, result.c.time > 0, of_these)
         if connection.execute(timed).first() is None:
             raise RunError("no layout could be measured, so there is no new golden version")
-        golden.update_golden(connection, (base or 0) + 1, base, own, True, [of_these])
-    print(f"Golden version {(base or 0) + 1} has these. To use the fastest:")
-    print(f"  {_command(arguments)}")
+        version = golden.supersede(connection, own, numbers)
+    print(f"Golden version {version} has these. To use the fastest:")
+    print(f"  {_command(arguments, problems)}")
     return 0
 
 
-def _command(arguments: argparse.Namespace) -> str:
-    words = origin_of(arguments).flags
-    words += [line for line in arguments.overrides if not line.startswith("tuning.")]
-    words += [f"tuning.db={as_text(arguments.db)}"] * (arguments.db != address_of(None))
+def _command(arguments: argparse.Namespace, problems: Sequence[Training]) -> str:
+    """Without the keys of the layout, which would win over what was found."""
+    dropped = ["tuning", "batch", "execution_mode"]
+    if any(is_placement_fixed(problem.config) for problem in problems):
+        sizes = ("micro", "accumulation", "global_size", "device_iterations")
+        dropped = ["tuning", "execution_mode.recompute", *(f"batch.{name}" for name in sizes)]
+    words = origin_of(arguments).flags + (["-m"] if problems[1:] else [])
+    words += [line for line in arguments.overrides if not is_under(key_of(line), *dropped)]
+    words.append(f"batch.global_size={','.join(dict.fromkeys(str(x.batchsize) for x in problems))}")
+    if arguments.db != address_of(None):
+        words.append(f"tuning.db={as_text(arguments.db)}")
     return shlex.join(["launcher", *words, "tuning.golden=latest"])
 
 

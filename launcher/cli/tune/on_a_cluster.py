@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cli.arguments import config_parser, origin_of
@@ -21,11 +20,12 @@ OF_THE_LAUNCH = ("cluster", "output_dir", "name")
 HANDED_ON = ("db", "label", "session_id", "kern_db", "lease_seconds", "job_seconds", "config_name")
 
 
-def only_of_machines(overrides: Sequence[str]) -> None:
+def only_of_machines(arguments: argparse.Namespace, *without_a_cluster: str) -> None:
+    allowed = ("hardware", *OF_THE_LAUNCH) if is_for_a_cluster(arguments) else without_a_cluster
     refuse(
-        f"{line}: does nothing here; only the hardware and the cluster can be chosen"
-        for line in overrides
-        if not is_under(key_of(line), "hardware", *OF_THE_LAUNCH)
+        f"{line}: does nothing here; only a cluster and its hardware can be chosen"
+        for line in arguments.overrides
+        if not is_under(key_of(line), *allowed)
     )
 
 
@@ -40,6 +40,8 @@ def on_the_cluster(name: str, arguments: argparse.Namespace) -> int:
     planner, workers = Planner(origin_of(arguments)), getattr(arguments, "workers", 1)
     outer = [x for x in arguments.overrides if is_under(key_of(x), "hardware", *OF_THE_LAUNCH)]
     inner = [x for x in arguments.overrides if not is_under(key_of(x), *OF_THE_LAUNCH)]
+    if name == "run":  # the session says what the hardware is
+        inner = []
     script = ["task=script", "task.command=launcher", "log.tensorboard=false", *outer]
     plan = planner.plan(script)
     cluster, is_a_file = plan.config.cluster, not is_a_server(arguments.db)

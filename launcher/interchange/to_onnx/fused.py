@@ -3,10 +3,11 @@
 That keeps fewer activations, and at 0 it gives relu and softplus the gradients that JAX does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from launcher.interchange.to_onnx.builder import Builder
 from launcher.interchange.to_onnx.graph import Value
@@ -32,7 +33,14 @@ def fused(b: Builder, name: str, jaxpr: Any, inputs: Sequence[Value]) -> Value |
     if name in ELEMENTWISE:
         return b.each(ELEMENTWISE[name], x)
     # In this opset a softmax covers all axes from the given one on, so only the last will do.
-    axes = [each.params["axes"] for each in jaxpr.eqns if each.primitive.name == "reduce_sum"]
-    if name in OVER_AN_AXIS and axes == [(x.rank - 1,)]:
+    if name in OVER_AN_AXIS and [*_summed_axes(jaxpr)] == [(x.rank - 1,)]:
         return b.add(OVER_AN_AXIS[name], [x], Value(x.shape, x.dtype), axis=x.rank - 1)
     return None
+
+
+def _summed_axes(jaxpr: Any) -> Iterator[tuple[int, ...]]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "reduce_sum":
+            yield equation.params["axes"]
+        for inner in jaxprs_in_params(equation.params):
+            yield from _summed_axes(inner)

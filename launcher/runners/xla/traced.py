@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from launcher.debug.tensors import Tensor
@@ -108,7 +108,7 @@ class TracedProgram:
         layout, storage = self.program.layout, self.storage
         # The state starts on the host's CPU. So it is the same on every backend, and a model that
         # only fits when spread out or streamed never has to fit one device.
-        on_cpu = SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        on_cpu = make_single_device_sharding(jax.local_devices(backend="cpu")[0])
         initialize = jax.jit(
             functools.partial(first_state, self.program, self.parameters),
             in_shardings=on_cpu,

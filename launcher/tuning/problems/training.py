@@ -93,7 +93,9 @@ def identity_of(plan: RunPlan) -> object:
     task = leaves(config.task.model_dump(mode="json", exclude_defaults=True))
     placed = [spot.device for spot in layout.placement.layers], layout.mode, layout.batch.replicas
     return {
-        "task": {k: v for k, v in task if not (is_path_key(k) or k.startswith("init_"))},
+        "task": {
+            k: v for k, v in task if not (is_path_key(k) or k in ("init_from", "init_except"))
+        },
         "hardware": config.hardware.model_dump(mode="json", exclude_defaults=True),
         "precision": [config.precision, plan.program.dynamic_loss_scale],
         "optimizer": rule and (rule.target or rule.kind),
