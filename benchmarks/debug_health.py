@@ -1,18 +1,13 @@
-"""The default run with and without `debug=health`, over 200 steps that hold two of its looks."""
+"""The default run with and without `debug=health`, over 300 steps that hold three of its looks."""
 
 import tempfile
 
-from timing import LAUNCHER, ONLY_TRAINING, arrivals, spread
+from timing import LAUNCHER, ONLY_TRAINING, in_turns, spread
 
-ROUNDS = 4
-
-
-def seconds(option, folder):
-    words = f"debug={option}", "train.steps=203", "log.every_steps=1", f"output_dir={folder}"
-    times, _ = arrivals([*LAUNCHER, *words, *ONLY_TRAINING])
-    return times[202] - times[2]
-
-
-with tempfile.TemporaryDirectory() as folder:
-    ratios = [seconds("off", folder) / seconds("health", folder) for _ in range(ROUNDS)]
+ratios = []
+for _ in range(4):
+    with tempfile.TemporaryDirectory() as folder:
+        commands = [[*LAUNCHER, f"debug={x}", *ONLY_TRAINING] for x in ("off", "health")]
+        without, with_it = in_turns(commands, 2, 32, cwd=folder)
+    ratios.append(without / with_it)
 print(f"debug=health keeps {spread(ratios)} of the throughput")

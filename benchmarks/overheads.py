@@ -1,21 +1,19 @@
 """What the launcher adds to the default run: at its start, and in its loop."""
 
-import subprocess
+import itertools
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from timing import LAUNCHER, ONLY_TRAINING, arrivals, logged, measure, spread
+from timing import LAUNCHER, ONLY_TRAINING, arrivals, in_turns, logged, measure, spread
 
 EMPTY_HYDRA = "import hydra; hydra.main(version_base=None)(lambda config: None)()"
-STEPS = 150
 
 
 def starts(folder):
     Path(folder, "empty.py").write_text(EMPTY_HYDRA)
     commands = [sys.executable, "empty.py"], [*LAUNCHER, "plan"], [*LAUNCHER, "--help"]
-    rounds = [[measure(each, cwd=folder)[0] for each in commands] for _ in range(9)]
+    rounds = [[measure(each, cwd=folder)[0] for each in commands] for _ in range(25)]
     for name, n in (("plan", 1), ("--help", 2)):
         print(f"{name}: {spread([x[n] / x[0] for x in rounds])} times an empty Hydra program")
 
@@ -33,11 +31,12 @@ def loops():
     ratios, waits = [], []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            words = f"train.steps={STEPS + 21}", "checkpoint.every_steps=100", *ONLY_TRAINING[:2]
-            times, _ = arrivals([*LAUNCHER, *words], cwd=folder)
+            whole = [*LAUNCHER, "checkpoint.every_steps=250", *ONLY_TRAINING[:2]]
+            bare = [sys.executable, Path(__file__).absolute(), "bare"]
+            # A line is ten steps: from step 20 to step 480 of the 500.
+            whole_seconds, bare_seconds = in_turns([whole, bare], 2, 48, cwd=folder)
             waits.append(100 * logged(folder)[-1]["input_wait_share"])
-        bare = subprocess.check_output([sys.executable, __file__, "bare"])
-        ratios.append(float(bare) / (times[-1] - times[2]))
+        ratios.append(bare_seconds / whole_seconds)
     print(f"the loop keeps {spread(ratios)} of the bare step's rate, and waits {spread(waits)}%")
 
 
@@ -59,10 +58,12 @@ def bare_steps():
     workload = Workloads(Peers()).load(plan)
     workload.initialize()
     batch = workload.feeder.deliver(workload.build(range(1)))
-    for steps in (20, STEPS):
-        began = time.perf_counter()
-        jax.block_until_ready([workload.runner.advance(batch, [1e-3], [1]) for _ in range(steps)])
-    print(time.perf_counter() - began)
+    running = None
+    for step in itertools.count(-1):
+        running, before = workload.runner.advance(batch, [1e-3], [1]), running
+        jax.block_until_ready(before)
+        if step % 10 == 0:
+            print("step", step, flush=True)
 
 
 if sys.argv[1:] == ["bare"]:

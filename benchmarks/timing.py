@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,36 @@ def arrivals(command, start=b"step ", **options):
     process = subprocess.Popen(command, stdout=subprocess.PIPE, **options)
     times = [time.perf_counter() - began for line in process.stdout if line.startswith(start)]
     return times, _peak_of(process)
+
+
+def in_turns(commands, first, last, **options):
+    """Each command's seconds from its `first` line about a step to its `last`, counted from 0.
+
+    Only one runs at a time, until its next line. A shared machine's speed drifts by a tenth within
+    seconds, and so it drifts for all of them alike.
+    """
+
+    def take_turn(process):
+        os.killpg(process.pid, signal.SIGCONT)
+        began = time.perf_counter()
+        next(line for line in process.stdout if line.startswith(b"step "))
+        seconds = time.perf_counter() - began
+        os.killpg(process.pid, signal.SIGSTOP)
+        return seconds
+
+    processes = []
+    try:
+        for command in commands:
+            pipe = {"stdout": subprocess.PIPE, "start_new_session": True}
+            processes.append(subprocess.Popen(command, **pipe, **options))
+            for _ in range(first + 1):
+                take_turn(processes[-1])
+        turns = [[take_turn(each) for each in processes] for _ in range(last - first)]
+    finally:
+        for process in processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    return [sum(seconds) for seconds in zip(*turns, strict=True)]
 
 
 def _peak_of(process):

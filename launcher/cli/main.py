@@ -1,5 +1,6 @@
 """The entry point, and the exit statuses."""
 
+import gc
 import os
 import signal
 import sys
@@ -73,6 +74,7 @@ def _leading() -> Iterator[bool]:
 
 
 def main() -> None:
+    gc.freeze()  # the collector would walk all that was imported, for a tenth of a plan's time
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()
