@@ -27,20 +27,20 @@ def first_steps(folder):
     print(f"first step: {warm:.1f} s with a warm cache, {spread(ratios)} of the cold time")
 
 
-def loops():
+def loops(name, words, rounds):
     ratios, waits = [], []
-    for _ in range(3):
+    for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
-            whole = [*LAUNCHER, "checkpoint.every_steps=250", *ONLY_TRAINING[:2]]
-            bare = [sys.executable, Path(__file__).absolute(), "bare"]
-            # A line is ten steps: from step 20 to step 480 of the 500.
-            whole_seconds, bare_seconds = in_turns([whole, bare], 2, 48, cwd=folder)
+            whole = [*LAUNCHER, *words, "checkpoint.every_steps=250", *ONLY_TRAINING[:2]]
+            bare = [sys.executable, Path(__file__).absolute(), "bare", *words]
+            # A line is ten steps: from step 20 to step 320.
+            whole_seconds, bare_seconds = in_turns([whole, bare], 2, 32, cwd=folder)
             waits.append(100 * logged(folder)[-1]["input_wait_share"])
         ratios.append(bare_seconds / whole_seconds)
-    print(f"the loop keeps {spread(ratios)} of the bare step's rate, and waits {spread(waits)}%")
+    print(f"{name}: {spread(ratios)} of the bare step's rate, waiting {spread(waits)}%")
 
 
-def bare_steps():
+def bare_steps(words):
     """The same compiled step, on one batch that stays on the device."""
     from launcher.training.allocator import keep_freed_memory
 
@@ -53,7 +53,7 @@ def bare_steps():
     from launcher.sweeps.points import Planner
     from launcher.training.workload import Workloads
 
-    plan = Planner(Origin(str(Path.cwd()))).plan([])
+    plan = Planner(Origin(str(Path.cwd()))).plan(words)
     configure_jax(plan.layout.machine, Path(plan.config.cache_dir), Peers(), False)
     workload = Workloads(Peers()).load(plan)
     workload.initialize()
@@ -66,10 +66,11 @@ def bare_steps():
             print("step", step, flush=True)
 
 
-if sys.argv[1:] == ["bare"]:
-    bare_steps()
+if sys.argv[1:2] == ["bare"]:
+    bare_steps(sys.argv[2:])
 else:
     with tempfile.TemporaryDirectory() as scratch:
         starts(scratch)
         first_steps(scratch)
-    loops()
+    loops("the default model", [], rounds=3)
+    loops("4 layers of 256", ["task.model.num_layers=4", "task.model.hidden_size=256"], rounds=2)

@@ -1,10 +1,13 @@
 """Which examples a step trains on. It follows from the seed and the step, so it needs no saving."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 FEISTEL_ROUNDS = 6
+# Permuting a few indices takes as long as permuting thousands, so steps share the work.
+EXAMPLES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,18 @@ class DataOrder:
 
     def indices(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)
-        indices = (position * self.global_batch + np.arange(self.global_batch)) % self.examples
-        return permute(indices, self.examples, (self.seed, epoch)) if self.shuffle else indices
+        steps = max(min(EXAMPLES_AT_ONCE // self.global_batch, self.steps_per_epoch), 1)
+        stretch, offset = divmod(position, steps)
+        return _batches(self, epoch, stretch * steps, steps)[offset].copy()
+
+
+@functools.lru_cache(maxsize=4)
+def _batches(order: DataOrder, epoch: int, position: int, steps: int) -> np.ndarray:
+    size = order.global_batch
+    indices = (position * size + np.arange(steps * size)) % order.examples
+    if order.shuffle:
+        indices = permute(indices, order.examples, (order.seed, epoch))
+    return indices.reshape(steps, size)
 
 
 def permute(indices: np.ndarray, size: int, seed: tuple[int, ...]) -> np.ndarray:
