@@ -8,7 +8,8 @@ from launcher.config.sources import built_in_conf
 
 LINE = re.compile(r"( *)([\w]+): *(.*?)(?:  # (.*))?")
 WORDS = {"integer": "whole number", "string": "text", "boolean": "true or false", "array": "list"}
-BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "ge": "from", "gt": "above", "le": "to"}
+BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "ge": "from", "gt": "above"}
+BOUNDS |= {"maximum": "to", "exclusiveMaximum": "below", "le": "to", "lt": "below"}
 
 
 def described(node, schema):
@@ -20,7 +21,9 @@ def described(node, schema):
         )
     if "enum" in node or "const" in node:
         return ", ".join(map(str, node.get("enum") or [node["const"]]))
-    bounds = (f"{word} {node[name]:g}" for name, word in BOUNDS.items() if name in node)
+    # A field's own bound comes later in BOUNDS, and replaces its type's.
+    limits = {word: node[name] for name, word in BOUNDS.items() if name in node}
+    bounds = (f"{word} {limit:g}" for word, limit in limits.items() if limit < 2**31)
     return " ".join([WORDS.get(node.get("type"), node.get("type", "")), *bounds]).strip()
 
 
@@ -58,6 +61,7 @@ def reference():
         "# Keys",
         "",
         "`python docs/keys.py` writes this page. An option lists only what it adds or changes.",
+        "Counts must be below 2^31.",
     ]
     groups = [*KINDS, "task/model", "debug"]
     options = ((group, file) for group in groups for file in sorted(conf.glob(f"{group}/*.yaml")))
