@@ -114,6 +114,8 @@ def main():
     parser.add_argument("--speed", action="store_true", help="write examples/s, and no answers")
     options = parser.parse_args()
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.model)
