@@ -1,7 +1,6 @@
 """Checks and runs what the launcher asks for. Each process of a run has one worker."""
 
 import functools
-import logging
 import os
 import signal
 from contextlib import nullcontext, suppress
@@ -16,7 +15,7 @@ from launcher.experiment.run import PAUSE, Stop
 from launcher.peers import Peers
 from launcher.plan.planning import make_plan
 from launcher.training.attempt import Attempt
-from launcher.training.display import ConsoleHandler, logging_to
+from launcher.training.display import ConsoleHandler, hide_echoes_of_disk_faults, logging_to
 from launcher.training.script import ScriptWork
 
 if TYPE_CHECKING:
@@ -27,8 +26,7 @@ class Worker:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._stop: Stop | None = None
-        logging.getLogger("absl").setLevel(logging.ERROR)
-        logging.raiseExceptions = False  # a log on a full disk must not bury the reason
+        hide_echoes_of_disk_faults()
         handle_stop_signals(self.note_signal)
 
     def note_signal(self, number: int) -> None:

@@ -43,7 +43,7 @@ def test_the_padding_mask_and_the_lookups_gradient_can_be_turned_off(is_on):
     words = (f"task.model.{name}={is_on}" for name in ("mask_padding", "train_word_lookup"))
     task = prepared_task(*SMALL_BERT, *words).task
     params, dropout = jax.jit(task.init)(jax.random.key(0)), Dropout(np.zeros(2, np.uint32), False)
-    example = {"tokens": np.arange(16), "length": 9}
+    example = {"tokens": np.arange(16), "segments": np.zeros(16, int), "length": 9}
     layer = jax.tree.map(lambda leaf: leaf[0], params["layers"])
 
     def first_output(x):

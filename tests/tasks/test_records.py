@@ -81,7 +81,10 @@ def test_a_shuffled_epoch_spans_the_files_and_can_keep_its_remainder():
 def test_what_lies_beyond_the_vocabulary_is_counted():
     write("a.bin", [3, 600, 4], tokens=[103, 0, 101, 700, 102, 0, 0, 0], is_random=2)
     data = prepared_task(*TINY, "task.duplication_factor=1")
-    assert [note.split()[2:4] for note in data.cache.notes] == [["3", "tokens"], ["1", "labels"]]
+    assert list(data.cache.notes) == [
+        "train data: [UNK] stands for 3 tokens beyond task.model.vocab_size",
+        "train data: left out 1 label beyond task.model.vocab_size",
+    ]
     assert list(data.main.examples[1]["tokens"]) == [101, 100, 103, 102, 0, 0, 0, 0]
     assert data.task.counts(data.main.examples[1]) == {"mlm": 0, "nsp": 0}
 
