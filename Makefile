@@ -10,11 +10,12 @@ INSTALLED := .venv/.installed-$(EXTRAS)
 run: $(INSTALLED)
 	$(BIN)/launcher $(ARGS)
 
+# make test ARGS=tests runs the slow ones too.
 # The tests start hundreds of processes, and each would otherwise compile the package where Python
 # is told to write no byte code.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q launcher
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(or $(ARGS),-m "not slow")
 
 # make soak ARGS="KILLS SEED"
 soak: $(INSTALLED)

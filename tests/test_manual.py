@@ -12,8 +12,12 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from launcher.cli.main import COMMANDS, run
 from tests.helpers import ROOT, SMALL_BERT, TINY_BERT, from_hub, shared
+
+pytestmark = pytest.mark.slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TINY = (*SMALL_BERT, "task.generated_examples=32", "train.steps=2", "schedule.warmup_fraction=0")

@@ -35,6 +35,7 @@ def on_a_small_disk(options, script):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_a_sweep_ends_as_an_unbroken_one():
     assert soak(kills=2, seed=0) >= 1
 

@@ -56,6 +56,7 @@ def test_the_example_runs_from_outside_the_checkout():
     assert expected <= {file.name for file in run.iterdir()}
 
 
+@pytest.mark.slow
 def test_bert_killed_and_resumed_ends_bit_identical():
     bert = ("task.model.hidden_size=16", "task.sequence_length=16", "train.steps=400")
     bert += ("checkpoint.every_steps=50", "log.every_steps=1", "log.window=4")

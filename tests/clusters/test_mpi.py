@@ -20,6 +20,8 @@ from tests.helpers import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("mpi4py", reason="the mpi extra is not installed")
 
 RUN = (*STACK, "batch.global_size=16", "train.shuffle=false")

@@ -25,6 +25,8 @@ from tests.helpers import (
 )
 from tests.ipu.common import TASKS, recorded_sessions, stand_in
 
+pytestmark = pytest.mark.slow
+
 RUN = ("train.steps=6", "task.generated_examples=80", "schedule=piecewise")
 RUN += ("schedule.table={0:0.02,2:0.05,4:0.01}", "schedule.loss_scale.table={0:4,2:16}")
 SCALED_PIPELINE = (

@@ -18,6 +18,8 @@ from launcher.tasks.squad.scores import scores_of
 from launcher.training.first_weights import FirstWeights
 from tests.helpers import ROOT, TINY_BERT, from_hub, plan, prepared_task, shared, train
 
+pytestmark = pytest.mark.slow
+
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
 INPUTS = {
     "first": "Who wrote about the Café in 1859?",

@@ -15,6 +15,8 @@ from tests.helpers import column, launcher, only_run, script, wait_for
 from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, quoted, status_of
 from tests.queues.servers import daemon, kubernetes_api, run
 
+pytestmark = pytest.mark.slow
+
 CLUSTER = (
     *("cluster=kubernetes", "cluster.image=team/train:v1", "cluster.volume=shared", "name=x"),
     f"cluster.python={sys.executable}",

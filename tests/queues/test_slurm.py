@@ -43,6 +43,8 @@ from tests.queues.common import (
 )
 from tests.queues.servers import run, slurm_cluster
 
+pytestmark = pytest.mark.slow
+
 SLURM = ("cluster=slurm", "name=x")
 WAITING = (*SLURM, "cluster.wait=true")
 

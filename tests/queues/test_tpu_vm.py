@@ -18,6 +18,8 @@ import pytest
 from tests.helpers import column, launcher, only_run, runs_of, script, wait_for
 from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, put_on_path, status_of
 
+pytestmark = pytest.mark.slow
+
 CLUSTER = (
     *("cluster=tpu_vm", "cluster.slice=pod", "cluster.zone=us-west4-a", "name=x"),
     *("hardware=tpu_v5e_8", "hardware.hosts=2", "hardware.simulate=true"),

@@ -4,6 +4,8 @@ import pytest
 
 from tests.helpers import SMALL_BERT, SMALL_SPEECH, assert_same_losses, train
 
+pytestmark = pytest.mark.slow
+
 RUN = ("train.steps=3", "batch.global_size=4", "schedule.learning_rate=0.01")
 RUN += ("task.generated_examples=24", "checkpoint.keep_last=0")
 TASKS = {

@@ -2,7 +2,11 @@ import json
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import LINE, launcher, runs_of, script, started, wait_for
+
+pytestmark = pytest.mark.slow
 
 BOWL = """
 x = float(args["x"])

@@ -232,6 +232,7 @@ def test_alignments_as_people_save_them():
     assert "its phones last 9.66 s, and clip.WAV 1.90 s" in data_problems(*words)
 
 
+@pytest.mark.slow
 def test_a_small_model_halves_its_mel_loss_on_real_clips_and_speaks():
     needs("librosa")
     clips = shared("ljspeech/metadata.csv")

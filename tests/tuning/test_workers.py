@@ -6,6 +6,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 from launcher.tuning import tables
 from launcher.tuning.address import address_of
 from launcher.tuning.database import Database
@@ -23,6 +25,8 @@ from tests.helpers import (
     wait_for,
 )
 from tests.tuning.common import SMALL, query, records
+
+pytestmark = pytest.mark.slow
 
 
 def test_four_workers_of_which_one_is_killed_finish_every_job_once(tune, postgresql):
