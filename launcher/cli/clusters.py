@@ -54,6 +54,9 @@ class Attended:
             closing(SweepProgress(experiment, work.size, is_shown=is_sweep)) as progress,
         ):
             signal = pool.train(next_run, [progress, search] if search else [progress])
+        for point in work.points if progress.failures and not signal else ():
+            # A launcher that started at the same moment may have reached it first.
+            experiment.run(point.name).refuse_if_live()
         if progress.failures and not is_sweep:
             raise RunError(*progress.failures)
         return signal

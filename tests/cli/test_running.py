@@ -94,6 +94,14 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(number, send):
     assert (status.state, run.saved_steps()) == ("cancelled", [status.steps_done])
 
 
+def test_of_two_launchers_started_together_one_is_refused():
+    words = (*SLOW, "name=x", "train.steps=100000")
+    with started(*words) as first, started(*words) as second:
+        wait_for(lambda: first.poll() is not None or second.poll() is not None)
+        loser = first if first.poll() is not None else second
+        assert loser.returncode == 2, loser.communicate()[0]
+
+
 def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
     with started(*SLOW, "name=x", "checkpoint.every_steps=20", "cluster.lease_seconds=2") as first:
         run = wait_until_training("x")
@@ -105,7 +113,7 @@ def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
         os.killpg(first.pid, signal.SIGCONT)
         shown = first.communicate(timeout=60)[0]
     assert first.returncode == 1, shown
-    # Paused in the middle of a save, Orbax's threads print tracebacks. There is none of ours.
+    # Paused in the middle of a save, Orbax may print tracebacks. There is none of ours.
     assert "attempt.py" not in shown
     assert "taken the run over" in shown
     assert snapshot(run.path) == before
