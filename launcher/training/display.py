@@ -59,20 +59,6 @@ def output_to(log: IO[str]) -> Iterator[None]:
             os.close(original)
 
 
-def hide_echoes_of_disk_faults() -> None:
-    """The run reports a failed save once. The libraries' tracebacks would bury that reason."""
-    logging.raiseExceptions = False  # the log is on the same disk
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # each of Orbax's threads logs the error
-    show = sys.unraisablehook
-
-    def show_others(report: "sys.UnraisableHookArgs") -> None:
-        # Orbax closes its loop at the first write that fails, and TensorStore's others end later.
-        if str(report.exc_value) != "Event loop is closed":
-            show(report)
-
-    sys.unraisablehook = show_others
-
-
 def file_handler(stream: IO[str]) -> logging.Handler:
     handler = logging.StreamHandler(stream)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -1,6 +1,7 @@
 """Checks and runs what the launcher asks for. Each process of a run has one worker."""
 
 import functools
+import logging
 import os
 import signal
 from contextlib import nullcontext, suppress
@@ -15,7 +16,8 @@ from launcher.experiment.run import PAUSE, Stop
 from launcher.peers import Peers
 from launcher.plan.planning import make_plan
 from launcher.training.attempt import Attempt
-from launcher.training.display import ConsoleHandler, hide_echoes_of_disk_faults, logging_to
+from launcher.training.display import ConsoleHandler, logging_to
+from launcher.training.echoes import hide_echoes_of_failed_saves
 from launcher.training.script import ScriptWork
 
 if TYPE_CHECKING:
@@ -26,7 +28,8 @@ class Worker:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._stop: Stop | None = None
-        hide_echoes_of_disk_faults()
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        hide_echoes_of_failed_saves()
         handle_stop_signals(self.note_signal)
 
     def note_signal(self, number: int) -> None:
