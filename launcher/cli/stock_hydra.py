@@ -15,7 +15,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import Asked
-from launcher.config.sources import built_in_conf
+from launcher.config.sources import YamlFolder, built_in_conf
 from launcher.config.sweep import Sweep
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
@@ -30,12 +30,13 @@ def main(words: Sequence[str]) -> int:
     class UsersOptionsFirst(SearchPathPlugin):
         def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
             for folder in origin.config_dirs:
-                search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="main"))
+                search_path.prepend("user", f"yaml://{folder}", SearchPathQuery(provider="main"))
 
     @hydra.main(version_base="1.3", config_path=str(built_in_conf()), config_name="config")
     def job(_: Any) -> float | None:
         return run_point(origin)
 
+    Plugins.instance().register(YamlFolder)
     Plugins.instance().register(UsersOptionsFirst)
     sys.argv[1:] = words
     job()

@@ -58,6 +58,14 @@ def test_bad_input_gives_status_2_and_no_folder():
     assert not Path("outputs").exists()
 
 
+def test_stock_hydra_reads_a_users_file_as_the_launcher_does():
+    Path("conf/experiment").mkdir(parents=True)
+    text = "defaults:\r\n  - override /optimizer: lamb\r\n"
+    Path("conf/experiment/mine.yaml").write_text(text, encoding="utf-8-sig")
+    shown = launcher("-cd", "conf", "experiment=mine", "--info", "defaults").stdout
+    assert "optimizer/lamb" in shown
+
+
 def test_hydras_own_flags_reach_hydra():
     assert "schedule/cosine" in launcher("--info", "defaults").stdout
     assert (
