@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from launcher.config.limits import refuse_if_deep, refuse_if_large
+from launcher.config.limits import refuse_if_deep, refuse_if_large, too_deep
 from launcher.errors import InputError
 
 
@@ -23,11 +23,13 @@ def read_json(file: Path) -> Any:
     except UnicodeDecodeError:
         raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
-        raise InputError(f"{file}: is nested too deeply to be read; check the path") from None
+        raise too_deep(file) from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{file}, line {error.lineno}, column {error.colno}: is not valid JSON: {error.msg}"
         ) from None
+    except ValueError:
+        raise InputError(f"{file}: has a number with thousands of digits; shorten it") from None
 
 
 def read_json_object(file: Path) -> dict[str, Any]:

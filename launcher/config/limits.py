@@ -1,6 +1,8 @@
 """How large a file of settings may be. Past that, it is most likely another file by mistake."""
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ MOST_VALUES = 20_000
 def refuse_if_large(file: Path) -> None:
     if file.is_file() and (size := file.stat().st_size) > MOST_BYTES:
         raise InputError(
-            f"{file}: has {spell_bytes(size)}, and a file of settings may have "
+            f"{file}: has {size:,} bytes, and a file of settings may have "
             f"{spell_bytes(MOST_BYTES)}; keep data in files of its own"
         )
 
@@ -34,21 +36,40 @@ def refuse_if_deep(content: Any, source: object) -> None:
     raise too_deep(source)
 
 
+def bracket_levels(text: str) -> int:
+    """Hydra's and OmegaConf's parsers recurse at each bracket, and take ever longer."""
+    return max(itertools.accumulate((x in "[{(") - (x in "]})") for x in text), default=0)
+
+
+@dataclass
+class _Collection:
+    anchor: str | None
+    values_before: int
+    levels: int = 1
+
+
 def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
     """For YAML, where an alias counts as all that it stands for."""
-    total, sizes = 0, dict[str | None, int]()
-    unfinished: list[tuple[str | None, int]] = []
+    total, sizes = 0, dict[str | None, tuple[int, int]]()
+    unfinished: list[_Collection] = []
     for event in events:
+        levels = 0  # of the value that ends here
         if isinstance(event, yaml.AliasEvent):
-            is_circular = any(anchor == event.anchor for anchor, _ in unfinished)
-            total += MOST_VALUES if is_circular else sizes.get(event.anchor, 1)
+            values, levels = sizes.get(event.anchor, (1, 0))
+            is_circular = any(each.anchor == event.anchor for each in unfinished)
+            total += MOST_VALUES if is_circular else values
+        elif isinstance(event, yaml.ScalarEvent) and "${" in event.value:
+            levels = bracket_levels(event.value)
         elif isinstance(event, yaml.CollectionStartEvent):
-            unfinished.append((event.anchor, total))
+            unfinished.append(_Collection(event.anchor, total))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unfinished.pop()
-            sizes[anchor] = total - before
+            ended = unfinished.pop()
+            levels = ended.levels
+            sizes[ended.anchor] = total - ended.values_before, levels
         total += 1
-        if len(unfinished) > MOST_LEVELS:
+        if unfinished:
+            unfinished[-1].levels = max(unfinished[-1].levels, levels + 1)
+        if len(unfinished) + levels > MOST_LEVELS:
             raise too_deep(source)
         if total > MOST_VALUES:
             raise InputError(

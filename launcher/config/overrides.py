@@ -5,7 +5,6 @@ schedule table into the old one. Here the schemas judge the keys, afterwards and
 """
 
 import functools
-import itertools
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from hydra.errors import HydraException
 from launcher.config.fields import Settings
 from launcher.config.inputs import is_path_key
 from launcher.config.layout import Staged
-from launcher.config.limits import MOST_LEVELS, too_deep
+from launcher.config.limits import MOST_LEVELS, bracket_levels, too_deep
 from launcher.config.schedule import Decay
 from launcher.config.schema import KINDS, OWN, kind_of
 from launcher.config.sections import BatchSettings, EvalSettings, TrainSettings
@@ -66,11 +65,7 @@ def _parse_line(line: str) -> Override:
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
     overrides = []
     for line in lines:
-        # Hydra's parser recurses, and takes ever longer.
-        if (
-            max(itertools.accumulate((x in "[{(") - (x in "]})") for x in line), default=0)
-            > MOST_LEVELS
-        ):
+        if bracket_levels(line) > MOST_LEVELS:
             problems += too_deep(line.partition("=")[0][:60]).problems
             continue
         try:

@@ -172,8 +172,13 @@ def test_squad_with_any_value_anywhere(key, value):
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
             "over 20,000 values",
         ),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(32)),
+            "32 levels",
+        ),
+        ("a: " + "${oc.select:" * 200 + "b" + "}" * 200, "32 levels"),
     ],
-    ids=["deep", "large", "circular", "doubling"],
+    ids=["deep", "large", "circular", "doubling", "deep by aliases", "deep interpolation"],
 )
 def test_a_config_past_the_limits_is_refused(text, words):
     Path("conf/schedule").mkdir(parents=True)
@@ -185,8 +190,13 @@ def test_a_config_past_the_limits_is_refused(text, words):
 @pytest.mark.parametrize("key", ["preset", "debug.config"])
 @pytest.mark.parametrize(
     ("text", "words"),
-    [('{"a":' * 40 + "1" + "}" * 40, "32 levels"), (" " * 2**21, "1.00 MiB")],
-    ids=["deep", "large"],
+    [
+        ('{"a":' * 40 + "1" + "}" * 40, "32 levels"),
+        ("[" * 90_000 + "]" * 90_000, "32 levels"),
+        (" " * (2**20 + 1), "has 1,048,577 bytes"),
+        ('{"seed": ' + "1" * 5000 + "}", "thousands of digits"),
+    ],
+    ids=["deep", "too deep to read", "large", "long number"],
 )
 def test_a_preset_or_hook_file_past_the_limits_is_refused(key, text, words):
     Path("own.json").write_text(text)
