@@ -223,6 +223,10 @@ class RunWriter(Lease):
             self.status = dataclasses.replace(self.status, **changes)
             self.write(self.folder.status_file, self.status.to_text())
 
+    def add_notes(self, *notes: str) -> None:
+        with self._updating:
+            self.update(notes=list(dict.fromkeys([*self.status.notes, *notes])))
+
     def add_finding(self, finding: Finding) -> None:
         with self._updating:
             self.update(findings=[*self.status.findings, finding])

@@ -90,7 +90,7 @@ def _describe(array: np.ndarray) -> dict[str, Any]:
 
 
 def _orbax() -> Any:
-    # It takes over a second to import, which the first step should not wait for.
+    # It is slow to import, and the first step should not wait for that.
     import orbax.checkpoint as ocp
 
     # Only the leader reads and writes, so Orbax must not wait for the other processes.

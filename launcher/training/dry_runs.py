@@ -4,24 +4,22 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
+from launcher.training.attempt import Ending
 from launcher.training.timetable import host_calls
 from launcher.training.workload import TrainingWorkload, Workload
 
 logger = logging.getLogger(__name__)
 
 
-def compile_only(workload: Workload) -> dict[str, Any]:
+def compile_only(workload: Workload) -> Ending:
     """`infeed.skip_enqueue`."""
     workload.runner.compile()
     reason = "infeed.skip_enqueue: the step was compiled on shapes, and nothing was fed"
     return {"state": "finished", "reason": reason}
 
 
-def measure_input(
-    workload: TrainingWorkload, is_asked_to_stop: Callable[[], bool]
-) -> dict[str, Any]:
+def measure_input(workload: TrainingWorkload, is_asked_to_stop: Callable[[], bool]) -> Ending:
     """`infeed.benchmark_only`."""
     batch, steps = workload.plan.layout.batch, workload.curves.length.steps
     calls = host_calls(0, steps, batch.device_iterations)

@@ -36,7 +36,7 @@ def add_notes(writer: RunWriter | None, notes: Iterable[str]) -> None:
         notes = list(dict.fromkeys(notes))
         for note in notes:
             logger.info("note: %s", note)
-        writer.update(notes=list(dict.fromkeys([*writer.status.notes, *notes])))
+        writer.add_notes(*notes)
 
 
 def evaluate_into(name: str, evaluator: Evaluator, attempt: Attempt) -> dict[str, float]:
@@ -66,7 +66,7 @@ def export_model(workload: Workload, writer: RunWriter | None) -> None:
         reason = "; ".join(str(error).splitlines()[:MOST_REASONS])
         warning = f"model.onnx was not written: {reason}"
         logger.warning("%s", warning)
-        writer.update(notes=[*writer.status.notes, warning])
+        writer.add_notes(warning)
 
 
 def remove_outdated(writer: RunWriter) -> None:

@@ -78,7 +78,7 @@ class ScriptMetrics:
             self._complaints.add(subject)
             note = f'{complaint}; write JSON objects of numbers, as in {{"step": 0, "loss": 1.5}}'
             logger.warning("%s", note)
-            self._writer.update(notes=[*self._writer.status.notes, note])
+            self._writer.add_notes(note)
 
     def _pass_on(self, line: Line) -> None:
         if not self._outlets:
