@@ -24,7 +24,8 @@ def described(node, schema):
     # A field's own bound comes later in BOUNDS, and replaces its type's.
     limits = {word: node[name] for name, word in BOUNDS.items() if name in node}
     bounds = (f"{word} {limit:g}" for word, limit in limits.items() if limit < 2**31)
-    return " ".join([WORDS.get(node.get("type"), node.get("type", "")), *bounds]).strip()
+    words = " ".join([WORDS.get(node.get("type"), node.get("type", "")), *bounds]).strip()
+    return re.sub(r"(?<=\d) below", ", below", words)
 
 
 def find(node, path, schema):
@@ -61,7 +62,7 @@ def reference():
         "# Keys",
         "",
         "`python docs/keys.py` writes this page. An option lists only what it adds or changes.",
-        "Counts must be below 2^31.",
+        "Counts and seeds must be below 2^31.",
     ]
     groups = [*KINDS, "task/model", "debug"]
     options = ((group, file) for group in groups for file in sorted(conf.glob(f"{group}/*.yaml")))
