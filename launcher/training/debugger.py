@@ -20,8 +20,8 @@ from launcher.runners.protocol import Batch, StepResults
 from launcher.training.attempt import Attempt
 from launcher.training.evaluation import Watch, mean_losses
 from launcher.training.infeed.batcher import Blocks
+from launcher.training.notes import add_notes
 from launcher.training.post_mortem import find_operation
-from launcher.training.run_files import add_notes
 from launcher.training.tensor_outlets import TensorOutlets
 from launcher.training.workload import TrainingWorkload, Workload
 

@@ -15,10 +15,12 @@ from launcher.experiment.metrics import Line
 from launcher.runners.protocol import Batch
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.debugger import Debugger
+from launcher.training.final_model import export_model
 from launcher.training.infeed.batcher import Blocks
+from launcher.training.notes import add_notes, introduce
 from launcher.training.outlets import MetricsFile, Outlet, open_trackers
 from launcher.training.profiler import Profiler, write_memory_report
-from launcher.training.run_files import add_notes, evaluate_into, export_model, introduce, running
+from launcher.training.subfolders import evaluate_into, running
 from launcher.training.workload import Workload
 
 logger = logging.getLogger(__name__)

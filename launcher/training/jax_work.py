@@ -19,7 +19,7 @@ from launcher.training.attempt import Attempt, Ending
 from launcher.training.export_command import export_run
 from launcher.training.inference import run_inference
 from launcher.training.memory_check import MemoryCheck, check_for_an_ipu
-from launcher.training.run_files import running
+from launcher.training.subfolders import running
 from launcher.training.task_data import data_for_shapes
 from launcher.training.tensor_space import tensor_bytes
 from launcher.training.tracing import as_called, mesh_of, trace

@@ -11,7 +11,8 @@ from launcher.experiment.files import to_json
 from launcher.experiment.run import RunWriter
 from launcher.plan.hook import NO_END
 from launcher.runners.xla.traced import TracedProgram
-from launcher.training.run_files import add_notes, replacing
+from launcher.training.notes import add_notes
+from launcher.training.subfolders import replacing
 from launcher.training.workload import Workload
 
 logger = logging.getLogger(__name__)

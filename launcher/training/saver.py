@@ -27,7 +27,7 @@ class Saver:
         peers: Peers,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._settings, self._cadence = settings, cadence
+        self._settings, self.cadence = settings, cadence
         self._peers = peers
         self._clock, self._last_save = clock, clock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -40,9 +40,7 @@ class Saver:
             return True
         minutes = (self._clock() - self._last_save) / 60
         is_old = self._peers.broadcast(minutes >= (self._settings.every_minutes or math.inf))
-        return self._settings.keep_last > 0 and (
-            is_stopping or is_old or self._cadence.is_due(done)
-        )
+        return self._settings.keep_last > 0 and (is_stopping or is_old or self.cadence.is_due(done))
 
     def save(self, writer: RunWriter, checkpoint: Checkpoint, best: int | None) -> None:
         self.wait()

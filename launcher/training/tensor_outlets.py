@@ -15,7 +15,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.plan.hook import ALWAYS_WHOLE, Collection
 from launcher.training.event_file import EventFile
-from launcher.training.run_files import add_notes
+from launcher.training.notes import add_notes
 
 
 class TensorOutlets:

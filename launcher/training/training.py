@@ -15,15 +15,17 @@ from launcher.training.checkpoints import Checkpoint
 from launcher.training.debugger import Debugger
 from launcher.training.display import ProgressDisplay
 from launcher.training.evaluation import BestSoFar
+from launcher.training.final_model import export_model, remove_outdated
 from launcher.training.first_weights import named_weights
 from launcher.training.inference import validate
 from launcher.training.loop import Loop
+from launcher.training.notes import introduce
 from launcher.training.outlets import MetricsFile, Outlet, StatusFile, TensorBoard, open_trackers
 from launcher.training.profiler import Profiler, write_memory_report
 from launcher.training.recorder import Recorder
-from launcher.training.run_files import evaluate_into, export_model, introduce, remove_outdated
 from launcher.training.saver import Saver
-from launcher.training.timetable import Breaks, Cadence, host_calls
+from launcher.training.subfolders import evaluate_into
+from launcher.training.timetable import Cadence, host_calls
 from launcher.training.workload import TrainingWorkload
 
 logger = logging.getLogger(__name__)
@@ -168,8 +170,7 @@ class Training:
         )
 
     def _batches(self, done: int, loop: Loop) -> Generator[tuple[range, Batch], None, None]:
-        workload, config = self._workload, self._config
-        cadences = (Cadence.of(each, self._length) for each in (config.eval, config.checkpoint))
+        workload = self._workload
         size = workload.plan.layout.batch.device_iterations
-        breaks: list[Breaks] = [*cadences, loop.debugger, loop.profiler]
+        breaks = loop.evaluation_cadence, loop.saver.cadence, loop.debugger, loop.profiler
         return workload.batches(host_calls(done, self._length.steps, size, *breaks))
