@@ -12,7 +12,7 @@ from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
-from launcher.experiment.run import RunFolder
+from launcher.experiment.run import MANIFEST, RunFolder
 from launcher.sweeps.results import Ranking, choose_ranking
 
 
@@ -68,7 +68,7 @@ def _best_checkpoint(run: RunFolder, ranking: Ranking) -> Path | None:
 
 def _other_checkpoints(run: RunFolder, kept: Path | None) -> list[Path]:
     # A script's checkpoints are its own, even if they are named like ours.
-    ours = (file.parent for file in run.path.glob("checkpoints/*step-*/checkpoint.json"))
+    ours = (file.parent for file in run.path.glob(f"checkpoints/*step-*/{MANIFEST}"))
     return sorted(folder for folder in ours if folder != kept)
 
 

@@ -21,6 +21,7 @@ from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.plan.run_plan import RunPlan
 
 STATUS_VERSION = 1
+MANIFEST = "checkpoint.json"
 PROGRESS_EVERY_SECONDS = 0.2
 NEW_LENGTH = (
     "the length was changed on the way, so a fresh run of this length may follow other rates"
@@ -191,11 +192,17 @@ class RunFolder:
 
     def recorded_status(self) -> Status:
         try:
-            return Status(**read_versioned(self.status_file, STATUS_VERSION))
+            status = Status(**read_versioned(self.status_file, STATUS_VERSION))
         except FileNotFoundError:
             return Status()
         except (ValueError, TypeError):
-            return Status(state="lost", reason="status.json is damaged")
+            status = Status(state="lost", reason="status.json is damaged")
+        if status.state in ("pending", "finished"):
+            return status
+        # Progress is written down only now and then, so a checkpoint may be ahead of it. A script's
+        # have no manifest, and may count anything.
+        saved = (n for n in self.saved_steps() if (self.checkpoint(n) / MANIFEST).exists())
+        return dataclasses.replace(status, steps_done=max([status.steps_done, *saved]))
 
 
 class RunWriter(Lease):

@@ -13,13 +13,12 @@ import numpy as np
 
 from launcher.errors import InputError, RunError
 from launcher.experiment.files import read_versioned, to_json
-from launcher.experiment.run import RunWriter
+from launcher.experiment.run import MANIFEST, RunWriter
 from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
 
 
 @dataclass(frozen=True)

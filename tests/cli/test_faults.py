@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.main import run as in_process
+from launcher.experiment.run import Status
 from tests.helpers import (
     LINE,
     assert_same_bits,
@@ -70,11 +71,26 @@ def test_a_truncated_file_can_be_looked_at_and_resumed(name, reference):
     assert (folder.status().state, column(folder, "step")) == ("finished", whole)
 
 
+@pytest.mark.parametrize("cut", [0, 20], ids=["behind", "truncated"])
+def test_a_lost_run_shows_its_newest_checkpoint_and_the_way_on(cut, capsys):
+    answers = iter([None] * 9)
+    folder = train(*RUN, folder=frozen_run(*RUN), stop=lambda: next(answers, "by a test"))
+    text = Status(state="running", steps_done=1).to_text()
+    folder.status_file.write_text(text[: len(text) - cut])
+    assert (folder.status().state, folder.status().steps_done) == ("lost", 10)
+    assert in_process(["status", str(folder.path)]) == 0
+    assert "resume to continue the lost runs" in capsys.readouterr().out
+
+
 def test_two_launchers_on_one_name_do_the_work_once():
     words = (*LINE, "name=both", "-m", "seed=0,1", "train.steps=9", "log.every_steps=1")
     with contextlib.ExitStack() as stack:
         both = [stack.enter_context(started(*words, "export=false")) for _ in range(2)]
-        printed = "".join(each.communicate(timeout=120)[0] for each in both)
+        shown = [each.communicate(timeout=120)[0] for each in both]
+    # Each may win one run, and lose the other.
+    for process, printed in zip(both, shown, strict=True):
+        assert process.returncode in ((0, 2) if "is being run by" in printed else (0,)), printed
+    printed = "".join(shown)
     assert "Traceback" not in printed, printed
     for run in runs_of("both"):
         assert (run.status().state, run.status().attempts) == ("finished", 1), printed
