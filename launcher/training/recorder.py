@@ -38,10 +38,17 @@ class Recorder:
         self._unread: tuple[range, StepResults] | None = None
         self._unwritten: tuple[int, StepResults] | None = None
         self._speedometer = Speedometer()
+        # The last line of a run that was saved because its evaluation had failed.
+        self._unscored: Line | None = saved.get("unscored")
+
+    @property
+    def awaits_scores(self) -> bool:
+        return self._unscored is not None
 
     def state(self) -> dict[str, Any]:
         window, latest = list(self._window), dict(self.latest)
-        return {"window": window, "skipped_steps": self._skipped_steps, "latest": latest}
+        state = {"window": window, "skipped_steps": self._skipped_steps, "latest": latest}
+        return state | ({"unscored": self._line(*self._unwritten)} if self._unwritten else {})
 
     def add(self, steps: range, results: StepResults) -> None:
         self.catch_up()
@@ -69,15 +76,20 @@ class Recorder:
 
     def write(self, scores: Mapping[str, float] | None = None) -> None:
         """Write the held line, if its step is one to log."""
-        if self._unwritten is None:
-            return
-        (step, result), self._unwritten = self._unwritten, None
-        is_last = step == self._curves.length.steps - 1
-        if scores or is_last or step % self._settings.every_steps == 0:
-            line = self._line(step, result) | {f"eval_{k}": v for k, v in (scores or {}).items()}
-            self.latest |= line
-            for outlet in self._outlets:
-                outlet(line)
+        if self._unscored is not None:
+            line, self._unscored = self._unscored, None
+            self._send({name: math.nan if x is None else x for name, x in line.items()}, scores)
+        elif self._unwritten is not None:
+            (step, result), self._unwritten = self._unwritten, None
+            is_last = step == self._curves.length.steps - 1
+            if scores or is_last or step % self._settings.every_steps == 0:
+                self._send(self._line(step, result), scores)
+
+    def _send(self, line: Line, scores: Mapping[str, float] | None) -> None:
+        line = line | {f"eval_{name}": score for name, score in (scores or {}).items()}
+        self.latest |= line
+        for outlet in self._outlets:
+            outlet(line)
 
     def _absorb(self, step: int, result: StepResults) -> None:
         has_finite_loss = math.isfinite(sum(result.loss_sums.values()))
@@ -120,6 +132,10 @@ class Recorder:
             **self._efficiency(speed),
         }
         return line | ({"skipped_steps": self._skipped_steps} if curves.is_scale_dynamic else {})
+
+
+def first_step_to_log(done: int, saved: Mapping[str, Any]) -> int:
+    return done - 1 if "unscored" in saved else done
 
 
 class Speedometer:

@@ -33,6 +33,11 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
+    @property
+    def can_rescue(self) -> bool:
+        """A save needs all processes, and after one's error the others may be waiting elsewhere."""
+        return self._settings.keep_last > 0 and self._peers.size == 1
+
     def is_due(self, done: int, is_best: bool, is_stopping: bool) -> bool:
         if self._writing is not None and self._writing.done():
             self.wait()  # a failed save should stop the run now, not at the next one
@@ -59,7 +64,9 @@ class Saver:
                     f"step {checkpoint.steps_done - 1} left non-finite weights in {name}; "
                     "lower the learning rate"
                 )
-        checkpoints.write(writer, checkpoint)
+        # It is there already if the run has begun by making up for an evaluation.
+        if checkpoint.steps_done not in writer.folder.saved_steps():
+            checkpoints.write(writer, checkpoint)
         logger.debug("saved a checkpoint after %d steps", checkpoint.steps_done)
 
         newest_first = writer.folder.saved_steps()[::-1]

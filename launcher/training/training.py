@@ -22,7 +22,7 @@ from launcher.training.loop import Loop
 from launcher.training.notes import introduce
 from launcher.training.outlets import MetricsFile, Outlet, StatusFile, TensorBoard, open_trackers
 from launcher.training.profiler import Profiler, write_memory_report
-from launcher.training.recorder import Recorder
+from launcher.training.recorder import Recorder, first_step_to_log
 from launcher.training.saver import Saver
 from launcher.training.subfolders import evaluate_into
 from launcher.training.timetable import Cadence, host_calls
@@ -42,8 +42,8 @@ class Training:
         self._announce(done, saved)
         best, settings = BestSoFar(**saved.get("best", {})), self._config.eval
         with ExitStack() as stack:
-            writer = self._writer
-            trackers = open_trackers(stack, self._config.log, writer, done) if writer else []
+            writer, first = self._writer, first_step_to_log(done, saved.get("recorder", {}))
+            trackers = open_trackers(stack, self._config.log, writer, first) if writer else []
             loop = self._make_loop(stack, done, saved, best, trackers)
             write_memory_report(self._workload, writer)
             if not best.is_out_of_patience(settings):
@@ -119,7 +119,8 @@ class Training:
         )
         outlets: list[Outlet] = [stack.enter_context(closing(display)), *trackers]
         if writer:
-            metrics_file = stack.enter_context(closing(MetricsFile(writer, done)))
+            first = first_step_to_log(done, saved.get("recorder", {}))
+            metrics_file = stack.enter_context(closing(MetricsFile(writer, first)))
             outlets += [metrics_file, status_file := StatusFile(writer)]
             stack.callback(status_file.flush)
         debugger = Debugger(stack, workload, self._attempt, done, saved.get("debug", {}))

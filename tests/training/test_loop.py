@@ -7,6 +7,7 @@ import pytest
 from launcher.config.sections import CheckpointSettings
 from launcher.errors import InputError
 from launcher.peers import Peers
+from launcher.training import training
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence
 from tests.helpers import (
@@ -106,6 +107,30 @@ def test_a_non_finite_loss_names_the_step_and_keeps_the_last_good_checkpoint(ite
     assert folder.saved_steps() == [2, 4]
     assert column(folder, "step") == [0, 1, 2, 3, 4]
     assert folder.status().steps_done == 5
+
+
+@pytest.mark.parametrize("failing", [4, 8], ids=["on the way", "at the end"])
+def test_a_failed_evaluation_costs_no_step_and_is_made_up_for(failing, monkeypatch, reference):
+    run = (*LINE, "train.steps=8", "eval.every_steps=4", "log.every_steps=3", "log.window=2")
+    run += ("checkpoint.keep_best=true",)
+    unbroken, evaluate, calls = reference(*run), training.evaluate_into, iter([4, 8])
+
+    def fail_once(*arguments):
+        if next(calls, None) == failing:
+            raise KeyError("a mistake in the score")
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(training, "evaluate_into", fail_once)
+    folder = train(*run)
+    assert folder.status().reason == "KeyError: 'a mistake in the score'"
+    assert folder.saved_steps()[-1] == folder.status().steps_done == failing
+    for _ in range(2):  # the second may start from the rescued checkpoint again
+        train(*run, folder=folder)
+        assert_same_bits(saved_arrays(folder), saved_arrays(unbroken))
+        for name in ("step", "loss", "eval_loss"):
+            assert column(folder, name) == column(unbroken, name)
+        best = [each.status().metrics["best_eval_loss"] for each in (folder, unbroken)]
+        assert (folder.status().state, best[0]) == ("finished", best[1])
 
 
 def test_dynamic_scaling_skips_and_counts_an_overflow():
