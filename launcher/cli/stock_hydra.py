@@ -1,6 +1,7 @@
 """What is addressed to Hydra itself: `--info`, shell completion, launchers and sweepers."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,18 +11,23 @@ import hydra
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf.errors import OmegaConfBaseException
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import Asked
-from launcher.config.sources import YamlFolder, built_in_conf
+from launcher.config.sources import YamlFolder, built_in_conf, explained
 from launcher.config.sweep import Sweep
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
 from launcher.plan.planning import make_plan
 from launcher.sweeps.points import Planned, Planner
 from launcher.sweeps.results import default_objective
+
+# Without it Hydra prints every error itself, most with a traceback, and exits with status 1.
+FULL_ERRORS = "HYDRA_FULL_ERROR"
 
 
 def main(words: Sequence[str]) -> int:
@@ -34,12 +40,21 @@ def main(words: Sequence[str]) -> int:
 
     @hydra.main(version_base="1.3", config_path=str(built_in_conf()), config_name="config")
     def job(_: Any) -> float | None:
-        return run_point(origin)
+        os.environ[FULL_ERRORS] = users_choice  # a script of theirs may use Hydra too
+        try:
+            return run_point(origin)
+        finally:
+            os.environ[FULL_ERRORS] = "1"
 
     Plugins.instance().register(YamlFolder)
     Plugins.instance().register(UsersOptionsFirst)
     sys.argv[1:] = words
-    job()
+    users_choice = os.environ.get(FULL_ERRORS, "0")
+    os.environ[FULL_ERRORS] = "1"
+    try:
+        job()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise explained(error) from None
     return 0
 
 

@@ -23,7 +23,7 @@ from launcher.config.presets.applying import apply_preset
 from launcher.config.presets.preset import Preset
 from launcher.config.remarks import Remarks
 from launcher.config.schema import KINDS, OWN
-from launcher.config.sources import make_loader
+from launcher.config.sources import explained, make_loader
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError, nearest, refuse
 
@@ -226,9 +226,7 @@ class Composer:
                 warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
                 composed = self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
         except (HydraException, ValueError) as error:
-            words = str(error or error.__cause__).partition("Config search path")[0]
-            words = words.partition("Search path")[0]
-            raise InputError(" ".join(words.split())) from None
+            raise explained(error) from None
         chosen = composed.hydra.runtime.choices
         names = [str(name) for name in composed if name != "hydra"]
         values = cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(composed, names)))

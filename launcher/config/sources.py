@@ -89,6 +89,12 @@ def _with_times_quoted(text: str) -> str:
     return text
 
 
+def explained(error: Exception) -> InputError:
+    """Hydra's complaint on one line, without its list of the folders that it has searched."""
+    words = re.split(r"Config search path|Search path", str(error) or str(error.__cause__))[0]
+    return InputError(" ".join(words.split()))
+
+
 def make_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     """Stock Hydra searches a user's folder last, which hides options named like built-in ones."""
     setup_globals()

@@ -195,3 +195,13 @@ def test_hydras_own_launcher_runs_the_points():
         "-m", *LINE, "hydra/launcher=basic", "hydra.sweep.dir=outputs", "train.steps=2", "seed=1,2"
     )
     assert [runs_of(number)[0].config().seed for number in "01"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("schedule=own", "own.yaml, line 2: is not valid YAML"), ("sede=1", "override 'sede'")],
+)
+def test_stock_hydra_refuses_a_bad_config_in_words(override, words):
+    Path("conf/schedule").mkdir(parents=True)
+    Path("conf/schedule/own.yaml").write_text("table: [\n")
+    assert words in launcher("--config-dir", "conf", "hydra.job.name=x", override, status=2).stderr
