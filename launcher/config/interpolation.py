@@ -5,6 +5,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.limits import refuse_if_tangled
 from launcher.config.values import Values
 from launcher.errors import InputError
 from launcher.wording import first_line
@@ -23,6 +24,10 @@ def resolve(values: Values, resolver_cache: dict[str, Any], problems: list[str])
     """Keys that cannot be resolved are dropped."""
     if _is_settled(values):
         return values
+    try:
+        refuse_if_tangled(values)
+    except InputError as error:
+        raise InputError(*problems, *error.problems) from None
     try:
         root = OmegaConf.create(values)
     except OmegaConfBaseException as error:

@@ -1,19 +1,23 @@
 """How large a file of settings may be. Past that, it is most likely another file by mistake."""
 
 import itertools
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from launcher.config.values import spell_bytes
+from launcher.config.values import Values, leaves, spell_bytes
 from launcher.errors import InputError
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 32
 MOST_VALUES = 20_000
+# The leading dots and the key of ${a.b}, ${..b}, ${a[0]} and ${oc.select:a.b,1}.
+REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]+)\s*[},\[]")
 
 
 def refuse_if_large(file: Path) -> None:
@@ -75,6 +79,34 @@ def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
             raise InputError(
                 f"{source}: has over {MOST_VALUES:,} values; keep data in its own files"
             )
+
+
+def refuse_if_tangled(values: Values) -> None:
+    """OmegaConf follows an interpolation anew each time that it meets it."""
+    texts = {key: str(value) for key, value in leaves(values) if "${" in str(value)}
+    under = defaultdict(list)
+    for key in texts:
+        for section in itertools.accumulate(key.split("."), "{}.{}".format):
+            under[section].append(key)
+
+    def sources(key: str) -> Iterator[str]:
+        for dots, name in REFERENCE.findall(texts[key]):
+            yield from under[".".join([*key.split(".")[: -len(dots)], name])]
+
+    total = 0
+    for key in texts:
+        level, met, depth = [key], {key}, 0
+        # A row longer than its keys is a circle. That is left to OmegaConf, which says so.
+        while level and depth < len(met):
+            total, depth = total + len(level), depth + 1
+            if depth > MOST_LEVELS or total > MOST_VALUES:
+                raise InputError(
+                    f"{key}={texts[key]}: interpolations may lead through {MOST_LEVELS} keys in a "
+                    f"row, and {MOST_VALUES:,} in all; write some of the values out"
+                )
+            following = itertools.chain.from_iterable(map(sources, level))
+            level = list(itertools.islice(following, MOST_VALUES))
+            met.update(level)
 
 
 def too_deep(source: object) -> InputError:

@@ -177,8 +177,16 @@ def test_squad_with_any_value_anywhere(key, value):
             "32 levels",
         ),
         ("a: " + "${oc.select:" * 200 + "b" + "}" * 200, "32 levels"),
+        ("a0: 1\n" + "".join(f"a{n + 1}: ${{.a{n}}}\n" for n in range(900)), "32 keys in a row"),
+        (
+            "a0: x\n" + "".join(f"a{n + 1}: ${{.a{n}}}${{schedule.a{n}}}\n" for n in range(30)),
+            "20,000 in all",
+        ),
     ],
-    ids=["deep", "large", "circular", "doubling", "deep by aliases", "deep interpolation"],
+    ids=[
+        *("deep", "large", "circular", "doubling", "deep by aliases", "deep interpolation"),
+        *("chain", "doubling interpolation"),
+    ],
 )
 def test_a_config_past_the_limits_is_refused(text, words):
     Path("conf/schedule").mkdir(parents=True)
@@ -201,6 +209,11 @@ def test_a_config_past_the_limits_is_refused(text, words):
 def test_a_preset_or_hook_file_past_the_limits_is_refused(key, text, words):
     Path("own.json").write_text(text)
     assert words in problems(f"{key}=own.json")[0]
+
+
+def test_a_circle_of_interpolations_is_named_as_one():
+    found = problems("seed=${log.window}", "log.window=${seed}", "train.steps=${seed}")
+    assert [("Recursive" in problem) for problem in found] == [True] * 3
 
 
 def test_an_override_past_the_limits_is_refused():
