@@ -8,11 +8,12 @@ from pathlib import Path
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
 from launcher.cli.tables import console, table
 from launcher.cli.watching import current_results
+from launcher.config.pretrained import MANIFEST
 from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
-from launcher.experiment.run import MANIFEST, RunFolder
+from launcher.experiment.run import RunFolder
 from launcher.sweeps.results import Ranking, choose_ranking
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypedDict
 
 import yaml
 
+from launcher.config.pretrained import MANIFEST
 from launcher.config.schema import Config
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
@@ -21,7 +22,6 @@ from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.plan.run_plan import RunPlan
 
 STATUS_VERSION = 1
-MANIFEST = "checkpoint.json"
 PROGRESS_EVERY_SECONDS = 0.2
 NEW_LENGTH = (
     "the length was changed on the way, so a fresh run of this length may follow other rates"

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from launcher.config.pretrained import MANIFEST
 from launcher.errors import InputError, RunError
 from launcher.experiment.files import read_versioned, to_json
-from launcher.experiment.run import MANIFEST, RunWriter
+from launcher.experiment.run import RunWriter
 from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
