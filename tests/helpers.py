@@ -34,6 +34,11 @@ LINE = ("--config-dir", str(OWN_CONF), "task=line", "batch.micro=8")
 
 STACK = ("task=stack", "schedule=constant", "schedule.learning_rate=0.01", "train.steps=10")
 
+OPTAX_SCHEDULE = (
+    *("+schedule._target_=optax.linear_schedule", "+schedule.transition_steps=4", "train.steps=3"),
+    *("+schedule.init_value=0.04", "+schedule.end_value=0"),
+)
+
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
 
 SMALL_BERT = (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from launcher.config.hardware import Ipu
 from launcher.config.remarks import Remarks
-from launcher.config.schedule import LossScaleSettings, OwnSchedule
+from launcher.config.schedule import LossScaleSettings
 from launcher.config.schema import Config
 from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
@@ -23,10 +23,6 @@ from launcher.plan.ipu import HALF_PRECISION_LOSS_SCALE, check_ipu
 from launcher.plan.layout import plan_layout
 from launcher.plan.optimizer import coefficients, update_rule
 from launcher.plan.run_plan import Hyperparameters, Program, RunPlan
-from launcher.plan.schedules import (
-    learning_rate_curve,
-    sketched_length,
-)
 from launcher.plan.stage_scaling import check_scaling, scale_stages
 from launcher.plan.task_checks import check_parts, check_task
 
@@ -65,8 +61,6 @@ def make_plan(
             problems += [f"validation: {problem}" for problem in error.problems]
     refuse([*earlier_problems, *_unexplained(problems, earlier_problems)])
 
-    if isinstance(config.schedule, OwnSchedule):
-        learning_rate_curve(config.schedule, sketched_length(config))(0)
     rule = None if config.inference.enabled else update_rule(optimizer)
     program = Program(
         config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic), ipu

@@ -3,7 +3,9 @@
 import bisect
 import inspect
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from launcher.config import schedule as kinds
@@ -99,6 +101,12 @@ def learning_rate_curve(settings: ScheduleSettings, length: Length) -> Curve:
     return rate
 
 
+def try_own_schedule(config: Config) -> None:
+    """Not a part of `make_plan`, which a worker calls before it has set JAX up."""
+    if isinstance(config.schedule, kinds.OwnSchedule):
+        learning_rate_curve(config.schedule, sketched_length(config))
+
+
 def loss_scale_curve(settings: LossScaleSettings, length: Length) -> Curve:
     """A dynamic scale moves on the device, so its curve gives only the first value."""
     first = settings.value or (FIRST_DYNAMIC_SCALE if settings.dynamic else 1.0)
@@ -115,7 +123,8 @@ def _curve_after_warmup(settings: ScheduleSettings, length: Length, warmup: int)
             start = warmup if decay_from == "warmup_end" else 0
             return lambda step: _decayed(settings, step - start, length.steps - start)
         case kinds.OwnSchedule():
-            return _own_curve(settings, length)
+            with _any_jax_on_the_cpu():
+                return _own_curve(settings, length)
         case _:
             return lambda step: settings.learning_rate
 
@@ -153,6 +162,18 @@ def _table_curve(
     return value_at
 
 
+@contextmanager
+def _any_jax_on_the_cpu() -> Iterator[None]:
+    """A schedule may import JAX, which would take the accelerators that the workers need."""
+    before = os.environ.get("JAX_PLATFORMS")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    try:
+        yield
+    finally:
+        del os.environ["JAX_PLATFORMS"]
+        os.environ.update({} if before is None else {"JAX_PLATFORMS": before})
+
+
 def _parameters(settings: kinds.OwnSchedule) -> list[str]:
     return list(inspect.signature(locate("schedule", settings.target)).parameters)
 
@@ -181,4 +202,5 @@ def _own_curve(settings: kinds.OwnSchedule, length: Length) -> Curve:
             raise InputError(f"{subject}: gives {rate} at step {step}; a rate must be 0 or more")
         return rate
 
+    checked(0)
     return checked

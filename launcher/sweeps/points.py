@@ -23,6 +23,7 @@ from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
 from launcher.plan.planning import make_plan, on_smallest_pod
 from launcher.plan.run_plan import RunPlan
+from launcher.plan.schedules import try_own_schedule
 from launcher.sweeps.problems import Problems
 from launcher.tuning.address import address_of
 
@@ -144,7 +145,9 @@ class Planner:
         config = validate(values, problems)
         if config is None:
             raise InputError(*problems)
-        return on_smallest_pod(make_plan(config, problems, remarks))
+        plan = on_smallest_pod(make_plan(config, problems, remarks))
+        try_own_schedule(config)
+        return plan
 
     def point(self, sweep: Sweep, chosen: Sequence[str]) -> Point:
         overrides = sweep.overrides(chosen)

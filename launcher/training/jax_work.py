@@ -4,6 +4,7 @@ import gc
 from pathlib import Path
 
 import jax
+from jax.extend.backend import clear_backends
 
 from launcher.clusters.requests import Export, MemoryReport, Reply
 from launcher.config.targets import users_code_files
@@ -83,6 +84,8 @@ class JaxWork:
 
     def _configure(self, plan: RunPlan, is_offline: bool) -> None:
         if not self._is_configured:
+            # Under a user's mpiexec this process has also planned, which runs their own schedule.
+            clear_backends()
             cache_dir = Path(str(plan.config.cache_dir))
             configure_jax(plan.layout.machine, cache_dir, self._peers, is_offline)
             self._is_configured = True

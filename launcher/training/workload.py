@@ -1,8 +1,12 @@
 """Everything a run needs before it has a folder: its task, its data and its traced program."""
 
+import dataclasses
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import jax
+
+from launcher.config.schedule import OwnSchedule
 from launcher.config.targets import blaming
 from launcher.debug.tensors import Tensor
 from launcher.errors import InputError, refuse
@@ -134,7 +138,16 @@ def _order_and_curves(plan: RunPlan, data: TaskData) -> tuple[DataOrder, Curves]
     length = Length.for_data(config.train, examples, size)
     refuse(_data_problems(plan, data, length))
     order = DataOrder(examples, size, config.seed, config.train.shuffle, length.steps_per_epoch)
-    return order, plan.curves(length)
+    curves = plan.curves(length)
+    if not isinstance(config.schedule, OwnSchedule):
+        return order, curves
+
+    def on_the_host(step: int) -> float:
+        # On an accelerator, an Optax schedule would have to wait for the running step.
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            return curves.learning_rate(step)
+
+    return order, dataclasses.replace(curves, learning_rate=on_the_host)
 
 
 def _assemble(

@@ -11,6 +11,7 @@ import pytest
 
 from tests.helpers import (
     LINE,
+    OPTAX_SCHEDULE,
     OWN_CONF,
     ROOT,
     assert_same_bits,
@@ -205,3 +206,10 @@ def test_stock_hydra_refuses_a_bad_config_in_words(override, words):
     Path("conf/schedule").mkdir(parents=True)
     Path("conf/schedule/own.yaml").write_text("table: [\n")
     assert words in launcher("--config-dir", "conf", "hydra.job.name=x", override, status=2).stderr
+
+
+def test_a_schedule_that_computes_with_jax_leaves_the_devices_to_the_worker(monkeypatch):
+    # The launcher's own process would fail if it looked for this platform, as the worker does not.
+    monkeypatch.setenv("JAX_PLATFORMS", "absent")
+    launcher(*LINE, *OPTAX_SCHEDULE, "name=x", "log.every_steps=1", "batch.replicas=2")
+    assert column(only_run("x"), "learning_rate") == pytest.approx([0.04, 0.03, 0.02])

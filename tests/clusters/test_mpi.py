@@ -9,6 +9,8 @@ import pytest
 from launcher.clusters.mpi import mpiexec_command
 from launcher.config.cluster import Mpi
 from tests.helpers import (
+    LINE,
+    OPTAX_SCHEDULE,
     OWN_CONF,
     STACK,
     assert_same_losses,
@@ -40,6 +42,11 @@ def under_mpiexec(*words, status=0):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def test_an_optax_schedule_runs_in_the_rank_that_has_planned():
+    under_mpiexec(*LINE, "name=x", "log.every_steps=1", *OPTAX_SCHEDULE)
+    assert column(only_run("x"), "learning_rate") == pytest.approx([0.04, 0.03, 0.02])
 
 
 def training_reads(rank):
