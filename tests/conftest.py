@@ -17,6 +17,8 @@ os.environ["WANDB_MODE"] = "offline"
 # Compiling takes most of the tests' time, and their models are too small to need fast code.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # an XLA that has dropped a flag aborts at it
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -9,6 +9,18 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 TIME = "2026-01-01T00:00:00.000Z"
+VARIABLES = {
+    "AWS_ENDPOINT_URL": "{address}",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "planted-secret",
+    "STORAGE_EMULATOR_HOST": "{address}",
+    "FSSPEC_GS_TOKEN": "anon",
+    "FSSPEC_GCS_TOKEN": "anon",
+    "GCSFS_NO_TELEMETRY": "1",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "NO_GCE_CHECK": "true",
+}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -74,20 +86,8 @@ def serving(objects, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.objects, server.downloads = objects, 0
         address = f"http://127.0.0.1:{server.server_port}"
-        variables = {
-            "AWS_ENDPOINT_URL": address,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_ACCESS_KEY_ID": "test",
-            "AWS_SECRET_ACCESS_KEY": "planted-secret",
-            "STORAGE_EMULATOR_HOST": address,
-            "FSSPEC_GS_TOKEN": "anon",
-            "FSSPEC_GCS_TOKEN": "anon",
-            "GCSFS_NO_TELEMETRY": "1",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-            "NO_GCE_CHECK": "true",
-        }
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
+        for name, value in VARIABLES.items():
+            monkeypatch.setenv(name, value.format(address=address))
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()

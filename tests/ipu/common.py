@@ -26,16 +26,19 @@ TASKS = {
 
 def stand_in(fault=""):
     """The override that runs the driver under Python 3.8, with the stand-in for its `popart`."""
+    return f"hardware.python={json.dumps(stand_in_command(fault))}"
+
+
+def stand_in_command(fault=""):
     if not SDK_PYTHON.exists():
         pytest.skip("Python 3.8 is not installed; run .ci/install-sdk-python")
-    words = [
+    return [
         *("env", f"POPART_API={shared('popart_api.json')}", f"POPART_FAULT={fault}"),
         f"POPART_RECORD={Path.cwd() / 'sessions.jsonl'}",
         f"PYTHONPATH={ROOT / 'tests' / 'ipu' / 'stand_in'}",
         f"PYTHONPYCACHEPREFIX={os.environ['XDG_CACHE_HOME']}/python38",
         *("PYTHONDONTWRITEBYTECODE=", str(SDK_PYTHON)),
     ]
-    return f"hardware.python={json.dumps(words)}"
 
 
 def recorded_sessions():

@@ -166,3 +166,13 @@ def kubernetes_api():
         run("kubectl", "apply", "--server-side", "--filename", schema)
         wait_for(lambda: succeeds("kubectl", "get", "jobsets"))
         yield
+
+
+def create(version, kind, metadata, spec):
+    manifest = {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+    run("kubectl", "create", "--filename=-", input=json.dumps(manifest))
+
+
+def create_volume(name):
+    size = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    create("v1", "PersistentVolumeClaim", {"name": name}, size)

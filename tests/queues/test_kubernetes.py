@@ -13,7 +13,7 @@ import yaml
 
 from tests.helpers import column, launcher, only_run, script, wait_for
 from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, quoted, status_of
-from tests.queues.servers import daemon, kubernetes_api, run
+from tests.queues.servers import create, create_volume, daemon, kubernetes_api, run
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +26,7 @@ CLUSTER = (
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with kubernetes_api():
-        size = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
-        create("v1", "PersistentVolumeClaim", {"name": "shared"}, size)
+        create_volume("shared")
         kubectl("create", "secret", "generic", "launcher", f"--from-literal=MY_TOKEN={TOKEN}")
         flags = ["--controllers=job", "--leader-elect=false", "--secure-port=0"]
         flags += ["--bind-address=127.0.0.1", f"--kubeconfig={os.environ['KUBECONFIG']}"]
@@ -47,11 +46,6 @@ def kubectl(*words, **options):
 
 def listed(kind, *options):
     return json.loads(kubectl("get", kind, "--output=json", *options))["items"]
-
-
-def create(version, kind, metadata, spec):
-    manifest = {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
-    kubectl("create", "--filename=-", input=json.dumps(manifest))
 
 
 def set_status(kind, item, status):

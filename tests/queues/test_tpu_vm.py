@@ -4,11 +4,8 @@ With REAL_GCLOUD naming the real program, each call is also put to its parser. D
 unshare -n pytest tests/queues/test_tpu_vm.py, with the loopback interface up.
 """
 
-import contextlib
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import column, launcher, only_run, runs_of, script, wait_for
-from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, put_on_path, status_of
+from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, status_of
+from tests.queues.tpu_slice import SLICE, describe, preempt, recorded_slice
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +23,6 @@ CLUSTER = (
     *("hardware=tpu_v5e_8", "hardware.hosts=2", "hardware.simulate=true"),
     *(f"cluster.python={sys.executable}", "cluster.ssh_flags=--internal-ip"),
 )
-SLICE = Path(".slice")
 OFFLINE_GCLOUD = {
     "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
     "CLOUDSDK_METRICS_ENVIRONMENT": "test",
@@ -37,35 +34,14 @@ OFFLINE_GCLOUD = {
 
 
 @pytest.fixture(autouse=True)
-def recorded_slice(in_scratch_folder, monkeypatch):
-    recorder = Path(__file__).with_name("gcloud_recorder.py").read_text()
-    put_on_path(monkeypatch, "gcloud", f"#!{sys.executable} -S\n{recorder}")
-    monkeypatch.setenv("RECORDED_SLICE", str(SLICE.absolute()))
-    describe()
-    yield
-    preempt()
+def a_slice(in_scratch_folder, monkeypatch):
+    with recorded_slice(monkeypatch):
+        yield
     if real := os.environ.get("REAL_GCLOUD"):
         variables = os.environ | OFFLINE_GCLOUD | {"CLOUDSDK_CONFIG": str(SLICE / "config")}
         for line in set((SLICE / "calls.jsonl").read_text().splitlines()):
             done = subprocess.run([real, *json.loads(line)], env=variables, capture_output=True)
             assert b"do not currently have an active account" in done.stderr, done.stderr
-
-
-def describe(state="READY", workers=2):
-    SLICE.mkdir(exist_ok=True)
-    name, endpoints = "projects/mine/locations/us-west4-a/nodes/pod", [{}] * workers
-    facts = {"name": name, "acceleratorType": "v5litepod-8", "networkEndpoints": endpoints}
-    (SLICE / "description.json").write_text(json.dumps(facts | {"state": state}))
-
-
-def preempt():
-    for home in SLICE.glob("home-*"):
-        with contextlib.suppress(OSError):
-            pid = int((home / f"launcher-{os.getuid()}.pid").read_text())
-            if str(Path.cwd()).encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-                os.killpg(pid, signal.SIGKILL)
-        shutil.rmtree(home)
-    describe("PREEMPTED")
 
 
 def test_a_sweep_runs_on_all_workers_after_the_set_up_lines(monkeypatch):

@@ -1,0 +1,161 @@
+"""Every command in the manual, typed into Bash, in the order of its page.
+
+A launch is planned as it stands, and then run with overrides at its end that make it short.
+Accelerators are simulated, and the clusters are those of tests/queues.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launcher.cli.main import COMMANDS, run
+from tests.config.buckets import VARIABLES, serving
+from tests.helpers import ROOT, SMALL_SPEECH, TINY_BERT, needs, runs_of
+from tests.ipu.common import stand_in_command
+from tests.manual.inputs import write_inputs
+from tests.manual.pages import PAGES, blocks, commands
+from tests.queues import servers
+from tests.queues.common import put_on_path
+from tests.queues.tpu_slice import recorded_slice
+
+pytestmark = pytest.mark.slow
+
+OWN_MODEL = "task=script|spirals|fastspeech2|init_from|mrpc_base"
+SCORED = "name=(first|rates)|eval|inference|output_attentions|bert_base|fastspeech2.json"
+SPEECH_MODEL = [word for word in SMALL_SPEECH if ".model." in word and "num_mels" not in word]
+
+# A TPU VM inherits nothing, and must not look for a real bucket or TPU.
+PASSED_ON = [*VARIABLES, "JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "XLA_FLAGS"]
+
+# What is added to a launch in which the pattern is found.
+ADDITIONS = {
+    "^(?!.*(train.epochs|inference))": "train.steps=2",
+    "train.epochs": "train.epochs=0.4",
+    "^(?!.*(task=script|name=first))": "export=false",
+    f"^(?!.*(task=script|{SCORED}))": "eval.max_examples=0",
+    SCORED: "eval.max_examples=2",
+    f"^(?!.*({OWN_MODEL}))": "task.model={num_layers:2,hidden_size:16,num_heads:2}",
+    f"^(?!.*({OWN_MODEL}|_files))": "task.data=generated task.generated_examples=64 "
+    "task.sequence_length=16 task.model.vocab_size=64",
+    "bert_base": "schedule.warmup_steps=1 batch.global_size=32",
+    "records": "batch.micro=4",
+    "ipu_pod16": "batch.micro=2",
+    "mrpc_base": f"task.init_from={TINY_BERT}",
+    "fastspeech2": " ".join([*SPEECH_MODEL, "task.model.num_layers=1 task.samples=1"]),
+    "dump/": "task.model.num_mels=4 batch.micro=2",
+    "fastspeech2.json": "batch.accumulation=2 task.samples=0",
+    "search.trials": "search.trials=2 eval.every_steps=1",
+    "hardware=gpu|cluster=tpu_vm": "hardware.simulate=true",
+    "cluster=(slurm|tpu_vm)": "cluster.wait=true",
+    "cluster=tpu_vm": f"cluster.python={sys.executable} cluster.env=[{','.join(PASSED_ON)}]",
+}
+# A placement that has to stay leaves the tuner few layouts to compile.
+FEW_LAYOUTS = (
+    "task.data=generated task.sequence_length=16 task.model={num_layers:1,hidden_size:16} "
+    "hardware.assignment=[[[0,0]]]"
+)
+
+
+def shortened(line):
+    words = shlex.split(line)
+    words = words[words.index("launcher") + 1 :]
+    added = ""
+    if words[:1] == ["resume"]:
+        return re.sub(r"steps=(\d+)", lambda steps: f"steps={len(steps[1])}", line)
+    if "tuning.golden=latest" in words or "auto" in words:
+        added = FEW_LAYOUTS
+    elif "--compile" in words and "hardware=tpu" in line:
+        added = "hardware.simulate=true task.model={num_layers:2,hidden_size:16,num_heads:2}"
+    elif not words or words[0] not in (*COMMANDS, "--help"):
+        assert run(["plan", *words]) == 0, line
+        added = " ".join(text for pattern, text in ADDITIONS.items() if re.search(pattern, line))
+    return f"{line} {shlex.join(added.split())}"
+
+
+def bash(line, **options):
+    done = subprocess.run(["bash", "-c", line], capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def follow(lines, monkeypatch):
+    for line in lines:
+        if line.startswith("export "):
+            monkeypatch.setenv(*line.split()[1].split("="))
+        elif "make " not in line:
+            bash(shortened(line))
+
+
+@pytest.fixture(scope="module")
+def readers_folder(tmp_path_factory):
+    """Where the README has been followed, since other pages go on with its runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("reader"))
+        patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+        write_inputs()
+        follow(commands("README.md"), patch)
+        yield Path.cwd()
+
+
+@pytest.fixture(autouse=True)
+def as_a_reader(in_scratch_folder, readers_folder, monkeypatch):
+    monkeypatch.chdir(readers_folder)
+
+
+def test_the_readme():
+    runs = [*runs_of("first"), *runs_of("rates")]
+    assert {each.status().state for each in runs} == {"finished"}
+    assert Path("outputs/rates/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page not in ("README.md", "clusters.md")]
+)
+def test_a_page(page, monkeypatch):
+    for module in ("mpi4py", "librosa", "optuna", "sqlalchemy"):
+        needs(module)
+    follow(commands(page), monkeypatch)
+    monkeypatch.setenv("LAUNCHER_METRICS_FILE", "reported")
+    for block in blocks(page, "python"):
+        exec(block, {"os": os, "json": json, "step": 0, "loss": 1, "score": 1})
+
+
+def test_the_page_on_clusters(monkeypatch, tmp_path):
+    needs("gcsfs")
+    lines = [
+        line.replace("/mnt/", f"{tmp_path}/").replace("gs://corpus", "gs://bucket")
+        for line in commands("clusters.md")
+    ]
+    with (
+        servers.slurm_cluster(max_array_size=3),
+        servers.kubernetes_api(),
+        recorded_slice(monkeypatch, workers=4, chips=16),
+        serving({"a.txt": Path("corpus/a.txt").read_bytes()}, monkeypatch),
+    ):
+        servers.create_volume("shared")
+        follow(lines, monkeypatch)
+        assert "jobset" in servers.run("kubectl", "get", "jobsets", "--output=name")
+    runs = [*runs_of("seeds"), *runs_of(tmp_path / "bucket")]
+    assert [each.status().state for each in runs] == ["finished"] * 3
+
+
+def test_the_commands_of_make(monkeypatch, tmp_path):
+    """In the checkout. Each `make test` is narrowed to one test, and meets the IPU's stand-in."""
+    monkeypatch.chdir(tmp_path)
+    put_on_path(monkeypatch, "python3.8", f'#!/bin/sh\nexec {shlex.join(stand_in_command())} "$@"')
+    to_run, *to_test = (line for page in PAGES for line in commands(page) if "make " in line)
+    words = shlex.split(shortened(f"launcher output_dir={tmp_path} name=made"))[1:]
+    bash(f"{to_run} {shlex.quote(f'ARGS={shlex.join(words)}')}", cwd=ROOT)
+    assert [each.status().state for each in runs_of(tmp_path / "made")] == ["finished"]
+
+    chosen = "(real_ipus and mrpc) or test_a_save_is_due_by_the_clock"
+    files = "tests/ipu/test_runner.py tests/training/test_loop.py"
+    monkeypatch.setenv("PYTEST_ADDOPTS", f"{files} -k '{chosen}' --basetemp={tmp_path}/inner")
+    for line in to_test:
+        assert "1 passed" in bash(line.replace("/path/to/", ""), cwd=ROOT)
