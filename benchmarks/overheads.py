@@ -58,6 +58,7 @@ def bare_steps(words):
     workload = Workloads(Peers()).load(plan)
     workload.initialize()
     batch = workload.feeder.deliver(workload.build(range(1)))
+    batch = jax.device_put(batch, workload.traced.by_blocks)
     running = None
     for step in itertools.count(-1):
         running, before = workload.runner.advance(batch, [1e-3], [1]), running

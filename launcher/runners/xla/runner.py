@@ -64,21 +64,24 @@ class XlaRunner:
         del self._state
 
     def place(self, blocks: Mapping[Core, Batch]) -> Batch:
-        cores = [core for core in self._devices if core in blocks]
-        example, leading = self._traced.example, next(iter(blocks.values())).is_real.shape[:2]
+        traced, first = self._traced, next(iter(blocks.values()))
+        if traced.mesh.size == 1 and self._layout.machine.platform == "cpu":
+            return first  # the step reads it where it is, for a tenth of the cost of a transfer
+        leading, rows = first.is_real.shape[:2], self._layout.infeed.block_rows
 
-        def join(one_row: np.ndarray, *given: np.ndarray) -> jax.Array:
-            shape = (*leading, self._layout.infeed.block_rows, *one_row.shape)
-            by_core = dict(zip(cores, given, strict=True))
-            shards = [
-                by_core[core] if core in by_core else self._zeros(device, shape, one_row.dtype)
-                for core, device in self._devices.items()
-            ]
-            whole = (*leading, self._traced.mesh.size * shape[2], *one_row.shape)
-            shards = jax.device_put(shards, list(self._devices.values()))
-            return jax.make_array_from_single_device_arrays(whole, self._traced.by_blocks, shards)
+        def block_for(core: Core, device: Any) -> Batch:
+            if core in blocks:
+                return blocks[core]
+            return jax.tree.map(
+                lambda x: self._zeros(device, (*leading, rows, *x.shape), x.dtype), traced.example
+            )
 
-        return jax.tree.map(join, example, *(blocks[core] for core in cores))
+        def join(*shards: jax.Array) -> jax.Array:
+            whole = (*leading, traced.mesh.size * rows, *shards[0].shape[3:])
+            return jax.make_array_from_single_device_arrays(whole, traced.by_blocks, shards)
+
+        own = [block_for(core, device) for core, device in self._devices.items()]
+        return jax.tree.map(join, *jax.device_put(own, list(self._devices.values())))
 
     def advance(self, batch: Batch, rates: Sequence[float], scales: Sequence[float]) -> StepResults:
         numbers = np.ones((2, self._layout.batch.device_iterations), np.float32)
