@@ -42,7 +42,7 @@ def loops(name, words, rounds):
 
 def bare_steps(words):
     """The same compiled step, on one batch that stays on the device."""
-    from launcher.training.allocator import keep_freed_memory
+    from launcher.runners.allocator import keep_freed_memory
 
     keep_freed_memory()
     import jax

@@ -12,8 +12,8 @@ from launcher.clusters.signals import STOP_SIGNALS
 from launcher.errors import InputError
 from launcher.measuring.kernels import measure_kernel
 from launcher.measuring.layouts import LayoutMeasurer
+from launcher.runners.allocator import keep_freed_memory
 from launcher.runners.xla.devices import PLATFORMS
-from launcher.training.allocator import keep_freed_memory
 from launcher.training.local_main import requests_from
 from launcher.tuning.environment import Environment, here
 from launcher.tuning.problems import Training

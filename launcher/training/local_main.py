@@ -12,7 +12,7 @@ from typing import Any
 from launcher.clusters.signals import PAUSE_SIGNAL, WARNING_SIGNALS
 from launcher.peers import Peers
 from launcher.peers.sockets import SocketPeers
-from launcher.training.allocator import keep_freed_memory
+from launcher.runners.allocator import keep_freed_memory
 from launcher.training.worker import Worker
 
 

@@ -14,7 +14,7 @@ from launcher.clusters.requests import Reply, Request, Train
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.peers.mpi import MpiPeers
-from launcher.training.allocator import keep_freed_memory
+from launcher.runners.allocator import keep_freed_memory
 from launcher.training.worker import Worker
 
 

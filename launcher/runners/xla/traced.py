@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from launcher.debug.tensors import Tensor
 from launcher.plan.run_plan import Hyperparameters, Program
+from launcher.runners.allocator import return_freed_memory
 from launcher.runners.protocol import Batch
 from launcher.runners.tuning import Tunings, make_tunings
 from launcher.runners.xla.devices import peak_flops
@@ -101,6 +102,7 @@ class TracedProgram:
         is_brief = is_on_cpu and self.parameters.count < FEW_PARAMETERS
         options = {"xla_backend_optimization_level": BRIEF_LEVELS[name]} if is_brief else None
         compiled = self.traced[name].lower().compile(options)
+        return_freed_memory()
         logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
         return compiled
 

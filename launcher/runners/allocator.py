@@ -17,3 +17,8 @@ def keep_freed_memory() -> None:
     if mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES):  # an older glibc refuses so much
         mallopt(M_TRIM_THRESHOLD, LARGEST_KEPT_BYTES)
         mallopt(M_ARENA_MAX, 1)
+
+
+def return_freed_memory() -> None:
+    """What a compile leaves behind is in pieces too small for a step to use."""
+    ctypes.CDLL(None).malloc_trim(0)
