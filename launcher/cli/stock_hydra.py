@@ -11,14 +11,12 @@ import hydra
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.errors import HydraException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf.errors import OmegaConfBaseException
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import Asked
-from launcher.config.sources import YamlFolder, built_in_conf, explained
+from launcher.config.sources import YamlFolder, built_in_conf, explaining_hydra
 from launcher.config.sweep import Sweep
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
@@ -51,10 +49,8 @@ def main(words: Sequence[str]) -> int:
     sys.argv[1:] = words
     users_choice = os.environ.get(FULL_ERRORS, "0")
     os.environ[FULL_ERRORS] = "1"
-    try:
+    with explaining_hydra():
         job()
-    except (HydraException, OmegaConfBaseException) as error:
-        raise explained(error) from None
     return 0
 
 

@@ -11,7 +11,6 @@ from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
@@ -23,7 +22,7 @@ from launcher.config.presets.applying import apply_preset
 from launcher.config.presets.preset import Preset
 from launcher.config.remarks import Remarks
 from launcher.config.schema import KINDS, OWN
-from launcher.config.sources import explained, make_loader
+from launcher.config.sources import explaining_hydra, make_loader
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError, nearest, refuse
 
@@ -221,12 +220,9 @@ class Composer:
         return self._merged[key]
 
     def _ask_hydra(self, choices: list[str]) -> _Merged:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
-                composed = self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
-        except (HydraException, ValueError) as error:
-            raise explained(error) from None
+        with explaining_hydra(ValueError), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
+            composed = self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
         chosen = composed.hydra.runtime.choices
         names = [str(name) for name in composed if name != "hydra"]
         values = cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(composed, names)))

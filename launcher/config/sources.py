@@ -11,6 +11,7 @@ from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -89,10 +90,14 @@ def _with_times_quoted(text: str) -> str:
     return text
 
 
-def explained(error: Exception) -> InputError:
-    """Hydra's complaint on one line, without its list of the folders that it has searched."""
-    words = re.split(r"Config search path|Search path", str(error) or str(error.__cause__))[0]
-    return InputError(" ".join(words.split()))
+@contextmanager
+def explaining_hydra(*also: type[Exception]) -> Iterator[None]:
+    """Hydra's complaint as one line, without its list of the folders that it has searched."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, *also) as error:
+        words = re.split(r"Config search path|Search path", str(error) or str(error.__cause__))[0]
+        raise InputError(" ".join(words.split())) from None
 
 
 def make_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
