@@ -93,9 +93,10 @@ def _with_times_quoted(text: str) -> str:
 @contextmanager
 def explaining_hydra(*also: type[Exception]) -> Iterator[None]:
     """Hydra's complaint as one line, without its list of the folders that it has searched."""
+    complaints: tuple[type[Exception], ...] = (HydraException, OmegaConfBaseException, *also)
     try:
         yield
-    except (HydraException, OmegaConfBaseException, *also) as error:
+    except complaints as error:
         words = re.split(r"Config search path|Search path", str(error) or str(error.__cause__))[0]
         raise InputError(" ".join(words.split())) from None
 
