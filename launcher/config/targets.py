@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import OWN
-from launcher.config.values import spell
+from launcher.config.values import leaves, spell
 from launcher.errors import InputError, RunError, nearest, refuse
 from launcher.wording import first_line
 
@@ -48,6 +48,13 @@ def locate(key: str, target: str) -> Callable[..., Any]:
                 f"{key}.{OWN}={target}: {error}; install the module, or put it in the working "
                 "directory or beside your --config-dir"
             ) from None
+
+
+def import_targets(key: str, value: Any) -> None:
+    """Import the module of each `_target_` in this value, however deep it lies."""
+    for inner, target in leaves({key: value}, into_lists=True):
+        if inner.endswith(f".{OWN}"):
+            locate(inner.removesuffix(f".{OWN}"), target)
 
 
 def instantiate(key: str, target: str, arguments: Mapping[str, Any]) -> Any:

@@ -7,11 +7,15 @@ from typing import Any
 Values = dict[str, Any]
 
 
-def leaves(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key and its value. A list or an empty dict counts as one value."""
+def leaves(
+    values: dict[Any, Any], prefix: str = "", into_lists: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Every dotted key and its value. An empty dict is one value, and by default so is a list."""
     for name, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from leaves(value, f"{prefix}{name}.")
+        if isinstance(value, list) and into_lists:
+            yield from leaves(dict(enumerate(value)), f"{prefix}{name}.", into_lists)
+        elif isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{name}.", into_lists)
         else:
             yield f"{prefix}{name}", value
 

@@ -10,10 +10,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from launcher.config.targets import instantiate
+from launcher.config.schema import OWN
+from launcher.config.targets import import_targets, instantiate
 from launcher.plan.optimizer import UpdateRule
 from launcher.runners.parameters import Arrays
 from launcher.runners.tuning import Tuning
+
+
+def import_optimizer(rule: UpdateRule) -> None:
+    """Before any tracing: an array that a module made on import would be a part of that trace."""
+    if rule.target is not None:
+        import_targets("optimizer", {OWN: rule.target, **rule.arguments})
 
 
 def make_optimizer(rule: UpdateRule, rate: Any, tuning: Tuning) -> optax.GradientTransformation:

@@ -19,6 +19,7 @@ from launcher.runners.allocator import return_freed_memory
 from launcher.runners.protocol import Batch
 from launcher.runners.tuning import Tunings, make_tunings
 from launcher.runners.xla.devices import peak_flops
+from launcher.runners.xla.optimizers import import_optimizer
 from launcher.runners.xla.probes import Probes
 from launcher.runners.xla.state import map_parts
 from launcher.runners.xla.steps import BLOCKS, Hyper, Live, Steps, first_state
@@ -43,6 +44,8 @@ class TracedProgram:
         self.program, self.mesh, self.example = program, mesh, example
         self.main_step = "train" if program.update_rule else "evaluate"
         self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
+        if program.update_rule:
+            import_optimizer(program.update_rule)
         self.steps = Steps(program, task, mesh, example)
         self.parameters = self.steps.parameters
         self.flops_per_example = self.steps.flops_per_example
