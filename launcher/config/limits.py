@@ -17,7 +17,7 @@ MOST_BYTES = 2**20
 MOST_LEVELS = 32
 MOST_VALUES = 20_000
 # The leading dots and the key of ${a.b}, ${..b}, ${a[0]} and ${oc.select:a.b,1}.
-REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]+)\s*[},\[]")
+REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[},]")
 
 
 def refuse_if_large(file: Path) -> None:
@@ -83,7 +83,7 @@ def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
 
 def refuse_if_tangled(values: Values) -> None:
     """OmegaConf follows an interpolation anew each time that it meets it."""
-    texts = {key: str(value) for key, value in leaves(values) if "${" in str(value)}
+    texts = {key: str(x) for key, x in leaves(values, into_lists=True) if "${" in str(x)}
     under = defaultdict(list)
     for key in texts:
         for section in itertools.accumulate(key.split("."), "{}.{}".format):
@@ -91,7 +91,8 @@ def refuse_if_tangled(values: Values) -> None:
 
     def sources(key: str) -> Iterator[str]:
         for dots, name in REFERENCE.findall(texts[key]):
-            yield from under[".".join([*key.split(".")[: -len(dots)], name])]
+            names = re.findall(r"[\w-]+", name)
+            yield from under[".".join([*key.split(".")[: -len(dots)], *names])]
 
     total = 0
     for key in texts:
