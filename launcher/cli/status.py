@@ -74,7 +74,7 @@ def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int)
     elif pending and not is_active:
         footer += "; no launcher is at work, so resume to start the pending runs"
     elif not is_active and any(result.status.state == "lost" for result in results):
-        footer += "; resume to continue the lost runs from their checkpoints"
+        footer += "; resume to continue the lost runs"
     waits = Counter(result.status.reason for result in pending if result.status.reason)
     footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MOST_REASONS))
     footer += "".join(f"\nin {array.settings.kind} as {array.id}" for array in queued.arrays)

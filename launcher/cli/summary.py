@@ -42,10 +42,11 @@ def print_run_summary(folder: RunFolder) -> None:
     warnings = [("warning", describe(x)) for x in status.findings if x["action"] == "warn"]
     for name, text in [*rows.items(), *warnings, *(("note", note) for note in status.notes)]:
         print(f"  {name:<{width}}  {text}")
-    if status.state in ("cancelled", "lost"):
+    if status.state in ("cancelled", "lost") or (status.state == "failed" and saved):
         is_only_run = len(list(folder.path.parent.iterdir())) == 1
         target = folder.path.parents[1] if is_only_run else folder.path
-        print(f"\nto continue: {shlex.join(['launcher', 'resume', str(target)])}")
+        when = ", once that is mended" if status.state == "failed" else ""
+        print(f"\nto continue{when}: {shlex.join(['launcher', 'resume', str(target)])}")
 
 
 def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> None:

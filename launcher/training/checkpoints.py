@@ -1,5 +1,6 @@
 """Checkpoints on disk. One is a folder of Orbax arrays and a manifest, and appears whole or not."""
 
+import json
 import logging
 import uuid
 import zlib
@@ -44,6 +45,13 @@ def write(writer: RunWriter, checkpoint: Checkpoint) -> None:
     target = writer.folder.checkpoint(checkpoint.steps_done)
     target.parent.mkdir(exist_ok=True)
     writer.commit(scratch, target)
+
+
+def write_host_state(writer: RunWriter, checkpoint: Checkpoint) -> None:
+    """For one whose arrays are on disk already."""
+    file = writer.folder.checkpoint(checkpoint.steps_done) / MANIFEST
+    manifest = json.loads(file.read_bytes()) | {"host_state": checkpoint.host_state}
+    writer.write(file, to_json(manifest, indent=1))
 
 
 def read(folder: Path) -> Checkpoint:

@@ -49,6 +49,7 @@ class Debugger:
         self._settings = settings = config.debug
         self._rules = Rules(settings, saved.get("rules", {}))
         self._counts: dict[Mode, int] = {"TRAIN": done, "EVAL": saved.get("EVAL", 0), "PREDICT": 0}
+        self._evaluated = self._counts["EVAL"]  # a failed evaluation's steps will be done again
         self._is_on = settings.saves or self._rules.has_looks or settings.float_checks
         self._looks = Steps(settings.every_steps, end=NO_END if self._rules.has_looks else 0)
         self._measured: dict[int, Readings] = {}
@@ -67,7 +68,7 @@ class Debugger:
         return self.stop_reason is not None
 
     def state(self) -> dict[str, Any]:
-        return {"rules": self._rules.state(), "EVAL": self._counts["EVAL"]}
+        return {"rules": self._rules.state(), "EVAL": self._evaluated}
 
     def next_after(self, done: int) -> int:
         """The next step that has to begin a call, as its state is to be looked at."""
@@ -93,6 +94,7 @@ class Debugger:
             self._act_on(self._rules.on_skipped(step, tensors, readings))
 
     def after_evaluation(self, step: int, scores: Mapping[str, float]) -> None:
+        self._evaluated = self._counts["EVAL"]
         self._act_on(self._rules.on_evaluation(step, scores))
 
     def explain(self, step: int, result: StepResults, rate: float, error: Diverged) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import reprlib
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class Evaluator:
         for _ in stream:  # the losses need every row, even if the task reads none
             pass
         merged = {**tally.means(), **scores}
-        return self.peers.broadcast({name: float(value) for name, value in merged.items()})
+        return self.peers.broadcast({name: _as_number(name, x) for name, x in merged.items()})
 
     def rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
         """On the leader, each example rejoined with its outputs, in the order of the data."""
@@ -99,6 +100,15 @@ class Evaluator:
                 tally.add(examples[index], losses)
                 yield examples[index], losses, decoded
             self.watch(blocks, tally.means())
+
+
+def _as_number(name: str, score: Any) -> float:
+    try:
+        return float(score)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"the task's score() gave {name}={reprlib.repr(score)}; each score must be one number"
+        ) from None
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The training loop. It does not know which runner it drives."""
 
+import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.config.sections import EvalSettings
@@ -14,6 +14,9 @@ from launcher.training.profiler import Profiler
 from launcher.training.recorder import Recorder
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence
+from launcher.wording import first_line
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,14 @@ class Loop:
             return evaluate()
         except Exception as error:
             if self.saver.can_rescue and not isinstance(error, Diverged):
-                with suppress(Exception):  # the evaluation's error is the one to report
-                    self.save(done)
-                    self.saver.wait()
+                self._rescue(done)
             raise
+
+    def _rescue(self, done: int) -> None:
+        try:
+            self.save(done)
+            self.saver.wait()
+        except Exception as error:  # the evaluation's error is the one to end the run with
+            logger.error("the evaluation failed, and so did saving: %s", first_line(error))
+        else:
+            logger.warning("the evaluation failed; the training is saved after %d steps", done)

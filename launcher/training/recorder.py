@@ -48,6 +48,7 @@ class Recorder:
     def state(self) -> dict[str, Any]:
         window, latest = list(self._window), dict(self.latest)
         state = {"window": window, "skipped_steps": self._skipped_steps, "latest": latest}
+        # A line is still held back only if the evaluation that was to join it has failed.
         return state | ({"unscored": self._line(*self._unwritten)} if self._unwritten else {})
 
     def add(self, steps: range, results: StepResults) -> None:

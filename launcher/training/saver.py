@@ -64,8 +64,10 @@ class Saver:
                     f"step {checkpoint.steps_done - 1} left non-finite weights in {name}; "
                     "lower the learning rate"
                 )
-        # It is there already if the run has begun by making up for an evaluation.
-        if checkpoint.steps_done not in writer.folder.saved_steps():
+        if checkpoint.steps_done in writer.folder.saved_steps():
+            # The run has begun by making up for an evaluation, which left the arrays as they were.
+            checkpoints.write_host_state(writer, checkpoint)
+        else:
             checkpoints.write(writer, checkpoint)
         logger.debug("saved a checkpoint after %d steps", checkpoint.steps_done)
 

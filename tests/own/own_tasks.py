@@ -56,6 +56,8 @@ class Line(launcher.Task):
     def score(self, results):
         key = "idnex" if self.fault == "score" else "index"
         indices = [example[key] for example, _ in results]
+        if self.fault == "list":
+            return {"seen": indices}
         return {"seen": len(indices), "in_order": indices == sorted(set(indices))}
 
 

@@ -1,13 +1,17 @@
+import itertools
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from launcher import create_trial
+from launcher.cli.summary import print_run_summary
 from launcher.config.sections import CheckpointSettings
 from launcher.errors import InputError
 from launcher.peers import Peers
-from launcher.training import training
+from launcher.training import checkpoints, training
 from launcher.training.saver import Saver
 from launcher.training.timetable import Cadence
 from tests.helpers import (
@@ -109,28 +113,61 @@ def test_a_non_finite_loss_names_the_step_and_keeps_the_last_good_checkpoint(ite
     assert folder.status().steps_done == 5
 
 
-@pytest.mark.parametrize("failing", [4, 8], ids=["on the way", "at the end"])
-def test_a_failed_evaluation_costs_no_step_and_is_made_up_for(failing, monkeypatch, reference):
-    run = (*LINE, "train.steps=8", "eval.every_steps=4", "log.every_steps=3", "log.window=2")
-    run += ("checkpoint.keep_best=true",)
-    unbroken, evaluate, calls = reference(*run), training.evaluate_into, iter([4, 8])
+def fail_evaluation(monkeypatch, number):
+    """Once, and after all its batches, as a mistake in a task's score does."""
+    evaluate, calls = training.evaluate_into, itertools.count(1)
 
     def fail_once(*arguments):
-        if next(calls, None) == failing:
+        scores = evaluate(*arguments)
+        if next(calls) == number:
             raise KeyError("a mistake in the score")
-        return evaluate(*arguments)
+        return scores
 
     monkeypatch.setattr(training, "evaluate_into", fail_once)
+
+
+@pytest.mark.parametrize("failing", [4, 8], ids=["on the way", "at the end"])
+def test_a_failed_evaluation_is_made_up_for(failing, monkeypatch, reference, capsys):
+    run = (*LINE, "train.steps=8", "eval.every_steps=4", "log.every_steps=3", "log.window=2")
+    run += ("checkpoint.keep_best=true", "debug.hook.save_interval=1")
+    unbroken = reference(*run)
+    fail_evaluation(monkeypatch, failing // 4)
     folder = train(*run)
     assert folder.status().reason == "KeyError: 'a mistake in the score'"
     assert folder.saved_steps()[-1] == folder.status().steps_done == failing
-    for _ in range(2):  # the second may start from the rescued checkpoint again
-        train(*run, folder=folder)
-        assert_same_bits(saved_arrays(folder), saved_arrays(unbroken))
-        for name in ("step", "loss", "eval_loss"):
-            assert column(folder, name) == column(unbroken, name)
-        best = [each.status().metrics["best_eval_loss"] for each in (folder, unbroken)]
-        assert (folder.status().state, best[0]) == ("finished", best[1])
+    print_run_summary(folder)
+    assert "to continue, once that is mended: launcher resume" in capsys.readouterr().out
+
+    train(*run, folder=folder)
+    assert folder.status().state == "finished"
+    assert_same_bits(saved_arrays(folder), saved_arrays(unbroken))
+    for name in ("step", "loss", "eval_loss"):
+        assert column(folder, name) == column(unbroken, name)
+    assert create_trial(folder.path).steps() == create_trial(unbroken.path).steps()
+    ours, theirs = (checkpoints.read(x.checkpoint(failing)).host_state for x in (folder, unbroken))
+    assert "unscored" not in ours["recorder"]
+    assert (ours["best"], ours["debug"]) == (theirs["best"], theirs["debug"])
+
+
+def test_patience_counts_an_evaluation_that_was_made_up_for(monkeypatch):
+    run = (*LINE, "train.steps=20", "eval={every_steps:2,patience:2,min_delta:1e9}")
+    fail_evaluation(monkeypatch, 3)
+    folder = train(*run, folder=train(*run))
+    assert (folder.status().state, folder.status().steps_done) == ("finished", 6)
+
+
+def test_a_failed_evaluation_saves_nothing_if_no_checkpoint_is_wanted(monkeypatch):
+    fail_evaluation(monkeypatch, 1)
+    folder = train(*LINE, "train.steps=2", "checkpoint.keep_last=0")
+    assert (folder.status().state, folder.saved_steps()) == ("failed", [])
+
+
+def test_a_rescue_that_fails_is_logged_beside_the_evaluations_error(monkeypatch):
+    fail_evaluation(monkeypatch, 1)
+    monkeypatch.setattr(checkpoints, "write", lambda *_: Path("absent/file").touch())
+    folder = train(*LINE, "train.steps=2")
+    assert folder.status().reason == "KeyError: 'a mistake in the score'"
+    assert "and so did saving: [Errno 2]" in folder.log_file.read_text()
 
 
 def test_dynamic_scaling_skips_and_counts_an_overflow():
@@ -217,6 +254,7 @@ def test_synthetic_data_never_leaves_the_device(monkeypatch):
         ("task.data=generated", "has no generate"),
         ("eval={metric:sen,goal:max}", "did you mean seen"),
         ("task.fault=score", "KeyError: .idnex"),
+        ("task.fault=list", r"score\(\) gave seen=\[0"),
         ("task.frozen=*", "no parameter is left to train"),
     ],
 )
