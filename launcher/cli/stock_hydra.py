@@ -16,6 +16,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import Asked
+from launcher.config.interpolation import unresolved
 from launcher.config.sources import YamlFolder, built_in_conf, explaining_hydra
 from launcher.config.sweep import Sweep
 from launcher.errors import InputError, RunError
@@ -24,8 +25,9 @@ from launcher.plan.planning import make_plan
 from launcher.sweeps.points import Planned, Planner
 from launcher.sweeps.results import default_objective
 
-# Without it Hydra prints every error itself, most with a traceback, and exits with status 1.
+# It makes Hydra raise its errors, instead of printing them and exiting with status 1.
 FULL_ERRORS = "HYDRA_FULL_ERROR"
+UNFIT_FOLDER = (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 def main(words: Sequence[str]) -> int:
@@ -49,7 +51,7 @@ def main(words: Sequence[str]) -> int:
     sys.argv[1:] = words
     users_choice = os.environ.get(FULL_ERRORS, "0")
     os.environ[FULL_ERRORS] = "1"
-    with explaining_hydra():
+    with explaining_hydra(*UNFIT_FOLDER):
         job()
     return 0
 
@@ -57,7 +59,7 @@ def main(words: Sequence[str]) -> int:
 def run_point(origin: Origin) -> float | None:
     """Run the job that Hydra has set up, in Hydra's folder for it, and return its objective."""
     settings = HydraConfig.get()
-    overrides, folder = list(settings.overrides.task), Path(settings.runtime.output_dir)
+    overrides, folder = unresolved(settings.overrides.task), Path(settings.runtime.output_dir)
     sources = [
         source for source in settings.runtime.config_sources if "searchpath" in source.provider
     ]

@@ -220,7 +220,7 @@ class Composer:
         return self._merged[key]
 
     def _ask_hydra(self, choices: list[str]) -> _Merged:
-        with explaining_hydra(ValueError), warnings.catch_warnings():
+        with explaining_hydra(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
             composed = self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
         chosen = composed.hydra.runtime.choices

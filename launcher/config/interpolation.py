@@ -20,6 +20,11 @@ def escaped(value: Any) -> Any:
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
+def unresolved(node: Any) -> Any:
+    """A node of Hydra's config as plain values, with each interpolation as it was typed."""
+    return OmegaConf.to_container(node, resolve=False)
+
+
 def resolve(values: Values, resolver_cache: dict[str, Any], problems: list[str]) -> Values:
     """Keys that cannot be resolved are dropped."""
     if _is_settled(values):

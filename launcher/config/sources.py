@@ -14,7 +14,7 @@ from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
 from launcher.config.values import spell
@@ -93,11 +93,18 @@ def _with_times_quoted(text: str) -> str:
 @contextmanager
 def explaining_hydra(*also: type[Exception]) -> Iterator[None]:
     """Hydra's complaint as one line, without its list of the folders that it has searched."""
-    complaints: tuple[type[Exception], ...] = (HydraException, OmegaConfBaseException, *also)
+    complaints: tuple[type[Exception], ...] = (HydraException, OmegaConfBaseException, ValueError)
     try:
         yield
-    except complaints as error:
-        words = re.split(r"Config search path|Search path", str(error) or str(error.__cause__))[0]
+    except RecursionError:
+        raise InputError(
+            "defaults: a file includes itself, directly or through others; remove that entry"
+        ) from None
+    except complaints + also as error:
+        words = re.split(r"Config search path|Search path", str(error))[0]
+        # For a value that does not fit its key, only the cause says what would.
+        if isinstance(cause := error.__cause__, ValidationError) or not words:
+            words = f"{words}: {cause}".removeprefix(": ")
         raise InputError(" ".join(words.split())) from None
 
 

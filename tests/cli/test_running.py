@@ -23,6 +23,7 @@ from tests.helpers import (
     saved_arrays,
     snapshot,
     started,
+    train,
     wait_for,
 )
 
@@ -200,11 +201,19 @@ def test_hydras_own_launcher_runs_the_points():
 
 @pytest.mark.parametrize(
     ("override", "words"),
-    [("schedule=own", "own.yaml, line 2: is not valid YAML"), ("sede=1", "override 'sede'")],
+    [
+        ("schedule=own", "own.yaml, line 2: is not valid YAML"),
+        ("schedule=listless", "defaults must be a list"),
+        ("sede=1", "override 'sede'"),
+        ("seed=${seed}", "seed=${seed}: Recursive"),
+        ("hydra.mode=foo", "expected one of [RUN, MULTIRUN]"),
+        ("hydra.run.dir=conf/schedule/own.yaml", "File exists: 'conf/schedule/own.yaml'"),
+    ],
 )
 def test_stock_hydra_refuses_a_bad_config_in_words(override, words):
     Path("conf/schedule").mkdir(parents=True)
     Path("conf/schedule/own.yaml").write_text("table: [\n")
+    Path("conf/schedule/listless.yaml").write_text("defaults: 5\n")
     assert words in launcher("--config-dir", "conf", "hydra.job.name=x", override, status=2).stderr
 
 
@@ -213,3 +222,18 @@ def test_a_schedule_that_computes_with_jax_leaves_the_devices_to_the_worker(monk
     monkeypatch.setenv("JAX_PLATFORMS", "absent")
     launcher(*LINE, *OPTAX_SCHEDULE, "name=x", "log.every_steps=1", "batch.replicas=2")
     assert column(only_run("x"), "learning_rate") == pytest.approx([0.04, 0.03, 0.02])
+
+
+def test_an_own_optimizer_and_schedule_may_make_arrays_when_they_are_imported():
+    start = "import jax.numpy as jnp\nimport optax\nHALF = jnp.array([0.5])\n"
+    Path("own_rates.py").write_text(
+        f"{start}def rate(): return lambda step: HALF[0] / 10\n"
+        "def sgd(learning_rate, links): return optax.chain(*links, optax.sgd(learning_rate))\n"
+    )
+    Path("own_link.py").write_text(f"{start}def halve(): return optax.scale(HALF[0])\n")
+    own = ("+schedule._target_=own_rates.rate", "+optimizer._target_=own_rates.sgd")
+    run = (*LINE, "train.steps=3", "log.every_steps=1")
+    launcher(*run, "name=own", *own, "+optimizer.links=[{_target_:own_link.halve}]")
+    plain = ("+optimizer._target_=optax.sgd", "schedule=constant", "schedule.learning_rate=0.025")
+    expected = column(train(*run[2:], *plain), "loss")
+    assert column(only_run("own"), "loss") == pytest.approx(expected)

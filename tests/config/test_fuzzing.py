@@ -182,10 +182,15 @@ def test_squad_with_any_value_anywhere(key, value):
             "a0: x\n" + "".join(f"a{n + 1}: ${{.a{n}}}${{schedule.a{n}}}\n" for n in range(30)),
             "20,000 in all",
         ),
+        (
+            "a:\n- x\n" + "".join(f"- ${{.{n}}}${{schedule.a[{n}]}}\n" for n in range(30)),
+            "20,000 in all",
+        ),
+        ("defaults: [own]", "a file includes itself"),
     ],
     ids=[
         *("deep", "large", "circular", "doubling", "deep by aliases", "deep interpolation"),
-        *("chain", "doubling interpolation"),
+        *("chain", "doubling interpolation", "doubling in a list", "circular defaults"),
     ],
 )
 def test_a_config_past_the_limits_is_refused(text, words):

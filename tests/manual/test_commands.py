@@ -63,10 +63,12 @@ FEW_LAYOUTS = (
 
 
 def shortened(line):
+    """The line with its additions. A launch must first pass `launcher plan` as it stands."""
     words = shlex.split(line)
     words = words[words.index("launcher") + 1 :]
     added = ""
     if words[:1] == ["resume"]:
+        # 2000 steps become 4, which is still more than the shortened run has done.
         return re.sub(r"steps=(\d+)", lambda steps: f"steps={len(steps[1])}", line)
     if "tuning.golden=latest" in words or "auto" in words:
         added = FEW_LAYOUTS
