@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import wave
 from pathlib import Path
 
@@ -172,6 +174,32 @@ def test_a_validation_standardises_as_its_training_did():
     kept = prepared_task(*SMALL_SPEECH, "task.train_files=dump").cache.kept
     scoring = plan(*SMALL_SPEECH, "task.eval_files=other", "inference.enabled=true")
     assert load_data(scoring, recalled=kept).main.examples[0]["mel"][0].tolist() == [1, 2, 3, 4]
+
+
+WATCHING_NUMBA = """
+import fcntl, pathlib, librosa, numba, numpy
+from launcher.tasks.fastspeech2 import audio
+
+def guvectorize(*arguments, compile=numba.guvectorize, **options):
+    try:
+        with open(librosa.__file__) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        print("unguarded")
+    except BlockingIOError:
+        print("guarded")
+    return compile(*arguments, **options)
+
+numba.guvectorize = guvectorize
+audio.write_sound(pathlib.Path("a.wav"), numpy.zeros((8, 80), "float32"))
+audio.features(audio.read_sound(pathlib.Path("a.wav")), 80)
+"""
+
+
+@pytest.mark.slow
+def test_no_two_processes_fill_numbas_cache_at_once():
+    needs("librosa")
+    said = subprocess.check_output([sys.executable, "-c", WATCHING_NUMBA], text=True)
+    assert set(said.split()) == {"guarded"}
 
 
 def test_pitch_and_sound_survive_the_way_to_features_and_back():

@@ -1,7 +1,12 @@
 """Between sound and features, with upstream's settings for LJSpeech."""
 
+import fcntl
+import functools
 import importlib.util
+import os
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -20,27 +25,41 @@ def has_extra() -> bool:
     return all(importlib.util.find_spec(name) for name in ("librosa", "praatio", "PIL"))
 
 
-def _mel_filters(num_mels: int) -> np.ndarray:
-    from librosa.filters import mel
+@functools.cache
+def _librosa() -> ModuleType:
+    """One process at a time loads it. If two fill Numba's cache at once, as a sweep's workers
+    would, every later use of that install can end in a segmentation fault (numba/numba#10128).
+    """
+    import librosa  # which loads its parts only when they are asked for
 
-    return mel(
+    # NFS locks only files that are open for writing, and some file systems lock none.
+    with Path(librosa.__file__).open(
+        "r+b" if os.access(librosa.__file__, os.W_OK) else "rb"
+    ) as file:
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        for part in ("audio", "pitch", "spectrum"):
+            importlib.import_module(f"librosa.core.{part}")
+    return librosa
+
+
+def _mel_filters(num_mels: int) -> np.ndarray:
+    return _librosa().filters.mel(
         sr=SAMPLE_RATE, n_fft=FFT_SIZE, n_mels=num_mels, fmin=LOWEST_MEL_HZ, fmax=HIGHEST_MEL_HZ
     )
 
 
 def read_sound(file: Path) -> np.ndarray:
     """In mono, at our rate."""
-    import librosa
     import soundfile
 
     channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
-    return librosa.resample(channels.mean(axis=1), orig_sr=rate, target_sr=SAMPLE_RATE)
+    return _librosa().resample(channels.mean(axis=1), orig_sr=rate, target_sr=SAMPLE_RATE)
 
 
 def features(sound: np.ndarray, num_mels: int) -> dict[str, np.ndarray]:
     """By frame: the log10 mel spectrum, the pitch in Hz (0 if unvoiced), and the energy."""
-    import librosa
-
+    librosa = _librosa()
     magnitudes = np.abs(librosa.stft(sound, n_fft=FFT_SIZE, hop_length=HOP, pad_mode="reflect"))
     f0, _, _ = librosa.pyin(
         sound,
@@ -61,14 +80,13 @@ def features(sound: np.ndarray, num_mels: int) -> dict[str, np.ndarray]:
 
 def write_sound(file: Path, mel: np.ndarray) -> None:
     """Griffin-Lim, from a log10 mel spectrum [frames, bins]."""
-    import librosa
     import soundfile
 
     # An untrained model may give anything, and no frames at all.
     loudness = 10 ** np.minimum(np.nan_to_num(mel), 2).T
     loudness = np.pad(loudness, [(0, 0), (0, max(FFT_SIZE // HOP + 1 - len(mel), 1))])
     magnitudes = np.maximum(np.linalg.pinv(_mel_filters(mel.shape[1])) @ loudness, SILENCE)
-    sound = librosa.griffinlim(
+    sound = _librosa().griffinlim(
         magnitudes, n_iter=GRIFFIN_LIM_ROUNDS, hop_length=HOP, random_state=0
     )
     soundfile.write(file, sound / max(np.abs(sound).max(), 1), SAMPLE_RATE, "PCM_16")
