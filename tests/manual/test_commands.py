@@ -31,7 +31,7 @@ SCORED = "name=(first|rates)|eval|inference|output_attentions|bert_base|fastspee
 SPEECH_MODEL = [word for word in SMALL_SPEECH if ".model." in word and "num_mels" not in word]
 
 # A TPU VM inherits nothing, and must not look for a real bucket or TPU.
-PASSED_ON = [*VARIABLES, "JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "XLA_FLAGS"]
+PASSED_ON = [*VARIABLES, "JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", *os.environ.keys() & {"XLA_FLAGS"}]
 
 # What is added to a launch in which the pattern is found.
 ADDITIONS = {
