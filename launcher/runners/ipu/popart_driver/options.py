@@ -67,7 +67,7 @@ def _set_phases(options: Any, settings: Settings) -> None:
     options.executionPhaseSettings.phases = settings["phases"]
     options.executionPhaseSettings.stages = 2
     options.batchSerializationSettings.factor = hardware["batch_slices"]
-    options.numIOTiles = popart.NumIOTiles(hardware["io_tiles"])
+    options.numIOTiles = hardware["io_tiles"]
     options.outlineThreshold = -float("inf")
     options.enableOutliningCopyCostPruning = False
     options.weightTensorLocationSettings = _location(settings, True, hardware["shard_weights"])
