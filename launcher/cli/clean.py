@@ -14,7 +14,7 @@ from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
 from launcher.experiment.run import RunFolder
-from launcher.sweeps.results import Ranking, choose_ranking
+from launcher.sweeps.ranking import Ranking, choose_ranking
 
 
 def main(words: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from launcher.cli.tables import console, number
 from launcher.clusters.requests import Train
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
-from launcher.sweeps.results import default_objective
+from launcher.sweeps.ranking import default_objective
 
 
 class SweepProgress:

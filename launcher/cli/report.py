@@ -9,7 +9,7 @@ from launcher.errors import InputError
 from launcher.experiment.files import write_atomically
 from launcher.experiment.folder import Experiment
 from launcher.report.page import render
-from launcher.sweeps.results import choose_ranking
+from launcher.sweeps.ranking import choose_ranking
 
 
 def main(words: Sequence[str]) -> int:

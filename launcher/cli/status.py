@@ -15,7 +15,8 @@ from launcher.cli.watching import Tracker, current_results
 from launcher.clusters.queues.tracking import Queued
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
-from launcher.sweeps.results import Result, choose_ranking
+from launcher.sweeps.ranking import choose_ranking
+from launcher.sweeps.results import Result
 
 REFRESH_SECONDS = 1.0
 MOST_REASONS = 10

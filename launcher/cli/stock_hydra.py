@@ -23,7 +23,7 @@ from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
 from launcher.plan.planning import make_plan
 from launcher.sweeps.points import Planned, Planner
-from launcher.sweeps.results import default_objective
+from launcher.sweeps.ranking import default_objective
 
 # It makes Hydra raise its errors, instead of printing them and exiting with status 1.
 FULL_ERRORS = "HYDRA_FULL_ERROR"

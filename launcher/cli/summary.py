@@ -8,7 +8,8 @@ from launcher.cli.tables import console, count_states, number, reasons, runs_tab
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, describe
 from launcher.experiment.search_record import SearchRecord
-from launcher.sweeps.results import Ranking, Result, choose_ranking, over_seeds, read_results
+from launcher.sweeps.ranking import Ranking, choose_ranking, over_seeds
+from launcher.sweeps.results import Result, read_results
 
 MOST_ROWS = 20
 

@@ -10,7 +10,8 @@ from rich.table import Table
 
 from launcher.config.values import spell
 from launcher.experiment.run import State, Status, describe
-from launcher.sweeps.results import OverSeeds, Ranking, Result
+from launcher.sweeps.ranking import OverSeeds, Ranking
+from launcher.sweeps.results import Result
 
 console = Console(highlight=False, markup=False, emoji=False)
 if not console.is_terminal:

@@ -17,7 +17,7 @@ from launcher.experiment.run import RunFolder, Stop
 from launcher.experiment.search_record import SearchRecord, Trial, copy_configs
 from launcher.sweeps.launch import train_request
 from launcher.sweeps.points import Planner, Point
-from launcher.sweeps.results import default_objective
+from launcher.sweeps.ranking import default_objective
 from launcher.sweeps.resuming import amended_lines
 from launcher.sweeps.space import chosen_lines, distributions, probes
 from launcher.sweeps.study import Outcome, Study
