@@ -136,6 +136,7 @@ def train(*overrides, folder=None, stop=lambda: None):
     loaded = workload(*often, *quiet, "export=false", *overrides)
     folder = folder or RunFolder(Path(f"run-{time.monotonic_ns()}").absolute())
     origin = Origin(str(Path.cwd()))
+    folder.path.mkdir(exist_ok=True)
     with folder.take() as writer:
         writer.freeze(loaded.plan, Provenance(origin))
 

@@ -87,4 +87,4 @@ def _setup(plan: RunPlan, request: Request) -> object:
     """What a process can settle only once."""
     machine, config = plan.layout.machine, plan.config
     devices = machine.platform, machine.hosts, machine.devices_per_host
-    return devices, config.cache_dir, config.cluster.kind, request.origin
+    return devices, config.cache_dir, config.cluster.kind, request.origin.code_key

@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from launcher.config import remote
+from launcher.config.targets import allow_imports_from
 
 FORMAT_VERSION = 1
 
@@ -49,6 +51,11 @@ class Origin:
     def with_snapshot(self, snapshot: Snapshot | None) -> Self:
         return dataclasses.replace(self, snapshot=snapshot)
 
+    @property
+    def code_key(self) -> object:
+        """Equal for runs that one warm worker can serve."""
+        return self
+
     def in_snapshot(self, path: str) -> str:
         """The snapshot's copy of an absolute path, if it has one."""
         copy = self.snapshot and self.snapshot.copy_of(path)
@@ -72,6 +79,16 @@ class Origin:
     def import_dirs(self) -> list[str]:
         beside = (each for folder in self.config_dirs for each in (folder, Path(folder).parent))
         return list(dict.fromkeys(self.in_snapshot(str(x)) for x in (self.working_dir, *beside)))
+
+    def enter(self) -> None:
+        """Make this process import the user's code, and start where relative paths lead."""
+        allow_imports_from(self.import_dirs)
+        with suppress(OSError):
+            os.chdir(self.start_dir)
+
+    def in_command(self, word: str) -> str:
+        """A word of a script's command, leading to the snapshot's copy of a file that it names."""
+        return self.in_snapshot(word)
 
     @property
     def environment(self) -> dict[str, str]:

@@ -128,6 +128,8 @@ class RunFolder:
         return live_owner(self.path / ".lease")
 
     def take(self, timeout_seconds: float = 30.0) -> "RunWriter":
+        if not self.path.is_dir():  # the lease would make it anew
+            raise InputError(f"{self.path}: has been deleted; launch the run again")
         try:
             return RunWriter(self, timeout_seconds)
         except LeaseHeld as held:

@@ -40,7 +40,7 @@ class ScriptWork:
     def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
         assert isinstance(plan.config.task, ScriptSettings)
         self._settings, self._hosts = plan.config.task, plan.layout.machine.hosts
-        program, *words = command = [*map(self._origin.in_snapshot, self._settings.command)]
+        program, *words = command = [*map(self._origin.in_command, self._settings.command)]
         if self._is_in_place and shutil.which(program) is None:
             raise InputError(
                 f"task.command: there is no program {program} on PATH, or it is not executable; "
@@ -71,7 +71,7 @@ class ScriptWork:
             group = stack.enter_context(_guarded_group())
             processes = {
                 int(variables["RANK"]): subprocess.Popen(
-                    [*map(self._origin.in_snapshot, script_command(self._settings))],
+                    [*map(self._origin.in_command, script_command(self._settings))],
                     env={**os.environ, **variables},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -2,15 +2,13 @@
 
 import functools
 import logging
-import os
 import signal
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from launcher.clusters.requests import Check, Compile, Export, Reply, Request, Train
 from launcher.clusters.signals import PAUSE_SIGNAL, handle_stop_signals
 from launcher.config.cluster import Queue
-from launcher.config.targets import allow_imports_from
 from launcher.errors import InputError, RunError, require_extra
 from launcher.experiment.run import PAUSE, Stop
 from launcher.peers import Peers
@@ -37,9 +35,7 @@ class Worker:
         self._stop = self._stop or (PAUSE if number == PAUSE_SIGNAL else stop)
 
     def serve(self, request: Request) -> Reply:
-        allow_imports_from(request.origin.import_dirs)
-        with suppress(OSError):  # a task may open relative paths of its own
-            os.chdir(request.origin.start_dir)
+        request.origin.enter()
         is_quiet = isinstance(request, Compile) or (isinstance(request, Train) and request.is_quiet)
         is_shown, level = self._peers.is_leader and not is_quiet, request.config.log.level
         try:

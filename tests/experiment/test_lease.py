@@ -80,6 +80,7 @@ def test_a_superseded_owner_can_commit_nothing():
 
 def test_a_running_run_without_an_owner_shows_as_lost():
     folder = RunFolder(Path("run"))
+    folder.path.mkdir()
     with folder.take() as writer:
         writer.update(state="running")
         assert folder.status().state == "running"
