@@ -107,6 +107,7 @@ class Queue(ClusterSettings):
     max_retries: Index = 3
     demo_data: bool = False
     prepare_data: bool = True
+    check_memory: bool = True
     snapshot: SnapshotSettings = SnapshotSettings.model_construct()
 
 

@@ -6,6 +6,7 @@ env: []  # names of variables that the job needs; their values are never written
 max_retries: 3  # starts that a run may lose to a fault of the machine
 demo_data: false  # allow a job to train on the built-in demo data
 prepare_data: true  # prepare and check the data before submitting; false leaves that to the jobs
+check_memory: true  # before submitting, compile for the GPUs or TPUs, where their compiler is installed, and refuse what will not fit
 
 snapshot:
   exclude: []  # more to leave out, as patterns like those of .gitignore
