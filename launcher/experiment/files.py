@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import refuse_newer_format
+from launcher.experiment.mounts import read_shared, retrying_stale
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -26,7 +28,7 @@ def _finite(value: Any) -> Any:
 
 def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
     """Raises OSError or ValueError if the file is missing or damaged."""
-    record = json.loads(file.read_bytes())
+    record = json.loads(read_shared(file))
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise ValueError("it has no format_version")
     refuse_newer_format(file, record.pop("format_version"), newest_version)
@@ -36,18 +38,27 @@ def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
 @contextmanager
 def replacing_file(file: Path, mode: int = 0o666) -> Iterator[Path]:
     """An empty file to fill, which then takes the other's place. For one that no lease guards."""
+    with _scratch_for(file) as scratch:
+        scratch.touch(mode)
+        yield scratch
+
+
+def write_atomically(file: Path, text: str, mode: int = 0o666) -> None:
+    with _scratch_for(file) as scratch:
+        # Opened only once, since a bucket makes a second update wait.
+        descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT, mode)
+        with os.fdopen(descriptor, "w", encoding="utf-8") as stream:
+            stream.write(text)
+
+
+@contextmanager
+def _scratch_for(file: Path) -> Iterator[Path]:
     scratch = file.with_name(f".{uuid.uuid4().hex}")
-    scratch.touch(mode)
     try:
         yield scratch
         scratch.replace(file)
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def write_atomically(file: Path, text: str, mode: int = 0o666) -> None:
-    with replacing_file(file, mode) as scratch:
-        scratch.write_text(text, encoding="utf-8")
 
 
 class Tail:
@@ -57,10 +68,13 @@ class Tail:
         self._file, self._offset = file, offset
 
     def new_bytes(self) -> bytes:
-        try:
+        def read() -> bytes:
             with self._file.open("rb") as stream:
                 stream.seek(self._offset)
-                added = stream.read()
+                return stream.read()
+
+        try:
+            added = retrying_stale(read)
         except FileNotFoundError:
             return b""
         self._offset += len(added)

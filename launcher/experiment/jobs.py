@@ -20,6 +20,7 @@ from launcher.config.schema import KINDS
 from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.folder import Experiment
+from launcher.experiment.mounts import read_shared
 from launcher.plan.machine import Machine
 
 FORMAT_VERSION = 1
@@ -119,7 +120,7 @@ class Job:
     def exit_status(self) -> int | None:
         """The job's script leaves it, since a scheduler soon forgets."""
         try:
-            return int((self.folder / "exit").read_text())
+            return int(read_shared(self.folder / "exit"))
         except (OSError, ValueError):
             return None
 

@@ -19,10 +19,12 @@ from launcher.errors import InputError
 from launcher.experiment import origin
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
+from launcher.experiment.mounts import is_on_bucket, read_shared
 from launcher.plan.run_plan import RunPlan
 
 STATUS_VERSION = 1
 PROGRESS_EVERY_SECONDS = 0.2
+PROGRESS_EVERY_SECONDS_ON_A_BUCKET = 3.0
 NEW_LENGTH = (
     "the length was changed on the way, so a fresh run of this length may follow other rates"
 )
@@ -68,7 +70,8 @@ class Status:
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     job: str | None = None  # the ticket of the queued job that may run it
-    faults: int = 0  # starts lost to the machine, since it was submitted
+    faults: int = 0  # starts lost to the machine, with no new checkpoint between them
+    saved_at_fault: int = 0  # the time in nanoseconds of the newest checkpoint, at the last fault
 
     def to_text(self) -> str:
         return to_json({"format_version": STATUS_VERSION, **vars(self)}, indent=2)
@@ -128,10 +131,11 @@ class RunFolder:
         return live_owner(self.path / ".lease")
 
     def take(self, timeout_seconds: float = 30.0) -> "RunWriter":
-        if not self.path.is_dir():  # the lease would make it anew
-            raise InputError(f"{self.path}: has been deleted; launch the run again")
         try:
+            self.path.stat()
             return RunWriter(self, timeout_seconds)
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{self.path}: has been deleted; launch the run again") from None
         except LeaseHeld as held:
             raise self._busy(held.owner) from None
 
@@ -146,15 +150,22 @@ class RunFolder:
         write_atomically(self.stop_file, to_json(vars(stop)))
 
     def requested_stop(self) -> Stop | None:
+        if not self.stop_file.exists():  # the usual answer, for the least work
+            return None
         try:
-            return Stop(**json.loads(self.stop_file.read_bytes()))
+            return Stop(**json.loads(read_shared(self.stop_file)))
         except FileNotFoundError:
             return None
 
     def last_progress(self) -> tuple[int, ...]:
         """Changes whenever the run gets anywhere."""
-        files = (self.status_file, self.log_file)
-        return tuple(file.stat().st_mtime_ns for file in files if file.exists())
+        return _changed_at(self.status_file), _changed_at(self.log_file)
+
+    def last_save(self) -> int:
+        """The time in nanoseconds of the newest file in checkpoints/, or 0."""
+        walk = os.walk(self.path / "checkpoints")
+        files = (Path(folder, name) for folder, _, names in walk for name in names)
+        return max(map(_changed_at, files), default=0)
 
     def refuse_if_live(self) -> None:
         if owner := self.owner():
@@ -169,7 +180,7 @@ class RunFolder:
     def config(self) -> Config:
         file = self.path / "config.yaml"
         try:
-            values = yaml.load(file.read_bytes(), yaml.CSafeLoader)
+            values = yaml.load(read_shared(file), yaml.CSafeLoader)
         except (OSError, yaml.YAMLError) as error:
             raise InputError(f"{file}: cannot be read: {' '.join(str(error).split())}") from None
         if not isinstance(values, dict):
@@ -215,6 +226,8 @@ class RunWriter(Lease):
         self.folder = folder
         self.status = folder.recorded_status()
         self._next_note = 0.0
+        is_slow = is_on_bucket(folder.path)
+        self._note_every = PROGRESS_EVERY_SECONDS_ON_A_BUCKET if is_slow else PROGRESS_EVERY_SECONDS
         self._updating = threading.RLock()
 
     def freeze(self, plan: RunPlan, provenance: origin.Provenance, job: str | None = None) -> None:
@@ -231,6 +244,7 @@ class RunWriter(Lease):
         with self._updating:
             self.status = dataclasses.replace(self.status, **changes)
             self.write(self.folder.status_file, self.status.to_text())
+            self._next_note = time.monotonic() + self._note_every
 
     def add_notes(self, *notes: str) -> None:
         with self._updating:
@@ -244,7 +258,15 @@ class RunWriter(Lease):
         """Tells whoever watches for a hung run that this one is not."""
         if time.monotonic() >= self._next_note and not self.is_lost:
             os.utime(self.folder.status_file)
-            self._next_note = time.monotonic() + PROGRESS_EVERY_SECONDS
+            self._next_note = time.monotonic() + self._note_every
+
+
+def _changed_at(file: Path) -> int:
+    """0 for a file that is missing, or is being replaced."""
+    try:
+        return file.stat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 def frozen_files(plan: RunPlan, provenance: origin.Provenance) -> dict[str, str]:

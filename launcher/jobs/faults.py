@@ -14,7 +14,7 @@ SIGNS = (
     r"hardware: .* but JAX found",
     r"it lost another rank",
     r"the worker was killed by SIGBUS",
-    rf"(rank \d+ of )?the script exited with status {START_AGAIN}$",
+    rf"(rank \d+ of )?the script exited with status {START_AGAIN}\b",
     SILENT_HOST,
 )
 

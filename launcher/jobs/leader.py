@@ -86,7 +86,7 @@ class Leader:
         if status.state == "failed" and is_machine_fault(status.reason or ""):
             self._has_met_a_fault = True
             self._record_fault(run, str(status.reason))
-        elif status.state == "pending" and _newest_save(run) == self._saved_before:
+        elif status.state == "pending" and run.last_save() == self._saved_before:
             self._record_fault(run, "it saved nothing in checkpoints/ before its time was up")
         elif status.state == "cancelled" and run.requested_stop() is None:
             self._pool.stop(signal.SIGTERM)  # the signal came to another process of the job
@@ -105,7 +105,7 @@ class Leader:
         else:
             request = self._search.next_run() if self._search else None
         if request:
-            self._saved_before = _newest_save(request.folder)
+            self._saved_before = request.folder.last_save()
             _say(f"{request.folder.path.name}: starting")
         return request
 
@@ -134,10 +134,13 @@ class Leader:
             self._count_fault(writer, reason)
 
     def _count_fault(self, writer: RunWriter, reason: str) -> None:
-        faults, limit = writer.status.faults + 1, self._settings.max_retries
+        """Only faults with no new checkpoint between them add up."""
+        status, saved, limit = writer.status, writer.folder.last_save(), self._settings.max_retries
+        faults = 1 if saved > status.saved_at_fault else status.faults + 1
         if faults > limit:
             reason += f"; no retry is left of cluster.max_retries={limit}"
-        writer.update(state="failed" if faults > limit else "pending", reason=reason, faults=faults)
+        state = "failed" if faults > limit else "pending"
+        writer.update(state=state, reason=reason, faults=faults, saved_at_fault=saved)
 
 
 def _search_of(job: Job) -> "Search | None":
@@ -149,11 +152,6 @@ def _search_of(job: Job) -> "Search | None":
     search = continued_search(experiment, record)
     search.join(experiment, job.ticket)
     return search
-
-
-def _newest_save(run: RunFolder) -> int:
-    files = (file for file in run.path.glob("checkpoints/**/*") if file.is_file())
-    return max((file.stat().st_mtime_ns for file in files), default=0)
 
 
 def _say(news: str) -> None:

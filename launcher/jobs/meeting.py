@@ -14,6 +14,7 @@ from pathlib import Path
 from launcher.errors import RunError
 from launcher.experiment.files import write_atomically
 from launcher.experiment.jobs import Job
+from launcher.experiment.mounts import is_listed, read_shared
 from launcher.peers import LOOPBACK, own_address
 
 # Another host may still be pulling its image, or running the set-up lines.
@@ -28,9 +29,9 @@ class Door:
         self._job, self._key = job, secrets.token_bytes(32)
         notes = [_note_of(job, rank) for rank in range(1, job.array.resources.hosts)]
         for _ in _waiting(job):
-            if all(note.exists() for note in notes):
+            if all(map(is_listed, notes)):
                 break
-        is_one_machine = all(note.read_text() == own_address() for note in notes)
+        is_one_machine = all(read_shared(note).decode() == own_address() for note in notes)
         self._server = socket.create_server((LOOPBACK if is_one_machine else "", 0), backlog=4096)
         self._server.settimeout(POLL_SECONDS)
         host = LOOPBACK if is_one_machine else own_address()
@@ -68,7 +69,7 @@ def knock(job: Job, rank: int) -> tuple[Connection, Callable[[], Connection]]:
     write_atomically(_note_of(job, rank), own_address())
     for _ in _waiting(job):
         with suppress(OSError, EOFError, AuthenticationError):  # as with an earlier start's
-            host, port, key = json.loads(_invitation(job).read_text())
+            host, port, key = json.loads(read_shared(_invitation(job)))
             first = connect()
             break
     return first, connect

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -91,3 +93,70 @@ def test_a_newer_format_is_refused():
     Path("status.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="upgrade"):
         RunFolder(Path()).status()
+
+
+@pytest.mark.parametrize("own_proc", [["--mount-proc"], []])
+def test_an_owner_in_another_pid_namespace_is_trusted_until_it_falls_silent(own_proc):
+    apart = ["unshare", "--pid", "--fork", "--kill-child", *own_proc, sys.executable, "-c"]
+    if subprocess.run([*apart, "pass"], capture_output=True).returncode:
+        pytest.skip("this user may not make a PID namespace")
+    look = (
+        "from launcher.experiment.lease import *\n"
+        "print(live_owner(Path('ours')).pid); Lease(Path('lease'), 600)"
+    )
+    with Lease(Path("ours"), 600):
+        assert int(subprocess.check_output([*apart, look])) == os.getpid()
+    with pytest.raises(LeaseHeld, match="process 1 on"):
+        Lease(LEASE, 600)
+    silence()
+    Lease(LEASE, 600).release()
+
+
+def test_a_lease_without_a_process_table_goes_by_its_heartbeat():
+    (LEASE / "1").mkdir(parents=True)
+    owner = {"host": socket.gethostname(), "pid": 2**22 + 1, "started": 5.0, "timeout_seconds": 600}
+    (LEASE / "1" / "owner.json").write_text(json.dumps(owner))
+    assert live_owner(LEASE).pid == owner["pid"]
+    silence()
+    with Lease(LEASE, 600):
+        assert (LEASE / "1").is_file()
+
+
+def test_a_deleted_folder_is_not_made_again():
+    folder = RunFolder(Path("experiment/runs/run"))
+    folder.path.mkdir(parents=True)
+    with folder.take() as writer:
+        shutil.rmtree("experiment")
+        assert writer.is_lost
+        writer.note_progress()
+        with pytest.raises(OSError, match="experiment"):
+            writer.update(state="finished")
+    with pytest.raises(InputError, match="has been deleted"):
+        folder.take()
+    folder.record_unwatched_end("failed", "it died")
+    assert list(Path().iterdir()) == []
+
+
+def test_the_owner_of_a_deleted_folder_leaves_its_namesake_alone():
+    old = Lease(LEASE, 600)
+    shutil.rmtree(LEASE)
+    with Lease(LEASE, 600) as new:
+        new.write(Path("status"), "new")
+        assert old.is_lost
+        with pytest.raises(NotADirectoryError):
+            old.write(Path("status"), "old")
+        old.release()
+        assert (new.is_lost, Path("status").read_text()) == (False, "new")
+
+
+def test_an_owner_that_pauses_before_it_opens_its_log_cannot_write_to_the_successors(monkeypatch):
+    old, log = Lease(LEASE, 600), Path("log")
+
+    def commit_and_pause(scratch, target):
+        Lease.commit(old, scratch, target)
+        silence()
+        Lease(LEASE, 600).open_to_append(log).close()
+
+    monkeypatch.setattr(old, "commit", commit_and_pause)
+    with pytest.raises(NotADirectoryError):
+        old.open_to_append(log)
