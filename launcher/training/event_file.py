@@ -1,39 +1,110 @@
-"""A TensorBoard event file. The usual writer's thread dies on a full disk, and hangs the run."""
+"""A TensorBoard event file.
 
+tensorboardX supplies the messages but not the writer: its thread dies on a full disk and hangs
+the run, and its checksums, in pure Python, cost several times as much as all the rest.
+"""
+
+import functools
+import re
+import socket
+import struct
 import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
+from launcher.training.live_file import LiveFile
+
 HISTOGRAM_BINS = 64
+# The launcher's own files end with the attempt's number. A script may put others beside them.
+OWN_FILES = "events.out.tfevents.*.[0-9][0-9][0-9][0-9]"
+
+LENGTH, CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+
+
+def new_name(attempt: int) -> str:
+    """Readers take a folder's files in the order of their names."""
+    return f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{attempt:04d}"
 
 
 class EventFile:
-    def __init__(self, folder: Path, first_step: int, attempt: int) -> None:
-        """Readers drop what earlier attempts wrote from `first_step` on."""
-        from tensorboardX import event_file_writer, summary
+    """Events are held back until `flush`."""
+
+    def __init__(self, file: Path, first_step: int | None) -> None:
+        """Readers drop what earlier files hold from `first_step` on. None continues this file."""
+        from tensorboardX import summary
         from tensorboardX.proto import event_pb2
 
-        self._summary, self._event = summary, event_pb2.Event
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = event_file_writer.EventsWriter(str(folder / "events"), f".{attempt:04d}")
-        self._add(first_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+        self._histogram, self._event = summary.histogram, event_pb2.Event
+        self._file, self._records = LiveFile(file.open("ab")), bytearray()
+        if first_step is not None:
+            self._add(0, file_version="brain.Event:2")
+            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+            self._add(first_step, session_log=start)
 
-    def add_scalar(self, tag: str, value: float, step: int) -> None:
-        self._add(step, summary=self._summary.scalar(tag, value))
+    def add_scalars(
+        self, scalars: Mapping[str, float], step: int, wall_time: float | None = None
+    ) -> None:
+        event = self._event(wall_time=wall_time or time.time(), step=step)
+        add = event.summary.value.add
+        for name, value in scalars.items():
+            add(tag=_tag(name), simple_value=float(value))
+        self._records += _record(event.SerializeToString())
 
-    def add_histogram(self, tag: str, array: np.ndarray, step: int) -> None:
+    def add_histogram(self, name: str, array: np.ndarray, step: int) -> None:
         """Of the finite values, if there are any."""
         wide = array.astype(np.float64)
         if (finite := wide[np.isfinite(wide)]).size:
-            self._add(step, summary=self._summary.histogram(tag, finite, HISTOGRAM_BINS))
+            self._add(step, summary=self._histogram(_tag(name), finite, HISTOGRAM_BINS))
 
     def flush(self) -> None:
-        self._file.flush()
+        records, self._records = self._records, bytearray()
+        if records:
+            self._file.write(bytes(records))
 
     def close(self) -> None:
-        self._file.close()
+        try:
+            self.flush()
+        finally:
+            self._file.close()
 
     def _add(self, step: int, **content: Any) -> None:
-        self._file.write_event(self._event(wall_time=time.time(), step=step, **content))
+        event = self._event(wall_time=time.time(), step=step, **content)
+        self._records += _record(event.SerializeToString())
+
+
+def wall_times(files: Iterable[Path]) -> dict[int, float]:
+    """When each step was last written to these event files."""
+    from tensorboardX.proto import event_pb2
+
+    times = {}
+    for file in sorted(files):
+        content, start = file.read_bytes(), 0
+        while (body := start + LENGTH.size + CHECKSUM.size) <= len(content):
+            end = body + LENGTH.unpack_from(content, start)[0]
+            if content[end : end + CHECKSUM.size] != _checksum(content[body:end]):
+                break  # its writer was killed
+            event = event_pb2.Event.FromString(content[body:end])
+            if event.HasField("summary"):
+                times[event.step] = event.wall_time
+            start = end + CHECKSUM.size
+    return times
+
+
+@functools.cache
+def _tag(name: str) -> str:
+    return re.sub(r"[^-/\w.]", "_", name).lstrip("/")
+
+
+def _record(body: bytes) -> bytes:
+    """In the TFRecord format."""
+    length = LENGTH.pack(len(body))
+    return length + _checksum(length) + body + _checksum(body)
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

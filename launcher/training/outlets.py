@@ -1,20 +1,17 @@
 """Where lines of metrics go. Each file forgets the steps that a resumed run will redo."""
 
 import json
-import os
-import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-
-import numpy as np
 
 from launcher.config.sections import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter
-from launcher.training.event_file import EventFile
+from launcher.training.live_file import LiveFile
+from launcher.training.trackers import TensorBoard, Tracker
 from launcher.training.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
@@ -25,17 +22,17 @@ Outlet = Callable[[Line], None]
 class MetricsFile:
     def __init__(self, writer: RunWriter, first_step: int) -> None:
         file = writer.folder.metrics_file
-        self._stream = writer.open_to_append(file, _bytes_before(file, first_step))
+        self._file = LiveFile(writer.open_to_append(file, _bytes_before(file, first_step)))
 
     def __call__(self, line: Line) -> None:
-        self._stream.write(to_json(line))
+        self._file.write(to_json(line))
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the metrics, even after a power cut."""
-        os.fsync(self._stream.fileno())
+        self._file.sync()
 
     def close(self) -> None:
-        self._stream.close()
+        self._file.close()
 
 
 def _bytes_before(file: Path, step: int) -> int:
@@ -54,33 +51,6 @@ def _step_of(line: bytes) -> int:
         return json.loads(line)["step"]
     except (ValueError, KeyError, TypeError):
         return -1  # a line that someone mangled stays, and so do the good ones after it
-
-
-class TensorBoard:
-    def __init__(self, writer: RunWriter, first_step: int) -> None:
-        folder, scratch = writer.folder.tensorboard, writer.scratch()
-        folder.mkdir(exist_ok=True)
-        # As with the other files, a paused owner's open handle must lead nowhere.
-        shutil.copytree(folder, scratch)
-        self._events = EventFile(scratch, first_step, writer.status.attempts)
-        for file in scratch.glob("events.*"):
-            writer.commit(file, folder / file.name)
-
-    def __call__(self, line: Line) -> None:
-        for name, value in line.items():
-            if name != "step":
-                tag = name.replace("eval_", "eval/", 1) if name.startswith("eval_") else name
-                self._events.add_scalar(tag, value, line["step"])
-        self._events.flush()
-
-    def add_weights(self, weights: Iterable[tuple[str, np.ndarray]], step: int) -> None:
-        for name, array in weights:
-            self._events.add_histogram(f"weights/{name}", array, step)
-            norm = float(np.linalg.norm(array.astype(np.float64).ravel()))
-            self._events.add_scalar(f"l2_norm/{name}", norm, step)
-
-    def close(self) -> None:
-        self._events.close()
 
 
 class StatusFile:
@@ -105,8 +75,8 @@ class StatusFile:
 
 def open_trackers(
     stack: ExitStack, settings: LogSettings, writer: RunWriter, first_step: int
-) -> list[Outlet]:
-    trackers: list[Outlet] = []
+) -> list[Tracker]:
+    trackers: list[Tracker] = []
     if settings.tensorboard:
         trackers.append(stack.enter_context(closing(TensorBoard(writer, first_step))))
     if settings.wandb:

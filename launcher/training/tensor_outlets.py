@@ -14,13 +14,13 @@ from launcher.errors import RunError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.plan.hook import ALWAYS_WHOLE, Collection
-from launcher.training.event_file import EventFile
+from launcher.training.event_file import EventFile, new_name
 from launcher.training.notes import add_notes
+from launcher.training.trackers import Tracker
 
 
 class TensorOutlets:
     def __init__(self, config: Config, writer: RunWriter, first_global_step: int) -> None:
-        self._first_step, self._attempt = first_global_step, writer.status.attempts
         folder, board = writer.folder, config.debug.hook.tensorboard_dir
         try:
             if config.debug.output_dir:
@@ -33,8 +33,8 @@ class TensorOutlets:
                 f"the tensors cannot be saved in {error.filename} ({error.strerror}); set "
                 "debug.output_dir to a folder that can be written"
             ) from None
-        self._board = Path(board, _own_name(folder)) if board else folder.tensors / "tensorboard"
-        self._events: dict[str, EventFile] = {}
+        events = Path(board, _own_name(folder)) if board else folder.tensors / "tensorboard"
+        self._board = _Board(writer, events, first_global_step)
 
     def add(
         self,
@@ -47,29 +47,54 @@ class TensorOutlets:
         entries = [e for x, own in due.items() for e in selection.entries(x, own, readings[x.name])]
         if entries:
             self._store.add(saved, entries)
-        for tensor, collections in due.items() if selection.has_tensorboard else ():
-            events, reading, step = self._events_of(saved), readings[tensor.name], saved.global_step
-            for collection in collections:
-                tag = f"{collection.name}/{tensor.name}"
-                for name in collection.reductions:
-                    events.add_scalar(f"{tag}/{name}", reading[name], step)
-                if reading.value is None:
-                    continue
-                if collection.name in ALWAYS_WHOLE and reading.value.size == 1:
-                    events.add_scalar(tag, float(reading.value.item()), step)
-                elif collection.saves_histogram:
-                    events.add_histogram(tag, np.asarray(reading.value), step)
-        for events in self._events.values():
-            events.flush()
+        if selection.has_tensorboard:
+            self._board.add_readings(saved, due, readings)
 
     def close(self) -> None:
+        try:
+            self._board.close()
+        finally:
+            self._store.close()
+
+
+class _Board(Tracker):
+    """An event file for each mode."""
+
+    def __init__(self, writer: RunWriter, folder: Path, first_step: int) -> None:
+        super().__init__("the debugger's TensorBoard", writer)
+        self._folder, self._first_step = folder, first_step
+        self._events: dict[str, EventFile] = {}
+
+    def add_readings(
+        self, saved: SavedStep, due: Mapping[Tensor, Sequence[Collection]], readings: Readings
+    ) -> None:
+        if self.has_failed or self._writer.is_lost or not due:
+            return
+        with self.noting_errors():
+            events, step = self._events_of(saved.mode), saved.global_step
+            for tensor, collections in due.items():
+                reading = readings[tensor.name]
+                for collection in collections:
+                    tag = f"{collection.name}/{tensor.name}"
+                    scalars = {f"{tag}/{name}": reading[name] for name in collection.reductions}
+                    if (value := reading.value) is not None:
+                        if collection.name in ALWAYS_WHOLE and value.size == 1:
+                            scalars[tag] = float(value.item())
+                        elif collection.saves_histogram:
+                            events.add_histogram(tag, np.asarray(value), step)
+                    if scalars:
+                        events.add_scalars(scalars, step)
+            events.flush()
+
+    def _close(self) -> None:
         for events in self._events.values():
             events.close()
-        self._store.close()
 
-    def _events_of(self, saved: SavedStep) -> EventFile:
-        if (mode := saved.mode) not in self._events:
-            self._events[mode] = EventFile(self._board / mode, self._first_step, self._attempt)
+    def _events_of(self, mode: str) -> EventFile:
+        if mode not in self._events:
+            (self._folder / mode).mkdir(parents=True, exist_ok=True)
+            file = self._folder / mode / new_name(self._writer.status.attempts)
+            self._events[mode] = EventFile(file, self._first_step)
         return self._events[mode]
 
 

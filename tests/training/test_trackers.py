@@ -1,0 +1,73 @@
+import errno
+import os
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from launcher.errors import disk_fault
+from launcher.training import live_file
+from launcher.training.event_file import EventFile
+from launcher.training.outlets import MetricsFile, open_trackers
+from tests.helpers import column, frozen_run, script, train, wait_for
+
+
+def raising(error):
+    def fail(*arguments, **options):
+        raise error
+
+    return fail
+
+
+def track(run, **settings):
+    with run.take() as writer, ExitStack() as stack:
+        for tracker in open_trackers(
+            stack, run.config().log.model_copy(update=settings), writer, 0
+        ):
+            for step in range(3):
+                tracker({"step": step, "loss": 1.0})
+    return run.status().notes
+
+
+@pytest.mark.parametrize("broken", ["init", "define_metric", "log", "finish"])
+def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
+    calls = []
+    wandb = SimpleNamespace(Settings=dict)
+    for name in ("init", "define_metric", "log", "finish", "teardown"):
+        setattr(wandb, name, lambda *_, name=name, **__: calls.append(name) or wandb)
+    setattr(wandb, broken, raising(ConnectionResetError("the helper is gone")))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+
+    run = frozen_run(*script(""))
+    (note,) = track(run, wandb="project", tensorboard=True)
+    assert "W&B failed (ConnectionResetError: the helper is gone)" in note
+    assert calls[-1] == "teardown"
+    assert len(EventAccumulator(str(run.tensorboard)).Reload().Scalars("loss")) == 3
+
+
+@pytest.mark.parametrize("broken", ["__init__", "add_scalars", "add_histogram", "close"])
+def test_a_run_finishes_whatever_goes_wrong_with_tensorboard(broken, monkeypatch):
+    monkeypatch.setattr(EventFile, broken, raising(PermissionError("no")))
+    run = train("task=line", "train.steps=3", "log.tensorboard=true", "log.histograms=true")
+    assert (run.status().state, column(run, "step")) == ("finished", [0, 1, 2])
+    assert sum("TensorBoard failed (PermissionError: no)" in x for x in run.status().notes) == 1
+
+
+def test_a_full_disk_is_still_reported(monkeypatch):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    monkeypatch.setattr(EventFile, "add_scalars", raising(full))
+    status = train("task=line", "train.steps=3", "log.tensorboard=true").status()
+    assert (status.state, status.reason) == ("failed", disk_fault(full))
+
+
+def test_a_burst_of_lines_is_synced_once_and_without_a_further_line(monkeypatch):
+    with frozen_run(*script("")).take() as writer:
+        file, sizes = MetricsFile(writer, 0), []
+        monkeypatch.setattr(live_file, "SYNC_DELAY_SECONDS", 0.5)
+        monkeypatch.setattr(os, "fsync", lambda number: sizes.append(os.fstat(number).st_size))
+        for step in range(3):
+            file({"step": step})
+        assert wait_for(lambda: sizes) == [writer.folder.metrics_file.stat().st_size]
+        file.close()
