@@ -6,6 +6,7 @@ import signal
 import jax
 import pytest
 
+from launcher.clusters.offline_compile import COMPILER_MODULES
 from launcher.experiment.run import RunFolder
 from tests.helpers import train
 
@@ -56,6 +57,9 @@ def reference(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tpu_compiler") and not importlib.util.find_spec("libtpu"):
         pytest.skip("the tpu extra is not installed")
+    has_gpu_compiler = any(map(importlib.util.find_spec, COMPILER_MODULES["gpu"]))
+    if item.get_closest_marker("gpu_compiler") and not has_gpu_compiler:
+        pytest.skip("the gpu-compiler extra is not installed")
 
 
 @pytest.hookimpl(wrapper=True)

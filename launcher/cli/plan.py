@@ -7,7 +7,6 @@ from pathlib import Path
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.planning import Asked, plan_command, print_left_out
 from launcher.cli.workers import joined_hosts
-from launcher.clusters.offline_compile import compile_plan
 from launcher.clusters.requests import MemoryReport
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
@@ -66,15 +65,13 @@ def _show_what_is_sent(planner: Planner, asked: Asked) -> None:
 
 def _compile(planned: Planned, skip_invalid: bool) -> dict[str, MemoryReport]:
     """Each program once. The points that do not fit are dropped."""
-    reports, problems = {}, {}
+    from launcher.sweeps.memory import MemoryChecks
+
+    checks, fitting = MemoryChecks(), []
     for point in planned.points:
-        if (key := point.plan.program.key) not in reports and key not in problems:
-            try:
-                reports[key] = compile_plan(point.plan, point.provenance.origin)
-            except InputError as error:
-                problems[key] = error.problems
-        planned.problems.add(point.swept, problems.get(key, ()))
-    planned.points = [point for point in planned.points if point.plan.program.key in reports]
-    if problems and not (skip_invalid and reports):
+        planned.problems.add(point.swept, problems := checks.problems(point))
+        fitting += [] if problems else [point]
+    if len(fitting) < len(planned.points) and not (skip_invalid and fitting):
         raise InputError(*planned.problems.describe())
-    return reports
+    planned.points = fitting
+    return checks.reports

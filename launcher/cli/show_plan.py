@@ -81,6 +81,7 @@ def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
         yield "weights", config.task.init_from
     yield from _inference(plan) if plan.is_inference else _training(plan)
     chips = f" {machine.slice.generation} {machine.slice.topology}" if machine.slice else ""
+    chips += f" {machine.gpu.device_kind}" if machine.gpu else ""
     yield (
         "devices",
         f"{machine.kind}{chips}, {machine.hosts} x {machine.devices_per_host}: {_devices(plan)}",

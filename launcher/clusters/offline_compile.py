@@ -1,13 +1,19 @@
-"""Compiling in a process of its own, in which libtpu looks for no TPU."""
+"""Compiling in a process of its own, which looks for no TPU or GPU if the config describes them."""
 
+import importlib.util
+import os
+import re
 import tempfile
 from contextlib import closing
 
 from launcher.clusters.requests import Compile, MemoryReport
 from launcher.clusters.shares import Share
 from launcher.clusters.worker_process import WorkerProcess
-from launcher.errors import InputError, RunError, refuse
+from launcher.config.cluster import ClusterSettings, Queue
+from launcher.errors import InputError, RunError, needs_extra, refuse
 from launcher.experiment.origin import Origin
+from launcher.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES
+from launcher.plan.machine import Machine
 from launcher.plan.run_plan import RunPlan
 
 # Without these, libtpu asks a cloud metadata server, and refuses to be loaded twice at once.
@@ -20,14 +26,30 @@ OFFLINE_TPU = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+# XLA would log at length that a step is too large, which the report says better.
+OFFLINE_GPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
+
+COMPILER_MODULES = {"tpu": ["libtpu"], "gpu": ["jax_cuda12_plugin", "jax_cuda13_plugin"]}
+
+
+def can_compile_offline(machine: Machine) -> bool:
+    """Whether the config names the devices, and their compiler is installed."""
+    modules = COMPILER_MODULES[machine.kind] if machine.is_described else []
+    return any(map(importlib.util.find_spec, modules))
 
 
 def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
-    platform = plan.layout.machine.platform
+    machine = plan.layout.machine
     if plan.is_script:
         raise InputError("--compile: task=script has no step to compile; leave it out")
     with tempfile.TemporaryDirectory() as logs:
-        environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if platform == "tpu" else {}
+        environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if machine.platform == "tpu" else {}
+        if machine.gpu:
+            environment = _allocator_variables(plan.config.cluster)
+        if machine.gpu and machine.is_described:
+            if not can_compile_offline(machine):
+                raise InputError(f"hardware: compiling for a GPU {needs_extra('gpu-compiler')}")
+            environment |= OFFLINE_GPU
         with closing(WorkerProcess(Share(environment=environment))) as worker:
             reply = worker.ask(Compile(plan.config, origin))
     if reply.death:
@@ -37,3 +59,17 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
         raise RunError(reply.failure)
     assert reply.memory is not None
     return reply.memory
+
+
+def _allocator_variables(cluster: ClusterSettings) -> dict[str, str]:
+    """What limits JAX's memory where the run will be, which for a job need not be as it is here."""
+    if not isinstance(cluster, Queue):
+        return {}
+    variables = {}
+    for name in (*FRACTION_VARIABLES, ALLOCATOR_VARIABLE):
+        is_passed = name in cluster.env or getattr(cluster, "inherit_env", False)
+        exported = rf"^[^#]*\bexport\b[^#]*\s{name}=[\"']?([\w.]+)"
+        in_setup = [found[1] for line in cluster.setup if (found := re.search(exported, line))]
+        variables[name] = in_setup[-1] if in_setup else os.environ.get(name, "") * is_passed
+    variables[ALLOCATOR_VARIABLE] = variables[ALLOCATOR_VARIABLE] or "default"
+    return variables

@@ -30,6 +30,8 @@ class Cpu(XlaHardware):
 
 class Gpu(XlaHardware):
     kind: Literal["gpu"]
+    model: Literal["a100_40", "a100_80", "h100", "h200", "b200"] | None = None
+    deterministic: bool = True
 
 
 class Tpu(XlaHardware):

@@ -19,7 +19,7 @@ FIXED = (
     *(f"task.{name}" for name in ("model", "vocab_file", "lowercase", "stats_file", "train_files")),
     *(f"task.{name}" for name in ("host_embedding", "pooler_activation")),
     *(f"hardware.{name}" for name in ("kind", "hosts", "devices_per_host", "simulate", "python")),
-    *("hardware.generation", "hardware.topology", "inference.enabled"),
+    *("hardware.generation", "hardware.topology", "hardware.model", "inference.enabled"),
     *("infeed.skip_enqueue", "infeed.benchmark_only"),
 )
 

@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.config import hardware as kinds
 from launcher.config.hardware import Assignment, HardwareSettings
 from launcher.errors import InputError, refuse
+from launcher.plan.gpu import MODELS, GpuModel
 from launcher.plan.tpu import GENERATIONS, Slice
 
 # More would take minutes to start, or is a slip of the finger.
@@ -25,10 +26,17 @@ class Machine:
     slice: Slice | None
     memory_gib: float | None
     peak_tflops: float | None
+    gpu: GpuModel | None = None
+    is_deterministic: bool = True
 
     @property
     def platform(self) -> str:
         return "cpu" if self.is_simulated else self.kind
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the config says enough about the devices to compile for them elsewhere."""
+        return not self.is_simulated and bool(self.slice or self.gpu)
 
     @property
     def devices_needed(self) -> int:
@@ -80,7 +88,13 @@ def plan_machine(settings: HardwareSettings, replicas: int, cores: int) -> Machi
         generation = GENERATIONS[box.generation]
         memory, peak = memory or generation.memory_gib, peak or generation.peak_tflops
     peak = None if settings.simulate else peak
-    return Machine(settings.kind, settings.simulate, hosts, per_host, assignment, box, memory, peak)
+    machine = Machine(
+        settings.kind, settings.simulate, hosts, per_host, assignment, box, memory, peak
+    )
+    if isinstance(settings, kinds.Gpu):
+        model = MODELS[settings.model] if settings.model else None
+        return replace(machine, gpu=model, is_deterministic=settings.deterministic)
+    return machine
 
 
 def _refuse_too_many(settings: HardwareSettings, devices: int) -> None:

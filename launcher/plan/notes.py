@@ -73,6 +73,11 @@ def _hardware(layout: Layout, is_inference: bool) -> Iterator[str]:
         yield f"simulated: this {machine.kind.upper()} plan runs on virtual CPU devices"
     if machine.kind != "cpu" and machine.devices_needed < machine.devices_requested:
         yield f"only {machine.devices_needed} of the {machine.devices_requested} devices are in use"
+    if machine.platform == "gpu" and not machine.is_deterministic:
+        yield (
+            "hardware.deterministic=false: the last bits differ from run to run, so neither a "
+            "repeat nor a resume is bit-identical, and layouts may drift apart"
+        )
     if is_inference:
         return
     is_pipeline = layout.mode == "pipeline" and layout.placement.stages > 1

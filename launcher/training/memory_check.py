@@ -15,7 +15,7 @@ from launcher.plan.planning import make_plan
 from launcher.plan.run_plan import RunPlan
 from launcher.runners.ipu.program import IpuProgram
 from launcher.runners.ipu.runner import IpuRunner
-from launcher.runners.xla.devices import describe_tpu, find_mesh, make_mesh, memory_limit
+from launcher.runners.xla.devices import described_mesh, find_mesh, memory_limit
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.task_data import data_for_shapes
 from launcher.training.tensor_space import tensor_bytes
@@ -28,10 +28,7 @@ UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 class MemoryCheck:
     def __init__(self, plan: RunPlan) -> None:
         self._plan, machine = plan, plan.layout.machine
-        if machine.slice and machine.platform == "tpu":
-            self._mesh = make_mesh(machine, describe_tpu(machine.slice))
-        else:
-            self._mesh = find_mesh(machine)
+        self._mesh = described_mesh(machine) if machine.is_described else find_mesh(machine)
         self._data = data_for_shapes(plan)
 
     def report(self) -> MemoryReport:

@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,31 +15,32 @@ from jax.sharding import Mesh
 
 from launcher.errors import InputError, needs_extra
 from launcher.peers import LOOPBACK, Peers
+from launcher.plan.gpu import memory_fraction, peak_tflops
 from launcher.plan.machine import Machine
 from launcher.plan.tpu import GENERATIONS, Slice
 from launcher.runners.protocol import Core
+from launcher.runners.xla.compile_cache import use_compile_cache
+from launcher.runners.xla.gpus import describe_gpus
 from launcher.runners.xla.modes.mode import CORE, REPLICA
 from launcher.wording import first_line
 
 # Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu", "ipu": "cpu"}
 
-# Dense bfloat16 peaks, by a part of the device's name. The first match counts.
-GPU_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-
 
 def configure_jax(machine: Machine, cache_dir: Path, peers: Peers, is_offline: bool) -> None:
-    """Once per process, before any JAX operation. Offline, a TPU is only described."""
+    """Once per process, before any JAX operation. Offline, named devices are only described."""
     if machine.platform == "tpu" and importlib.util.find_spec("libtpu") is None:
         raise InputError(f"hardware: a TPU {needs_extra('tpu')}")
-    platform = "cpu" if is_offline and machine.platform == "tpu" else machine.platform
+    if machine.platform == "gpu":
+        memory_fraction()  # JAX answers a bad one with a traceback, and then finds no GPU
+    platform = "cpu" if is_offline and machine.is_described else machine.platform
     jax.config.update("jax_platforms", PLATFORMS[platform])
     if machine.platform == "cpu":
         devices = machine.hosts * machine.devices_per_host // peers.size
         jax.config.update("jax_num_cpu_devices", devices)
     if not is_offline:  # a cached program no longer knows how much memory it needs
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        use_compile_cache(cache_dir / "xla")
     if peers.size > 1:
         _connect(machine, peers)
 
@@ -50,6 +53,7 @@ def _connect(machine: Machine, peers: Peers) -> None:
     gpus = list(range(first, first + machine.devices_per_host))
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
+    _bypass_proxy(host)
     jax.distributed.initialize(
         coordinator_address=f"{host}:{port}",
         coordinator_bind_address=f"{LOOPBACK}:{port}" if is_one_machine else None,
@@ -60,6 +64,15 @@ def _connect(machine: Machine, peers: Peers) -> None:
     )
     if is_one_machine:
         _bind_gloo_to_loopback()
+
+
+def _bypass_proxy(host: str) -> None:
+    """gRPC would send for the coordinator through an inherited http_proxy, and time out. The proxy
+    stays in force for everything else, such as trackers and downloads.
+    """
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = f"{exempt},{host}" if exempt else host  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
 
 
 def _bind_gloo_to_loopback() -> None:
@@ -85,6 +98,7 @@ def find_mesh(machine: Machine) -> Mesh:
         found = _mismatch(machine, devices)
     if found:
         name = machine.slice.topology + " TPU" if machine.slice else machine.platform.upper()
+        name = machine.gpu.device_kind if machine.gpu else name
         extra = 'install ".[cuda]", ' if machine.platform == "gpu" else ""
         raise InputError(
             f"hardware: the config has {machine.hosts} x {machine.devices_per_host} devices "
@@ -101,6 +115,8 @@ def _mismatch(machine: Machine, devices: Sequence[Any]) -> str | None:
         corner = tuple(1 + np.max([device.coords for device in devices], axis=0))
         kind = GENERATIONS[box.generation].device_kind
         fits = (len(devices), corner, devices[0].device_kind) == (count, box.bounds, kind)
+    if fits and machine.gpu and machine.platform == "gpu":
+        fits = bool(re.search(machine.gpu.name_pattern, devices[0].device_kind))
     return None if fits else f"{len(devices)} x {devices[0].device_kind}"
 
 
@@ -122,6 +138,16 @@ def own_devices(machine: Machine, mesh: Mesh) -> dict[Core, Any]:
     return {core: each for core, each in devices if each.process_index == jax.process_index()}
 
 
+def described_mesh(machine: Machine) -> Mesh:
+    """Of the TPU slice or the GPUs that the config names, whatever this machine has."""
+    if machine.gpu:
+        devices = describe_gpus(machine.gpu, machine.hosts, machine.devices_per_host)
+    else:
+        assert machine.slice is not None
+        devices = describe_tpu(machine.slice)
+    return make_mesh(machine, devices)
+
+
 def describe_tpu(box: Slice) -> Sequence[Any]:
     """Devices that can be compiled for and not run on. This loads libtpu."""
     from jax.experimental.topologies import get_topology_desc
@@ -139,6 +165,8 @@ def memory_limit(machine: Machine, mesh: Mesh) -> int:
     """In bytes per device."""
     if machine.memory_gib:
         return int(machine.memory_gib * 2**30)
+    if machine.gpu:
+        return machine.gpu.usable_bytes()
     if machine.platform == "gpu":
         return mesh.devices.flat[0].memory_stats()["bytes_limit"]
     return psutil.virtual_memory().total // mesh.size
@@ -146,7 +174,5 @@ def memory_limit(machine: Machine, mesh: Mesh) -> int:
 
 def peak_flops(machine: Machine, mesh: Mesh) -> float | None:
     """Of all the devices in use together."""
-    name = mesh.devices.flat[0].device_kind
-    known = (tflops for part, tflops in GPU_PEAK_TFLOPS.items() if part in name)
-    tflops = machine.peak_tflops or next(known, None)
+    tflops = machine.peak_tflops or peak_tflops(mesh.devices.flat[0].device_kind)
     return tflops * 1e12 * mesh.size if tflops else None

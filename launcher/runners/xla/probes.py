@@ -22,6 +22,7 @@ from launcher.runners.parameters import Arrays, Weights, path_name
 from launcher.runners.protocol import Batch
 from launcher.runners.xla.by_layer import ByLayer
 from launcher.runners.xla.forward_probe import ForwardProbe, forward_tensors
+from launcher.runners.xla.gpus import compiler_options
 from launcher.runners.xla.modes.mode import PADDING
 from launcher.runners.xla.state import State
 from launcher.runners.xla.steps import Hyper, Live, Steps
@@ -41,9 +42,10 @@ class Probes:
         self._by_layer, everywhere = ByLayer(steps.mode, mesh), Storage(steps.mode, mesh).everywhere
         self._state_tensors = state_tensors(steps.parameters, plain_shapes)
         (self._slots,) = np.nonzero(steps.mode.slots != PADDING)
-        self._backward = jax.jit(self._step_on_the_side)
-        self._reduce = jax.jit(self._figures, static_argnums=0, out_shardings=everywhere)
-        self._forward = jax.jit(self._outputs, static_argnums=(0, 1), out_shardings=everywhere)
+        jit = functools.partial(jax.jit, compiler_options=compiler_options(program.layout.machine))
+        self._backward = jit(self._step_on_the_side)
+        self._reduce = jit(self._figures, static_argnums=0, out_shardings=everywhere)
+        self._forward = jit(self._outputs, static_argnums=(0, 1), out_shardings=everywhere)
 
     def tensors(self, is_training: bool) -> list[Tensor]:
         """In the order in which a step needs or makes them."""

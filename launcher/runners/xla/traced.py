@@ -19,6 +19,7 @@ from launcher.runners.allocator import return_freed_memory
 from launcher.runners.protocol import Batch
 from launcher.runners.tuning import Tunings, make_tunings
 from launcher.runners.xla.devices import peak_flops
+from launcher.runners.xla.gpus import compiler_options, naming_the_determinism_key
 from launcher.runners.xla.optimizers import import_optimizer
 from launcher.runners.xla.probes import Probes
 from launcher.runners.xla.state import map_parts
@@ -101,10 +102,13 @@ class TracedProgram:
 
     def _compile(self, name: str) -> Any:
         started = time.perf_counter()
-        is_on_cpu = name == "initialize" or self.program.layout.machine.platform == "cpu"
-        is_brief = is_on_cpu and self.parameters.count < FEW_PARAMETERS
-        options = {"xla_backend_optimization_level": BRIEF_LEVELS[name]} if is_brief else None
-        compiled = self.traced[name].lower().compile(options)
+        machine = self.program.layout.machine
+        is_on_cpu = name == "initialize" or machine.platform == "cpu"
+        options = {} if is_on_cpu else compiler_options(machine)
+        if is_on_cpu and self.parameters.count < FEW_PARAMETERS:
+            options["xla_backend_optimization_level"] = BRIEF_LEVELS[name]
+        with naming_the_determinism_key(machine):
+            compiled = self.traced[name].lower().compile(options or None)
         return_freed_memory()
         logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
         return compiled
