@@ -39,8 +39,8 @@ eval:
   every_epochs: null  # the same in epochs, in place of every_steps
   max_examples: null  # score only the first so many; 0 turns evaluation off
   metric: loss  # decides which evaluation is the best
-  goal: null  # min or max; null is min, and will do only for a loss
-  patience: null  # stop after this many evaluations in a row without a new best
+  goal: null  # min or max; null will do for a well-known name, such as loss or accuracy
+  patience: null  # stop after this many evaluations in a row without a new best; the best is kept as the result
   min_delta: 0.0  # a smaller gain than this is no new best
 
 inference:
@@ -63,8 +63,8 @@ checkpoint:
   every_steps: null  # save this often; there is always a save at the end and on a signal
   every_epochs: null  # save after this many epochs
   every_minutes: 10.0  # save when the last save is this old
-  keep_last: 2  # how many of the newest to keep; 0 without keep_best saves nothing
-  keep_best: false  # also save and keep the best by eval.metric
+  keep_last: 2  # how many of the newest to keep; 0 without keep_best or eval.patience saves nothing
+  keep_best: false  # also keep the best by eval.metric, as the run's result
 
 debug:
   config: null  # a SageMaker Debugger hook JSON, in place of hook and collections; null reads $SMDEBUG_CONFIG_FILE_PATH
@@ -135,7 +135,7 @@ tuning:
 search:
   trials: null  # with -m, try this many points chosen by Optuna in place of all; needs the search extra
   objective: null  # a metric from metrics.jsonl; null is the held-out eval.metric, or else the loss
-  goal: null  # min or max; null follows eval.goal, and is min for a loss
+  goal: null  # min or max; null will do for eval.metric, or a well-known name
   sampler: tpe  # tpe or random
   seed: 0  # of the sampler
   startup_trials: 5  # trials that must finish before any is modelled or pruned

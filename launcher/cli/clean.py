@@ -1,24 +1,29 @@
 """`launcher clean FOLDER`."""
 
-import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
-from launcher.cli.tables import console, table
+from launcher.cli.tables import console, number, table
 from launcher.cli.watching import current_results
+from launcher.config.goals import is_script
 from launcher.config.pretrained import MANIFEST
 from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
 from launcher.experiment.run import RunFolder
+from launcher.experiment.run_result import result_weights, whole_steps
 from launcher.sweeps.ranking import Ranking, choose_ranking
+from launcher.sweeps.results import Result
+
+# The trainer's figures that do not come from one training batch.
+HELD_OUT = ("eval_", "best_eval_", "validation_")
 
 
 def main(words: Sequence[str]) -> int:
-    parser = folder_parser("clean", "Keep only the best checkpoint of each run that has ended.")
+    parser = folder_parser("clean", "Keep only the result and best checkpoint of each ended run.")
     parser.add_argument("--top", type=count, metavar="N", help="and only of the best N runs")
     add_ranking_flags(parser)
     parser.add_argument("-y", "--yes", action="store_true", help="delete without asking")
@@ -27,10 +32,12 @@ def main(words: Sequence[str]) -> int:
     results = current_results(*Experiment.find(arguments.folder))
     ranking = choose_ranking(results, arguments.sort, arguments.goal)
     # Any other run needs its checkpoints to resume.
-    ended = [r.run for r in ranking.sorted(results) if r.status.state in ("finished", "pruned")]
-    keepers = set(ended[: arguments.top])
-    kept = {run: _best_checkpoint(run, ranking) if run in keepers else None for run in ended}
-    doomed = {run: spare for run in ended if (spare := _other_checkpoints(run, kept[run]))}
+    ended = [r for r in ranking.sorted(results) if r.status.state in ("finished", "pruned")]
+    losers = _beyond_top(ended, ranking, arguments.top, is_chosen=arguments.sort is not None)
+    kept = {r.run: set() if r.run in losers else _worth_keeping(r.run, ranking) for r in ended}
+    doomed = {run: spare for run in kept if (spare := _other_checkpoints(run, kept[run]))}
+    if ended:
+        print(_criterion(ranking, has_top=bool(arguments.top)))
     if not doomed:
         print("There is nothing to drop.")
         return 0
@@ -38,14 +45,16 @@ def main(words: Sequence[str]) -> int:
     sizes = {run: sum(map(_size, folders)) for run, folders in doomed.items()}
     rows = (
         [
-            run.path.name,
-            best.name if (best := kept[run]) else "none",
-            " ".join(f.name for f in folders),
-            spell_bytes(sizes[run]),
+            r.run.path.name,
+            number(r.metric(ranking.metric)) if ranking.metric in r.status.metrics else "",
+            " ".join(sorted(folder.name for folder in kept[r.run])) or "none",
+            " ".join(folder.name for folder in doomed[r.run]),
+            spell_bytes(sizes[r.run]),
         ]
-        for run, folders in doomed.items()
+        for r in ended
+        if r.run in doomed
     )
-    console.print(table(["run", "keeps", "drops", "frees"], rows))
+    console.print(table(["run", ranking.metric, "keeps", "drops", "frees"], rows))
     if not (arguments.yes or _is_confirmed(spell_bytes(sum(sizes.values())))):
         print("Nothing was deleted. Add --yes to drop these without being asked.")
         return 0
@@ -55,22 +64,62 @@ def main(words: Sequence[str]) -> int:
     return 0
 
 
-def _best_checkpoint(run: RunFolder, ranking: Ranking) -> Path | None:
-    """Of equals, such as those that were never scored, the newest."""
-    scores = series(read_metrics(run), ranking.metric.removeprefix("best_"))
+def _beyond_top(
+    ranked: Sequence[Result], ranking: Ranking, top: int | None, is_chosen: bool
+) -> set[RunFolder]:
+    """The runs that keep nothing. `is_chosen` says whether --sort has named the metric."""
+    if top is None or not ranked:
+        return set()
+    if top == 0:
+        return {result.run for result in ranked}
+    ranking.refuse_if_unranked("--top")
+    has_trainer = not all(is_script(result.config) for result in ranked)
+    if has_trainer and not (is_chosen or ranking.metric.startswith(HELD_OUT)):
+        raise InputError(
+            f"--top: would go by {ranking.metric}, which is not measured on held-out data and may "
+            "be that of one batch; delete the runs that you do not need, or name a metric with --sort"
+        )
+    # A finished run that never reported the metric has not been compared with the others.
+    return {
+        result.run
+        for result in ranked[top:]
+        if ranking.metric in result.status.metrics or result.status.state == "pruned"
+    }
 
-    def badness(steps_done: int) -> float:
-        score = scores.get(steps_done - 1, math.nan)
-        return ranking.sort_key(None if math.isnan(score) else score)
 
-    best = min(reversed(run.saved_steps()), key=badness, default=None)
-    return None if best is None else run.checkpoint(best)
+def _criterion(ranking: Ranking, has_top: bool) -> str:
+    if ranking.goal is None:
+        return f"Each run keeps its result. The runs are unranked: {ranking.why_unranked}."
+    if not (has_top or _curve(ranking)):
+        return "Each run keeps its result; no held-out score tells its checkpoints apart."
+    return f"Going by the {ranking.best_is} {ranking.metric} (goal: {ranking.goal})."
 
 
-def _other_checkpoints(run: RunFolder, kept: Path | None) -> list[Path]:
+def _curve(ranking: Ranking) -> str | None:
+    """The held-out metric by which one run's checkpoints can be compared."""
+    name = ranking.metric.removeprefix("best_")
+    return name if ranking.goal and name.startswith("eval_") else None
+
+
+def _worth_keeping(run: RunFolder, ranking: Ranking) -> set[Path]:
+    """The run's result, and the checkpoint with the best held-out score if that is another."""
+    saved, result = whole_steps(run), result_weights(run)
+    if not saved:
+        return set()
+    kept = {result if result and result.is_dir() else run.checkpoint(saved[-1])}
+    if curve := _curve(ranking):
+        scores = series(read_metrics(run), curve)
+        # Of equals, one that is kept anyway, and else the newest.
+        candidates = sorted(saved, key=lambda steps: (run.checkpoint(steps) not in kept, -steps))
+        best = min(candidates, key=lambda steps: ranking.sort_key(scores.get(steps - 1)))
+        kept.add(run.checkpoint(best))
+    return kept
+
+
+def _other_checkpoints(run: RunFolder, kept: set[Path]) -> list[Path]:
     # A script's checkpoints are its own, even if they are named like ours.
     ours = (file.parent for file in run.path.glob(f"checkpoints/*step-*/{MANIFEST}"))
-    return sorted(folder for folder in ours if folder != kept)
+    return sorted(folder for folder in ours if folder not in kept)
 
 
 def _size(folder: Path) -> int:

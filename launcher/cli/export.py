@@ -14,12 +14,13 @@ from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
+from launcher.experiment.run_result import result_weights
 
 MOST_ROWS = 65_536
 
 
 def main(words: Sequence[str]) -> int:
-    parser = folder_parser("export", "Write each run's model as ONNX, from its newest checkpoint.")
+    parser = folder_parser("export", "Write each run's result, its best or last weights, as ONNX.")
     parser.add_argument("--step", type=count, metavar="N", help="the checkpoint after N steps")
     parser.add_argument(
         "--batch-size", type=count, default=1, metavar="N", help="examples per call; 1 if left out"
@@ -60,18 +61,17 @@ def _weights_of(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
         raise InputError(f"{run.path}: a script's model is its own; export it from there")
     if is_in_place:
         run.refuse_if_live()
-    saved = run.saved_steps()
-    if step is not None and step not in saved:
+    saved, result = run.saved_steps(), result_weights(run)
+    if step is None:
+        if result is None:
+            raise InputError(f"{run.path}: has saved no weights; let it run until it does")
+        return result
+    if step not in saved:
         there = f"use {' or '.join(map(str, saved))}" if saved else "it has none"
         raise InputError(f"--step={step}: {run.path} has no such checkpoint; {there}")
-    has_later_model = run.model_file.exists() and run.status().steps_done not in saved
-    if step is None and has_later_model:
-        return run.model_file
-    if step is not None and is_in_place and (has_later_model or step != saved[-1]):
-        raise InputError(f"--step={step}: {run.model_file} is for the last weights; use --output")
-    if not saved:
-        raise InputError(f"{run.path}: has saved no weights; let it run until it does")
-    return run.checkpoint(saved[-1] if step is None else step)
+    if is_in_place and run.checkpoint(step) != result:
+        raise InputError(f"--step={step}: {run.model_file} is for the run's result; use --output")
+    return run.checkpoint(step)
 
 
 def _export(origin: Origin, requests: Sequence[Export]) -> None:

@@ -8,6 +8,7 @@ from launcher.cli.tables import console, number
 from launcher.clusters.requests import Train
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
+from launcher.experiment.run_result import result_status
 from launcher.sweeps.ranking import default_objective
 
 
@@ -46,7 +47,7 @@ class SweepProgress:
         self._bars.update(self._overall, completed=self._ended)
         if run in self._running:
             self._bars.remove_task(self._running.pop(run))
-        status = run.status()
+        status = result_status(run)
         metric = default_objective(request.config.to_values(), list(status.metrics)).metric
         score = f"{metric} {number(status.metrics[metric])}" if metric in status.metrics else ""
         outcome = failure or status.reason or score

@@ -27,6 +27,10 @@ def main(words: Sequence[str]) -> int:
     results = current_results(*Experiment.find(arguments.folder))
     ranking = choose_ranking(results, arguments.sort, arguments.goal)
     most, names = len(results) if arguments.top is None else arguments.top, metric_names(results)
+    if arguments.top and names:
+        ranking.refuse_if_unranked("--top")
+    if ranking.goal is None and names and (arguments.json or arguments.csv):
+        print(f"unranked: {ranking.why_unranked}", file=sys.stderr)
     if arguments.json:
         print("".join(map(to_json, list(_records(results, ranking))[:most])), end="")
     elif arguments.csv:
@@ -35,7 +39,7 @@ def main(words: Sequence[str]) -> int:
         validated = "validation_" + ranking.metric.removeprefix("eval_")
         timings = ("examples_per_second", "latency_p99_ms") if "latency_p99_ms" in names else ()
         usual = [name for name in ("loss", "eval_loss", validated, *timings) if name in names]
-        print_ranked(results, ranking, list(dict.fromkeys([ranking.metric, *usual])), most)
+        print_ranked(results, ranking, usual, most)
     return 0
 
 

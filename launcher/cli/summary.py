@@ -7,8 +7,9 @@ from datetime import timedelta
 from launcher.cli.tables import console, count_states, number, reasons, runs_table, seeds_table
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, describe
+from launcher.experiment.run_result import BEST_STEPS, result_status
 from launcher.experiment.search_record import SearchRecord
-from launcher.sweeps.ranking import Ranking, choose_ranking, over_seeds
+from launcher.sweeps.ranking import Ranking, choose_ranking, metric_names, over_seeds
 from launcher.sweeps.results import Result, read_results
 
 MOST_ROWS = 20
@@ -24,7 +25,7 @@ SHOWN_STARTS = ("eval_", "best_eval_", "validation_")
 
 
 def print_run_summary(folder: RunFolder) -> None:
-    status = folder.status()
+    status = result_status(folder)
     length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
     time = timedelta(seconds=round(status.seconds))
     is_inference = "latency_mean_ms" in status.metrics
@@ -38,6 +39,9 @@ def print_run_summary(folder: RunFolder) -> None:
             rows[name] = number(value)
     if saved := folder.saved_steps():
         rows["checkpoint"] = folder.checkpoint(saved[-1]).name
+    if best := status.metrics.get(BEST_STEPS):
+        name = folder.checkpoint(int(best)).name
+        rows["result"] = f"{name}, the best" + ("" if best in saved else ", which was not kept")
     rows["folder"] = str(folder.path)
     width = max(map(len, [*rows, "warning"]))
     warnings = [("warning", describe(x)) for x in status.findings if x["action"] == "warn"]
@@ -53,7 +57,7 @@ def print_run_summary(folder: RunFolder) -> None:
 def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> None:
     results = read_results(runs)
     ranking = choose_ranking(results, None, None)
-    print_ranked(results, ranking, [ranking.metric], MOST_ROWS)
+    print_ranked(results, ranking, [], MOST_ROWS)
     search = SearchRecord.read(experiment)
     for problem in dict.fromkeys(
         p for trial in (search.trials if search else ()) for p in trial.problems
@@ -79,7 +83,9 @@ def print_queued(experiment: Experiment) -> None:
 def print_ranked(
     results: Sequence[Result], ranking: Ranking, metrics: Sequence[str], most: int
 ) -> None:
-    console.print(runs_table(ranking.sorted(results)[:most], metrics))
+    """`metrics` are shown beside those of the ranking."""
+    shown = list(dict.fromkeys([ranking.metric, *ranking.alternatives, *metrics]))
+    console.print(runs_table(ranking.sorted(results)[:most], shown))
     if results[most:]:
         print(f"and {len(results) - most:,} more")
     if groups := over_seeds(results, ranking):
@@ -89,5 +95,6 @@ def print_ranked(
     for note in dict.fromkeys(note for result in results for note in result.status.notes):
         print(f"note: {note}")
     if best := ranking.best(results):
-        side = "lowest" if ranking.goal == "min" else "highest"
-        print(f"the {side} {ranking.metric} is from: {best.command()}")
+        print(f"the {ranking.best_is} {ranking.metric} is from: {best.command()}")
+    elif ranking.goal is None and metric_names(results):
+        print(f"unranked: {ranking.why_unranked}")

@@ -32,6 +32,7 @@ class Check(Request):
     """Prepare the data and trace the task, and write nothing under output_dir."""
 
     rebuild_cache: bool = False
+    folder: RunFolder | None = None  # of a run that goes on from a checkpoint of its own
 
 
 @dataclass(frozen=True)

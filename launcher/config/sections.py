@@ -59,6 +59,10 @@ class CheckpointSettings(Settings):
     keep_last: Index = 2
     keep_best: bool = False
 
+    def keeps_best(self, evaluation: EvalSettings) -> bool:
+        """Whether the best checkpoint is kept, and is the run's result."""
+        return self.keep_best or evaluation.patience is not None
+
 
 def _golden_version(value: Any) -> Any:
     if value not in (None, "latest") and not (type(value) is int and 0 <= value < 2**31):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from launcher.config.fields import Settings
+from launcher.config.goals import evaluation_goal, goal_of
 from launcher.config.layout import Staged
 from launcher.config.schedule import DecayToEnd, LossScaleSettings, Piecewise, ScheduleSettings
 from launcher.config.schema import TRAINING_KEYS, Config
@@ -37,7 +38,7 @@ def check_config(config: Config) -> Iterator[str]:
         yield from unused(config.infeed, "infeed", ["parallelism"], "with infeed.prefetch=0")
     if isinstance(config.task, ScriptSettings):
         yield from _script(config)
-    yield from _search(config.search)
+    yield from _search(config)
 
 
 def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
@@ -84,7 +85,7 @@ def _evaluation(config: Config) -> Iterator[str]:
             config.eval, "eval", ["every_steps", "every_epochs", "metric", "patience"], reason
         )
         yield from unused(config.checkpoint, "checkpoint", ["keep_best"], reason)
-    if config.eval.goal is None and "loss" not in config.eval.metric:
+    if evaluation_goal(config.eval.metric, config.eval.goal) is None:
         yield f"eval.metric={config.eval.metric}: is more better or worse? Add eval.goal=max or min"
 
 
@@ -94,7 +95,8 @@ def _checkpoints(config: Config) -> Iterator[str]:
         yield from unused(config.checkpoint, "checkpoint", names, "with checkpoint.keep_last=0")
 
 
-def _search(settings: SearchSettings) -> Iterator[str]:
+def _search(config: Config) -> Iterator[str]:
+    settings = config.search
     if settings.trials is None:
         yield from unused(
             settings, "search", list(SearchSettings.model_fields), "without search.trials"
@@ -104,7 +106,7 @@ def _search(settings: SearchSettings) -> Iterator[str]:
         yield from unused(settings, "search", ["prune_after_steps"], "without search.prune=true")
         if settings.sampler == "random":
             yield from unused(settings, "search", ["startup_trials"], "with search.sampler=random")
-    if settings.goal is None and "loss" not in (settings.objective or "loss"):
+    if settings.objective and goal_of(settings.objective, config.to_values()) is None:
         yield (
             f"search.objective={settings.objective}: is more better or worse? Add search.goal=max "
             "or min"

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from launcher.config.goals import is_script
 from launcher.config.values import spell
 from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import read_metrics, series
@@ -23,6 +24,7 @@ MOST_NORMS = 8
 def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) -> str:
     ranked = ranking.sorted(results)
     names = metric_names(results)
+    has_own_names = any(is_script(result.config) for result in results)
     scores = [name for name in names if name == "loss" or name.startswith(("eval_", "validation_"))]
     debugged = [result for result in ranked if has_tensors(result.run)]
     debugged.sort(key=lambda result: not result.status.findings)
@@ -40,7 +42,11 @@ def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) 
         ranking=ranking,
         results=ranked,
         best=ranking.best(results),
-        metrics=list(dict.fromkeys([ranking.metric, *(scores if "epoch" in names else names)])),
+        metrics=list(
+            dict.fromkeys(
+                [ranking.metric, *(names if has_own_names or "epoch" not in names else scores)]
+            )
+        ),
         groups=over_seeds(results, ranking),
         curves=list(filter(None, _curves(ranked[:MOST_CURVES], ranking))),
         most_curves=MOST_CURVES,

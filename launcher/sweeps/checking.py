@@ -10,6 +10,7 @@ from launcher.clusters.requests import Check, Reply
 from launcher.config.schema import Config
 from launcher.config.values import spell_bytes
 from launcher.errors import RunError
+from launcher.experiment.run import RunFolder
 from launcher.plan.schedules import Length
 from launcher.sweeps.points import Point
 
@@ -23,7 +24,7 @@ def check_in_workers(pool: Pool, points: Sequence[Point], rebuild_cache: bool) -
     for point in firsts.values():
         task = repr(point.config.task)
         rebuild = rebuild_cache and task not in tasks
-        requests.append(Check(point.config, point.provenance.origin, rebuild))
+        requests.append(Check(point.config, point.provenance.origin, rebuild, _resumed(point)))
         tasks.add(task)
     replies = dict(zip(firsts, map(_with_death_as_problem, pool.check(requests)), strict=True))
     return [replies[_what_is_checked(point)] for point in points]
@@ -37,7 +38,13 @@ def _what_is_checked(point: Point) -> object:
     span = config.schedule.start_epoch, config.train.drop_remainder, repr(config.validation)
     key, origin = program or point.plan.program.key, point.provenance.origin
     saved = repr(config.debug.collections), config.debug.hook
-    return key, patterns, evaluation, span, saved, origin
+    return key, patterns, evaluation, span, saved, origin, _resumed(point)
+
+
+def _resumed(point: Point) -> RunFolder | None:
+    """The run, if it goes on from its own checkpoint in place of task.init_from."""
+    run = point.earlier
+    return run if run and point.config.task.init_from and run.saved_steps() else None
 
 
 def _with_death_as_problem(reply: Reply) -> Reply:
@@ -61,7 +68,10 @@ def disk_bytes(config: Config, checked: Reply) -> int:
     settings = config.checkpoint
     has_cadence = settings.every_steps or settings.every_epochs
     newest = settings.keep_last if has_cadence else min(settings.keep_last, 1)
-    return checked.checkpoint_bytes * (newest + settings.keep_best) + checked.tensor_bytes
+    return (
+        checked.checkpoint_bytes * (newest + settings.keeps_best(config.eval))
+        + checked.tensor_bytes
+    )
 
 
 def disk_warnings(output_dir: Path, needed: int) -> Iterator[str]:
