@@ -16,5 +16,6 @@ memory: null  # per pod, such as 32Gi
 gpu_type: null  # GKE's name for it, such as nvidia-h100-80gb; elsewhere use node_selector
 node_selector: {}  # more labels that a node must have
 annotations: {}  # for the pods, such as gke-gcsfuse/volumes: true
+pod: {}  # metadata and spec to merge into each pod, such as tolerations; null removes a field
 grace_seconds: 120  # the time to save in when a pod is evicted
 search_workers: 4  # JobSets that work on a search side by side

@@ -43,14 +43,22 @@ def main(words: Sequence[str]) -> int:
         return 0
     if is_active and console.is_terminal and not arguments.once:
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            while is_active:
-                live.update(
-                    _view(results, queued, is_active, max(console.height - 8, 1)), refresh=True
-                )
+            while is_active and not queued.is_stuck:
+                view = _view(results, queued, is_active, max(console.height - 8, 1))
+                live.update(Group(view, *_holds(queued)), refresh=True)
                 time.sleep(REFRESH_SECONDS + len(results) / 1000)
                 results, is_active = _look(arguments.folder, queued := tracker.look())
     console.print(_view(results, queued, is_active, len(results)))
+    for line in _holds(queued):
+        console.print(line, soft_wrap=True)  # so that its command can be copied
     return 0
+
+
+def _holds(queued: Queued) -> list[str]:
+    lines = queued.hold_advice()
+    if more := len(lines[MOST_REASONS:]):
+        lines[MOST_REASONS:] = [f"and {more:,} more are held; --json gives the command for each"]
+    return lines
 
 
 def _look(folder: Path, queued: Queued) -> tuple[list[Result], bool]:
@@ -76,7 +84,8 @@ def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int)
         footer += "; no launcher is at work, so resume to start the pending runs"
     elif not is_active and any(result.status.state == "lost" for result in results):
         footer += "; resume to continue the lost runs"
-    waits = Counter(result.status.reason for result in pending if result.status.reason)
+    told_apart = {None, *queued.hold_advice()}
+    waits = Counter(r.status.reason for r in pending if r.status.reason not in told_apart)
     footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MOST_REASONS))
     footer += "".join(f"\nin {array.settings.kind} as {array.id}" for array in queued.arrays)
     return Group(runs_table(ordered[:most], shown), *reasons(results, MOST_REASONS), footer)

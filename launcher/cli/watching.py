@@ -50,6 +50,7 @@ def wait_for_jobs(experiment: Experiment, runs: Sequence[RunFolder] | None) -> N
     print("waiting; Ctrl-C leaves the jobs as they are", flush=True)
     tickets = {run.recorded_status().job for run in runs or ()}
     tracker, queued, shown = Tracker(experiment), None, ""
+    holds: list[str] = []
     while True:
         if (latest := tracker.look()) is not queued:
             queued = latest
@@ -58,4 +59,8 @@ def wait_for_jobs(experiment: Experiment, runs: Sequence[RunFolder] | None) -> N
             statuses = (queued.status_of(run, run.status()) for run in runs or experiment.runs())
             if (counts := count_states(statuses)) != shown:
                 print(shown := counts, flush=True)
+            known, holds = set(holds), queued.hold_advice()
+            for advice in holds:
+                if advice not in known:
+                    print(advice, flush=True)
         time.sleep(SHORTEST_PAUSE / 4)

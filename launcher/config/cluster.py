@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from launcher.config.fields import Count, Index, Positive, Settings, Text, Texts, Words, listed
 
@@ -55,6 +55,31 @@ def _sbatch_option(line: str) -> str:
         if name in KEYS_OF_SBATCH_OPTIONS:
             raise ValueError(f"set {KEYS_OF_SBATCH_OPTIONS[name]} in place of --{name}")
     return option
+
+
+def _pod_overlay(pod: dict[str, Any]) -> dict[str, Any]:
+    """The API server judges the fields. Here are refused only those that a job relies on."""
+    for name, part in pod.items():
+        if name not in ("metadata", "spec"):
+            raise ValueError(f"holds only metadata and spec, as a Pod does; try spec.{name}")
+        if not isinstance(part, dict):
+            raise ValueError(f"its {name} should be a mapping")
+    labels, spec = pod.get("metadata", {}).get("labels", {}), pod.get("spec", {})
+    if not isinstance(labels, dict) or any(name.startswith("accel-launcher/") for name in labels):
+        raise ValueError("metadata.labels should be a mapping, with no accel-launcher/ label")
+    if "restartPolicy" in spec:
+        raise ValueError("spec.restartPolicy is the launcher's to set; leave it out")
+    containers = spec.get("containers", [])
+    if not isinstance(containers, list) or not all(
+        isinstance(each, dict) and each.get("name") == "main" for each in containers
+    ):
+        raise ValueError(
+            "spec.containers should list only the one with name: main, or the job would never end; "
+            "a sidecar goes in initContainers, with restartPolicy: Always"
+        )
+    if any({"command", "args"} & each.keys() for each in containers):
+        raise ValueError("the command of main is the launcher's to set; use cluster.setup")
+    return pod
 
 
 def _as_text(value: Any) -> Any:
@@ -157,6 +182,7 @@ class Kubernetes(Queue):
     gpu_type: Text | None = None
     node_selector: Labels = {}
     annotations: Labels = {}
+    pod: Annotated[dict[str, JsonValue], AfterValidator(_pod_overlay)] = {}
     grace_seconds: Count = 120
     search_workers: Count = SEARCH_WORKERS
 

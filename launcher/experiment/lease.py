@@ -77,10 +77,8 @@ def _process_table() -> str | None:
     if sys.platform != "linux":
         return sys.platform
     try:
-        if Path("/proc/self").readlink().name != str(
-            os.getpid()
-        ):  # this /proc is another namespace's
-            return None
+        if Path("/proc/self").readlink().name != str(os.getpid()):
+            return None  # this /proc is another namespace's
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
     except OSError:

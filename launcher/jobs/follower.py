@@ -1,10 +1,13 @@
 """A job's other hosts. They do as the leader says."""
 
+import sys
+
+from launcher.clusters.queues.job_script import START_AGAIN
+from launcher.clusters.queues.tracking import runs_of
 from launcher.clusters.requests import Reply, Request
 from launcher.clusters.shares import Share
 from launcher.clusters.signals import handle_stop_signals
 from launcher.clusters.worker_process import Seat, WorkerProcess
-from launcher.errors import RunError
 from launcher.experiment.jobs import Job
 from launcher.jobs.hosts import tell
 from launcher.jobs.meeting import knock
@@ -24,7 +27,7 @@ def follow(job: Job, rank: int) -> int:
         try:
             message = leader.recv()
         except (EOFError, OSError):
-            raise RunError(f"rank {rank} has lost the job's first host") from None
+            return _after_losing_the_leader(job, rank)
         if isinstance(message, Share):
             with connect() as values:
                 leader.recv()  # the leader admits one kind of connection at a time
@@ -43,3 +46,13 @@ def follow(job: Job, rank: int) -> int:
         else:
             assert isinstance(message, int), "the leader's last message is its exit status"
             return message
+
+
+def _after_losing_the_leader(job: Job, rank: int) -> int:
+    """The exit status. The next leader counts the fault of a run that was cut off.
+
+    A scheduler that counted it too would never forget it, whatever the run saved later.
+    """
+    print(f"launcher: rank {rank} has lost the job's first host", file=sys.stderr)
+    is_cut_off = any(run.recorded_status().state == "running" for run in runs_of(job))
+    return START_AGAIN if is_cut_off else 1

@@ -40,6 +40,7 @@ PreemptMode=REQUEUE
 NodeName=n1 NodeHostname={host} NodeAddr={address} Port={ports[1]} CPUs=4 RealMemory=4000
 NodeName=n2 NodeHostname={host} NodeAddr={address} Port={ports[2]} CPUs=4 RealMemory=4000
 PartitionName=debug Nodes=n1,n2 Default=YES State=UP
+PartitionName=graceful Nodes=n1,n2 GraceTime=600 State=UP
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2 State=UP
 """
 

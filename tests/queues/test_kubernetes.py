@@ -1,6 +1,7 @@
 """Against a real API server and Job controller. There is no kubelet, so the tests play it."""
 
 import base64
+import contextlib
 import json
 import os
 import re
@@ -8,10 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
-from tests.helpers import column, launcher, only_run, script, wait_for
+from tests.helpers import column, launcher, only_run, script, states, wait_for
 from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, quoted, status_of
 from tests.queues.servers import create, create_volume, daemon, kubernetes_api, run
 
@@ -176,6 +178,102 @@ def test_only_machine_faults_restart():
     assert found == ["FailJobSet", "RestartJobSetAndIgnoreMaxRestarts"]
 
 
+def test_a_pod_that_loses_the_first_host_leaves_the_counting_to_the_job():
+    launcher(*script(COUNTER, "task.args.until=never", *CLUSTER, "hardware.hosts=2"))
+    (jobset,) = listed("jobsets")
+    first, second = sorted(make_pods(jobset), key=lambda pod: pod["spec"]["hostname"])
+    leader, follower = start(first), start(second)
+    wait_for(lambda: only_run("x").status().steps_done)
+    # As when its node goes: the whole pod at once.
+    processes = [psutil.Process(leader.pid), *psutil.Process(leader.pid).children(recursive=True)]
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                act(process)
+    leader.wait()
+    assert verdict(jobset, second, follower.wait()) == "RestartJobSetAndIgnoreMaxRestarts"
+
+
+def test_an_overlay_reaches_the_pods():
+    site = {
+        "metadata": {"labels": {"team": "speech"}},
+        "spec": {
+            "hostNetwork": False,
+            "dnsPolicy": None,
+            "tolerations": [{"key": "spot", "operator": "Exists", "effect": "NoSchedule"}],
+            "imagePullSecrets": [{"name": "registry"}],
+            "securityContext": {"runAsUser": 1000},
+            "volumes": [{"name": "keys", "secret": {"secretName": "launcher"}}],
+            "containers": [
+                {
+                    "name": "main",
+                    "env": [{"name": "NCCL_DEBUG", "value": "1e3"}],
+                    "resources": {"limits": {"rdma/ib": 1}},
+                    "volumeMounts": [{"name": "keys", "mountPath": "/keys"}],
+                }
+            ],
+        },
+    }
+    Path("conf/cluster").mkdir(parents=True)
+    option = {"defaults": ["kubernetes", "_self_"], "pod": site}
+    Path("conf/cluster/site.yaml").write_text(json.dumps(option))
+    words = ("cluster=site", *CLUSTER[1:], "hardware=tpu_v5e_8", "cluster.pod.spec.subdomain=a")
+    launcher("-cd", "conf", *script("pass", *words))
+    (pod,) = make_pods(*listed("jobsets"))
+    spec, (main,) = pod["spec"], pod["spec"]["containers"]
+    assert {"team", "accel-launcher/array"} <= pod["metadata"]["labels"].keys()
+    assert (spec.get("hostNetwork"), spec["dnsPolicy"]) == (None, "ClusterFirst")
+    assert (site["spec"]["tolerations"][0] in spec["tolerations"], spec["subdomain"]) == (True, "a")
+    for field in ("imagePullSecrets", "securityContext"):
+        assert spec[field] == site["spec"][field]
+    assert [each["name"] for each in spec["volumes"]] == ["experiments", "shared-memory", "keys"]
+    assert spec["volumes"][2]["secret"]["secretName"] == "launcher"
+    assert [each["mountPath"] for each in main["volumeMounts"]][1:] == ["/dev/shm", "/keys"]
+    assert main["resources"]["limits"] == {"google.com/tpu": "8", "rdma/ib": "1"}
+    values = {each["name"]: each.get("value") for each in main["env"]}
+    assert (values["NCCL_DEBUG"], "LAUNCHER_RANK" in values) == ("1e3", True)
+
+
+@contextlib.contextmanager
+def jobset_without(field):
+    """The schema as it was before a field of the failure policy came."""
+    policy = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/failurePolicy"
+    path, name = f"{policy}/properties/{field}", field.rpartition("/")[2]
+    crd = ("crd", "jobsets.jobset.x-k8s.io")
+    schema = json.loads(kubectl("get", *crd, "--output=json"))
+    for step in path.split("/")[1:]:
+        schema = schema[int(step) if step.isdecimal() else step]
+
+    def change(**how):
+        kubectl("patch", *crd, "--type=json", f"--patch={json.dumps([{'path': path, **how}])}")
+        explain = ("explain", "jobsets.spec.failurePolicy", "--recursive")
+        wait_for(lambda: (f" {name}\t" in kubectl(*explain)) == ("value" in how))
+
+    change(op="remove")
+    try:
+        yield
+    finally:
+        change(op="add", value=schema)
+
+
+def test_a_jobset_before_0_10_restarts_what_was_interrupted_and_gives_up_a_failed_run():
+    with jobset_without("rules/items/properties/onJobFailureMessagePatterns"):
+        launcher("-m", *script("sys.exit(int(args['code']))", *CLUSTER, "task.args.code=1,75"))
+        jobsets, found = listed("jobsets"), []
+    pods = [make_pods(jobset)[0] for jobset in jobsets]
+    for jobset, pod in zip(jobsets, pods, strict=True):
+        found.append(verdict(jobset, pod, start(pod).wait()))
+    assert found == ["a counted restart", "RestartJobSetAndIgnoreMaxRestarts"]
+    assert start(pods[0]).wait() == 42
+    assert (states("x")["1"].state, states("x")["1"].attempts) == ("failed", 1)
+
+
+def test_a_jobset_before_0_6_is_refused_by_version():
+    with jobset_without("rules"):
+        assert "needs JobSet 0.6 or later" in launcher(*script("pass", *CLUSTER), status=2).stderr
+    assert not Path("outputs/x").exists()
+
+
 def test_a_set_up_line_cannot_restart_for_ever():
     launcher(*script("pass", *CLUSTER, "cluster.setup='exit 75'"))
     (jobset,) = listed("jobsets")
@@ -210,6 +308,7 @@ def test_status_logs_and_cancel_go_through_kubectl():
         ("cluster.volume=nope", 'persistentvolumeclaims "nope" not found'),
         ("cluster.env=OTHER", "the Secret launcher holds no such key"),
         ("cluster.node_selector={a:'not a label'}", "a valid label must be"),
+        ("cluster.pod.spec.toleration=[]", 'template.spec.toleration"'),
         ("cache_dir=/elsewhere", "the pods see only"),
     ],
 )

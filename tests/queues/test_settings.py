@@ -2,12 +2,15 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from launcher.clusters.queues import slurm
+from launcher.clusters.queues.tracking import Queued
+from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.jobs.faults import is_machine_fault
@@ -87,6 +90,24 @@ def test_mistakes_are_named(override, advice):
     assert advice in problem
 
 
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("tolerations=[]", "try spec.tolerations"),
+        ("spec=3", "should be a mapping"),
+        ("spec.restartPolicy=Always", "is the launcher's to set"),
+        ("spec.containers=[{name:helper}]", "a sidecar goes in initContainers"),
+        ("spec.containers=[{name:main,command:[ls]}]", "use cluster.setup"),
+        ("metadata.labels={accel-launcher/index:3}", "no accel-launcher/ label"),
+    ],
+)
+def test_a_pod_overlay_cannot_break_the_job(override, advice):
+    cluster = ("cluster=kubernetes", "cluster.image=i", "cluster.volume=v", "task.data=generated")
+    (problem,) = problems(*cluster, f"cluster.pod.{override}")
+    assert problem.startswith("cluster.pod")
+    assert advice in problem
+
+
 def test_demo_data_can_be_asked_for():
     assert plan("cluster=slurm", "cluster.demo_data=true").config.task.train_files is None
 
@@ -98,6 +119,63 @@ def test_plan_needs_no_scheduler_and_a_launch_names_what_is_missing():
     unset = script("pass", "cluster=slurm", "cluster.env=NOT_SET")
     assert "cluster.env=NOT_SET" in launcher(*unset, env=bare, status=2).stderr
     assert not Path("outputs").exists()
+
+
+def squeue_prints(monkeypatch, *rows):
+    """Return what is seen of an array of one job. Each field is padded, as squeue does."""
+    array = dataclasses.replace(arrays()[0], id="7")
+    widths = [int(column.partition(":")[2]) for column in slurm.COLUMNS.split(",")]
+    lines = ("".join(map(str.ljust, (array.name, "7_0", *row), widths)) for row in rows)
+    Path("listing").write_text("\n".join(["Welcome to the cluster", *lines, ""]))
+    put_on_path(monkeypatch, "squeue", f"#!/bin/sh\ncat {Path('listing').absolute()}")
+    return array, slurm.SlurmScheduler().look([array])
+
+
+@pytest.mark.parametrize("form", [0, 1], ids=["22.05", "23.02 and later"])
+@pytest.mark.parametrize(
+    ("state", "exit_codes", "why", "outcome", "reason"),
+    [
+        ("FAILED", ("256", "1:0"), "NonZeroExitCode", "failed", "exited with status 1"),
+        ("FAILED", ("10752", "42:0"), "NonZeroExitCode", "failed", "exited with status 42"),
+        ("FAILED", ("36608", "143:0"), "NonZeroExitCode", "cancelled", "stopped by SIGTERM"),
+        ("FAILED", ("9", "0:9"), "RaisedSignal:9(Killed)", "failed", "was killed by SIGKILL"),
+        ("FAILED", ("53", "0:53"), "JobLaunchFailure", "failed", "could not open its log"),
+        ("OUT_OF_MEMORY", ("253", "0:125"), "OutOfMemory", "failed", "raise cluster.memory"),
+        ("CANCELLED", ("-2", "0:0"), "None", "cancelled", "it was cancelled"),
+        ("PREEMPTED", ("15", "0:15"), "None", "lost", "preempted, and not requeued"),
+        ("RUNNING", ("0", "0:0"), "None", "running", "^$"),
+        ("PENDING", ("0", "0:0"), "Priority", "pending", "^Priority$"),
+        ("PENDING", ("0", "0:0"), "ReqNodeNotAvail, Nodes:held1", "pending", "^ReqNode.*held1$"),
+    ],
+)
+def test_squeue_is_read_in_each_form(monkeypatch, form, state, exit_codes, why, outcome, reason):
+    seen = squeue_prints(monkeypatch, (state, exit_codes[form], why))[1]["1.0"]
+    assert (seen.state, seen.id, seen.is_held) == (outcome, "7_0", False)
+    assert re.search(reason, seen.reason)
+
+
+def test_a_row_of_unknown_form_is_not_taken_for_a_job_that_is_gone(monkeypatch):
+    with pytest.raises(InputError, match=r"unknown form: \S+ 7_0 RUNNING N/A"):
+        squeue_prints(monkeypatch, ("RUNNING", "N/A", "None"))
+
+
+@pytest.mark.parametrize(
+    ("state", "why", "words"),
+    [
+        ("REQUEUE_HOLD", "JobHoldMaxRequeue", "as often as Slurm allows"),
+        ("PENDING", "JobHoldMaxPreemptRequeue", "as often as Slurm allows"),
+        ("PENDING", "JobHeldAdmin", "type launcher cancel /x/runs/"),
+        ("PENDING", "launch_failed_requeued_held", " && launcher resume /x/runs/"),
+        ("SPECIAL_EXIT", "None", "SPECIAL_EXIT; type launcher cancel"),
+        ("PENDING", "JobHeldUser", "type scontrol release 7_0"),
+    ],
+)
+def test_a_held_job_needs_action(monkeypatch, state, why, words):
+    array, seen = squeue_prints(monkeypatch, (state, "0:0", why))
+    queued = Queued({"1.0": array.jobs[0]}, seen)
+    (advice,) = queued.hold_advice()
+    assert advice.startswith("job 7_0 is held and needs action: ")
+    assert (words in advice, queued.is_stuck) == (True, True)
 
 
 def test_accounting_tells_of_jobs_that_squeue_has_forgotten(monkeypatch):
@@ -117,6 +195,8 @@ def test_accounting_tells_of_jobs_that_squeue_has_forgotten(monkeypatch):
         ("OSError: [Errno 116] Stale file handle", True),
         ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory", False),
         ("ValueError: my NCCL option is UNAVAILABLE", False),
+        ("the script exited with status 75: OSError: the disk has gone", True),
+        ("the script exited with status 1: RuntimeError: the script exited with status 75", False),
         ("OSError: [Errno 28] No space left on device", False),
     ],
 )

@@ -58,8 +58,8 @@ def cluster():
 @pytest.fixture(autouse=True)
 def empty_queue(cluster):
     yield
-    run("scancel", "--partition=debug", "--full", "--signal=KILL", "--quiet", "--state=running")
-    run("scancel", "--partition=debug", "--quiet")
+    run("scancel", "--me", "--full", "--signal=KILL", "--quiet", "--state=running")
+    run("scancel", "--me", "--quiet")
     wait_for(lambda: not queue())
 
 
@@ -80,17 +80,17 @@ def held():
         run("scontrol", "update", "PartitionName=debug", "State=UP")
 
 
+def hurry():
+    """Spare requeued jobs Slurm's wait. Return the jobs that have not ended."""
+    for line in (jobs := queue("%i %r")):
+        if line.endswith("BeginTime"):
+            time.sleep(1.5)  # a node refuses a job in the second in which it last killed it
+            run("scontrol", "update", f"JobId={line.split()[0]}", "StartTime=now")
+    return jobs
+
+
 def drain():
-    """Until all jobs have ended. A requeued one is spared Slurm's wait."""
-
-    def is_empty():
-        for line in (jobs := queue("%i %r")):
-            if line.endswith("BeginTime"):
-                time.sleep(1.5)  # a node refuses a job in the second in which it last killed it
-                run("scontrol", "update", f"JobId={line.split()[0]}", "StartTime=now")
-        return not jobs
-
-    wait_for(is_empty, pause=0.3)
+    wait_for(lambda: not hurry(), pause=0.3)
 
 
 def counter(*words):
@@ -181,7 +181,7 @@ def test_an_interrupted_script_saves_and_goes_on(cause):
     if cause == "warning":
         run("scancel", "--signal=USR1", *queue())  # to every process of the step
     else:
-        run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+        preempt()
     saved = only_run("x").path / "checkpoints" / "step"
     wait_for(lambda: saved.exists() and "PENDING debug" in queue("%T %P"))
     assert status_of("x")[0]["state"] == "pending"
@@ -190,6 +190,53 @@ def test_an_interrupted_script_saves_and_goes_on(cause):
     (status,) = status_of("x")
     assert (status["state"], status["attempts"], status["faults"]) == ("finished", 2, 0)
     assert column(only_run("x"), "step") == list(range(int(saved.read_text())))
+
+
+def preempt():
+    run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+
+
+def test_a_job_that_saves_within_its_grace_time_goes_on_until_it_is_cancelled():
+    counter("hardware.hosts=2", "cluster.partition=graceful")
+    (id,), folder = queue(), only_run("x")
+    preempt()
+    wait_for(lambda: f"{id} RUNNING" not in queue("%i %T"))
+    saved = int((folder.path / "checkpoints" / "step").read_text())
+    assert status_of("x")[0]["state"] in ("pending", "running")
+    wait_for(lambda: hurry() and folder.status().steps_done > saved, pause=0.3)
+    assert (folder.status().attempts, folder.status().faults) == (2, 0)
+    assert column(folder, "step")[: saved + 1] == list(range(saved + 1))
+
+    # As a preemption does, this signals only the step. The earlier one must not count for it.
+    run("scancel", "--signal=TERM", id)
+    drain()
+    assert (status_of("x")[0]["state"], folder.status().attempts) == ("cancelled", 2)
+
+
+def test_a_job_that_is_cancelled_within_its_grace_time_stays_cancelled():
+    slow = COUNTER + "open(args['until'] + '.saving', 'w'); time.sleep(600)"
+    words = (f"task.args.until={Path.cwd()}/end", "task.grace_seconds=5")
+    launcher(*script(slow, *SLURM, *words, "cluster.partition=graceful"))
+    wait_for(lambda: only_run("x").status().steps_done)
+    (id,) = queue()
+    preempt()
+    wait_for(Path("end.saving").exists)
+    run("scancel", id)
+    drain()
+    assert [(each["state"], each["attempts"]) for each in status_of("x")] == [("cancelled", 1)]
+
+
+def test_a_held_job_says_what_to_type():
+    counter()
+    run("scontrol", "requeuehold", *queue())  # as Slurm does at MaxBatchRequeue
+    wait_for(lambda: queue("%T") in (["PENDING"], ["REQUEUE_HOLD"]))
+    advice = launcher("status", "outputs/x").stdout.splitlines()[-1]
+    assert "is held and needs action" in advice
+    Path("end").touch()
+    for typed in advice.partition("; type ")[2].split("&&"):
+        launcher(*shlex.split(typed)[1:])
+    drain()
+    assert (only_run("x").status().state, only_run("x").status().attempts) == ("finished", 2)
 
 
 def test_a_cancelled_job_stays_cancelled():

@@ -25,38 +25,38 @@ TPU_ACCELERATORS = {
     "v6e": "tpu-v6e-slice",
 }
 
+PATTERNS_FIELD = "onJobFailureMessagePatterns"  # since JobSet 0.10
 # The job counts its own faults, so the restarts that it asks for are not counted again here.
-POD_FAILURE_RULES = [
-    {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-    {
-        "action": "FailJob",
-        "onExitCodes": {
-            "containerName": "main",
-            "operator": "In",
-            "values": [RUN_FAILED, START_AGAIN, TERMINATED],
-        },
-    },
-]
-RESTART_RULES = [
-    {
-        "name": "runFailed",
-        "action": "FailJobSet",
-        "onJobFailureReasons": ["PodFailurePolicy"],
-        "onJobFailureMessagePatterns": [f"exit code {RUN_FAILED} "],
-    },
-    {
-        "name": "interrupted",
-        "action": "RestartJobSetAndIgnoreMaxRestarts",
-        "onJobFailureReasons": ["PodFailurePolicy"],
-    },
-]
+RESTART_STATUSES = [START_AGAIN, TERMINATED]
+RESTART_RULE = {
+    "name": "interrupted",
+    "action": "RestartJobSetAndIgnoreMaxRestarts",
+    "onJobFailureReasons": ["PodFailurePolicy"],
+}
+FAILURE_RULE = {
+    "name": "runFailed",
+    "action": "FailJobSet",
+    "onJobFailureReasons": ["PodFailurePolicy"],
+    PATTERNS_FIELD: [f"exit code {RUN_FAILED} "],
+}
+# The lists of a pod whose items an overlay changes one by one, and the field that names an item.
+MERGE_KEYS = {
+    "containers": "name",
+    "env": "name",
+    "volumes": "name",
+    "volumeMounts": "mountPath",
+}
 
 
 def jobset_name(job: Job) -> str:
     return f"{job.array.name}-{job.index}"
 
 
-def jobset(job: Job) -> Manifest:
+def jobset(job: Job, has_patterns: bool = True) -> Manifest:
+    """Without message patterns, JobSet cannot tell a failed run from an interrupted one by a rule.
+
+    It then restarts that job up to `maxRestarts` times, and each start finds nothing to do.
+    """
     settings, resources = job.array.settings, job.array.resources
     assert isinstance(settings, Kubernetes)
     labels = {ARRAY_LABEL: job.array.name, INDEX_LABEL: str(job.index)}
@@ -67,24 +67,53 @@ def jobset(job: Job) -> Manifest:
         key = "alpha.jobset.sigs.k8s.io/exclusive-topology"
         metadata["annotations"] = {key: "cloud.google.com/gke-nodepool"}
     pod_metadata = _given(labels=labels, annotations=settings.annotations)
+    pod = _overlaid({"metadata": pod_metadata, "spec": _pod(job, settings)}, settings.pod)
+    statuses = [RUN_FAILED, *RESTART_STATUSES] if has_patterns else RESTART_STATUSES
+    rules = [FAILURE_RULE, RESTART_RULE] if has_patterns else [RESTART_RULE]
     hosts = {
         "completionMode": "Indexed",
         "completions": resources.hosts,
         "parallelism": resources.hosts,
         "backoffLimit": 0,
-        "podFailurePolicy": {"rules": POD_FAILURE_RULES},
-        "template": {"metadata": pod_metadata, "spec": _pod(job, settings)},
+        "podFailurePolicy": {"rules": _pod_failure_rules(statuses)},
+        "template": pod,
     }
     return {
         "apiVersion": "jobset.x-k8s.io/v1alpha2",
         "kind": "JobSet",
         "metadata": metadata,
         "spec": {
-            "failurePolicy": {"maxRestarts": settings.max_retries, "rules": RESTART_RULES},
+            "failurePolicy": {"maxRestarts": settings.max_retries, "rules": rules},
             "ttlSecondsAfterFinished": KEPT_SECONDS,
             "replicatedJobs": [{"name": "w", "replicas": 1, "template": {"spec": hosts}}],
         },
     }
+
+
+def _pod_failure_rules(statuses: list[int]) -> list[Manifest]:
+    exit_codes = {"containerName": "main", "operator": "In", "values": statuses}
+    return [
+        {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": exit_codes},
+    ]
+
+
+def _overlaid(base: Any, overlay: Any, field: str = "") -> Any:
+    """As `kubectl patch` merges: mappings and named items merge, and null removes a field."""
+    if isinstance(overlay, dict):
+        base = base if isinstance(base, dict) else {}
+        merged = base | {k: _overlaid(base.get(k), v, k) for k, v in overlay.items()}
+        return {name: value for name, value in merged.items() if value is not None}
+    if field in MERGE_KEYS and isinstance(base, list) and isinstance(overlay, list):
+        key = MERGE_KEYS[field]
+        items = {item[key]: item for item in base}
+        for number, item in enumerate(
+            overlay
+        ):  # one without a name is left for the server to judge
+            name = item.get(key, number) if isinstance(item, dict) else number
+            items[name] = _overlaid(items.get(name), item)
+        return list(items.values())
+    return overlay
 
 
 def _pod(job: Job, settings: Kubernetes) -> Manifest:

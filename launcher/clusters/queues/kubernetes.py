@@ -10,7 +10,14 @@ from typing import Any
 
 import yaml
 
-from launcher.clusters.queues.jobset import ARRAY_LABEL, INDEX_LABEL, Manifest, jobset, jobset_name
+from launcher.clusters.queues.jobset import (
+    ARRAY_LABEL,
+    INDEX_LABEL,
+    PATTERNS_FIELD,
+    Manifest,
+    jobset,
+    jobset_name,
+)
 from launcher.clusters.queues.scheduler import Sighting, call
 from launcher.config.cluster import Kubernetes
 from launcher.errors import InputError, refuse
@@ -19,6 +26,7 @@ from launcher.wording import last_line
 
 JOBSETS = "jobsets.jobset.x-k8s.io"
 LOG_LINES = 1000
+OLDEST_JOBSET = "0.6"  # the first with failure rules
 
 
 class _Dumper(yaml.CSafeDumper):
@@ -58,11 +66,10 @@ class KubernetesScheduler:
         for array in {(repr(each.settings), each.resources): each for each in arrays}.values():
             assert isinstance(array.settings, Kubernetes)
             refuse(_outside_the_volume(array.settings, paths))
-            trial = jobset(Job(dataclasses.replace(array, name="launcher-check"), 0))
+            trial = _trial(array, self._takes_patterns(array))
             # JobSet's schema lets through faults in the template that a plain Job's does not.
             template = trial["spec"]["replicatedJobs"][0]["template"]
             plain = {"apiVersion": "batch/v1", "kind": "Job", "metadata": trial["metadata"]}
-            self._create(_as_yaml([trial]), "--dry-run=server")
             with _unless_forbidden():
                 self._create(_as_yaml([plain | template]), "--dry-run=server")
             with _unless_forbidden():
@@ -70,7 +77,8 @@ class KubernetesScheduler:
             refuse(self._missing_secrets(array.settings))
 
     def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
-        manifests = self.render(array)
+        has_patterns = self._takes_patterns(array)
+        manifests = _as_yaml([jobset(job, has_patterns) for job in array.jobs])
         (array.folder / "jobsets.yaml").write_text(manifests, encoding="utf-8")
         # Any of this name belong to a folder that stood here before, and was deleted.
         self._kubectl("delete", JOBSETS, f"--selector={ARRAY_LABEL}={array.name}")
@@ -95,9 +103,10 @@ class KubernetesScheduler:
         names = map(jobset_name, jobs)
         self._kubectl("delete", JOBSETS, "--ignore-not-found", "--wait=false", *names)
 
-    def output(self, job: Job) -> str:
+    def output(self, job: Job, last: int | None = None) -> str:
         selector = f"--selector={ARRAY_LABEL}={job.array.name},{INDEX_LABEL}={job.index}"
-        return self._kubectl("logs", selector, "--prefix", "--ignore-errors", f"--tail={LOG_LINES}")
+        tail = f"--tail={LOG_LINES if last is None else last}"
+        return self._kubectl("logs", selector, "--prefix", "--ignore-errors", tail)
 
     def _kubectl(self, *words: str, text: str = "") -> str:
         place = {"context": self.context, "namespace": self.namespace}
@@ -107,6 +116,23 @@ class KubernetesScheduler:
         return self._kubectl(
             "create", "--validate=strict", "--filename=-", *options, text=manifests
         )
+
+    def _takes_patterns(self, array: JobArray) -> bool:
+        """Have the server check a JobSet of the newest form, and if need be of the older one."""
+        try:
+            self._create(_as_yaml([_trial(array, has_patterns=True)]), "--dry-run=server")
+            return True
+        except InputError as error:
+            signs = ('unknown field "spec.failurePolicy.rules"', 'no matches for kind "JobSet"')
+            if any(sign in str(error) for sign in signs):
+                raise InputError(
+                    f"cluster=kubernetes: needs JobSet {OLDEST_JOBSET} or later, and this cluster "
+                    "has an older one or none; ask its administrator to install a newer release"
+                ) from None
+            if PATTERNS_FIELD not in str(error):
+                raise
+        self._create(_as_yaml([_trial(array, has_patterns=False)]), "--dry-run=server")
+        return False
 
     def _missing_secrets(self, settings: Kubernetes) -> Iterator[str]:
         only_keys = "--output=go-template={{range $key, $_ := .data}}{{$key}} {{end}}"
@@ -121,6 +147,10 @@ class KubernetesScheduler:
                         f"cluster.env={name}: the Secret {settings.secret} holds no such key; "
                         + (f"add it with kubectl edit secret {settings.secret}" if keys else create)
                     )
+
+
+def _trial(array: JobArray, has_patterns: bool) -> Manifest:
+    return jobset(Job(dataclasses.replace(array, name="launcher-check"), 0), has_patterns)
 
 
 @contextmanager

@@ -8,7 +8,9 @@ from typing import Protocol
 
 from launcher.errors import InputError
 from launcher.experiment.jobs import Job, JobArray
+from launcher.experiment.mounts import is_listed, retrying_stale
 from launcher.experiment.run import State
+from launcher.experiment.tails import last_lines_text
 
 ANSWER_SECONDS = 300
 
@@ -20,13 +22,15 @@ class Sighting:
     state: State
     reason: str
     id: str = ""
+    is_held: bool = False  # it is pending, and will not start until someone acts
+    release: str = ""  # the command with which its user can end the hold, if there is one
 
 
 class Scheduler(Protocol):
     """All but `render` call the scheduler, and raise an `InputError` in its words."""
 
     def render(self, array: JobArray) -> str:
-        """Exactly what `submit` sends."""
+        """Exactly what `submit` sends to a scheduler of a recent release."""
 
     def pin(self) -> Mapping[str, object]:
         """Values for the settings that are left open, so that any shell finds the jobs later."""
@@ -42,8 +46,8 @@ class Scheduler(Protocol):
 
     def cancel(self, jobs: Sequence[Job]) -> None: ...
 
-    def output(self, job: Job) -> str:
-        """What the job has printed outside its runs' logs."""
+    def output(self, job: Job, last: int | None = None) -> str:
+        """What the job has printed outside its runs' logs: the last lines of each host, or all."""
 
 
 def call(
@@ -77,5 +81,6 @@ def call(
     return done.stdout
 
 
-def read_log(job: Job) -> str:
-    return job.log_file.read_text(errors="replace") if job.log_file.exists() else ""
+def read_log(file: Path, last: int | None = None) -> str:
+    """The last lines, or all, of a log that another host may be writing."""
+    return retrying_stale(lambda: last_lines_text(file, last) if is_listed(file) else "")

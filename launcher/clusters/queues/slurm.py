@@ -47,11 +47,14 @@ ENDINGS: dict[str, tuple[State, str]] = {
     "TIMEOUT": ("lost", "its time ran out before it was requeued; raise cluster.warning_seconds"),
 }
 NO_OUTPUT_FILE = -53  # Slurm passes this failure off as a signal
-STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "SUSPENDED")
+STARTED = ("RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT", "STOPPED", "SUSPENDED")
+HELD = ("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+# Others are sentences, such as "launch failed requeued held", with spaces or underscores.
+HELD_REASON = re.compile(r"^Job(Held|Hold)|[ _]held([ _]state)?$")
 COLUMNS = "Name:64,JobArrayID:64,State:32,exit_code:16,Reason:200"
 ROW = re.compile(
-    r"(?P<name>\S+) +(?P<id>(?P<array>\d+)(?:_(?P<index>\d+))?) +(?P<state>\S+) +(?P<status>\d+)"
-    r" *(?P<why>.*?) *"
+    r"(?P<name>\S+) +(?P<id>(?P<array>\d+)(?:_(?P<index>\d+))?) +(?P<state>\S+)"
+    r" +(?P<status>-?\d+|\d+:\d+)(?: +(?P<why>.*?))? *"
 )
 
 
@@ -104,8 +107,8 @@ class SlurmScheduler:
     def cancel(self, jobs: Sequence[Job]) -> None:
         _ask("scancel", "--quiet", *_ids(jobs))
 
-    def output(self, job: Job) -> str:
-        return read_log(job)
+    def output(self, job: Job, last: int | None = None) -> str:
+        return read_log(job.log_file, last)
 
     def _own_config(self) -> tuple[str, str]:
         """The name and the settings of this machine's cluster, which has to be the right one."""
@@ -138,14 +141,20 @@ def _listed(arrays: Sequence[JobArray]) -> dict[str, Sighting]:
     options = ["--array", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}"]
     lines = _ask("squeue", *options, f"--name={','.join(by_name)}").splitlines()
     seen, if_unlisted = {}, {}
-    for row in filter(None, map(ROW.fullmatch, lines)):
-        if (array := by_name[row["name"]]).id not in (None, row["array"]):
+    for line in lines:
+        if (array := by_name.get(line.partition(" ")[0])) is None:
+            continue  # a site's wrapper may print a banner
+        if (row := ROW.fullmatch(line)) is None:
+            # A job that was passed over would count as gone, and be submitted a second time.
+            raise InputError(
+                f"cluster: squeue gave a row of unknown form: {' '.join(line.split())}"
+            )
+        if array.id not in (None, row["array"]):
             continue
-        status = int(row["status"])  # as wait() gives it
+        why = row["why"] or ""
         if row["index"]:
-            code, job = -(status & 0x7F) or status >> 8, Job(array, int(row["index"]))
-            seen[job.ticket] = _sighting(row["id"], row["state"], code, row["why"])
-        why = "" if row["index"] else row["why"]
+            job, code = Job(array, int(row["index"])), _exit_code(row["status"])
+            seen[job.ticket], why = _sighting(row["id"], row["state"], code, why), ""
         if_unlisted[array.name] = _sighting(row["array"], "CANCELLED", 0, why)
     # While Slurm knows an array, its jobs that were cancelled before they started have no row.
     for name, cancelled in if_unlisted.items():
@@ -153,6 +162,17 @@ def _listed(arrays: Sequence[JobArray]) -> dict[str, Sighting]:
             if job.ticket not in seen and not job.log_file.exists():
                 seen[job.ticket] = cancelled
     return seen
+
+
+def _exit_code(text: str) -> int:
+    """An exit status, or minus a signal's number.
+
+    sacct prints exit:signal, as does squeue from 23.02. Before that it prints a wait status.
+    """
+    status, colon, signal = text.partition(":")
+    if colon:
+        return -int(signal) or int(status)
+    return -(int(status) & 0x7F) or int(status) >> 8
 
 
 def _sighting(id: str, state: str, code: int, why: str) -> Sighting:
@@ -168,7 +188,19 @@ def _sighting(id: str, state: str, code: int, why: str) -> Sighting:
         outcome, reason = ENDINGS[state]
         reason += ", since an earlier experiment failed" if why.startswith("Dependency") else ""
         return Sighting(outcome, f"Slurm job {id}: {reason}", id)
-    return Sighting("running", "", id) if state in STARTED else Sighting("pending", why, id)
+    if state in STARTED:
+        return Sighting("running", "", id)
+    if state in HELD or HELD_REASON.search(why):
+        return _held(id, why or state)
+    return Sighting("pending", why, id)
+
+
+def _held(id: str, why: str) -> Sighting:
+    if re.fullmatch(r"JobHoldMax\w*Requeue", why):
+        why = f"it was requeued as often as Slurm allows ({why})"
+    # Other holds may take an administrator to release, and a new job does not.
+    release = f"scontrol release {id}" if why == "JobHeldUser" else ""
+    return Sighting("pending", why, id, is_held=True, release=release)
 
 
 def _accounted(jobs: Sequence[Job]) -> dict[str, Sighting]:
@@ -179,10 +211,9 @@ def _accounted(jobs: Sequence[Job]) -> dict[str, Sighting]:
     options.append(f"--name={','.join({job.array.name for job in jobs})}")  # ids are used again
     with suppress(InputError):
         for line in _ask("sacct", *options, f"--jobs={ids}").splitlines() if jobs else ():
-            found = re.fullmatch(r"(\d+_\d+)\|(\w+)[^|]*\|(\d+):(\d+)", line)
+            found = re.fullmatch(r"(\d+_\d+)\|(\w+)[^|]*\|(\d+:\d+)", line)
             if found and found[1] in tickets and found[2] in ("FAILED", *ENDINGS):
-                code = -int(found[4]) or int(found[3])
-                seen[tickets[found[1]]] = _sighting(found[1], found[2], code, "")
+                seen[tickets[found[1]]] = _sighting(found[1], found[2], _exit_code(found[3]), "")
     return seen
 
 

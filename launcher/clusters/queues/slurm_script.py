@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Iterator
 
-from launcher.clusters.queues.job_script import job_command, set_up_lines
+from launcher.clusters.queues.job_script import RUN_FAILED, job_command, set_up_lines
 from launcher.config.cluster import Slurm, time_in_seconds
 from launcher.experiment.jobs import JobArray
 
 # The script, not the job's Python, requeues: a container has no scontrol. It never does so after
-# SIGTERM, which would bring a cancelled job back.
+# its own SIGTERM, which would bring a cancelled job back. A preemption with GraceTime signals only
+# the step, and up to 23.11 Slurm does not requeue a job that has left within that time.
 TEMPLATE = """\
 #!/bin/bash
 {directives}
@@ -29,8 +30,16 @@ while kill -0 $! 2> /dev/null; do wait $!; done
 wait $!
 launcher_status=$?
 
-if [[ -e $launcher_job/again && -z ${{launcher_terminated-}} ]]; then
-    scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
+launcher_id=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+launcher_is_preempted() {{
+    ((launcher_status != 0 && launcher_status != {run_failed})) || return
+    unset "${{!SQUEUE_@}}"
+    local state since
+    read -r state since < <(squeue --noheader --jobs="$launcher_id" --Format=State,PreemptTime)
+    [[ $state = RUNNING && $since =~ [0-9] ]]
+}}
+if [[ -e $launcher_job/again ]] || launcher_is_preempted; then
+    [[ ${{launcher_terminated-}} ]] || scontrol requeue "$launcher_id"
 fi
 exit $launcher_status
 """
@@ -47,6 +56,7 @@ def batch_script(array: JobArray) -> str:
         directives="\n".join(f"#SBATCH {option}" for option in _options(array, settings)),
         folder=shlex.quote(str(array.folder)),
         set_up="\n".join(set_up_lines(array)),
+        run_failed=RUN_FAILED,
         srun_options=" ".join(srun_options),
         command=" ".join([*map(shlex.quote, settings.container), python]),
     )

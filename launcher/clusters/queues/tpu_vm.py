@@ -14,6 +14,7 @@ from launcher.clusters.queues.job_script import START_AGAIN, job_command, set_up
 from launcher.clusters.queues.scheduler import Sighting, call, read_log
 from launcher.errors import InputError, refuse
 from launcher.experiment.jobs import Job, JobArray, Resources
+from launcher.experiment.mounts import PUBLISH_EVERY_SECONDS
 
 CALLS_AT_ONCE = 16
 MOST_PATHS_CHECKED = 50
@@ -27,6 +28,10 @@ echo $$ > "${{TMPDIR:-/tmp}}/launcher-$UID.pid"
 mkdir -p "$launcher_job"
 trap 'launcher_terminated=yes' TERM
 trap 'launcher_status=$?; ((launcher_status)) && echo $launcher_status > "$launcher_job/exit"' EXIT
+
+# A mounted bucket shows other hosts what is in the log only when a descriptor of it is closed,
+# as each sleep does on ending.
+(while sleep {publish_seconds:g} && kill -0 $$; do :; done < /dev/null 2> /dev/null &)
 
 {set_up}
 
@@ -56,6 +61,7 @@ class TpuVmScheduler:
             set_up="\n".join(set_up_lines(array)),
             command=job_command(array.settings),
             again=START_AGAIN,
+            publish_seconds=PUBLISH_EVERY_SECONDS,
         )
 
     def pin(self) -> Mapping[str, object]:
@@ -108,9 +114,9 @@ class TpuVmScheduler:
             kill = f'if [ "$({JOB_OF_PID})" = {job.array.name} ]; then kill -TERM -$pid; fi'
             self._ssh("all", f"{EACH_PID} {kill}; done")
 
-    def output(self, job: Job) -> str:
+    def output(self, job: Job, last: int | None = None) -> str:
         others = sorted(job.array.folder.glob("log-worker*.txt"))
-        return "".join([*(file.read_text(errors="replace") for file in others), read_log(job)])
+        return "".join(read_log(file, last) for file in [*others, job.log_file])
 
     def _start(self, array: JobArray, rank: int) -> None:
         """Values travel on standard input, so that no file and no command line holds them."""
@@ -118,6 +124,7 @@ class TpuVmScheduler:
         script = ["bash", str(array.folder / "job.sh"), str(rank), f"launcher-job={array.name}"]
         lines = [f"export {name}={shlex.quote(os.environ[name])}" for name in array.settings.env]
         lines += [
+            f"ls {shlex.quote(str(array.folder))} > /dev/null",  # past the mount's cache
             f"test -r {shlex.quote(script[1])} || exit",
             f"setsid {shlex.join(script)} < /dev/null >> {shlex.quote(str(log))} 2>&1 &",
             f'for _ in {{1..100}}; do [ "$({RUNNING_JOB})" ] && break; sleep 0.05; done',

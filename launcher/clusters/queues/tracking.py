@@ -1,6 +1,7 @@
 """Where an experiment's queued runs stand: by their own files first, then by the scheduler."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, JobArray, job_arrays
 from launcher.experiment.run import ACTIVE, ENDED, RunFolder, Status
+
+LAST_WORDS_LINES = 10_000  # srun may add a few for each host
 
 
 @dataclass
@@ -31,6 +34,11 @@ class Queued:
         arrays = (array for array in self.arrays if array.is_search)
         return any(not array.experiment.stop_file.exists() for array in arrays)
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether there are jobs, and all are held."""
+        return 0 < sum(each.is_held for each in self.sightings.values()) == len(self.jobs)
+
     def will_run(self, run: RunFolder) -> bool:
         """A run that was stopped only by a signal goes on if its job is started again."""
         if not self.jobs:
@@ -43,8 +51,26 @@ class Queued:
         sighting = self.sightings.get(status.job or "")
         if sighting and sighting.state == "pending" and self.will_run(run):
             reason = f"queued: {sighting.reason}" if sighting.reason else "queued"
+            if sighting.is_held:
+                reason = _hold_advice(self.jobs[str(status.job)], sighting)
             return dataclasses.replace(status, state="pending", reason=reason)
         return status
+
+    def hold_advice(self) -> list[str]:
+        """A line for each held job, also for one of a search that has no run at present."""
+        held = (
+            (self.jobs[ticket], each) for ticket, each in self.sightings.items() if each.is_held
+        )
+        return [_hold_advice(job, sighting) for job, sighting in held]
+
+
+def _hold_advice(job: Job, sighting: Sighting) -> str:
+    """Cancelling and resuming replaces the job, and disturbs no other if it has only one run."""
+    experiment, names = job.array.experiment, job.array.runs[job.index]
+    is_single = len(names) == 1 and not job.array.is_search
+    folder = shlex.quote(str(experiment.run(names[0]).path if is_single else experiment.path))
+    command = sighting.release or f"launcher cancel {folder} && launcher resume {folder}"
+    return f"job {sighting.id} is held and needs action: {sighting.reason}; type {command}"
 
 
 def track(experiment: Experiment) -> Queued:
@@ -129,7 +155,7 @@ def _record_end(job: Job, sighting: Sighting) -> bool:
 
 def _last_words(job: Job) -> str:
     """Slurm adds lines of its own after the error that ended the job."""
-    lines = [line for line in read_log(job).splitlines() if line.strip()]
+    lines = [line for line in read_log(job.log_file, LAST_WORDS_LINES).splitlines() if line.strip()]
     own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))]
     return (own or lines or [""])[-1]
 
