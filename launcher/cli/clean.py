@@ -77,7 +77,7 @@ def _beyond_top(
     if has_trainer and not (is_chosen or ranking.metric.startswith(HELD_OUT)):
         raise InputError(
             f"--top: would go by {ranking.metric}, which is not measured on held-out data and may "
-            "be that of one batch; delete the runs that you do not need, or name a metric with --sort"
+            "be that of one batch; name the metric to go by with --sort"
         )
     # A finished run that never reported the metric has not been compared with the others.
     return {

@@ -29,7 +29,8 @@ PHRASES = {
     r"(dice|iou|jaccard|ssim|reward) loss|loss (dice|iou|jaccard|ssim)": "loss",
     r"cross entropy|bits per (byte|char|character|dim)": "loss",
     r"false (positive|negative) rate|edit distance": "error",
-    r"exact match|(success|win|hit) rate|explained variance|r squared|r 2|f 1": "accuracy",
+    r"exact match|(has|no) ans (exact|f1)|best exact": "accuracy",
+    r"(success|win|hit) rate|explained variance|r squared|r 2|f 1": "accuracy",
     r"(examples|samples|tokens|images|steps|tflops) per sec(ond)?": "throughput",
     r"best (\w+ )+(epoch|step|iter|iteration)": "index",
 }
@@ -37,6 +38,7 @@ PHRASES = {
 DERIVED = frozenset(
     """
     scale scaler std stdev stddev stderr var variance sem weight coef coeff lambda factor threshold
+    thresh
     delta diff difference gap ratio change drop gain improvement reduction increase decrease
     inv inverse minus non not no count num steps epochs index idx time lr grad code
     """.split()  # noqa: SIM905

@@ -13,12 +13,12 @@ from launcher.config.pretrained import MANIFEST
 from launcher.experiment.metrics import read_metrics
 from launcher.experiment.run import RunFolder, Status
 
-# In a status's metrics: the eval_* figures beside it are those of the checkpoint after so many steps.
+# In a status's metrics: the steps of the checkpoint that the eval_* figures beside it belong to.
 BEST_STEPS = "best_steps_done"
 
 LAST_WEIGHTS_USED = (
-    "the eval_* figures are those of the best evaluation, but the validation and model.onnx got the "
-    "last weights; `launcher export` writes the best ones, if their checkpoint was kept"
+    "the eval_* figures are those of the best evaluation, but the validation and model.onnx got "
+    "the last weights; `launcher export` writes the best ones, if their checkpoint was kept"
 )
 
 

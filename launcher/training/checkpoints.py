@@ -1,7 +1,9 @@
 """Checkpoints on disk. One is a folder of Orbax arrays and a manifest, and appears whole or not."""
 
+import errno
 import json
 import logging
+import os
 import uuid
 import zlib
 from collections.abc import Mapping
@@ -9,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from launcher.config.pretrained import MANIFEST
 from launcher.errors import InputError, RunError
 from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.run import RunWriter
+from launcher.experiment.run_result import holds_arrays
 from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
@@ -31,10 +33,13 @@ class Checkpoint:
 
 
 def write(writer: RunWriter, checkpoint: Checkpoint) -> None:
+    """It is committed only once it is synced, and has been read back with the right checksums."""
+    from launcher.training import array_store  # the first step should not wait for Orbax's import
+
     scratch = writer.scratch()
     scratch.mkdir()
     # Orbax refuses arrays with no elements; the manifest is enough to bring them back.
-    _orbax().save(scratch / "state", {n: x for n, x in checkpoint.arrays.items() if x.size})
+    array_store.save(scratch / "state", {n: x for n, x in checkpoint.arrays.items() if x.size})
     manifest = {
         "format_version": FORMAT_VERSION,
         "steps_done": checkpoint.steps_done,
@@ -42,9 +47,33 @@ def write(writer: RunWriter, checkpoint: Checkpoint) -> None:
         "arrays": {name: _describe(array) for name, array in checkpoint.arrays.items()},
     }
     writer.write(scratch / MANIFEST, to_json(manifest, indent=1))
+    for path in (*scratch.rglob("*"), scratch):
+        _sync(path)
+    try:
+        read(scratch)
+    except ValueError as error:
+        raise RunError(
+            f"the checkpoint after {checkpoint.steps_done} steps does not read back "
+            f"({first_line(error)[:200]}); the earlier ones are kept, so check the disk and resume"
+        ) from None
     target = writer.folder.checkpoint(checkpoint.steps_done)
     target.parent.mkdir(exist_ok=True)
     writer.commit(scratch, target)
+    # The rename must be on disk before an older checkpoint is removed.
+    _sync(target.parent)
+    _sync(writer.folder.path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write_host_state(writer: RunWriter, checkpoint: Checkpoint) -> None:
@@ -55,10 +84,14 @@ def write_host_state(writer: RunWriter, checkpoint: Checkpoint) -> None:
 
 
 def read(folder: Path) -> Checkpoint:
+    from launcher.training import array_store
+
     manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    if not holds_arrays(folder):
+        raise ValueError("it holds no arrays")
     entries = manifest["arrays"]
     arrays = {name: np.empty(entry["shape"], entry["dtype"]) for name, entry in entries.items()}
-    arrays |= _orbax().restore(folder / "state", {n: x for n, x in arrays.items() if x.size})
+    arrays |= array_store.restore(folder / "state", {n: x for n, x in arrays.items() if x.size})
     for name, array in arrays.items():
         # Orbax can hand back flipped bits without a word.
         if _describe(np.asarray(array)) != entries[name]:
@@ -80,8 +113,7 @@ def read_newest(writer: RunWriter) -> Checkpoint | None:
             continue
         for bad, reason in damaged.items():
             logger.warning("%s is damaged (%s); falling back to %s", bad.name, reason, folder.name)
-            aside = bad.rename(writer.scratch())
-            writer.commit(aside, bad.with_name(f"damaged-{bad.name}-{uuid.uuid4().hex[:6]}"))
+            _set_aside(writer, bad)
         return checkpoint
     if damaged:
         reasons = "; ".join(f"{folder.name}: {reason}" for folder, reason in damaged.items())
@@ -92,19 +124,26 @@ def read_newest(writer: RunWriter) -> Checkpoint | None:
     return None
 
 
+def read_if_sound(writer: RunWriter, steps_done: int) -> Checkpoint | None:
+    """None if that checkpoint is not there, or is damaged, in which case it is renamed."""
+    folder = writer.folder.checkpoint(steps_done)
+    if not folder.exists():
+        return None
+    try:
+        return read(folder)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise all kinds
+        logger.warning("%s is damaged (%s)", folder.name, first_line(error)[:200])
+        _set_aside(writer, folder)
+        return None
+
+
+def _set_aside(writer: RunWriter, damaged: Path) -> None:
+    aside = damaged.rename(writer.scratch())
+    writer.commit(aside, damaged.with_name(f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}"))
+
+
 def _describe(array: np.ndarray) -> dict[str, Any]:
     checksum = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
     return {"shape": list(array.shape), "dtype": array.dtype.name, "crc32": checksum}
-
-
-def _orbax() -> Any:
-    # It is slow to import, and the first step should not wait for that.
-    import orbax.checkpoint as ocp
-
-    # Only the leader reads and writes, so Orbax must not wait for the other processes.
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(
-        me, active_processes={me}, barrier_sync_key_prefix="run"
-    )
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)

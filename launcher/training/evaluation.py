@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from launcher.config.goals import evaluation_goal
 from launcher.config.sections import EvalSettings
 from launcher.errors import InputError, nearest
 from launcher.peers import Peers
@@ -125,7 +126,7 @@ class BestSoFar:
             return False
         value = scores[metric_name(settings, scores)]
         gain = math.inf if self.value is None else self.value - value
-        if settings.goal == "max" and self.value is not None:
+        if evaluation_goal(settings.metric, settings.goal) == "max" and self.value is not None:
             gain = -gain
         if math.isfinite(value) and gain > settings.min_delta:
             self.value, self.steps_done, self.evaluations_since = value, done, 0

@@ -1,8 +1,10 @@
 """`launcher export`, in a worker: a run's saved weights as ONNX."""
 
 from launcher.clusters.requests import Export
+from launcher.config import pretrained
 from launcher.config.targets import blaming
 from launcher.errors import InputError
+from launcher.experiment.run import RunFolder
 from launcher.plan.run_plan import RunPlan
 from launcher.runners.parameters import Parameters
 from launcher.training.exporting import Exporter
@@ -13,7 +15,7 @@ from launcher.training.tracing import make_batcher
 
 def export_run(plan: RunPlan, request: Export) -> None:
     settings = plan.config.task
-    data = data_for_shapes(plan)
+    data = data_for_shapes(plan, RunFolder(pretrained.home_of(request.weights)))
     with blaming(f"task._target_={settings.target}"):
         parameters = Parameters(data.task, settings)
         example = make_batcher(plan, data, range(plan.layout.machine.hosts)).example

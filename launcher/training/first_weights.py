@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from launcher.config import pretrained, remote
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, refuse
-from launcher.experiment.files import to_json
 from launcher.experiment.run import RunFolder
+from launcher.experiment.run_result import result_weights
 from launcher.interchange.weights import Tensors, read_weights
 from launcher.runners.parameters import WHOLE, Parameters
 from launcher.training import checkpoints
@@ -21,6 +22,7 @@ from launcher.training.downloads import fetch
 from launcher.wording import first_line
 
 FORMAT_VERSION = 1
+RECORD = "init_from.json"
 MOST_PROBLEMS = 5
 MOST_NAMED = 4
 
@@ -34,23 +36,24 @@ def local_copy(source: str, cache: DataCache) -> Path:
     return Path(source) if Path(source).is_absolute() else pretrained.from_hub(source, True)
 
 
-def companions(path: Path) -> dict[str, str]:
-    home = pretrained.home_of(path)
-    found = {key: pretrained.first_of(names, home) for key, names in COMPANIONS.items()}
+def companions_in(folder: Path) -> dict[str, str]:
+    found = {key: pretrained.first_of(names, folder) for key, names in COMPANIONS.items()}
     return {key: str(file) for key, file in found.items() if file}
 
 
 def read_tensors(path: Path) -> tuple[Path, Tensors]:
-    """Also returns what exactly was read: of a run, its newest checkpoint."""
+    """Also returns what exactly was read: of a run, the weights that are its result."""
     run = RunFolder(pretrained.home_of(path))
     if not (path / pretrained.MANIFEST).is_file():
         if not (path.is_dir() and run.plan_file.is_file()):
             return path, read_weights(path)
-        if not (saved := run.saved_steps()):
-            if run.model_file.is_file():
-                return run.model_file, read_weights(run.model_file)
+        saved = run.saved_steps()  # if these are all damaged, reading one says how
+        result = result_weights(run) or (run.checkpoint(saved[-1]) if saved else None)
+        if result is None:
             raise InputError(f"task.init_from={path}: has no checkpoint yet; let that run save one")
-        path = run.checkpoint(saved[-1])
+        if result == run.model_file:
+            return result, read_weights(result)
+        path = result
     try:
         tensors = dict(named_weights(checkpoints.read(path).arrays))
     except (InputError, MemoryError):
@@ -113,17 +116,26 @@ class FirstWeights:
         return cls(source, loaded, new, sorted(left_over))
 
     def describe(self) -> str:
-        def listed(names: list[str], word: str) -> str:
-            return f"{len(names)} {word}" + (f" ({_summary(names)})" if names else "")
+        return describe_record(self.record())
 
-        others = f"{listed(self.new, 'new')}, {listed(self.left_over, 'left over')}"
-        return f"task.init_from: {len(self.loaded)} tensors loaded, {others}"
+    def record(self) -> dict[str, Any]:
+        """For init_from.json."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "source": str(self.source),
+            "is_self_contained": True,  # the run has kept all else that it took from there
+            "loaded": list(self.loaded),
+            "new": self.new,
+            "left_over": self.left_over,
+        }
 
-    def to_text(self) -> str:
-        names = {"loaded": list(self.loaded), "new": self.new, "left_over": self.left_over}
-        return to_json(
-            {"format_version": FORMAT_VERSION, "source": str(self.source), **names}, indent=1
-        )
+
+def describe_record(record: Mapping[str, Any]) -> str:
+    def listed(names: list[str], word: str) -> str:
+        return f"{len(names)} {word}" + (f" ({_summary(names)})" if names else "")
+
+    others = f"{listed(record['new'], 'new')}, {listed(record['left_over'], 'left over')}"
+    return f"task.init_from: {len(record['loaded'])} tensors loaded, {others}"
 
 
 def _tensor_problems(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[str]:

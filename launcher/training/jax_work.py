@@ -9,6 +9,7 @@ from jax.extend.backend import clear_backends
 from launcher.clusters.requests import Export, MemoryReport, Reply
 from launcher.config.targets import users_code_files
 from launcher.errors import InputError, refuse
+from launcher.experiment.run import RunFolder
 from launcher.peers import Peers
 from launcher.plan.run_plan import RunPlan
 from launcher.runners.ipu.driver import require_sdk
@@ -49,9 +50,9 @@ class JaxWork:
         jax.config.update("jax_platforms", "cpu")
         export_run(plan, request)
 
-    def trace_on_shapes(self, plan: RunPlan) -> Reply:
+    def trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
-        data = data_for_shapes(plan)
+        data = data_for_shapes(plan, run)
         _, traced, _ = trace(as_called(plan, data), data, mesh_of(plan))
         return Reply(
             code_files=users_code_files(),
@@ -59,12 +60,13 @@ class JaxWork:
             tensor_bytes=tensor_bytes(plan, traced),
         )
 
-    def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
+    def load(self, plan: RunPlan, rebuild_cache: bool, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
         self._workload, problems = None, []
         gc.collect()  # the last run's state must leave the devices before the next one's comes
         try:
-            self._workload = self._workloads.load(plan, rebuild_cache and self._peers.is_leader)
+            rebuilds = rebuild_cache and self._peers.is_leader
+            self._workload = self._workloads.load(plan, rebuilds, run)
         except InputError as error:
             problems = error.problems
         # A problem that only one rank has must stop them all.

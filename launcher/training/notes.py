@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Iterable
 
+from launcher.experiment.files import to_json
 from launcher.experiment.run import RunWriter
+from launcher.training import first_weights, kept_source
 from launcher.training.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -14,11 +16,13 @@ def introduce(workload: Workload, writer: RunWriter | None) -> None:
     if writer is None:
         return
     files, notes = dict(workload.data.cache.kept), list(workload.data.cache.notes)
-    if first := workload.first_weights:
-        if not writer.folder.saved_steps():  # else they are not what it goes on from
-            files["init_from.json"] = first.to_text().encode()
+    if (first := workload.first_weights) and not writer.folder.saved_steps():
+        files[first_weights.RECORD] = to_json(first.record(), indent=1).encode()
         notes.append(first.describe())
+    elif record := kept_source.record(writer.folder):
+        notes.append(first_weights.describe_record(record))
     for name, content in files.items():
+        (writer.folder.path / name).parent.mkdir(exist_ok=True)
         writer.write(writer.folder.path / name, content)
     add_notes(writer, [*writer.status.notes, *notes])
 

@@ -26,9 +26,10 @@ class Saver:
         cadence: Cadence,
         peers: Peers,
         clock: Callable[[], float] = time.monotonic,
+        keeps_best: bool = False,
     ) -> None:
         self._settings, self.cadence = settings, cadence
-        self._peers = peers
+        self._peers, self._keeps_best = peers, keeps_best
         self._clock, self._last_save = clock, clock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -41,7 +42,7 @@ class Saver:
     def is_due(self, done: int, is_best: bool, is_stopping: bool) -> bool:
         if self._writing is not None and self._writing.done():
             self.wait()  # a failed save should stop the run now, not at the next one
-        if is_best and self._settings.keep_best:
+        if is_best and self._keeps_best:
             return True
         minutes = (self._clock() - self._last_save) / 60
         is_old = self._peers.broadcast(minutes >= (self._settings.every_minutes or math.inf))
@@ -73,5 +74,5 @@ class Saver:
 
         newest_first = writer.folder.saved_steps()[::-1]
         for steps_done in newest_first[self._settings.keep_last :]:
-            if not (self._settings.keep_best and steps_done == best):
+            if not (self._keeps_best and steps_done == best):
                 writer.remove(writer.folder.checkpoint(steps_done))

@@ -8,10 +8,11 @@ from launcher.config import pretrained
 from launcher.config.targets import blaming, instantiate
 from launcher.config.task import TaskSettings
 from launcher.errors import InputError
+from launcher.experiment.run import RunFolder
 from launcher.interchange.weights import Tensors
 from launcher.plan.run_plan import RunPlan
 from launcher.tasks.protocol import Task, overrides
-from launcher.training import first_weights
+from launcher.training import first_weights, kept_source
 from launcher.training.cache import DataCache
 from launcher.training.downloads import with_local_copies
 from launcher.training.infeed.splits import Split, held_out_split, training_split
@@ -29,42 +30,66 @@ class TaskData:
     imported: tuple[Path, Tensors] | None
 
 
-def data_key(plan: RunPlan) -> object:
+def data_key(plan: RunPlan, resumed: RunFolder | None) -> object:
     """Equal for runs that can share their `TaskData`."""
-    return repr(plan.config.task), plan.is_inference, plan.config.eval.max_examples == 0
+    return repr(plan.config.task), plan.is_inference, plan.config.eval.max_examples == 0, resumed
+
+
+def if_resumed(plan: RunPlan, run: RunFolder | None) -> RunFolder | None:
+    """The run, if a checkpoint of its own takes the place of its task.init_from."""
+    return run if run and plan.config.task.init_from and run.saved_steps() else None
 
 
 def load_data(
-    plan: RunPlan, rebuild_cache: bool = False, recalled: Mapping[str, bytes] = {}
+    plan: RunPlan,
+    rebuild_cache: bool = False,
+    recalled: Mapping[str, bytes] = {},
+    resumed: RunFolder | None = None,
 ) -> TaskData:
     settings = plan.config.task
     cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache, recalled)
-    path = first_weights.local_copy(settings.init_from, cache) if settings.init_from else None
-    task, imported = _make_task(settings, cache, path), None
+    source, path, companions, imported = settings.init_from, None, {}, None
+    if source and resumed:
+        kept_source.recall_download(resumed, source, cache)
+        companions = kept_source.companions(resumed, source)
+    elif source:
+        path = first_weights.local_copy(source, cache)
+        companions = first_weights.companions_in(pretrained.home_of(path))
+        kept_source.keep_companions(_wanted(companions, settings), cache)
+    task = _make_task(settings, cache, companions)
     with blaming(f"task._target_={settings.target}"):
-        if path:
-            source, tensors = first_weights.read_tensors(path)
-            imported = source, task.import_weights(tensors)
+        if source and resumed:
+            kept_source.import_again(task, resumed, source, cache)
+        elif path:
+            read, tensors = first_weights.read_tensors(path)
+            imported = read, kept_source.import_and_keep(task, tensors, cache)
         return TaskData(task, cache, *_splits(task, plan, cache, settings.is_generated), imported)
 
 
-def data_for_shapes(plan: RunPlan) -> TaskData:
-    """No weights are read, and a task that can generate an example is spared its preparation."""
+def data_for_shapes(plan: RunPlan, run: RunFolder | None = None) -> TaskData:
+    """No weights are read, and a task that can generate an example is spared its preparation.
+
+    `run` is given if it has started, and so has its own copy of what lay with task.init_from.
+    """
     settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)))
-    path = Path(settings.init_from or "")
-    task = _make_task(
-        settings, cache, path if path.is_absolute() and pretrained.is_here(path) else None
-    )
+    path, companions = Path(settings.init_from or ""), {}
+    if settings.init_from and run:
+        companions = kept_source.companions(run, settings.init_from)
+    elif path.is_absolute() and pretrained.is_here(path):
+        companions = first_weights.companions_in(pretrained.home_of(path))
+    task = _make_task(settings, cache, companions)
     is_generated = settings.is_generated or overrides(task, "generate")
     with blaming(f"task._target_={settings.target}"):
         return TaskData(task, cache, *_splits(task, plan, cache, is_generated), None)
 
 
-def _make_task(settings: TaskSettings, cache: DataCache, weights: Path | None) -> Task:
-    arguments = with_local_copies(settings.arguments, cache)
-    for key, file in first_weights.companions(weights).items() if weights else ():
-        if arguments.get(key, ...) is None:
-            arguments[key] = file
+def _wanted(companions: Mapping[str, str], settings: TaskSettings) -> dict[str, str]:
+    """Those whose key the task has, and leaves null."""
+    return {key: x for key, x in companions.items() if settings.arguments.get(key, ...) is None}
+
+
+def _make_task(settings: TaskSettings, cache: DataCache, companions: Mapping[str, str]) -> Task:
+    arguments = with_local_copies(settings.arguments, cache) | _wanted(companions, settings)
     task = instantiate("task", settings.target, arguments)
     if not isinstance(task, Task):
         raise InputError(f"task._target_={settings.target}: should subclass launcher.Task")

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from launcher.experiment.metrics import Line
+from launcher.experiment.run_result import scores_after
 from launcher.runners.protocol import Batch
-from launcher.training import checkpoints
+from launcher.training import checkpoints, repeatability
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.checkpoints import Checkpoint
 from launcher.training.debugger import Debugger
@@ -19,13 +20,14 @@ from launcher.training.final_model import export_model, remove_outdated
 from launcher.training.first_weights import named_weights
 from launcher.training.inference import validate
 from launcher.training.loop import Loop
-from launcher.training.notes import introduce
-from launcher.training.outlets import MetricsFile, Outlet, StatusFile, TensorBoard, open_trackers
+from launcher.training.notes import add_notes, introduce
+from launcher.training.outlets import MetricsFile, Outlet, StatusFile, open_trackers
 from launcher.training.profiler import Profiler, write_memory_report
 from launcher.training.recorder import Recorder, first_step_to_log
 from launcher.training.saver import Saver
 from launcher.training.subfolders import evaluate_into
 from launcher.training.timetable import Cadence, host_calls
+from launcher.training.trackers import TensorBoard, Tracker
 from launcher.training.workload import TrainingWorkload
 
 logger = logging.getLogger(__name__)
@@ -36,11 +38,13 @@ class Training:
         self._workload, self._attempt = workload, attempt
         self._peers, self._writer = attempt.peers, attempt.writer
         self._config, self._length = workload.plan.config, workload.curves.length
+        self._keeps_best = self._config.checkpoint.keeps_best(self._config.eval)
 
     def run(self) -> Ending:
         done, saved = self._restore()
         self._announce(done, saved)
         best, settings = BestSoFar(**saved.get("best", {})), self._config.eval
+        saved["repeatability"] = self._compare_conditions(done, saved, best)
         with ExitStack() as stack:
             writer, first = self._writer, first_step_to_log(done, saved.get("recorder", {}))
             trackers = open_trackers(stack, self._config.log, writer, first) if writer else []
@@ -51,6 +55,7 @@ class Training:
             loop.profiler.close()
             loop.saver.wait()
             is_over = done >= self._length.steps or best.is_out_of_patience(settings)
+            has_result = not is_over or self._go_back_to_best(done, best)
             if is_over:
                 loop.profiler.note_if_never_reached()
                 export_model(self._workload, writer)
@@ -59,6 +64,8 @@ class Training:
         metrics = loop.recorder.latest | (validated or {})
         if best.value is not None:
             metrics[f"best_eval_{settings.metric.removeprefix('eval_')}"] = best.value
+        if self._keeps_best and has_result and best.steps_done and self._writer:
+            metrics |= scores_after(self._writer.folder, best.steps_done)
         ending = {"state": "finished", "steps_done": done, "metrics": metrics}
         if loop.debugger.is_stopping and not is_over:
             return ending | {"state": "failed", "reason": loop.debugger.stop_reason}
@@ -70,7 +77,34 @@ class Training:
             )
         return ending
 
-    def _validate(self, done: int, trackers: list[Outlet], debugger: Debugger) -> Line | None:
+    def _compare_conditions(
+        self, done: int, saved: dict[str, Any], best: BestSoFar
+    ) -> dict[str, Any]:
+        record = saved.get("repeatability", {})
+        if done < self._length.steps and not best.is_out_of_patience(self._config.eval):
+            now = repeatability.conditions(self._workload.plan.layout)
+            record = repeatability.after_resume(record, now, done)
+        add_notes(self._writer, record.get("notes", ()))
+        return record
+
+    def _go_back_to_best(self, done: int, best: BestSoFar) -> bool:
+        """Give the runner the weights that are the run's result. False if they are lost."""
+        if not self._keeps_best or best.steps_done in (None, done):
+            return True
+        assert best.steps_done is not None
+        writer, evaluator = self._writer, self._workload.evaluator
+        checkpoint = checkpoints.read_if_sound(writer, best.steps_done) if writer else None
+        if (checkpoint := self._peers.broadcast(checkpoint)) is None:
+            return False
+        logger.info("the result is the best checkpoint, after %d steps", best.steps_done)
+        self._workload.runner.restore(checkpoint.arrays)
+        # The files that the task wrote in the last evaluation are of other weights.
+        has_files = self._peers.broadcast(bool(writer and (writer.folder.path / "eval").exists()))
+        if evaluator and has_files:
+            evaluate_into("eval", evaluator, self._attempt)
+        return True
+
+    def _validate(self, done: int, trackers: list[Tracker], debugger: Debugger) -> Line | None:
         """None if it was stopped."""
         if self._workload.validation is None:
             return {}
@@ -110,7 +144,7 @@ class Training:
         done: int,
         saved: dict[str, Any],
         best: BestSoFar,
-        trackers: list[Outlet],
+        trackers: list[Tracker],
     ) -> Loop:
         config, workload, writer = self._config, self._workload, self._writer
         global_batch, evaluator = workload.order.global_batch, workload.evaluator
@@ -135,7 +169,8 @@ class Training:
             debugger,
             saved.get("recorder", {}),
         )
-        saver = Saver(config.checkpoint, Cadence.of(config.checkpoint, self._length), self._peers)
+        cadence = Cadence.of(config.checkpoint, self._length)
+        saver = Saver(config.checkpoint, cadence, self._peers, keeps_best=self._keeps_best)
         stack.callback(saver.wait)
 
         def save(done: int) -> None:
@@ -144,6 +179,7 @@ class Training:
                 "recorder": recorder.state(),
                 "best": {**vars(best)},
                 "debug": debugger.state(),
+                "repeatability": saved["repeatability"],
             }
             checkpoint = Checkpoint(done, workload.runner.export(), host_state)
             if writer:

@@ -1,7 +1,6 @@
 """Checks and runs what the launcher asks for. Each process of a run has one worker."""
 
 import functools
-import logging
 import signal
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
@@ -26,7 +25,6 @@ class Worker:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._stop: Stop | None = None
-        logging.getLogger("absl").setLevel(logging.ERROR)
         hide_echoes_of_failed_saves()
         handle_stop_signals(self.note_signal)
 
@@ -65,9 +63,16 @@ class Worker:
             require_extra("log.wandb", "wandb", "wandb")
         is_data_for_later = isinstance(cluster, Queue) and not cluster.prepare_data
         if isinstance(request, Check) and is_data_for_later and not plan.is_script:
-            return self._jax_work.trace_on_shapes(plan)
-        work = ScriptWork(request) if plan.is_script else self._jax_work
-        checked = work.load(plan, isinstance(request, Check) and request.rebuild_cache)
+            return self._jax_work.trace_on_shapes(plan, request.folder)
+        assert isinstance(request, Check | Train)
+        rebuild_cache = isinstance(request, Check) and request.rebuild_cache
+        work: ScriptWork | JaxWork
+        if plan.is_script:
+            work = ScriptWork(request)
+            checked = work.load(plan, rebuild_cache)
+        else:
+            work = self._jax_work
+            checked = work.load(plan, rebuild_cache, request.folder)
         if not isinstance(request, Train):
             return checked
         attempt = Attempt(request, self._peers, lambda: self._stop)

@@ -9,7 +9,8 @@ import jax
 from launcher.config.schedule import OwnSchedule
 from launcher.config.targets import blaming
 from launcher.debug.tensors import Tensor
-from launcher.errors import InputError, refuse
+from launcher.errors import InputError, RunError, refuse
+from launcher.experiment.run import RunFolder
 from launcher.peers import Peers
 from launcher.plan.hook import Mode
 from launcher.plan.run_plan import RunPlan
@@ -26,7 +27,7 @@ from launcher.training.infeed.batcher import Batcher, Blocks
 from launcher.training.infeed.feeder import Feeder
 from launcher.training.infeed.order import DataOrder
 from launcher.training.rehearsal import rehearse_evaluation
-from launcher.training.task_data import TaskData, data_key, load_data
+from launcher.training.task_data import TaskData, data_key, if_resumed, load_data
 from launcher.training.tracing import Traced, as_called, mesh_of, tensors_of, trace
 
 
@@ -48,6 +49,8 @@ class Workload:
         return tensors_of(self.plan, self.traced, mode)
 
     def initialize(self) -> None:
+        if self.plan.config.task.init_from and self.first_weights is None:
+            raise RunError("its checkpoints were removed while it was starting; resume it again")
         self.runner.initialize(self.first_weights.loaded if self.first_weights else {})
 
 
@@ -90,12 +93,14 @@ class Workloads:
         self._traced: dict[str, Traced] = {}
         self._of_validations: Workloads | None = None
 
-    def load(self, plan: RunPlan, rebuild_cache: bool = False) -> Workload:
+    def load(
+        self, plan: RunPlan, rebuild_cache: bool = False, run: RunFolder | None = None
+    ) -> Workload:
         """Compiles nothing. A mistake in the data or the task's code is an `InputError`."""
-        mesh = mesh_of(plan)
-        if (key := data_key(plan)) not in self._data or rebuild_cache:
+        mesh, resumed = mesh_of(plan), if_resumed(plan, run)
+        if (key := data_key(plan, resumed)) not in self._data or rebuild_cache:
             self._data, self._traced, self._of_validations = {}, {}, None
-            self._data[key] = load_data(plan, rebuild_cache, self._recalled)
+            self._data[key] = load_data(plan, rebuild_cache, self._recalled, resumed)
         data = self._data[key]
         plan = as_called(plan, data)
         if (program := plan.program.key) not in self._traced:
@@ -105,7 +110,7 @@ class Workloads:
 
         order, curves = _order_and_curves(plan, data)
         workload = _assemble(plan, data, *self._traced[program], curves.loss_scale(0), self._peers)
-        validation = self._validation(workload, plan.validation, rebuild_cache)
+        validation = self._validation(workload, plan.validation, rebuild_cache, resumed)
         training = TrainingWorkload(
             **vars(workload), order=order, curves=curves, validation=validation
         )
@@ -114,7 +119,7 @@ class Workloads:
         return training
 
     def _validation(
-        self, training: Workload, plan: RunPlan | None, rebuild_cache: bool
+        self, training: Workload, plan: RunPlan | None, rebuild_cache: bool, run: RunFolder | None
     ) -> Workload | None:
         if plan is None:
             return None
@@ -122,7 +127,7 @@ class Workloads:
             self._peers, training.data.cache.kept
         )
         try:
-            validation = self._of_validations.load(plan, rebuild_cache)
+            validation = self._of_validations.load(plan, rebuild_cache, run)
             shapes = [each.traced.parameters.named_shapes() for each in (training, validation)]
             if other := sorted(shapes[0].items() ^ shapes[1].items()):
                 raise InputError(

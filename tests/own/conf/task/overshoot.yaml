@@ -1,0 +1,1 @@
+_target_: drifting_tasks.Overshoot
