@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
@@ -19,8 +20,10 @@ class _AnyProcessHandler(ocp.type_handlers.NumpyHandler):
     async def serialize(
         self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None
     ) -> list[Any]:
-        await asyncio.gather(*map(_write_array, values, infos))
-        return []  # nothing is left to wait for
+        async def write_all() -> None:
+            await asyncio.gather(*map(_write_array, values, infos))
+
+        return [ocp.future.CommitFutureAwaitingContractedSignals(write_all(), name="arrays")]
 
 
 async def _write_array(array: np.ndarray, info: Any) -> None:
@@ -50,7 +53,10 @@ def _checkpointer() -> Any:
     alone = ocp.options.MultiprocessingOptions(
         me, active_processes={me}, barrier_sync_key_prefix="run"
     )
-    handlers = ocp.type_handlers.create_type_handler_registry((np.ndarray, _AnyProcessHandler()))
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _AnyProcessHandler()),
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),  # Orbax warns without one
+    )
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, type_handler_registry=handlers
     )

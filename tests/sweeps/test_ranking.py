@@ -1,4 +1,4 @@
-"""Which run is called best, and what `clean` deletes. The runs' folders are written, not trained."""
+"""Which run is called best, and what `clean` deletes. The runs are made up, not trained."""
 
 import json
 from pathlib import Path
@@ -73,7 +73,7 @@ def test_unranked_runs_have_no_best_until_a_goal_is_given(capsys):
     for text in capsys.readouterr().out, Path("outputs/x/report.html").read_text():
         assert "unranked" in text and "highest" not in text and "lowest" not in text
     for command in results, clean:
-        with pytest.raises(InputError, match="--top: needs ranked runs.*--goal"):
+        with pytest.raises(InputError, match=r"--top: needs ranked runs.*--goal"):
             command.main(["outputs/x", "--top", "1"])
     results.main(["outputs/x", "--goal", "max", "--top", "1", "--json"])
     assert json.loads(capsys.readouterr().out)["metrics"]["widgets"] == 0.9

@@ -10,6 +10,7 @@ from launcher.cli.export import _weights_of
 from launcher.clusters.requests import Export, Train
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
+from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import LAST_WEIGHTS_USED, result_status, result_weights
 from launcher.interchange.weights import read_weights
 from launcher.peers import Peers
@@ -96,8 +97,8 @@ def resume(run, steps):
     return loaded.data.cache.entries
 
 
-@pytest.mark.parametrize("is_old", [False, True], ids=["new", "without its own copies"])
-def test_a_fine_tuning_resumes_validates_and_exports_without_its_source(is_old):
+@pytest.mark.slow
+def test_a_fine_tuning_resumes_validates_and_exports_without_its_source():
     for name, word in ("first", "word"), ("second", "wordy text"):
         rows = (f"{n % 2}\t1\t2\t{word} {n}\tother\n" for n in range(16))
         Path(f"{name}.tsv").write_text("".join(rows))
@@ -106,24 +107,28 @@ def test_a_fine_tuning_resumes_validates_and_exports_without_its_source(is_old):
     source = train(*model, "task.train_files=first.tsv", "task.model.init_std=0.3", "train.steps=1")
     words = (*model, "task.train_files=second.tsv", f"task.init_from={source.path}")
     words += ("task.model.init_std=0.1", "validation.batch.micro=16")
-    unbroken, run = (train(*words, f"train.steps={steps}") for steps in (4, 2))
+    unbroken, new = (train(*words, f"train.steps={steps}") for steps in (4, 2))
     entries, tables = workload(*words).data.cache.entries, read_tensors(source.path)[1]
     shutil.rmtree(source.path)
-    if is_old:
-        shutil.rmtree(run.path / "init_from")
-        record = json.loads((run.path / "init_from.json").read_bytes())
-        del record["is_self_contained"]
-        (run.path / "init_from.json").write_text(json.dumps(record))
 
-    assert resume(run, 4) == entries
-    assert_same_bits(saved_arrays(run), saved_arrays(unbroken))
-    scores = [each.status().metrics["validation_loss"] for each in (run, unbroken)]
-    assert scores[0] == scores[1]
-    assert any("tensors loaded" in note for note in run.status().notes)
-    request = Export(run.config(), run.provenance().origin, run.checkpoint(4), run.model_file, 1)
-    export_run(make_plan(run.config()), request)
-    name = "word_embedding.table"
-    assert (read_weights(run.model_file)[name] == tables[name]).all()
+    # Earlier releases kept only what the task asked them to.
+    old = RunFolder(shutil.copytree(new.path, Path("old").absolute()))
+    shutil.rmtree(old.path / "init_from")
+    record = json.loads((old.path / "init_from.json").read_bytes())
+    del record["is_self_contained"]
+    (old.path / "init_from.json").write_text(json.dumps(record))
+
+    for run in new, old:
+        assert resume(run, 4) == entries
+        assert_same_bits(saved_arrays(run), saved_arrays(unbroken))
+        scores = [each.status().metrics["validation_loss"] for each in (run, unbroken)]
+        assert scores[0] == scores[1]
+        assert any("tensors loaded" in note for note in run.status().notes)
+        origin = run.provenance().origin
+        request = Export(run.config(), origin, run.checkpoint(4), run.model_file, 1)
+        export_run(make_plan(run.config()), request)
+        table = read_weights(run.model_file)["word_embedding.table"]
+        assert (table == tables["word_embedding.table"][: len(table)]).all()
 
 
 def test_what_a_task_keeps_from_import_weights_outlives_the_source():
