@@ -1,6 +1,5 @@
 """Serves a tuning worker's socket, and dies when that closes."""
 
-import logging
 import os
 import signal
 import sys
@@ -41,7 +40,6 @@ def answer(request: Trial | str, layouts: LayoutMeasurer) -> Outcome | Environme
 
 def main() -> None:
     keep_freed_memory()
-    logging.getLogger("absl").setLevel(logging.ERROR)
     for number in STOP_SIGNALS:  # the worker gives its job back, and then ends this process
         signal.signal(number, signal.SIG_IGN)
     os.set_inheritable(descriptor := int(sys.argv[-1]), False)

@@ -118,6 +118,8 @@ def _script(config: Config) -> Iterator[str]:
     yield from unused(config.task, "task", ["data", "parts"], reason)
     yield from unused(config.task, "task", ["frozen", "passthrough", "init_from"], reason)
     yield from unused(config.inference, "inference", ["enabled"], reason)
+    if config.hardware.kind == "gpu":
+        yield from unused(config.hardware, "hardware", ["deterministic"], reason)
     if not config.export:
         yield f"export=false: does nothing {reason}; leave it out"
     if config.validation:

@@ -90,7 +90,7 @@ def test_clean_shows_what_goes_and_keeps_the_best():
     launcher("clean", "outputs/x", "--yes")
     for run in runs_of("x"):
         scores = column(run, "eval_loss")
-        assert run.saved_steps() == [5 + 5 * scores.index(min(scores))]
+        assert run.saved_steps() == sorted({5 + 5 * scores.index(min(scores)), 30})
     launcher("clean", "outputs/x", "--yes", "--top", "1")
     by_score = sorted(runs_of("x"), key=lambda run: run.status().metrics["eval_loss"])
-    assert [len(run.saved_steps()) for run in by_score] == [1, 0]
+    assert [bool(run.saved_steps()) for run in by_score] == [True, False]

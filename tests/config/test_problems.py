@@ -10,7 +10,7 @@ CASES = [
     ("++task.model.layers=1", "did you mean task.model.num_layers?"),
     ("learning_rate=1", "did you mean schedule.learning_rate?"),
     ("lr=1", "did you mean schedule.learning_rate?"),
-    ("eval.metric=accuracy", "Add eval.goal=max or min"),
+    ("eval.metric=quality", "Add eval.goal=max or min"),
     ("checkpoint={keep_last:0,every_minutes:1}", "does nothing with checkpoint.keep_last=0"),
     ("trian.steps=1", "did you mean train.steps?"),
     ("optimiser=sgd", "did you mean optimizer?"),

@@ -24,7 +24,7 @@ if sys.argv[1] == "hidden":
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
 arrays = {f"a{n}": np.random.default_rng(n).random(2**n) for n in range(12, 22)}
-Path("run").mkdir()
+Path("run").mkdir(exist_ok=True)
 with RunFolder(Path("run").absolute()).take() as writer:
     try:
         checkpoints.write(writer, checkpoints.Checkpoint(1, arrays, {}))
