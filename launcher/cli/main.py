@@ -31,16 +31,21 @@ COMMANDS = {
 
 
 def run(arguments: Sequence[str]) -> int:
-    # Before anything can print a database's password, or write it down.
+    # Before anything can print a password or a token, or write it down.
     arguments = [
         without_password(word) if arguments[0] == "tune" or "tuning" in word else word
         for word in arguments
     ]
+    if any("=" in word and not word.startswith("-") for word in arguments):
+        from launcher.config.override_lines import without_secrets
+
+        arguments = [*map(without_secrets, arguments)]
     has_command = bool(arguments) and arguments[0] in COMMANDS
     command = import_module(f"launcher.cli.{arguments[0] if has_command else 'launch'}")
     try:
         with _leading() as is_leader:
-            return command.main(arguments[has_command:]) if is_leader else 0
+            words = _with_search_path_as_flags(arguments[has_command:])
+            return command.main(words) if is_leader else 0
     except InputError as error:
         print(f"launcher: {counted(len(error.problems), 'problem')}", file=sys.stderr)
         for problem in error.problems:
@@ -56,6 +61,17 @@ def run(arguments: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _with_search_path_as_flags(words: Sequence[str]) -> list[str]:
+    """`hydra.searchpath=[...]` says what `--config-dir` does, and needs no stock Hydra."""
+    paths = [word for word in words if word.lstrip("+").startswith("hydra.searchpath=")]
+    if not paths:
+        return list(words)
+    from launcher.config.sources import typed_search_path
+
+    flags = [f"--config-dir={folder}" for folder in typed_search_path(paths[-1])]
+    return [*(word for word in words if word not in paths), *flags]
 
 
 @contextmanager

@@ -1,11 +1,18 @@
 """From a command line to planned points, for launching and for `plan`."""
 
 import argparse
+import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from launcher.config.sweep import Sweep, read_sweep, with_declared_sweep
+from launcher.config.sweep import (
+    MOST_POINTS,
+    Sweep,
+    declared_sweeps,
+    option_axes,
+    with_declared_sweep,
+)
 from launcher.config.values import lookup
 from launcher.errors import InputError, refuse, require_extra
 from launcher.sweeps.points import Planned, Planner
@@ -25,28 +32,49 @@ class Asked:
 
 
 def plan_command(planner: Planner, arguments: argparse.Namespace) -> Asked:
-    lines, is_multirun = with_declared_sweep(planner.composer, arguments.overrides)
+    composer = planner.composer
+    lines, is_multirun = with_declared_sweep(composer, arguments.overrides)
     is_zipped = arguments.zip or arguments.zip_keys
     if is_multirun or arguments.multirun:
-        sweep = read_sweep(planner.composer, lines)
+        sweeps = declared_sweeps(composer, arguments.overrides)
     else:
-        sweep = Sweep(tuple(lines), ())  # planning names each sweep among them, and asks for -m
+        sweeps = [Sweep(tuple(lines), ())]  # planning names each sweep among them, and asks for -m
+    sweep = sweeps[0]
     if is_zipped and not sweep.axes:
         raise InputError(
             "--zip: nothing is swept; add -m and lists of values, as in -m a=1,2 b=3,4"
         )
 
-    is_search = _asks_for_search(planner, sweep)
+    is_search = any(_asks_for_search(planner, each) for each in sweeps)
+    if sweeps[1:] and (is_search or is_zipped):
+        keys = " and ".join(axis.key for axis in option_axes(composer, sweep))
+        raise InputError(
+            f"{keys}: the options declare different hydra.sweeper.params, which "
+            f"{'one search' if is_search else '--zip'} cannot span; launch them one by one"
+        )
     if is_search:
         refuse(["--zip: does not apply to a search; leave it out"] if is_zipped else [])
         planned = plan_search(planner, sweep)
     else:
         zipped = [[axis.key for axis in sweep.axes]] if arguments.zip else arguments.zip_keys
-        planned = planner.points(sweep, sweep.grid(zipped))
+        planned = planner.points_of(_grids(sweeps, zipped))
     if planned.problems and not (arguments.skip_invalid and planned.points):
         raise InputError(*planned.problems.describe())
     print_warnings(w for point in planned.points for w in point.plan.remarks.warnings)
     return Asked(sweep, planned, is_search)
+
+
+def _grids(
+    sweeps: Sequence[Sweep], zipped: Sequence[Sequence[str]]
+) -> list[tuple[Sweep, tuple[str, ...]]]:
+    all_points = ((sweep, chosen) for sweep in sweeps for chosen in sweep.grid(zipped))
+    points = list(itertools.islice(all_points, MOST_POINTS + 1))
+    if len(points) > MOST_POINTS:
+        raise InputError(
+            f"-m: the options' sweeps together pass the limit of {MOST_POINTS:,} points; "
+            "sweep fewer values"
+        )
+    return points
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
@@ -71,9 +99,12 @@ def require_optuna() -> None:
 
 
 def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:
+    """It may be a swept recipe that asks, so the first of each group's options is taken."""
+    options = Sweep(sweep.lines, option_axes(planner.composer, sweep))
+    lines = options.overrides([axis.at(0) for axis in options.axes])
     swept = {axis.line for axis in sweep.axes}
     try:
-        values = planner.composer.compose([x for x in sweep.lines if x not in swept], [])
+        values = planner.composer.compose([x for x in lines if x not in swept], [])
     except InputError:
         return False  # planning will say why
     return lookup(values, "search.trials") is not None

@@ -6,6 +6,7 @@ from launcher.cli.planning import Asked
 from launcher.cli.show_plan import describe_memory
 from launcher.cli.tables import cell, console, table
 from launcher.clusters.requests import MemoryReport
+from launcher.config.sweep import key_of
 from launcher.sweeps.points import Point
 from launcher.wording import counted
 
@@ -16,10 +17,12 @@ def show_sweep(asked: Asked, memory: Mapping[str, MemoryReport]) -> None:
     points = asked.planned.points
     keys = dict.fromkeys(point.plan.program.key for point in points if not point.plan.is_script)
     programs = {key: str(number) for number, key in enumerate(keys, 1)}
+    swept = dict.fromkeys(key_of(line) for point in points for line in point.swept)
 
     def row(point: Point) -> list[str]:
         layout, key = point.plan.layout, point.plan.program.key
-        cells = [cell(line.partition("=")[2]) for line in point.swept]
+        chosen = {key_of(line): line.partition("=")[2] for line in point.swept}
+        cells = [cell(chosen[name]) if name in chosen else "" for name in swept]
         cells += [
             programs.get(key, ""),
             str(layout.machine.devices_needed),
@@ -27,7 +30,7 @@ def show_sweep(asked: Asked, memory: Mapping[str, MemoryReport]) -> None:
         ]
         return [*cells, *([describe_memory(memory[key])] if memory else []), point.name]
 
-    headings = [*(axis.key for axis in asked.sweep.axes), "program", "devices", "global batch"]
+    headings = [*swept, "program", "devices", "global batch"]
     console.print(
         table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MOST_ROWS]))
     )

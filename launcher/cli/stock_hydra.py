@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,16 @@ from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import Asked
 from launcher.config.interpolation import unresolved
+from launcher.config.overrides import typed_spellings
+from launcher.config.resolvers import references_to_secrets
 from launcher.config.sources import YamlFolder, built_in_conf, explaining_hydra
 from launcher.config.sweep import Sweep
+from launcher.config.values import Values
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
+from launcher.experiment.run_result import result_status
 from launcher.plan.planning import make_plan
-from launcher.sweeps.points import Planned, Planner
+from launcher.sweeps.points import Planned, Planner, with_search_path
 from launcher.sweeps.ranking import default_objective
 
 # It makes Hydra raise its errors, instead of printing them and exiting with status 1.
@@ -31,7 +35,10 @@ UNFIT_FOLDER = (FileExistsError, FileNotFoundError, NotADirectoryError, Permissi
 
 
 def main(words: Sequence[str]) -> int:
-    origin = origin_of(config_parser("launcher", "").parse_known_args(words)[0])
+    origin = with_search_path(origin_of(config_parser("launcher", "").parse_known_args(words)[0]))
+    # Hydra takes only one such folder, and the plugin below puts all of them on its path.
+    words = [word for word in words if not word.startswith("--config-dir=")]
+    typed = typed_spellings(words)
 
     class UsersOptionsFirst(SearchPathPlugin):
         def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
@@ -42,7 +49,7 @@ def main(words: Sequence[str]) -> int:
     def job(_: Any) -> float | None:
         os.environ[FULL_ERRORS] = users_choice  # a script of theirs may use Hydra too
         try:
-            return run_point(origin)
+            return run_point(origin, typed)
         finally:
             os.environ[FULL_ERRORS] = "1"
 
@@ -51,29 +58,25 @@ def main(words: Sequence[str]) -> int:
     sys.argv[1:] = words
     users_choice = os.environ.get(FULL_ERRORS, "0")
     os.environ[FULL_ERRORS] = "1"
-    with explaining_hydra(*UNFIT_FOLDER):
+    with explaining_hydra(*UNFIT_FOLDER), references_to_secrets(is_printing="--resolve" in words):
         job()
     return 0
 
 
-def run_point(origin: Origin) -> float | None:
+def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
     """Run the job that Hydra has set up, in Hydra's folder for it, and return its objective."""
     settings = HydraConfig.get()
     overrides, folder = unresolved(settings.overrides.task), Path(settings.runtime.output_dir)
-    sources = [
-        source for source in settings.runtime.config_sources if "searchpath" in source.provider
-    ]
-    searched = [source.path for source in sources if source.schema == "file"]
-    config_dirs = (*origin.config_dirs, *searched)
-    origin = Origin(origin.working_dir, config_dirs, str(settings.job.config_name))
+    overrides = [typed.get(line, line) for line in overrides]
+    origin = Origin(origin.working_dir, origin.config_dirs, str(settings.job.config_name))
     try:
         planner, sweep = Planner(origin), Sweep(tuple(overrides), ())
-        point = planner.point(sweep, ())
+        point = planner.point(sweep, (), settings.job.get("num", 0))
+        _refuse_other_direction(settings.sweeper.get("direction"), point.config.to_values())
         if point.config.name is None:
             place = {"output_dir": str(folder.parent), "name": folder.name}
-            point = dataclasses.replace(
-                point, plan=make_plan(point.config.model_copy(update=place))
-            )
+            plan = make_plan(point.config.model_copy(update=place), remarks=point.plan.remarks)
+            point = dataclasses.replace(point, plan=plan)
         asked = Asked(sweep, Planned([point]), is_search=False)
         status, (run,) = launch(planner, asked, ["launcher", *overrides])
     except InputError as error:
@@ -81,5 +84,17 @@ def run_point(origin: Origin) -> float | None:
         raise SystemExit(2) from None
     if status != 0:
         raise RunError(f"{run.path}: {run.status().reason}")
-    metrics = run.status().metrics
+    metrics = result_status(run).metrics
     return metrics.get(default_objective(point.config.to_values(), list(metrics)).metric)
+
+
+def _refuse_other_direction(direction: Any, config: Values) -> None:
+    """Hydra's Optuna sweeper minimises unless it is told otherwise."""
+    objective = default_objective(config, ())
+    asked = str(getattr(direction, "name", direction))  # an enum, or text
+    wanted = f"{objective.goal}imize"
+    if asked in ("minimize", "maximize") and objective.goal and asked != wanted:
+        raise InputError(
+            f"hydra.sweeper.direction={asked}: the best {objective.metric} is the "
+            f"{objective.best_is}; set hydra.sweeper.direction={wanted}"
+        )

@@ -4,7 +4,7 @@ import functools
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -16,13 +16,20 @@ from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
 from launcher.config import validation
-from launcher.config.interpolation import escaped, resolve
+from launcher.config.carrying import carry, interpolations_in, with_interpolations
+from launcher.config.hiding import Hider, with_earlier_references
+from launcher.config.interpolation import resolve
+from launcher.config.late_values import misplaced, pass_secrets_to_jobs
+from launcher.config.override_lines import without_secrets
 from launcher.config.presets import read_preset
 from launcher.config.presets.applying import apply_preset
 from launcher.config.presets.preset import Preset
 from launcher.config.remarks import Remarks
-from launcher.config.schema import KINDS, OWN
-from launcher.config.sources import explaining_hydra, make_loader
+from launcher.config.resolvers import load_users_resolvers
+from launcher.config.run_values import JOB_NUMBER, RunValues
+from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.sources import explaining_hydra, make_loader, noting_files_in
+from launcher.config.typed_text import marked_for_scripts, settle, unsettle
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError, nearest, refuse
 
@@ -50,7 +57,8 @@ def _is_choice_for_validation(override: Override) -> bool:
 class Composer:
     """Turns override lines into resolved plain values. Mistakes are added to `problems`.
 
-    Hydra's part is slow, so it is done once for each combination of options.
+    Hydra's part is slow, so it is done once for each combination of options. `files_read` has
+    the user's YAML files that were read, for all that has been composed.
     """
 
     def __init__(
@@ -64,7 +72,9 @@ class Composer:
             for folder in config_dirs
             if not Path(folder).is_dir()
         )
-        self._loader = make_loader([Path(folder).absolute() for folder in config_dirs])
+        self.config_dirs = [Path(folder).absolute() for folder in config_dirs]
+        self.files_read: set[Path] = set()
+        self._loader = make_loader(self.config_dirs)
         self._config_name, self._working_dir = config_name, working_dir
         self._presets: dict[Path, Preset] = {}
         self._merged: dict[tuple[str, ...], _Merged | InputError] = {}
@@ -75,9 +85,20 @@ class Composer:
         self.is_group = functools.cache(self._loader.repository.group_exists)
 
     def compose(
-        self, lines: Sequence[str], problems: list[str], remarks: Remarks | None = None
+        self,
+        lines: Sequence[str],
+        problems: list[str],
+        remarks: Remarks | None = None,
+        run_values: RunValues | None = None,
     ) -> Values:
-        return self._resolve(self.merge(lines, problems, remarks or Remarks())[1], problems)
+        """`run_values` answers `${hydra:job.num}` and its like, in place of the lines."""
+        remarks, lines = remarks or Remarks(), [*map(without_secrets, lines)]
+        values = self.merge(lines, problems, remarks)[1]
+        run_values = run_values or RunValues.of(lines)
+        remarks.interpolations = interpolations_in(values)
+        resolved = self._resolve(values, problems, run_values)
+        remarks.launch_values = run_values.asked
+        return _with_late_values_checked(resolved, problems)
 
     def merge(
         self, lines: Sequence[str], problems: list[str], remarks: Remarks
@@ -89,6 +110,7 @@ class Composer:
             remarks.typed.add("task.model")
 
         def override(values: Values, problems: list[str]) -> None:
+            unsettle(values.get("task"))
             self._choose_for_validation(values, overrides, problems)
             rest = [each for each in overrides if not _is_choice_for_validation(each)]
             value_overrides.apply(values, rest, problems)
@@ -108,6 +130,7 @@ class Composer:
                 files["hardware"]["devices_per_host"] = None  # the planner picks the pod
             values = apply_preset(preset, files, changed, lambda x: override(x, []), remarks)
         override(values, problems)
+        values = _settled(values)
         if lookup(values, "task.init_from"):
             remarks.written = self._keys_of_own_files(tuple(choices))
         return choices, values
@@ -166,10 +189,21 @@ class Composer:
         params = cast(Values, OmegaConf.to_container(hydra.sweeper)).get("params") or {}
         return [f"{key}={text}" for key, text in params.items()], hydra.mode == RunMode.MULTIRUN
 
-    def amend(self, frozen: Values, lines: Sequence[str], problems: list[str]) -> Values:
-        """Override a frozen config. Only the groups that are chosen anew are read from files."""
+    def amend(
+        self,
+        frozen: Values,
+        lines: Sequence[str],
+        problems: list[str],
+        interpolations: Mapping[str, Any] = {},
+        remarks: Remarks | None = None,
+    ) -> Values:
+        """Override a frozen config. Only the groups that are chosen anew are read from files.
+
+        `interpolations` are those that it was resolved from. The overrides reach through them.
+        """
+        remarks = remarks or Remarks()
         choices, overrides = self._sort(lines, problems)
-        values = escaped(frozen)
+        values = with_interpolations(frozen, interpolations)
         if choices:
             fresh = self.merge_files(choices, problems)
             for choice in choices:
@@ -178,31 +212,64 @@ class Composer:
                     problems.append(f"{choice}: applies only to a new launch; leave it out")
                     continue
                 values[group] = fresh[group]
+        elif "${hydra:" in repr([lines, interpolations]):
+            self.merge_files([], problems)
+        unsettle(values.get("task"))
         value_overrides.apply(values, overrides, problems)
-        return self._resolve(values, problems)
+        values = _settled(values, hides_secrets=False)
+        remarks.interpolations = interpolations_in(values)
+        typed = value_overrides.given_keys(overrides)
+        if standing := {
+            key: text
+            for key, text in remarks.interpolations.items()
+            if interpolations.get(key) == text
+            and key not in typed
+            and key.partition(".")[0] not in map(_group_of, choices)
+        }:
+            quietly = functools.partial(self._resolve, problems=[], run_values=RunValues())
+            remarks.carried = carry(frozen, values, standing, quietly, self._working_dir, problems)
+        resolved = self._resolve(values, problems, run_values := RunValues())
+        problems += [
+            f"${{hydra:{path}}}: belongs to the launch, and has no value in a resume; write it out"
+            for path in sorted(run_values.asked)
+        ]
+        return _with_late_values_checked(with_earlier_references(resolved, frozen), problems)
 
     def _sort(self, lines: Sequence[str], problems: list[str]) -> tuple[list[str], list[Override]]:
         """Tell the choices of options, which are Hydra's to carry out, from value overrides."""
         choices, overrides = [], []
-        for override in value_overrides.parse(lines, problems):
+        for override in value_overrides.parse([*map(without_secrets, lines)], problems):
             line, group = str(override.input_line), override.key_or_group.replace(".", "/")
             if override.is_sweep_override():
                 problems.append(
                     f"{line}: is a sweep; add -m, or write a list as [a,b] and text in quotes"
                 )
+            elif override.key_or_group == JOB_NUMBER:
+                if not line.partition("=")[2].isdecimal():
+                    problems.append(f"{line}: should be a whole number, 0 or more")
             elif isinstance(override.value(), dict) or not self.is_group(group):
                 overrides.append(override)
             elif override.is_delete() or override.package or group not in GROUPS:
                 choices.append(line)
-            elif (option := line.partition("=")[2].strip("'\"")) in (known := self.options(group)):
-                # Each of these groups has a default, so Hydra itself would refuse a `+`.
-                choices.append(f"{group}={option}")
             else:
-                problems.append(
-                    f"{line}: no such option; did you mean {group}={nearest(option, known)}? "
-                    f"There are: {', '.join(known)}"
-                )
+                choices += self._choice(line, group, problems)
         return choices, overrides
+
+    def _choice(self, line: str, group: str, problems: list[str]) -> list[str]:
+        """One option of a built-in group, or a list of them, which Hydra merges in order."""
+        text, known = line.partition("=")[2].strip(), self.options(group)
+        is_list = text.startswith("[")
+        names = filter(str.strip, text[1:-1].split(",")) if is_list else [text]
+        options = [name.strip().strip("'\"") for name in names]
+        unknown = [option for option in options if option not in known]
+        problems += [
+            f"{line}: no such option{f' as {option}' if is_list else ''}; "
+            f"did you mean {group}={nearest(option, known)}? There are: {', '.join(known)}"
+            for option in unknown
+        ]
+        quoted = ",".join(map(value_overrides.as_text, options))
+        # Each of these groups has a default, so Hydra itself would refuse a `+`.
+        return [] if unknown else [f"{group}=[{quoted}]" if is_list else f"{group}={options[0]}"]
 
     def merge_files(self, choices: list[str], problems: list[str]) -> Values:
         merged = self._merged_for(choices)
@@ -220,20 +287,50 @@ class Composer:
         return self._merged[key]
 
     def _ask_hydra(self, choices: list[str]) -> _Merged:
-        with explaining_hydra(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
-            composed = self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
+        try:
+            composed = self._load(choices)
+        except InputError:
+            # A defaults list may call a resolver of the user's.
+            if not list(load_users_resolvers(self.config_dirs, {})):
+                raise
+            composed = self._load(choices)
         chosen = composed.hydra.runtime.choices
         names = [str(name) for name in composed if name != "hydra"]
         values = cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(composed, names)))
+        values = marked_for_scripts(values)
         for group, kinds in KINDS.items():
             # A user's own cosine.yaml need not repeat that its kind is cosine.
             section = values.get(group)
             is_plain = group != "task" and isinstance(section, dict) and OWN not in section
-            if is_plain and chosen.get(group) in kinds:
+            if is_plain and str(chosen.get(group)) in kinds:
                 values[group].setdefault("kind", chosen[group])
         HydraConfig.instance().set_config(composed)
         return _Merged(pickle.dumps(values), HydraConfig.instance().cfg, values.get("preset"))
 
-    def _resolve(self, values: Values, problems: list[str]) -> Values:
-        return resolve(values, self._resolver_cache, problems)
+    def _load(self, choices: list[str]) -> Any:
+        with explaining_hydra(), warnings.catch_warnings(), noting_files_in(self.files_read):
+            warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
+            return self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
+
+    def _resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
+        more_resolvers = load_users_resolvers(self.config_dirs, values)
+        return resolve(values, self._resolver_cache, problems, run_values, more_resolvers)
+
+
+def _settled(values: Values, hides_secrets: bool = True) -> Values:
+    """Merged values without marks. Only now is it known under which key each of them stands."""
+    if hides_secrets:
+        hider = Hider("merged")
+        for group in ("task", "optimizer", "schedule"):
+            if kind_of(values.get(group)) in (OWN, "script"):
+                values[group] = hider.in_value(values[group], group)
+    if isinstance(task := values.get("task"), dict):
+        settle(task, is_script=kind_of(task) == "script")
+    return values
+
+
+def _with_late_values_checked(values: Values, problems: list[str]) -> Values:
+    if "${" in repr(values):
+        problems += misplaced(values)
+        pass_secrets_to_jobs(values)
+    return values

@@ -18,6 +18,8 @@ class Settings(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
+        # A user's own arguments may be infinite, which a run's hash must not take for null.
+        ser_json_inf_nan="constants",
         serialize_by_alias=True,
         # Only the whole config is validated, so the parts need no validators of their own.
         defer_build=True,

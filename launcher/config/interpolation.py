@@ -1,11 +1,17 @@
 """Resolving `${...}` in plain values, key by key, so that each broken one is named."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException, UnsupportedInterpolationType
 
+from launcher.config.hiding import hidden_after_resolving
 from launcher.config.limits import refuse_if_tangled
+from launcher.config.resolvers import ADVICE, launchers_resolvers
+from launcher.config.run_values import RunValues
+from launcher.config.secrets import masked
 from launcher.config.values import Values
 from launcher.errors import InputError
 from launcher.wording import first_line
@@ -17,7 +23,7 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def unresolved(node: Any) -> Any:
@@ -25,8 +31,18 @@ def unresolved(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=False)
 
 
-def resolve(values: Values, resolver_cache: dict[str, Any], problems: list[str]) -> Values:
-    """Keys that cannot be resolved are dropped."""
+def resolve(
+    values: Values,
+    resolver_cache: dict[str, Any],
+    problems: list[str],
+    run_values: RunValues,
+    more_resolvers: Iterator[None],
+) -> Values:
+    """Keys that cannot be resolved are dropped.
+
+    Each step of `more_resolvers` runs some of the user's code, so it is taken only while a
+    resolver is unknown.
+    """
     if _is_settled(values):
         return values
     try:
@@ -38,9 +54,31 @@ def resolve(values: Values, resolver_cache: dict[str, Any], problems: list[str])
     except OmegaConfBaseException as error:
         raise InputError(*problems, f"{error.full_key}: {_reason(error)}") from None
     OmegaConf.set_cache(root, resolver_cache)
-    resolved = _resolve_section(root, values, "", problems)
+    while True:
+        plain: set[str] = set()
+        errors: dict[str, Exception] = {}
+        with launchers_resolvers(run_values, plain):
+            resolved = _resolve_section(root, values, "", errors)
+        if not any(map(_lacks_a_resolver, errors.values())) or next(more_resolvers, ...) is ...:
+            break
     resolver_cache.update(OmegaConf.get_cache(root))
-    return resolved
+    problems += [_explained(setting, error) for setting, error in errors.items()]
+    return hidden_after_resolving(resolved, plain)
+
+
+def _lacks_a_resolver(error: Exception) -> bool:
+    return isinstance(error, UnsupportedInterpolationType)
+
+
+def _explained(setting: str, error: Exception) -> str:
+    if isinstance(error, _NoValue):
+        return f"{setting}=???: has no value yet; give one, as {setting}=VALUE"
+    advice = ADVICE if _lacks_a_resolver(error) else "mend the interpolation"
+    return f"{setting}: {_reason(error)}; {advice}"
+
+
+class _NoValue(Exception):
+    pass
 
 
 def _is_settled(value: Any) -> bool:
@@ -51,16 +89,18 @@ def _is_settled(value: Any) -> bool:
     return not isinstance(value, list) or all(map(_is_settled, value))
 
 
-def _resolve_section(node: DictConfig, raw: Values, prefix: str, problems: list[str]) -> Values:
+def _resolve_section(
+    node: DictConfig, raw: Values, prefix: str, errors: dict[str, Exception]
+) -> Values:
     resolved = {}
     for name, value in raw.items():
         key = f"{prefix}{name}"
         if _is_settled(value):
             resolved[name] = value
         elif value == "???":
-            problems.append(f"{key}=???: has no value yet; give one, as {key}=VALUE")
+            errors[key] = _NoValue()
         elif isinstance(value, dict):
-            resolved[name] = _resolve_section(node[name], value, f"{key}.", problems)
+            resolved[name] = _resolve_section(node[name], value, f"{key}.", errors)
         else:
             try:
                 item = node[name]
@@ -68,9 +108,9 @@ def _resolve_section(node: DictConfig, raw: Values, prefix: str, problems: list[
                     item = OmegaConf.to_container(item, resolve=True, throw_on_missing=True)
                 resolved[name] = item
             except OmegaConfBaseException as error:
-                problems.append(f"{key}={value}: {_reason(error)}; mend the interpolation")
+                errors[f"{key}={value}"] = error
     return resolved
 
 
 def _reason(error: Exception) -> str:
-    return first_line(error).rstrip(".")
+    return masked(first_line(error)).rstrip(".")

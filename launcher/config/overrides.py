@@ -4,24 +4,31 @@ Hydra's own way stops at the first mistake, lets `+task.typo=1` through, and mer
 schedule table into the old one. Here the schemas judge the keys, afterwards and all at once.
 """
 
-import functools
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import (
+    Glob,
+    IntervalSweep,
+    Override,
+    Quote,
+    QuotedString,
+    RangeSweep,
+)
 from hydra.errors import HydraException
 
 from launcher.config.fields import Settings
 from launcher.config.inputs import is_path_key
 from launcher.config.layout import Staged
 from launcher.config.limits import MOST_LEVELS, bracket_levels, too_deep
+from launcher.config.override_lines import key_of, parse_line
 from launcher.config.schedule import Decay
 from launcher.config.schema import KINDS, OWN, kind_of
 from launcher.config.sections import BatchSettings, EvalSettings, TrainSettings
-from launcher.config.values import Values, leaves, lookup
-from launcher.errors import nearest
+from launcher.config.typed_text import AS_TYPED, SCRIPT_KEYS, marked_for_scripts, value_of
+from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
+from launcher.errors import InputError, nearest
 from launcher.wording import first_line
 
 # Mappings that are one value: an override replaces them whole.
@@ -54,12 +61,9 @@ ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
     "schedule": (Decay, ["warmup_steps", "warmup_epochs", "warmup_fraction"]),
 }
 
-_parser = functools.cache(OverridesParser.create)
 
-
-@functools.cache
-def _parse_line(line: str) -> Override:
-    return _parser().parse_override(line)
+def _keeps_text(key: str) -> bool:
+    return key in (*NAMES, "task") or is_path_key(key) or is_under(key, *SCRIPT_KEYS)
 
 
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
@@ -69,7 +73,7 @@ def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
             problems += too_deep(line.partition("=")[0][:60]).problems
             continue
         try:
-            overrides.append(_parse_line(line))
+            overrides.append(parse_line(line, _keeps_text(key_of(line))))
         except HydraException as error:
             key, equals, value = line.partition("=")
             quoted = shlex.quote(f'{key}="{value}"')
@@ -82,31 +86,88 @@ def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
     return overrides
 
 
+def typed_spellings(words: Sequence[str]) -> dict[str, str]:
+    """Stock Hydra writes each job's overrides anew. This leads from its lines to those typed."""
+    spellings: dict[str, str] = {}
+    for typed in parse([word for word in words if _keeps_text(key_of(word))], []):
+        key, line = typed.get_key_element(), str(typed.input_line)
+        if typed.is_delete() or isinstance(typed.value(), Glob | IntervalSweep | RangeSweep):
+            continue
+        texts = typed.sweep_string_iterator() if typed.is_sweep_override() else None
+        for text in texts or [typed.get_value_element_as_str()]:
+            anew = f"{key}={parse_line(f'key={text}', False).get_value_element_as_str()}"
+            if spellings.setdefault(anew, f"{key}={text}") != f"{key}={text}":
+                raise InputError(f"{line}: stock Hydra reads two of these as one; quote them")
+    return spellings
+
+
 def as_text(value: str) -> str:
     """Quoted so that an override takes it as it is."""
     return QuotedString(value, Quote.single).with_quotes()
 
 
 def apply(values: Values, overrides: Sequence[Override], problems: list[str]) -> None:
+    setters: dict[str, Override] = {}  # each key that has been set, and the override that did it
     # A new target goes first, since it clears away the keys of the built-in option.
     for override in sorted(overrides, key=lambda each: not each.key_or_group.endswith(OWN)):
+        key = override.key_or_group
+        below = {
+            inner: value_at(values, inner)
+            for inner, setter in setters.items()
+            if inner.startswith(f"{key}.") and setter.key_or_group != key
+        }
         try:
             _apply_one(values, override)
+            for inner, value in below.items():
+                _keep_earlier(values, inner, value, setters[inner], override)
         except ValueError as error:
             problems.append(f"{override.input_line}: {error}")
+        if not override.is_delete():
+            setters |= dict.fromkeys(given_keys([override]), override)
     settle_alternatives(values, given_keys(overrides))
+
+
+def put(values: Values, key: str, value: Any) -> None:
+    node, name = _locate(values, key, create=True)
+    node[name] = value
+
+
+def value_at(values: Values, key: str) -> Any:
+    """The value that an override of this key would replace, or `...` if there is none."""
+    try:
+        node, name = _locate(values, key, create=False)
+        return node[name]
+    except (ValueError, KeyError):
+        return ...
+
+
+def _keep_earlier(values: Values, key: str, value: Any, setter: Override, later: Override) -> None:
+    """A later override of a whole section must not silently undo one of a key inside it."""
+    now, section = value_at(values, key), later.key_or_group
+    is_refined = now is not ... and not is_under(setter.key_or_group, section)
+    # Deleting is no accident, but the results would go on showing a task's argument.
+    is_turned_off = later.value() is None and not is_under(section, "task")
+    if value is ... or now == value or is_refined or is_turned_off:
+        return
+    is_word = isinstance(later.value(), str | int | float) and not later.is_delete()
+    if not (is_word and _is_script_argument(values, section)):
+        raise ValueError(f"would undo {setter.input_line}; leave one of them out")
+    put(values, key, value)
 
 
 def _apply_one(values: Values, override: Override) -> None:
     key = override.key_or_group
     if override.package is not None:
         raise ValueError(f"{key} is not a config group, so it takes no @package")
+    if is_under(key, f"task.{AS_TYPED}"):
+        raise ValueError("is the launcher's record of how task.args were typed; set those")
     node, name = _locate(values, key, create=not override.is_delete())
     if override.is_delete():
         if isinstance(node, dict) and name not in node:
             raise ValueError(f"there is no {key} to delete")
-        if override.value() not in (None, node[name]):
-            raise ValueError(f"{key} is {node[name]}; leave the value out to delete it anyway")
+        present = map_leaves(lambda _, item: value_of(item), node[name])
+        if override.value() not in (None, present):
+            raise ValueError(f"{key} is {present}; leave the value out to delete it anyway")
         _delete(values, key, node, name)
         return
     if key in (f"optimizer.{OWN}", f"schedule.{OWN}") and OWN not in node:
@@ -126,6 +187,11 @@ def _locate(values: Values, key: str, create: bool) -> tuple[Any, Any]:
     node: Any = values
     for depth, word in enumerate(path):
         name: Any = word
+        if isinstance(node, dict) and _is_script_argument(values, ".".join(path[: depth + 1])):
+            # A program may take both model=big and model.width=4. The second keeps its dots.
+            rest = ".".join(path[depth:])
+            if rest in node or not isinstance(node.get(word), dict | list | None):
+                return node, rest
         if isinstance(node, list):
             if not word.isdecimal() or int(word) >= len(node):
                 raise ValueError(f"{'.'.join(path[:depth])} is a list of {len(node)}, from 0")
@@ -168,7 +234,7 @@ def _typed_value(override: Override) -> Any:
     if isinstance(value, int | float) and (key in NAMES or is_path_key(key)):
         # Read as a number, name=1.10 would become "1.1".
         return str(override.input_line).partition("=")[2].strip()
-    return value
+    return marked_for_scripts(value, key)
 
 
 def _keep_shared_keys(section: Values, group: str) -> None:
@@ -179,8 +245,12 @@ def _keep_shared_keys(section: Values, group: str) -> None:
         section["warmup_fraction"] = None
 
 
+def _is_script_argument(values: Values, key: str) -> bool:
+    return key.startswith("task.args.") and kind_of(values.get("task")) == "script"
+
+
 def _is_own_argument(values: Values, group: str, key: str) -> bool:
-    if key.startswith("task.args.") and kind_of(values.get("task")) == "script":
+    if _is_script_argument(values, key):
         return True
     if group not in KINDS or key == group or kind_of(values.get(group)) != OWN:
         return False

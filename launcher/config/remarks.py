@@ -1,6 +1,7 @@
 """What composing a config has found out, beside its values and its problems."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.config.schema import Config
 
@@ -13,6 +14,12 @@ class Remarks:
     typed: set[str] = field(default_factory=set)  # the keys that the command line has set
     written: set[str] = field(default_factory=set)  # those that a recipe or a user's file has
     untuned: Config | None = None  # the config before `tuning.golden` changed its layout
+    # Each key that holds an interpolation, with its unresolved value.
+    interpolations: dict[str, Any] = field(default_factory=dict)
+    carried: set[str] = field(default_factory=set)  # those of them that a resume has changed
+    # The ${hydra:...} values in use that depend on the command, and so cannot name a run.
+    launch_values: set[str] = field(default_factory=set)
+    unnumbered: Config | None = None  # the config with fixed stand-ins for those
     # The keys that a preset has set, each with the preset's own names for it.
     from_preset: dict[str, list[str]] = field(default_factory=dict)
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Tag
 
 from launcher.config import bert, cluster, fastspeech2, hardware, layout, optimizer, schedule, task
 from launcher.config.debug import DebugSettings, ProfileSettings
-from launcher.config.fields import Index, Settings, Text
+from launcher.config.fields import Index, Settings, Text, Texts
 from launcher.config.sections import (
     BatchSettings,
     CheckpointSettings,
@@ -135,6 +135,7 @@ class Config(Settings):
     cache_dir: Text | None = None
     rebuild_cache: bool = False
     export: bool = True
+    ignore_changes: Texts = ()
     preset: Text | None = None
 
     task: AnyTask

@@ -1,18 +1,127 @@
-"""Secrets: which names hold one."""
+"""Secrets: which names hold one, and the references that stand in for their values.
 
+A secret's value lives only in an environment variable. Commands, overrides and configs hold
+`${secret:VARIABLE}`, and the value is put back where the user's code is called.
+"""
+
+import os
 import re
+from collections.abc import Iterator
+from typing import Any
 
-# The last word of a secret's name. In `token_dropout` or `key_size` it is only an adjective.
-SECRET_WORDS = ("token", "key", "password", "passwd", "passphrase", "secret", "credentials")
-# With these before it, a token is a tokenizer's and a key is a mapping's.
-HARMLESS_WORDS = (
-    *("bos", "eos", "pad", "unk", "cls", "sep", "mask", "start", "end", "stop", "special", "per"),
-    *("text", "label", "image", "input", "output", "target", "sort", "metric", "data", "cache"),
+from launcher.config.values import Values, leaves, map_leaves
+from launcher.errors import refuse
+
+REFERENCE = re.compile(r"\$\{secret:(\w+)\}")
+# Begins the name of the variable that takes a value which was typed, or written in a file.
+OWN_PREFIX = "LAUNCHER_SECRET_"
+MASK = "***"
+# Shorter values turn up in ordinary text, where masking them would give them away.
+MIN_MASKED_LENGTH = 4
+
+# These patterns are matched against a name's lower-case words, joined by underscores.
+_CREDENTIAL = re.compile(
+    r"(passwords?|passwd|passphrase|secrets?|credentials?|authorization"
+    r"|(api|access|private|license)_?keys?|(api|access|auth|bearer|refresh|hf|hub)_?tokens?)(_|$)"
+    r"|(db|smtp|user|admin|root)_(pass|pwd)$"
 )
+_TOKEN_OR_KEY = re.compile(r"(?:^|([a-z]+)_)(?:token|key)$|[a-z]token$")
+# As its last word, these make a name say something about a secret, as `password_file` does.
+ABOUT_A_SECRET = (
+    *("file", "files", "path", "dir", "name", "env", "var", "type", "length", "len", "size"),
+    *("dim", "prob", "rate", "count", "ttl", "seed"),
+)
+# With these before it, a token is a tokenizer's and a key is a mapping's or a generator's.
+HARMLESS_WORDS = (
+    *("bos", "eos", "eot", "eod", "sos", "pad", "padding", "unk", "unknown", "oov", "cls", "sep"),
+    *("mask", "blank", "start", "begin", "end", "stop", "special", "per", "class", "null", "next"),
+    *("first", "last", "max", "min", "num", "prefix", "suffix", "prompt", "placeholder", "word"),
+    *("delimiter", "separator", "lang", "language", "text", "label", "labels", "image", "audio"),
+    *("video", "input", "output", "target", "source", "src", "tgt", "sort", "metric", "data"),
+    *("cache", "loss", "monitor", "score", "reward", "obs", "observation", "action", "state"),
+    *("group", "join", "index", "id", "primary", "foreign", "partition", "split", "column"),
+    *("field", "feature", "dict", "query", "question", "answer", "response", "content", "caption"),
+    *("rng", "prng", "random", "seed", "dropout", "init", "model", "checkpoint", "ckpt", "dataset"),
+    *("train", "eval", "val", "batch", "layer", "weight", "param", "embedding", "config", "x", "y"),
+)
+
+_variables_in_use: set[str] = set()
+
+
+def _words(name: str) -> str:
+    last = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2]).lower()
+    return "_".join(re.findall(r"[a-z]+", last))
+
+
+def is_credential_name(name: str) -> bool:
+    """Whether a name can only be a secret's, as `password` and `api_key`, but not `key`."""
+    words = _words(name)
+    return bool(_CREDENTIAL.search(words)) and words.rpartition("_")[2] not in ABOUT_A_SECRET
 
 
 def is_secret_name(name: str) -> bool:
     """Whether a key or variable is named like `hf_token`, `apiKey` or `DB_PASSWORD`."""
-    last = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2]).lower()
-    *before, word = re.findall(r"[a-z]+", last) or [""]
-    return word in (*SECRET_WORDS, "apikey") and not (before and before[-1] in HARMLESS_WORDS)
+    found = _TOKEN_OR_KEY.search(_words(name))
+    return is_credential_name(name) or bool(found and found[1] not in HARMLESS_WORDS)
+
+
+def reference_to(variable: str) -> str:
+    _variables_in_use.add(variable)
+    return f"${{secret:{variable}}}"
+
+
+def put_away(value: str, place: str) -> str:
+    """Move a value into the environment, and return a reference that depends only on its place."""
+    variable = OWN_PREFIX + re.sub(r"[^A-Z0-9]", "_", place.upper().replace(".", "__"))
+    os.environ[variable] = value
+    return reference_to(variable)
+
+
+def references(values: Values) -> Iterator[tuple[str, str]]:
+    """Each key that refers to a secret, with the name of the variable."""
+    for key, value in leaves(values, into_lists=True):
+        if isinstance(value, str) and "${secret:" in value:
+            yield from ((key, variable) for variable in REFERENCE.findall(value))
+
+
+def environment_for(values: Values) -> dict[str, str]:
+    """The secrets that a config refers to, as far as they are set. `masked` then knows them."""
+    found = {name: os.environ[name] for _, name in references(values) if name in os.environ}
+    _variables_in_use.update(found)
+    return found
+
+
+def missing_secrets(values: Values) -> Iterator[str]:
+    for key, variable in references(values):
+        if variable not in os.environ:
+            key = re.sub(r"\.\d+$", "", key)
+            yield (
+                f"{key}: needs a secret, which is never stored; export {variable}, "
+                f"or add {key}=... to the command"
+            )
+
+
+def revealed(value: Any, key: str) -> Any:
+    """A copy of the value under this key, with the secrets put back."""
+    refuse(missing_secrets({key: value}))
+
+    def reveal(_: str, item: Any) -> Any:
+        if not (isinstance(item, str) and REFERENCE.search(item)):
+            return item
+        _variables_in_use.update(REFERENCE.findall(item))
+        return REFERENCE.sub(lambda found: os.environ[found[1]], item)
+
+    return map_leaves(reveal, value, key)
+
+
+def values_to_mask() -> list[str]:
+    """The secrets that this process has handled, longest first."""
+    values = {os.environ.get(variable, "") for variable in _variables_in_use}
+    return sorted((x for x in values if len(x) >= MIN_MASKED_LENGTH), key=len, reverse=True)
+
+
+def masked(text: str) -> str:
+    """For text that the user's code has produced, such as an exception's message."""
+    for value in values_to_mask():
+        text = text.replace(value, MASK)
+    return text

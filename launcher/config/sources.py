@@ -1,9 +1,13 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
+import importlib.util
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -14,13 +18,23 @@ from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
+from launcher.config.hiding import Hider
 from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
-from launcher.config.values import spell
-from launcher.errors import InputError
+from launcher.config.override_lines import parse_line, without_secrets
+from launcher.config.typed_text import mark, text_of, value_of
+from launcher.config.values import Values, is_under, lookup, map_leaves, spell
+from launcher.errors import InputError, refuse
 
 CLOCK = re.compile(r"\d+(:\d+)+")
+SWEEP_PARAMS = "hydra.sweeper.params"
+TEXT_TAG = "tag:yaml.org,2002:str"
+RETYPING_TAGS = [f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool")]
+
+# Hydra copies its sources before it asks them, so they cannot keep this themselves.
+_files_read: ContextVar[set[Path]] = ContextVar("files_read")
 
 
 def built_in_conf() -> Path:
@@ -30,21 +44,177 @@ def built_in_conf() -> Path:
 
 
 class YamlFolder(FileConfigSource):
-    """Hydra's file source, except that a byte order mark does not hide the `@package` line."""
+    """Hydra's file source, except that it hides secrets and allows a byte order mark."""
 
     @staticmethod
     def scheme() -> str:
         return "yaml"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
-        text = _yaml_text(file)
+        name = self._normalize_file_name(config_path)
+        file = Path(self.path, name)
+        if self.provider == "main":
+            text = _yaml_text(file)
+            package, content = _package(text, name), _parse(text, file)
+        else:
+            package, content = _read_users_file(Path(self.path), name)
+            _files_read.get(set()).add(file)
         with _explaining(file):
-            config = OmegaConf.create(_with_times_quoted(text))
-        header = self._get_header_dict(text)
-        if config_path.startswith("experiment/") and header["package"] is None:
-            header["package"] = "_global_"
-        return ConfigResult(self.provider, f"yaml://{self.path}", config, header)
+            config = OmegaConf.create(map_leaves(self._converted, content, _section(package, name)))
+        address = f"{self.scheme()}://{self.path}"
+        return ConfigResult(self.provider, address, config, {"package": package})
+
+    def _converted(self, key: str, value: Any) -> Any:
+        return value_of(value)
+
+
+class TextKeepingFolder(YamlFolder):
+    """Leaves values marked with their text, since any of them may end up in `task.args`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "text"
+
+    def _converted(self, key: str, value: Any) -> Any:
+        return value_of(value) if is_under(key, "hydra") else value
+
+
+@contextmanager
+def noting_files_in(files: set[Path]) -> Iterator[None]:
+    """Add each file of the user's that Hydra reads meanwhile."""
+    token = _files_read.set(files)
+    try:
+        yield
+    finally:
+        _files_read.reset(token)
+
+
+def _package(text: str, name: str) -> str | None:
+    package = YamlFolder._get_header_dict(text)["package"]
+    return "_global_" if package is None and name.startswith("experiment/") else package
+
+
+def _section(package: str | None, name: str) -> str:
+    """The key that a file's content goes under, unless a defaults list moves it."""
+    group = name.rpartition("/")[0].replace("/", ".")
+    section = group if package is None else package.replace("_group_", group)
+    return section.removeprefix("_global_").strip(".")
+
+
+def _read_users_file(folder: Path, name: str) -> tuple[str | None, Values]:
+    """The package and content of a file. Its secrets are put away under the file's name."""
+    text = _yaml_text(folder / name)
+    package, content = _package(text, name), _parse(text, folder / name)
+    source = name.removesuffix(".yaml")
+    with _explaining(folder / name):
+        hidden = Hider(source).in_value(content, _section(package, name))
+    if "defaults" in content:
+        hidden["defaults"] = map_leaves(lambda _, x: value_of(x), content["defaults"])
+    params = lookup(hidden, SWEEP_PARAMS)
+    for key, value in params.items() if isinstance(params, dict) else ():
+        if not isinstance(value, dict | list):
+            params[key] = without_secrets(f"{key}={text_of(value)}", source).partition("=")[2]
+    return package, hidden
+
+
+def _parse(text: str, file: Path) -> Values:
+    """As OmegaConf reads YAML, but with each value marked whose text that would lose."""
+    loader = get_yaml_loader()(text)
+
+    def keep_text(node: yaml.Node, is_argument: bool) -> None:
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if key.tag in RETYPING_TAGS and is_argument and not _is_plain(loader, key):
+                    key.tag = TEXT_TAG
+                keep_text(value, is_argument or key.value == "args")
+        elif isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                keep_text(item, is_argument)
+        elif node.tag in RETYPING_TAGS and not _is_plain(loader, node):
+            if not CLOCK.fullmatch(node.value):  # YAML would read 12:00:00 in base 60
+                node.value = mark(node.value, _scalar(loader, node))
+            node.tag = TEXT_TAG
+
+    with _explaining(file):
+        if (root := loader.get_single_node()) is None:
+            return {}
+        keep_text(root, False)
+        return loader.construct_document(root)
+
+
+def _scalar(loader: Any, node: yaml.Node) -> Any:
+    return loader.yaml_constructors[node.tag](loader, node)
+
+
+def _is_plain(loader: Any, node: yaml.Node) -> bool:
+    """Whether a number or boolean says all that its text does. So does one with a `!!tag`."""
+    if loader.resolve(yaml.ScalarNode, node.value, (True, False)) != node.tag:
+        return True
+    is_spelled_out = node.value.lower().lstrip("+-") in ("true", "false", ".inf", ".nan")
+    return is_spelled_out or str(_scalar(loader, node)) == node.value
+
+
+class _FaithfulDumper(yaml.SafeDumper):
+    """Writes what `_parse` reads back the same: numbers bare as they were, and text in quotes."""
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if value_of(data) is not data or (isinstance(data, float) and math.isfinite(data)):
+            text = text_of(data)
+            return yaml.ScalarNode(self.resolve(yaml.ScalarNode, text, (True, False)), text)
+        if isinstance(data, str):
+            return yaml.ScalarNode(TEXT_TAG, data, style='"')
+        return super().represent_data(data)
+
+
+def text_without_secrets(folder: Path, name: str) -> str:
+    """YAML that composes as the user's file does, with references for secrets and no comments."""
+    package, content = _read_users_file(folder, name)
+    text = yaml.dump(content, Dumper=_FaithfulDumper, sort_keys=False, allow_unicode=True)
+    return f"# @package {package}\n{text}" if package else text
+
+
+def search_path_of(config_dirs: Sequence[str], config_name: str, working_dir: str) -> list[str]:
+    """The folders in the `hydra.searchpath` of the user's own top-level config, if they exist."""
+    name = YamlFolder._normalize_file_name(config_name)
+    file = next(filter(Path.is_file, (Path(folder, name) for folder in config_dirs)), None)
+    if file is None or "searchpath" not in (text := _yaml_text(file)):
+        return []
+    with _explaining(file):
+        content = map_leaves(lambda _, x: value_of(x), _parse(text, file))
+        entries = OmegaConf.select(OmegaConf.create(content), "hydra.searchpath")
+        if not OmegaConf.is_list(entries):
+            return []  # Hydra says what is wrong with it
+        folders = [_search_path_folder(str(entry), working_dir) for entry in entries]
+    return [folder for folder in folders if folder]
+
+
+def typed_search_path(line: str) -> list[str]:
+    """The folders of the override `hydra.searchpath=[...]`."""
+    with explaining_hydra():
+        entries = OmegaConf.create({"entries": parse_line(line, False).value()}).entries
+        if not OmegaConf.is_list(entries):
+            raise InputError(f"{line}: should be a list, as in 'hydra.searchpath=[file://DIR]'")
+        folders = {str(entry): _search_path_folder(str(entry), ".") for entry in entries}
+    refuse(
+        f"hydra.searchpath: {entry} is no folder or installed package; check it"
+        for entry, folder in folders.items()
+        if folder is None
+    )
+    return list(filter(None, folders.values()))
+
+
+def _search_path_folder(entry: str, working_dir: str) -> str | None:
+    """The folder that an entry of `hydra.searchpath` names, if there is one."""
+    scheme, _, place = entry.rpartition("://")
+    if scheme == "pkg":
+        # Only the top package is looked up, since finding a lower one would run its code.
+        top, *below = re.split(r"[./]", place)
+        spec = importlib.util.find_spec(top) if top.isidentifier() else None
+        roots = [*((spec and spec.submodule_search_locations) or ()), Path(working_dir, top)]
+        folders = [Path(root, *below) for root in roots]
+    else:
+        folders = [Path(working_dir, Path(place).expanduser())] if scheme in ("", "file") else []
+    return next((str(folder.resolve()) for folder in folders if folder.is_dir()), None)
 
 
 def read_flat_yaml(file: Path) -> dict[str, str]:
@@ -82,14 +252,6 @@ def _explaining(file: Path) -> Iterator[None]:
         raise InputError(f"{file}: {' '.join(str(error).split())}") from None
 
 
-def _with_times_quoted(text: str) -> str:
-    """YAML would read 12:00:00 in base 60, as the number 43200."""
-    for token in reversed(list(yaml.scan(text))) if CLOCK.search(text) else ():
-        if isinstance(token, yaml.ScalarToken) and token.plain and CLOCK.fullmatch(token.value):
-            text = f"{text[: token.start_mark.index]}'{token.value}'{text[token.end_mark.index :]}"
-    return text
-
-
 @contextmanager
 def explaining_hydra(*also: type[Exception]) -> Iterator[None]:
     """Hydra's complaint as one line, without its list of the folders that it has searched."""
@@ -112,10 +274,11 @@ def make_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     """Stock Hydra searches a user's folder last, which hides options named like built-in ones."""
     setup_globals()
     Plugins.instance().register(YamlFolder)
+    Plugins.instance().register(TextKeepingFolder)
     search_path = ConfigSearchPathImpl()
     search_path.append("hydra", "pkg://hydra.conf")
     for folder in config_dirs:
-        search_path.append("command-line", f"yaml://{folder}")
+        search_path.append("command-line", f"text://{folder}")
     search_path.append("main", f"yaml://{built_in_conf()}")
     search_path.append("schema", "structured://")
     return ConfigLoaderImpl(search_path)

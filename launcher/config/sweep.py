@@ -1,5 +1,6 @@
 """Expanding Hydra's sweep grammar into the overrides of single points."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -12,6 +13,8 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Rang
 
 from launcher.config import overrides as value_overrides
 from launcher.config.compose import Composer
+from launcher.config.override_lines import key_of, without_secrets
+from launcher.config.typed_text import value_of
 from launcher.errors import InputError, nearest, refuse
 
 MOST_POINTS = 100_000
@@ -111,12 +114,9 @@ class Sweep:
         return sorted(groups, key=lambda group: min(map(self.axes.index, group)))
 
 
-def key_of(line: str) -> str:
-    return line.partition("=")[0].strip().lstrip("+~")
-
-
 def read_sweep(composer: Composer, lines: Sequence[str]) -> Sweep:
     """A line that cannot be parsed is kept, so that planning names it among the other problems."""
+    lines = [*map(without_secrets, lines)]
     parsed = {line: value_overrides.parse([line], []) for line in lines}
     swept = {line: found[0] for line, found in parsed.items() if found and _is_swept(found[0])}
     keys = [key_of(line) for line in parsed]
@@ -142,6 +142,53 @@ def with_declared_sweep(composer: Composer, lines: Sequence[str]) -> tuple[list[
     return [*(line for line in params if key_of(line) not in typed), *lines], is_multirun
 
 
+def declared_sweeps(composer: Composer, lines: Sequence[str]) -> list[Sweep]:
+    """The sweep of a command with -m. Where swept options declare different ones, one for each."""
+    branches = list(_branches(composer, lines, ()))
+    first = branches[0][1]
+    if all(declared == first for _, declared in branches):
+        return [read_sweep(composer, [*first, *lines])]
+    return [
+        _narrowed(read_sweep(composer, [*declared, *lines]), chosen)
+        for chosen, declared in branches
+    ]
+
+
+def _branches(
+    composer: Composer, lines: Sequence[str], chosen: Sequence[str]
+) -> Iterator[tuple[Sequence[str], list[str]]]:
+    """Each combination of the swept options, and the lines that the files then declare."""
+    sweep = read_sweep(composer, lines)
+    options = Sweep(sweep.lines, option_axes(composer, sweep))
+    for combination in options.grid():
+        fixed = options.overrides(combination)
+        declared = with_declared_sweep(composer, fixed)[0][: -len(fixed) or None]
+        # A file may sweep over recipes too, whose own lines then win over the rest of its lines.
+        if own := [axis.line for axis in option_axes(composer, read_sweep(composer, declared))]:
+            for all_chosen, inner in _branches(composer, [*own, *fixed], [*chosen, *combination]):
+                order = [key_of(line) for line in [*declared, *inner]]
+                yield all_chosen, sorted([*own, *inner], key=lambda x: order.index(key_of(x)))
+        else:
+            yield [*chosen, *combination], declared
+
+
+def option_axes(composer: Composer, sweep: Sweep) -> tuple[Axis, ...]:
+    """The axes that choose among a group's options."""
+    return tuple(
+        axis
+        for axis in sweep.axes
+        if isinstance(axis.values, tuple)
+        and not axis.is_log
+        and composer.is_group(axis.key.partition("@")[0].replace(".", "/"))
+    )
+
+
+def _narrowed(sweep: Sweep, chosen: Sequence[str]) -> Sweep:
+    values = {key_of(line): (line.partition("=")[2],) for line in chosen}
+    axes = (dataclasses.replace(x, values=values.get(x.key, x.values)) for x in sweep.axes)
+    return Sweep(sweep.lines, tuple(axes))
+
+
 def _is_swept(override: Override) -> bool:
     return override.is_sweep_override()
 
@@ -155,7 +202,8 @@ def _axis(composer: Composer, line: str, override: Override) -> Axis:
         ends = cast(tuple[float, float], (sweep.start, sweep.end))
         if not (all(map(math.isfinite, ends)) and ends[0] < ends[1]):
             raise InputError(f"{line}: should go from a lower number to a higher one")
-        values = Interval(*ends, is_whole=all(isinstance(end, int) for end in ends))
+        low, high = map(value_of, ends)
+        values = Interval(low, high, is_whole=all(isinstance(end, int) for end in ends))
     elif isinstance(sweep, RangeSweep):
         values = steps = _steps(line, sweep)
         if sweep.shuffle and steps.size <= MOST_POINTS:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import OWN
+from launcher.config.secrets import masked, revealed
 from launcher.config.values import leaves, spell
 from launcher.errors import InputError, RunError, nearest, refuse
 from launcher.wording import first_line
@@ -76,7 +77,7 @@ def blaming(subject: str) -> Iterator[None]:
     except (InputError, RunError):
         raise
     except Exception as error:
-        message = first_line(error)
+        message = masked(first_line(error))
         raise InputError(f"{subject}: {type(error).__name__}: {message}{_place(error)}") from error
 
 
@@ -90,7 +91,7 @@ def _build(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_build(f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, dict):
-        return value
+        return revealed(value, key) if isinstance(value, str) else value
     if OWN in value:
         return instantiate(key, value[OWN], {k: v for k, v in value.items() if k != OWN})
     return {name: _build(f"{key}.{name}", item) for name, item in value.items()}
@@ -106,7 +107,7 @@ def _argument_problems(
         for name in arguments:
             if name not in names:
                 advice = f"did you mean {key}.{nearest(name, names)}?" if names else "remove it"
-                value = spell(arguments[name])
+                value = masked(spell(arguments[name]))
                 yield f"{key}.{name}={value}: {target} takes no such argument; {advice}"
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in arguments:

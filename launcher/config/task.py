@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from launcher.config.fields import (
     Count,
@@ -13,6 +13,8 @@ from launcher.config.fields import (
     Texts,
     Words,
 )
+from launcher.config.typed_text import AS_TYPED
+from launcher.config.values import leaves
 
 # The name of the stack of like blocks, among a task's parts and parameters.
 LAYERS = "layers"
@@ -72,5 +74,17 @@ class ScriptSettings(TaskSettings):
 
     command: Annotated[Words, Field(min_length=1)]
     args: dict[Text, Any] = {}
+    args_as_typed: dict[Text, Text] = {}
     arg_style: Literal["flags", "hydra"] = "flags"
     grace_seconds: Positive = 60.0
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _as_hashed(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """1e-3 and 0.001 make one run. Only to a Hydra program do 1.10 and '1.10' differ."""
+        values = serialize(self)
+        texts = values.pop(AS_TYPED, {})
+        if self.arg_style == "hydra":
+            args = leaves(self.args, into_lists=True)
+            if bare := {key: value for key, value in args if texts.get(key, ...) == value}:
+                values[AS_TYPED] = bare
+        return values

@@ -1,7 +1,8 @@
 """Nested dicts, addressed by dotted keys."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Values = dict[str, Any]
@@ -20,13 +21,32 @@ def leaves(
             yield f"{prefix}{name}", value
 
 
+def map_leaves(function: Callable[[str, Any], Any], value: Any, key: str = "") -> Any:
+    """A copy in which each single value is what `function` makes of its dotted key and itself."""
+    prefix = f"{key}." if key else ""
+    if isinstance(value, dict):
+        return {name: map_leaves(function, x, f"{prefix}{name}") for name, x in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(function, x, f"{prefix}{index}") for index, x in enumerate(value)]
+    return function(key, value)
+
+
+def for_json(values: Values) -> Values:
+    """JSON has no infinity or NaN, so they become text. As null, they would read as not set."""
+    return map_leaves(
+        lambda _, x: str(x) if isinstance(x, float) and not math.isfinite(x) else x, values
+    )
+
+
 def lookup(values: Values, key: str, default: Any = None) -> Any:
+    """A name may have dots of its own, as a script's argument `model.width` beside `model`."""
     node: Any = values
-    for name in key.split("."):
-        if not isinstance(node, dict) or name not in node:
-            return default
-        node = node[name]
-    return node
+    while isinstance(node, dict):
+        if key in node:
+            return node[key]
+        name, dot, key = key.partition(".")
+        node = node.get(name) if dot else None
+    return default
 
 
 def store(values: Values, key: str, value: Any) -> None:

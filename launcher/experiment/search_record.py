@@ -1,14 +1,16 @@
 """search.json: what a search was asked to do, and the trials that it has drawn."""
 
-import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.config.sources import text_without_secrets
 from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json
-from launcher.experiment.folder import RECORD, Experiment, ExperimentWriter
+from launcher.experiment.folder import Experiment, ExperimentWriter
 from launcher.experiment.origin import Origin
 
 FORMAT_VERSION = 1
@@ -50,28 +52,33 @@ class SearchRecord:
         writer.lease.write(writer.experiment.path / FILE, text)
 
 
-def copy_configs(writer: ExperimentWriter, origin: Origin) -> list[str]:
-    """Later trials are composed from these copies, so editing the originals changes nothing."""
+def copy_configs(writer: ExperimentWriter, origin: Origin, files: Collection[Path]) -> list[str]:
+    """Later trials are composed from copies of these files, so editing them changes nothing.
+
+    A copy has its original's permissions, and references in place of its secrets.
+    """
     scratch, target = writer.lease.scratch(), writer.experiment.path / "conf"
     scratch.mkdir()
-    for number, folder in enumerate(origin.config_dirs):
-        (scratch / str(number)).mkdir()
-        for file in _yaml_files(folder):
-            copy = scratch / str(number) / file.relative_to(folder)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(file.read_bytes())
+    for number, folder in enumerate(map(Path, origin.config_dirs)):
+        copies = scratch / str(number)
+        for name in [Path(), *(x.relative_to(folder) for x in files if x.is_relative_to(folder))]:
+            # A defaults list may reach out of the folder, where the copy has no place.
+            if ".." not in name.parts:
+                _copy(folder, copies, name)
     if target.exists():
         writer.lease.remove(target)
     writer.lease.commit(scratch, target)
     return [f"conf/{number}" for number in range(len(origin.config_dirs))]
 
 
-def _yaml_files(root: str) -> Iterator[Path]:
-    for folder, folders, files in os.walk(root, followlinks=True):
-        # A config folder may be a whole project, with experiments and a venv inside.
-        if {RECORD, ".lease", "pyvenv.cfg"} & {*files, *folders}:
-            folders.clear()
-            continue
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths = (Path(folder, name) for name in files if name.endswith(".yaml"))
-        yield from filter(Path.is_file, paths)
+def _copy(folder: Path, copies: Path, name: Path) -> None:
+    """A file or a folder, with the folders above it. Their owner can always replace them."""
+    for part in [*reversed(name.parents), name]:
+        mode = stat.S_IMODE((folder / part).stat().st_mode)
+        if (folder / part).is_dir():
+            (copies / part).mkdir(mode | stat.S_IRWXU, exist_ok=True)
+        else:
+            (copies / part).touch(mode | stat.S_IWUSR)
+            (copies / part).write_text(text_without_secrets(folder, part.as_posix()), "utf-8")
+            with suppress(OSError):  # a mounted bucket has one mode for all its files
+                (copies / part).chmod(mode)

@@ -2,20 +2,59 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from launcher.config.run_values import with_folder
+from launcher.config.secrets import REFERENCE, missing_secrets, revealed
 from launcher.config.task import ScriptSettings
-from launcher.config.values import leaves, spell
+from launcher.config.typed_text import Bare, as_typed
+from launcher.config.values import leaves, map_leaves, spell
+from launcher.errors import refuse
 
 
 def script_command(settings: ScriptSettings) -> list[str]:
+    """The command to show, which has references in place of secrets and of the run's folder."""
+    return _joined(
+        settings, list(settings.command), as_typed(settings.args, settings.args_as_typed)
+    )
+
+
+def command_to_run(settings: ScriptSettings, run_dir: Path) -> list[str]:
+    refuse_missing_secrets(settings)
+
+    def filled_in(_: str, value: Any) -> Any:
+        is_text = isinstance(value, str) and not isinstance(value, Bare)
+        return with_folder(value, run_dir) if is_text else value
+
+    command = [with_folder(word, run_dir) for word in settings.command]
+    args = map_leaves(filled_in, as_typed(settings.args, settings.args_as_typed))
+    revealed_command, revealed_args = revealed(command, "task.command"), revealed(args, "task.args")
+    if settings.arg_style == "flags":
+        return _joined(settings, revealed_command, revealed_args)
+    # Hydra writes its overrides into a file, so it is left to read the secrets' variables itself.
+    program = next((n for n, word in enumerate(command) if word.endswith(".py")), len(command))
+    for index, word in enumerate(command):
+        if index > program and "=" in word and not word.startswith("-"):
+            revealed_command[index] = _from_variables(word)
+    return _joined(settings, revealed_command, args)
+
+
+def refuse_missing_secrets(settings: ScriptSettings) -> None:
+    refuse(missing_secrets({"task": {"command": list(settings.command), "args": settings.args}}))
+
+
+def _joined(settings: ScriptSettings, command: list[str], args: dict[str, Any]) -> list[str]:
     as_words = _as_flags if settings.arg_style == "flags" else _as_override
-    arguments = (word for key, value in leaves(settings.args) for word in as_words(key, value))
-    words = [*settings.command, *arguments]
+    words = [*command, *(word for key, value in leaves(args) for word in as_words(key, value))]
     if settings.arg_style == "hydra" and not any("hydra.run.dir=" in word for word in words):
         # Hydra names its folder by the second, which points that run side by side would share.
         words.append("hydra.run.dir=${oc.env:LAUNCHER_RUN_DIR}/hydra")
     return words
+
+
+def _from_variables(text: str) -> str:
+    return REFERENCE.sub(r"${oc.env:\1}", text)
 
 
 def _as_flags(key: str, value: Any) -> Iterator[str]:
@@ -38,9 +77,10 @@ def _for_hydra(value: Any) -> str:
         return "[" + ",".join(map(_for_hydra, value)) + "]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_for_hydra(item)}" for key, item in value.items()) + "}"
-    if not isinstance(value, str):
+    if isinstance(value, Bare) or not isinstance(value, str):
         return spell(value)
     # In Hydra's grammar a backslash is special only before a quote, and in OmegaConf's before ${.
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    text = re.sub(r"(\\*)\$\{(?!secret:\w+\})", r"\1\1\\${", value)
+    text = _from_variables(re.sub(r"(\\+)(?=\$\{secret:\w+\})", r"\1\1", text))
     text = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + found[2].replace("'", "\\'"), text)
     return f"'{text}'"

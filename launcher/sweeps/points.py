@@ -1,5 +1,6 @@
 """Planning the points of a sweep."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -7,12 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.config.cluster import Queue
 from launcher.config.compose import Composer
 from launcher.config.hook_file import apply_hook_file, file_in_environment
 from launcher.config.inputs import Paths
+from launcher.config.override_lines import without_secrets
 from launcher.config.pretrained_model import follow_checkpoint
 from launcher.config.remarks import Remarks
+from launcher.config.run_values import JOB_NUMBER, RunValues
 from launcher.config.schema import Config
+from launcher.config.secrets import missing_secrets, references
+from launcher.config.sources import search_path_of
 from launcher.config.sweep import Sweep, key_of
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
@@ -24,6 +30,7 @@ from launcher.experiment.run import RunFolder
 from launcher.plan.planning import make_plan, on_smallest_pod
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.schedules import try_own_schedule
+from launcher.sweeps.older_runs import older_run
 from launcher.sweeps.problems import Problems
 from launcher.tuning.address import address_of
 
@@ -51,7 +58,17 @@ class Point:
         """A repeated command finds its run again, whatever has been tuned since."""
         if self.earlier:
             return self.earlier.path.name
-        return run_name(self.plan.remarks.untuned or self.config, self.swept)
+        return run_name(self.identity, self.swept)
+
+    @property
+    def identity(self) -> Config:
+        """The config that names the run."""
+        remarks = self.plan.remarks
+        return remarks.unnumbered or remarks.untuned or self.config
+
+    def run_among(self, runs: Mapping[str, RunFolder]) -> RunFolder | None:
+        """Its folder, among an experiment's runs by their hashes."""
+        return runs.get(hash_in(self.name)) or older_run(self.identity, self.swept, runs)
 
     @property
     def swept(self) -> tuple[str, ...]:
@@ -88,17 +105,22 @@ class Planner:
         is_only_looking: bool = False,
     ) -> None:
         allow_imports_from(origin.import_dirs)
+        if config_dirs is None:
+            origin = with_search_path(origin)
         self.origin, self.hosts, self._is_only_looking = origin, hosts, is_only_looking
         folders = origin.config_dirs if config_dirs is None else config_dirs
         self.composer = Composer(folders, origin.config_name, origin.working_dir)
         self.paths = Paths(origin.working_dir, found_files)
         self._golden_layouts = functools.cache(self._open_golden_layouts)
 
-    def plan(self, overrides: Sequence[str]) -> RunPlan:
+    def plan(self, overrides: Sequence[str], run_values: RunValues | None = None) -> RunPlan:
         problems: list[str] = []
         remarks = Remarks()
         try:
-            values = self.composer.compose(overrides, problems, remarks)
+            values = self.composer.compose(overrides, problems, remarks, run_values)
+            if lookup(values, "cluster.kind") != "kubernetes":  # its pods read a Secret
+                problems += missing_secrets(values)
+            remarks.notes += _notes_on_secrets(values)
             file = lookup(values, "debug.config") or file_in_environment(values)
             remarks.warnings += self._follow_hook_file(values, file, remarks.typed, problems)
             plan = self._plan_values(values, problems, remarks)
@@ -149,15 +171,34 @@ class Planner:
         try_own_schedule(config)
         return plan
 
-    def point(self, sweep: Sweep, chosen: Sequence[str]) -> Point:
-        overrides = sweep.overrides(chosen)
-        return Point(self.plan(overrides), Provenance(self.origin, overrides, tuple(chosen)))
+    def recall_secrets(self, run: RunFolder) -> None:
+        """For a resume: those that the user's YAML files hold are read from there again."""
+        if any(missing_secrets(run.config().to_values())):
+            with contextlib.suppress(InputError):  # the check names what is still missing
+                self.composer.merge(run.provenance().overrides, [], Remarks())
+
+    def point(self, sweep: Sweep, chosen: Sequence[str], number: int = 0) -> Point:
+        """`number` is its place in the sweep, for `${hydra:job.num}`."""
+        overrides = tuple(map(without_secrets, sweep.overrides(chosen)))
+        plan = self.plan(overrides)
+        if asked := plan.remarks.launch_values:
+            # What depends on the rest of the command must not rename the run when that changes.
+            own_number = [line for line in overrides if key_of(line) == JOB_NUMBER]
+            unnumbered = self.plan(overrides, RunValues.of(own_number))
+            if number and not own_number and asked & {"job.num", "job.id"}:
+                overrides = (*overrides, f"{JOB_NUMBER}={number}")
+                plan = self.plan(overrides)
+            plan.remarks.unnumbered = unnumbered.remarks.untuned or unnumbered.config
+        return Point(plan, Provenance(self.origin, overrides, tuple(chosen)))
 
     def points(self, sweep: Sweep, choices: Iterable[tuple[str, ...]]) -> Planned:
+        return self.points_of((sweep, chosen) for chosen in choices)
+
+    def points_of(self, choices: Iterable[tuple[Sweep, tuple[str, ...]]]) -> Planned:
         planned, hashes = Planned(), set()
-        for chosen in choices:
+        for number, (sweep, chosen) in enumerate(choices):
             try:
-                point = self.point(sweep, chosen)
+                point = self.point(sweep, chosen, number)
             except InputError as error:
                 planned.problems.add(chosen, error.problems)
                 continue
@@ -167,8 +208,43 @@ class Planner:
             else:
                 hashes.add(digest)
                 planned.points.append(point)
+        planned.points = _with_all_secrets(planned.points)
         refuse(_disagreements(planned.points))
         return planned
+
+
+def with_search_path(origin: Origin) -> Origin:
+    """The folders of the top-level config's `hydra.searchpath` count as config folders."""
+    found = search_path_of(origin.config_dirs, origin.config_name, origin.working_dir)
+    origin = dataclasses.replace(
+        origin, config_dirs=(*dict.fromkeys([*origin.config_dirs, *found]),)
+    )
+    allow_imports_from(origin.import_dirs)
+    return origin
+
+
+def _notes_on_secrets(values: Values) -> list[str]:
+    keys = ", ".join(dict.fromkeys(key for key, _ in references(values)))
+    return [f"{keys}: kept secret, so not stored, and another value makes no new run"] * bool(keys)
+
+
+def _with_all_secrets(points: list[Point]) -> list[Point]:
+    """`cluster.env` holds for a whole sweep, so each job is given the secrets of all."""
+    queued = [point.config for point in points if isinstance(point.config.cluster, Queue)]
+    if len({getattr(config.cluster, "env", ()) for config in queued}) < 2:
+        return points
+    variables = sorted({name for config in queued for _, name in references(config.to_values())})
+
+    def with_all(point: Point) -> Point:
+        if not isinstance(cluster := point.config.cluster, Queue):
+            return point
+        env = (*(name for name in cluster.env if name not in variables), *variables)
+        config = point.config.model_copy(
+            update={"cluster": cluster.model_copy(update={"env": env})}
+        )
+        return dataclasses.replace(point, plan=dataclasses.replace(point.plan, config=config))
+
+    return [*map(with_all, points)]
 
 
 def _follow_checkpoint(values: Values, problems: list[str], remarks: Remarks) -> None:

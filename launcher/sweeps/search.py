@@ -2,10 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from optuna.trial import TrialState
 
 from launcher.clusters.requests import Train
+from launcher.config.compose import Composer
+from launcher.config.remarks import Remarks
 from launcher.config.sweep import Sweep, read_sweep
 from launcher.errors import InputError, nearest
 from launcher.experiment.files import Tail
@@ -14,12 +18,14 @@ from launcher.experiment.metrics import Line, parse_lines, read_metrics, series
 from launcher.experiment.naming import config_hash, hash_in
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder, Stop
+from launcher.experiment.run_result import result_status
 from launcher.experiment.search_record import SearchRecord, Trial, copy_configs
 from launcher.sweeps.launch import train_request
+from launcher.sweeps.older_runs import older_hash
 from launcher.sweeps.points import Planner, Point
 from launcher.sweeps.ranking import default_objective
 from launcher.sweeps.resuming import amended_lines
-from launcher.sweeps.space import chosen_lines, distributions, probes
+from launcher.sweeps.space import chosen_lines, distributions, probes, respelled
 from launcher.sweeps.study import Outcome, Study
 
 # If so many trials finish without the objective, and none with it, its name is wrong.
@@ -46,7 +52,7 @@ class Search:
         self._has_objective: list[bool] = []  # of each finished trial
         self._watched: dict[RunFolder, tuple[Tail, list[Line]]] = {}
         self.problem: str | None = None  # why it gave up before its budget
-        if record and not is_resumed and record.space != self._digest():
+        if record and not is_resumed and record.space not in self._digests():
             raise InputError(
                 f"name={probes[0].config.name}: holds a search with other keys or values; repeat "
                 "its command, or use another name"
@@ -64,10 +70,10 @@ class Search:
             record = SearchRecord(
                 origin=origin,
                 overrides=list(self._sweep.lines),
-                space=old.space if old else self._digest(),
+                space=old.space if old else self._digests()[0],
                 config_dirs=old.config_dirs
                 if old and self._is_resumed
-                else copy_configs(writer, origin),
+                else copy_configs(writer, origin, self._planner.composer.files_read),
                 found_files=found,
                 settings=self._values["search"],
                 trials=latest.trials if latest else [],
@@ -110,9 +116,11 @@ class Search:
         self._watched.pop(request.folder, None)
         self._study()  # takes note of the outcome, and of an objective that is missing
 
-    def _digest(self) -> str:
-        parts = sorted(axis.line for axis in self._sweep.axes), config_hash(self.probes[0].config)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+    def _digests(self) -> list[str]:
+        """Today's, and the one that the first release gave the same search."""
+        lines, config = sorted(axis.line for axis in self._sweep.axes), self.probes[0].identity
+        hashes = config_hash(config), older_hash(config, ())
+        return [hashlib.sha256(repr((lines, x)).encode()).hexdigest()[:10] for x in hashes]
 
     def _draw(self, study: Study, record: SearchRecord) -> Point | None:
         """Add a trial to the record, and return its point unless it needs no run of its own."""
@@ -120,13 +128,14 @@ class Search:
         runs = self._experiment.runs_by_hash()
         for params in study.draws():
             try:
-                point = self._planner.point(self._sweep, chosen_lines(self._sweep, params))
+                chosen = chosen_lines(self._sweep, params)
+                point = self._planner.point(self._sweep, chosen, len(record.trials))
             except InputError as error:
                 trial = Trial(params, None, error.problems)
                 continue
-            earlier = runs.get(hash_in(point.name))
+            earlier = point.run_among(runs)
             trial = Trial(params, earlier.path.name if earlier else point.name)
-            if hash_in(point.name) not in tried:
+            if hash_in(trial.run or "") not in tried:
                 record.trials.append(trial)
                 is_waiting = earlier is None or earlier.status().state == "pending"
                 return Point(point.plan, point.provenance, earlier) if is_waiting else None
@@ -135,7 +144,9 @@ class Search:
 
     def _study(self) -> Study:
         goal = default_objective(self._values, ()).goal
-        return Study(self._settings, goal, self._space, [*map(self._outcome, self._trials)])
+        assert goal is not None  # planning refuses an unknown direction
+        trials = (Trial(respelled(self._sweep, x.params), x.run) for x in self._trials)
+        return Study(self._settings, goal, self._space, [*map(self._outcome, trials)])
 
     def _outcome(self, trial: Trial) -> Outcome:
         if trial.run is None:
@@ -143,7 +154,7 @@ class Search:
         if trial.run in self._ended:
             return self._ended[trial.run]
         run = self._experiment.run(trial.run)
-        status = run.status()
+        status = result_status(run)
         if status.state not in ("finished", "pruned", "failed"):
             return Outcome(trial.params, TrialState.RUNNING)
         metric = default_objective(self._values, list(status.metrics)).metric
@@ -175,6 +186,7 @@ class Search:
 
     def _consider_pruning(self, run: RunFolder, metric: str, curve: dict[int, float]) -> None:
         params = next((trial.params for trial in self._trials if trial.run == run.path.name), None)
+        params = params and respelled(self._sweep, params)
         if params and self._study().should_prune(Outcome(params, TrialState.RUNNING, None, curve)):
             reason = f"{metric} at step {max(curve)} was worse than the finished trials' median"
             run.request_stop(Stop("pruned", reason))
@@ -188,6 +200,7 @@ def continued_search(
 ) -> Search:
     planner = planner_for(experiment, record, hosts)
     sweep = read_sweep(planner.composer, amended_lines(record.overrides, overrides))
+    _recall_secrets(record, sweep)
     if sweep.axes != read_sweep(planner.composer, record.overrides).axes:
         raise InputError(f"{' '.join(overrides)}: would change what is searched; launch anew")
     planned = planner.points(sweep, probes(sweep))
@@ -196,9 +209,22 @@ def continued_search(
     return Search(planner, sweep, planned.points, record, is_resumed=True)
 
 
+def _recall_secrets(record: SearchRecord, sweep: Sweep) -> None:
+    """The copies of the user's files hold none, so the files themselves are read for them."""
+    with suppress(InputError):  # planning names what is still missing
+        origin = record.origin
+        composer = Composer(origin.config_dirs, origin.config_name, origin.working_dir)
+        for chosen in probes(sweep) if origin.config_dirs else ():
+            composer.merge(sweep.overrides(chosen), [], Remarks())
+
+
 def planner_for(experiment: Experiment, record: SearchRecord, hosts: int | None) -> Planner:
     copies = [str(experiment.path / folder) for folder in record.config_dirs]
-    return Planner(record.origin, hosts, copies, record.found_files)
+    # An option that the launch did not read, such as a resume's cluster, comes from its own folder.
+    originals = [
+        x for x in map(record.origin.in_snapshot, record.origin.config_dirs) if Path(x).is_dir()
+    ]
+    return Planner(record.origin, hosts, [*copies, *originals], record.found_files)
 
 
 def _curve_of(metric: str) -> str:

@@ -10,6 +10,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 
+from launcher.config.override_lines import parse_line
 from launcher.config.sweep import Axis, Interval, Steps, Sweep
 from launcher.errors import InputError
 
@@ -33,6 +34,17 @@ def _distribution(axis: Axis) -> BaseDistribution:
 
 def chosen_lines(sweep: Sweep, params: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(_line(axis, params[axis.key]) for axis in sweep.axes)
+
+
+def respelled(sweep: Sweep, params: Mapping[str, Any]) -> dict[str, Any]:
+    """A recorded trial may have 0.001 for the choice that was typed as 1e-3."""
+    found = dict(params)
+    for axis in sweep.axes:
+        if isinstance(axis.values, tuple) and params.get(axis.key) not in axis.values:
+            texts = (parse_line(f"key={text}", False) for text in axis.values)
+            by_value = {x.get_value_element_as_str(): x.get_value_string() for x in texts}
+            found[axis.key] = by_value.get(str(params.get(axis.key)), params.get(axis.key))
+    return found
 
 
 def _line(axis: Axis, drawn: Any) -> str:

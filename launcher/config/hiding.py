@@ -1,0 +1,186 @@
+"""Finding the secrets in overrides and config values, and leaving references in their place."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from launcher.config.secrets import (
+    MIN_MASKED_LENGTH,
+    REFERENCE,
+    is_credential_name,
+    is_secret_name,
+    put_away,
+)
+from launcher.config.typed_text import text_of, value_of
+from launcher.config.values import Values, is_under, map_leaves
+
+# The launcher's own keys below these may look like secrets: `cluster.secret` names one.
+OWN_SECTIONS = (
+    *("cluster", "debug", "tuning", "hydra", "defaults", "task.parts", "task.args_as_typed"),
+    *("optimizer.rate_factors", "name", "output_dir", "cache_dir", "preset"),
+)
+# These may have keys of the user's own.
+OPEN_GROUPS = ("task", "optimizer", "schedule", "validation")
+SHELL_LINES = "cluster.setup"
+COMMANDS = ("task.command", "cluster.container")
+# A shorter number under `key` or `token` is a seed or a token's id.
+MIN_SECRET_DIGITS = 11
+
+_FROM_VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env:")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[[A-Z_]+\]")
+_SHELL_EXPANSION = re.compile(r"\$[A-Z_]+\b|\$[({]|`")
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+""", re.DOTALL)
+_ASSIGNMENT = re.compile(r"([-+]*[\w.-]+)=(.+)", re.DOTALL)
+_NAMED_IN_TEXT = re.compile(
+    r"""(?<![\w.-]) (?: (--?\w[\w.-]*) [ \t]+ (?!-) | ([\w.-]+) = | "([\w.-]+)" : [ ]* (?=") )
+    (?= (["']?) ( (?<=")[^"]+ | (?<=')[^']+ | (?:\$\{[^}]*\}|[^\s"'&;])+ ) )""",
+    re.VERBOSE,
+)
+_PASSWORD_IN_TEXT = re.compile(r"(://[^:/@\s]*:(?=[^/\s]+@)|\bBearer (?=\S{8}))([^\s\"'@]+)")
+
+
+class Hider:
+    """Hides the secrets of one source: the command line, or the file that `source` names.
+
+    `plain` holds texts that the user has declared to be no secrets.
+    """
+
+    def __init__(self, source: str = "", suffix: str = "", plain: Collection[str] = ()) -> None:
+        self._source, self._suffix, self._plain = source, suffix, plain
+        self._uses: Counter[str] = Counter()
+        self.hidden: dict[str, str] = {}  # each value, and its reference
+
+    def in_value(self, value: Any, key: str, is_secret: bool = False) -> Any:
+        """`is_secret` is true of all that lies in a mapping such as `credentials`."""
+        is_command = key in COMMANDS
+        may_hold_commands = is_command or key in ("cluster", SHELL_LINES)
+        if is_under(key, *OWN_SECTIONS) and not may_hold_commands:
+            return value
+        if isinstance(value, dict):
+            is_secret = is_secret or is_credential_name(key)
+            return {
+                name: self.in_value(item, f"{key}.{name}".removeprefix("."), is_secret)
+                for name, item in value.items()
+            }
+        if isinstance(value, list):
+            if is_secret or is_secret_name(key):
+                return [self.in_value(item, key, is_secret) for item in value]
+            return self._in_words(value, key)
+        if is_secret or is_secret_name(key):
+            return self._hide(value, key, is_secret or is_credential_name(key))
+        if not isinstance(value, str):
+            return value
+        return self._in_command_line(value, key) if is_command else self.in_text(value, key)
+
+    def in_text(self, text: str, key: str) -> str:
+        """Secrets inside longer text: `--token X`, `API_KEY=X`, a URL's password."""
+        pieces, end = [], 0
+        for found in _NAMED_IN_TEXT.finditer(text):
+            name = found[1] or found[2] or found[3]
+            # A bare `key=` is more often Python's, or an example, than a secret's.
+            if found.start() >= end and name != "key" and is_secret_name(name):
+                pieces += [text[end : found.start(5)], self._hide_named(found[5], key, name)]
+                end = found.end(5)
+        return _PASSWORD_IN_TEXT.sub(
+            lambda found: found[1] + self._hide_named(found[2], key, "password"),
+            "".join([*pieces, text[end:]]),
+        )
+
+    def _in_words(self, words: Sequence[Any], key: str) -> list[Any]:
+        hidden = []
+        for index, word in enumerate(words):
+            flag = str(words[index - 1]) if index else ""
+            is_after_flag = re.fullmatch(r"--?[\w.-]+", flag) and not str(word).startswith("--")
+            found = _ASSIGNMENT.fullmatch(word) if isinstance(word, str) else None
+            if isinstance(word, dict | list):
+                word = self.in_value(word, f"{key}.{index}")
+            elif is_after_flag and is_secret_name(flag):
+                word = self._hide_named(word, key, flag)
+            elif found and is_secret_name(found[1]) and not _is_several_words(found[2], key):
+                word = f"{found[1]}={self._hide_named(found[2], key, found[1])}"
+            elif isinstance(word, str):
+                word = self.in_text(word, key)
+            hidden.append(word)
+        return hidden
+
+    def _in_command_line(self, line: str, key: str) -> str:
+        """Only the words that change are quoted anew."""
+        words = ["".join(shlex.split(quoted)) for quoted in _SHELL_WORD.findall(line)]
+        pairs = zip(words, self._in_words(words, key), strict=True)
+
+        def replace(found: re.Match[str]) -> str:
+            old, new = next(pairs)
+            is_simple = re.fullmatch(r"[^\s'\"\\]+", new)
+            return found[0] if new == old else new if is_simple else shlex.quote(new)
+
+        return _SHELL_WORD.sub(replace, line)
+
+    def _hide_named(self, value: Any, key: str, name: str) -> Any:
+        text = text_of(value)
+        is_for_a_shell = is_under(key, SHELL_LINES) and re.search(r"[$`\\]|^~", text)
+        if (is_for_a_shell or _SHELL_EXPANSION.match(text)) and not _FROM_VARIABLE.search(text):
+            return value
+        return self._hide(value, f"{key}.{name.lstrip('+-')}", is_credential_name(name))
+
+    def _hide(self, value: Any, place: str, is_credential: bool) -> Any:
+        text = text_of(value)
+        if value is None or isinstance(value_of(value), bool) or text in self._plain:
+            return value
+        if "${" in text:
+            return _FROM_VARIABLE.sub("${secret:", text)
+        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]\d+)?", text) and len(text) < MIN_SECRET_DIGITS
+        if text.lower() in ("", "???", "true", "false", "none", "null") or (
+            not is_credential and (is_number or _SPECIAL_TOKEN.fullmatch(text))
+        ):
+            return value
+        self._uses[place] += 1
+        count = str(self._uses[place]) if self._uses[place] > 1 else ""
+        name = ".".join(filter(None, [self._source, place, count])) + self._suffix
+        self.hidden[text] = put_away(text, name)
+        return self.hidden[text]
+
+
+def _is_several_words(text: str, key: str) -> bool:
+    """As in the script of `sh -c 'TOKEN=x python train.py'`, and unlike a passphrase."""
+    return is_under(key, SHELL_LINES) or bool(re.search(r"\s\S*[-./]\w|^['\"]", text))
+
+
+def hidden_after_resolving(values: Values, plain: Collection[str]) -> Values:
+    """For secrets that an interpolation has produced, which other keys may have taken up too."""
+    hider = Hider("resolved", plain=plain)
+    values = values | {
+        key: hider.in_value(values[key], key) for key in OPEN_GROUPS if key in values
+    }
+
+    def replace(key: str, item: Any) -> Any:
+        if isinstance(item, str) and is_under(key, *OPEN_GROUPS):
+            for secret, reference in hider.hidden.items():
+                if len(secret) >= 2 * MIN_MASKED_LENGTH:
+                    item = item.replace(secret, reference)
+        return item
+
+    return map_leaves(replace, values) if hider.hidden else values
+
+
+def with_earlier_references(new: Any, old: Any) -> Any:
+    """A secret that is given again is no change, so it goes to the variable that the run knows."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {name: with_earlier_references(item, old.get(name)) for name, item in new.items()}
+    if isinstance(new, str) and isinstance(old, list) and REFERENCE.search(new):
+        words = with_earlier_references(shlex.split(new), old)
+        return old if words == old else new
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(with_earlier_references, new, old))
+    variables = REFERENCE.findall(new) if isinstance(new, str) else []
+    if not variables or new == old or not all(name in os.environ for name in variables):
+        return new
+    if REFERENCE.sub(lambda found: os.environ[found[1]], new) == str(old):
+        return old  # the run was frozen with the value itself
+    if isinstance(old, str) and REFERENCE.split(new)[::2] == REFERENCE.split(old)[::2]:
+        for earlier, variable in zip(REFERENCE.findall(old), variables, strict=True):
+            os.environ[earlier] = os.environ[variable]
+        return old
+    return new

@@ -1,0 +1,61 @@
+"""Where a config may hold what is filled in only by the worker: secrets, and the run's folder."""
+
+import re
+from collections.abc import Iterator
+
+from launcher.config.cluster import Queue
+from launcher.config.hiding import SHELL_LINES
+from launcher.config.inputs import is_path_key
+from launcher.config.run_values import PLACEHOLDER
+from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.secrets import REFERENCE, references
+from launcher.config.typed_text import SCRIPT_KEYS
+from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
+
+
+def misplaced(values: Values) -> Iterator[str]:
+    for key, value in leaves(values, into_lists=True):
+        if not (isinstance(value, str) and "${" in value):
+            continue
+        if is_under(key, *SCRIPT_KEYS) and kind_of(values["task"]) == "script":
+            continue
+        if PLACEHOLDER.search(value):
+            yield (
+                f"{key}: takes a run's folder from ${{hydra:...}}, which only task.args and "
+                "task.command of task=script can, since the rest is needed before the folder exists"
+            )
+        elif REFERENCE.search(value) and not _may_be_secret(values, key):
+            yield (
+                f"{key}={value}: would write a secret down; only a script's arguments, those of "
+                "your own classes and cluster.setup take one, and cluster.env passes a variable on"
+            )
+
+
+def _may_be_secret(values: Values, key: str) -> bool:
+    group, name, *_ = *key.removeprefix("validation.").split("."), ""
+    if kind_of(values.get(group)) != OWN or OWN not in KINDS.get(group, {}):
+        return is_under(key, SHELL_LINES)
+    return name not in (OWN, *KINDS[group][OWN].model_fields) and not is_path_key(name)
+
+
+def pass_secrets_to_jobs(values: Values) -> None:
+    """Add the secrets' variables to a queue's `cluster.env`, and let its shell lines read them."""
+    schema = KINDS["cluster"].get(kind_of(values.get("cluster")))
+    if not (schema and issubclass(schema, Queue)):
+        return
+    cluster, listed = values["cluster"], lookup(values, "cluster.env") or []
+    variables = [variable for _, variable in references(values)]
+    if variables and isinstance(listed, str | list):
+        own = [listed] if isinstance(listed, str) else listed
+        cluster["env"] = [*own, *(name for name in dict.fromkeys(variables) if name not in own)]
+        if "setup" in cluster:
+            cluster["setup"] = map_leaves(lambda _, line: _for_a_shell(line), cluster["setup"])
+
+
+def _for_a_shell(line: object) -> object:
+    def expansion(found: re.Match[str]) -> str:
+        before = re.sub(r"""'[^']*'|"[^"]*"|\\.""", "", found.string[: found.start()])
+        quote = next((letter for letter in before if letter in "'\""), "")
+        return f"${{{found[1]}}}" if quote == '"' else f'{quote}"${{{found[1]}}}"{quote}'
+
+    return REFERENCE.sub(expansion, line) if isinstance(line, str) else line
