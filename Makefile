@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The tests that need the TPU compiler are skipped without EXTRAS=dev,tpu.
+# The tests that need a compiler are skipped without it: EXTRAS=dev,gpu-compiler,tpu has both.
 EXTRAS ?= dev
 INSTALLED := .venv/.installed-$(EXTRAS)
 
