@@ -49,7 +49,9 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
         if machine.gpu and machine.is_described:
             if not can_compile_offline(machine):
                 raise InputError(f"hardware: compiling for a GPU {needs_extra('gpu-compiler')}")
-            environment |= OFFLINE_GPU
+            # Triton's matrix products need autotuning, and so a GPU.
+            flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_triton_gemm=false"
+            environment |= OFFLINE_GPU | {"XLA_FLAGS": flags.strip()}
         with closing(WorkerProcess(Share(environment=environment))) as worker:
             reply = worker.ask(Compile(plan.config, origin))
     if reply.death:

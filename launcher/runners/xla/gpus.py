@@ -21,6 +21,9 @@ def compiler_options(machine: Machine) -> dict[str, Any]:
     options = {"xla_gpu_shard_autotuning": False}
     if machine.is_deterministic:
         options["xla_gpu_exclude_nondeterministic_ops"] = True
+        # That turns autotuning off, and untuned Triton kernels cannot be built for some shapes of
+        # matrix product. cuBLAS takes any.
+        options["xla_gpu_enable_triton_gemm"] = False
     return options
 
 
