@@ -42,6 +42,8 @@ class Piecewise(ScheduleSettings):
     table: dict[Index, NonNegative] | None = None
     unit: Unit = "step"
     interpolate: bool = False
+    final_learning_rate: NonNegative | None = None
+    decay_every_steps: Count = 1
 
 
 class Decay(ScheduleSettings):

@@ -2,11 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from launcher.config.hardware import Ipu
 from launcher.config.remarks import Remarks
-from launcher.config.schedule import LossScaleSettings
+from launcher.config.schedule import LossScaleSettings, Piecewise, ScheduleSettings
 from launcher.config.schema import Config
 from launcher.config.validation import validation_config
 from launcher.errors import InputError, refuse
@@ -16,6 +16,7 @@ from launcher.plan.checks import (
     check_loss_scale,
     check_overruled,
     check_tuning,
+    unused,
 )
 from launcher.plan.cluster_checks import check_cluster
 from launcher.plan.debug_checks import check_debug
@@ -26,7 +27,7 @@ from launcher.plan.run_plan import Hyperparameters, Program, RunPlan
 from launcher.plan.stage_scaling import check_scaling, scale_stages
 from launcher.plan.task_checks import check_parts, check_task
 
-POD_SIZES = (4, 16, 64)
+POD_SIZES = (4, 16, 64, 128, 256)
 
 
 def make_plan(
@@ -42,6 +43,7 @@ def make_plan(
         *check_task(config),
         *check_inference(config, remarks.typed),
         *check_overruled(config.schedule, remarks.typed),
+        *_check_linear_end(config.schedule),
         *check_cluster(config),
         *check_debug(config, remarks.typed),
         *check_tuning(config.tuning),
@@ -99,6 +101,12 @@ def on_smallest_pod(plan: RunPlan) -> RunPlan:
     size = next((pod for pod in POD_SIZES if pod >= needed), POD_SIZES[-1])
     pod = hardware.model_copy(update={"devices_per_host": size})
     return make_plan(plan.config.model_copy(update={"hardware": pod}), remarks=plan.remarks)
+
+
+def _check_linear_end(schedule: ScheduleSettings) -> Iterator[str]:
+    if isinstance(schedule, Piecewise) and schedule.final_learning_rate is None:
+        reason = "without schedule.final_learning_rate"
+        yield from unused(schedule, "schedule", ["decay_every_steps"], reason)
 
 
 def _decide_loss_scale(config: Config) -> LossScaleSettings:

@@ -118,7 +118,12 @@ def _curve_after_warmup(settings: ScheduleSettings, length: Length, warmup: int)
     match settings:
         case kinds.Piecewise(table=table, unit=unit, interpolate=interpolate):
             steps_per_key = length.steps_per_epoch if unit == "epoch" else 1
-            return _table_curve(table or {}, settings.learning_rate, steps_per_key, interpolate)
+            curve = _table_curve(table or {}, settings.learning_rate, steps_per_key, interpolate)
+            if (final := settings.final_learning_rate) is None:
+                return curve
+            last_key = max(table or [0]) * steps_per_key
+            updates = range(last_key, length.steps, settings.decay_every_steps)
+            return _with_linear_end(curve, updates, final)
         case kinds.Decay(decay_from=decay_from):
             start = warmup if decay_from == "warmup_end" else 0
             return lambda step: _decayed(settings, step - start, length.steps - start)
@@ -127,6 +132,18 @@ def _curve_after_warmup(settings: ScheduleSettings, length: Length, warmup: int)
                 return _own_curve(settings, length)
         case _:
             return lambda step: settings.learning_rate
+
+
+def _with_linear_end(curve: Curve, updates: range, final: float) -> Curve:
+    """The rates at `updates` are evenly spaced, from the curve's own at the first to `final`."""
+    first, gaps = curve(updates.start), len(updates) - 1
+
+    def rate(step: int) -> float:
+        if step < updates.start or gaps < 1:
+            return curve(step)
+        return first + (final - first) * min((step - updates.start) // updates.step / gaps, 1.0)
+
+    return rate
 
 
 def _decayed(settings: kinds.Decay, clock: int, steps_left: int) -> float:

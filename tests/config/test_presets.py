@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from launcher.cli import convert
@@ -155,9 +156,10 @@ def test_a_converted_preset_gives_the_same_config(name, capsys):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/converted.yaml").write_text(capsys.readouterr().out)
     plan = planned(name)
+    vocabulary = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
     for file in map(Path, plan.remarks.missing_files):
         file.parent.mkdir(parents=True, exist_ok=True)
-        Path(f"{file}.index" if file.suffix == ".ckpt" else file).write_text("x")
+        Path(f"{file}.index" if file.suffix == ".ckpt" else file).write_text(vocabulary)
         (file.parent / "bert_config.json").write_text('{"hidden_act": "relu"}')
     config = Planner(Origin(str(Path.cwd()), ("mine",))).plan(["experiment=converted"]).config
     assert config.to_values() == plan.config.to_values() | {"preset": None}
@@ -251,6 +253,38 @@ def test_later_spellings_and_units():
     )
     assert plan.config.schedule.table == pytest.approx({0: 1e-7, 10: 0.5, 20: 0.5, 50: 1e-7})
     assert (plan.remarks.warnings, plan.to_json()["layer_devices"]) == ([], [2, 3])
+
+
+@pytest.mark.parametrize("length", [{"epochs": 3}, {"training_steps": 60}])
+@pytest.mark.parametrize(
+    ("warmup", "rise_every", "fall_every"), [(10, 1, 1), (14, 4, 7), (0, 1, 3)]
+)
+def test_a_linear_schedule_gives_upstreams_rates(length, warmup, rise_every, fall_every):
+    preset = {
+        **{"task": "SQUAD", "device_iterations": 4, "learning_rate_function": "Linear", **length},
+        **{"learning_rate": 0.5, "lr_warmup_steps": warmup},
+        **{"lr_steps_per_warmup_update": rise_every, "lr_steps_per_decay_update": fall_every},
+    }
+    plan = planned(preset)
+    rate = plan.curves(Length.of(plan.config.train, 20 * 4)).learning_rate
+    rise, fall = np.arange(0, warmup, rise_every), np.arange(warmup, 60, fall_every)
+    rates = np.append(np.linspace(1e-7, 0.5, len(rise)), np.linspace(0.5, 1e-7, len(fall)))
+    expected = rates[np.searchsorted(np.append(rise, fall), np.arange(240) // 4, "right") - 1]
+    assert [rate(step) for step in range(240)] == pytest.approx(expected, rel=1e-6)
+    for replaced in ("schedule.table={0:0.5}", "~schedule.table"):
+        assert planned(preset, replaced).curves(Length(240, 80)).learning_rate(239) == 0.5
+
+
+@pytest.mark.parametrize(("replicas", "ipus"), [(16, 64), (32, 128), (64, 256)])
+def test_a_large_preset_gets_the_pod_that_it_needs(replicas, ipus):
+    preset = {
+        **{"num_layers": 24, "encoder_start_ipu": 0, "layers_per_ipu": [3, 7, 7, 7]},
+        **{"micro_batch_size": 8, "global_batch_size": 65536, "replication_factor": replicas},
+        **{"pipeline": True, "training_steps": 7038, "batches_per_step": 1},
+    }
+    layout = planned(preset).layout
+    assert (layout.machine.devices_per_host, layout.machine.devices_needed) == (ipus, ipus)
+    assert layout.batch.accumulation == 65536 // (8 * replicas)
 
 
 @pytest.mark.parametrize(

@@ -70,10 +70,9 @@ def _problems(options: Options) -> Iterator[str]:
         if all(map(options.get, tables)):
             yield f"{' and '.join(tables)}: are alternatives; keep one"
     if options["learning_rate_function"] == "Linear":
-        if not options["training_steps"]:
-            yield "learning_rate_function=Linear: needs the run's length; add training_steps"
-        elif max(options["training_steps"], options["lr_warmup_steps"]) > LONGEST_TABLE:
-            yield f"training_steps: is past the limit of {LONGEST_TABLE:,} for a Linear schedule"
+        for name in ("training_steps", "lr_warmup_steps"):
+            if (options[name] or 0) > LONGEST_TABLE:
+                yield f"{name}: is past the limit of {LONGEST_TABLE:,} for a Linear schedule"
 
 
 def _mode(options: Options) -> str:
@@ -138,6 +137,10 @@ def _tables(options: Options) -> Options:
     values: Options = {}
     if options["learning_rate_function"] == "Linear":
         options = options | {"lr_schedule_by_step": _linear(options), "lr_schedule_by_epoch": None}
+        if not options["training_steps"]:  # only the data can tell where the decay ends
+            steps = options["lr_steps_per_decay_update"] * options["batches_per_step"]
+            values["schedule.final_learning_rate"] = LAST_LINEAR_RATE
+            values["schedule.decay_every_steps"] = steps
     for name, section in (("lr", "schedule"), ("ls", "schedule.loss_scale")):
         for unit, factor in (("step", options["batches_per_step"]), ("epoch", 1)):
             if table := options[f"{name}_schedule_by_{unit}"]:
@@ -152,8 +155,10 @@ def _linear(options: Options) -> dict[int, float]:
         return {key: first + (last - first) * index / gaps for index, key in enumerate(keys)}
 
     peak, warmup = options["learning_rate"], options["lr_warmup_steps"]
-    decay = range(warmup, options["training_steps"], options["lr_steps_per_decay_update"])
-    rise = spaced(range(warmup), options["lr_warmup_start"], peak)
+    end = options["training_steps"] or warmup + 1
+    decay = range(warmup, end, options["lr_steps_per_decay_update"])
+    updates = range(0, warmup, options["lr_steps_per_warmup_update"])
+    rise = spaced(updates, options["lr_warmup_start"], peak)
     return rise | spaced(decay, peak, LAST_LINEAR_RATE)
 
 

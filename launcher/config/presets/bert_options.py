@@ -175,6 +175,7 @@ OF_OTHER_VERSIONS = {
     "learning_rate_function": by_hand("Scheduled", "schedule.table", one_of("Scheduled", "Linear")),
     "lr_warmup_steps": by_hand(0, "schedule.table", Index),
     "lr_warmup_start": by_hand(1e-7, "schedule.table"),
+    "lr_steps_per_warmup_update": by_hand(1, "schedule.table", Count),
     "lr_steps_per_decay_update": by_hand(1, "schedule.table", Count),
     "continuous_pipeline_optimizer_scaling": by_hand(False, "execution_mode.scale_learning_rate"),
     "optimizer_state_offchip": Option(False, "execution_mode.offload_optimizer"),

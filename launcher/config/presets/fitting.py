@@ -19,6 +19,7 @@ OF_FILES = tuple(
         *("duplication_factor", "epochs_in_memory"),
     )
 )
+LINEAR_END = ("schedule.final_learning_rate", "schedule.decay_every_steps")
 # A key that does nothing unless another is on.
 SWITCHES = {
     "execution_mode.learning_rate_offset": ["execution_mode.scale_learning_rate"],
@@ -27,6 +28,7 @@ SWITCHES = {
     "execution_mode.dampening_offset": ["execution_mode.scale_momentum", "optimizer.momentum"],
     "checkpoint.every_steps": ["checkpoint.keep_last"],
     "checkpoint.every_epochs": ["checkpoint.keep_last"],
+    "schedule.decay_every_steps": ["schedule.final_learning_rate"],
     "schedule.unit": ["schedule.table"],
     "schedule.loss_scale.unit": ["schedule.loss_scale.table"],
 }
@@ -77,6 +79,9 @@ class Situation:
             return "in inference"
         if key.startswith("inference.") and not (is_inference or is_validated):
             return "in training"
+        is_table_typed = any(is_under(each, "schedule.table") for each in self.typed)
+        if key in LINEAR_END and is_table_typed and LINEAR_END[0] not in self.typed:
+            return "with another schedule.table"
         is_scoring_asked = any(is_under(x, "eval", "checkpoint.keep_best") for x in self.typed)
         if key == "eval.max_examples" and (is_scoring_asked or not is_validated):
             return "when the training itself is to be scored"
