@@ -10,6 +10,13 @@ from launcher.errors import InputError
 
 
 def read_json(file: Path) -> Any:
+    try:
+        return parse_json(file.read_bytes(), file)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}); check the path") from None
+
+
+def parse_json(content: bytes, file: Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -17,9 +24,7 @@ def read_json(file: Path) -> Any:
         return mapping
 
     try:
-        return json.loads(file.read_bytes(), object_pairs_hook=without_repeats)
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error.strerror}); check the path") from None
+        return json.loads(content, object_pairs_hook=without_repeats)
     except UnicodeDecodeError:
         raise InputError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:

@@ -12,7 +12,10 @@ from launcher.errors import InputError
 from launcher.wording import first_line
 
 RUN_CONFIG, MANIFEST = "config.yaml", "checkpoint.json"
-DESCRIPTIONS = (RUN_CONFIG, "config.json", "bert_config.json", "tokenizer_config.json")
+DESCRIPTIONS = (
+    *(RUN_CONFIG, "config.json", "bert_config.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
 VOCABULARIES = ("vocab.txt", "tokenizer.json")
 SUFFIXES = (".safetensors", ".onnx", ".index")
 WEIGHTS = ("model.safetensors", "model-*.safetensors")

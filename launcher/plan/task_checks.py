@@ -113,14 +113,19 @@ def _bert(task: BertSettings) -> Iterator[str]:
     if model.activation != "leaky_relu":
         reason = "without task.model.activation=leaky_relu"
         yield from unused(model, "task.model", ["relu_leak"], reason)
+    if task.tokenizer and task.tokenizer.normalizer:
+        reason = "with a tokenizer that has its own normalizer"
+        yield from unused(task, "task", ["lowercase", "strip_accents"], reason)
 
 
 def _pretraining(task: BertPretrainingSettings) -> Iterator[str]:
     others = {
         "text": ["duplication_factor", "epochs_in_memory"],
-        "records": ["held_out_fraction", "mask_fraction"],
+        "records": ["text_field", "held_out_fraction", "mask_fraction"],
     }
     yield from unused(task, "task", others[task.format], f"with task.format={task.format}")
+    if task.format == "text" and not (task.train_files or task.eval_files):
+        yield from unused(task, "task", ["text_field"], "without task.train_files")
     slots = task.mask_tokens or (RECORD_SLOTS if task.format == "records" else 0)
     if slots >= task.sequence_length:
         yield (
@@ -136,7 +141,9 @@ def _squad(task: SquadSettings) -> Iterator[str]:
             f"task.sequence_length={task.sequence_length}; lower it"
         )
     if task.lacks_files:
-        yield from unused(task, "task", ["evaluation_script_file"], "without task.eval_files")
+        yield from unused(
+            task, "task", ["evaluation_script_file", "null_threshold"], "without task.eval_files"
+        )
 
 
 def _fastspeech2(task: FastSpeech2Settings) -> Iterator[str]:

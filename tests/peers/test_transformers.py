@@ -46,7 +46,7 @@ def recorded(tmp_path_factory):
 
 
 def example_for(task):
-    tokenizer = task.given_vocabulary.tokenizer(task.lowercase)
+    tokenizer = task.given_vocabulary.tokenizer()
     first, second = (tokenizer.encode(INPUTS[side]).ids for side in ("first", "second"))
     return task.given_vocabulary.pair(first, second, 32) | {
         "masked_positions": INPUTS["positions"],

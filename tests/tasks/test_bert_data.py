@@ -9,7 +9,7 @@ import pytest
 from launcher.config.targets import instantiate
 from launcher.errors import InputError
 from launcher.tasks.bert.build_vocabulary import build_vocabulary
-from launcher.tasks.bert.vocabulary import SPECIAL_TOKENS, Vocabulary
+from launcher.tasks.bert.vocabulary import AS_IN_BERT, SPECIAL_TOKENS, Vocabulary
 from launcher.tasks.bert_pretraining.documents import demo_documents, hold_out, read_documents
 from launcher.training.cache import DataCache
 from tests.helpers import plan, snapshot
@@ -93,14 +93,15 @@ def test_a_vocabulary_that_misses_the_text_is_refused():
 
 
 def test_the_commonest_pairs_merge_first():
-    vocabulary = build_vocabulary(["low low low lower lowest newest newest"], 16, lowercase=True)
+    vocabulary = build_vocabulary(["low low low lower lowest newest newest"], 16, AS_IN_BERT)
     assert vocabulary.tokens[-3:] == ["##ow", "low", "##es"]
 
 
 def test_the_vocabulary_is_the_same_in_every_process():
     program = (
         "from launcher.tasks.bert.build_vocabulary import build_vocabulary as b;"
-        "from pydoc_data.topics import topics; print(ascii(b(topics.values(), 2048, True).tokens))"
+        "from launcher.tasks.bert.vocabulary import AS_IN_BERT as t;"
+        "from pydoc_data.topics import topics; print(ascii(b(topics.values(), 2048, t).tokens))"
     )
     built = {
         subprocess.check_output(

@@ -126,7 +126,7 @@ def test_questions_without_answers_get_predictions_and_no_scores():
         ),
         ({"answers": [{"text": "1742"}]}, "answers.0.answer_start is missing"),
         ({"question": None}, "question is null"),
-        ({"is_impossible": True}, "SQuAD 2.0"),
+        ({"is_impossible": True}, "is marked impossible, and has an answer"),
         ({"id": "q1"}, "has the id of another"),
     ],
 )

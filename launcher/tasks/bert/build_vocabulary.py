@@ -9,46 +9,47 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from launcher.tasks.bert.vocabulary import CONTINUATION, SPECIAL_TOKENS, Vocabulary
+from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 
 # The rarest words are forgotten beyond this, which bounds the memory on any corpus.
 MOST_WORDS = 200_000
-# WordPiece reads a longer word as [UNK] anyway.
-LONGEST_WORD = 100
 
 Pair = tuple[str, str]
 
 
-def build_vocabulary(texts: Iterable[str], size: int, lowercase: bool) -> Vocabulary:
+def build_vocabulary(texts: Iterable[str], size: int, tokenization: Tokenization) -> Vocabulary:
     """At most `size` tokens; a small text may yield fewer."""
-    word_counts = _count_words(texts, lowercase)
-    words = [[word[0], *(CONTINUATION + letter for letter in word[1:])] for word in word_counts]
+    special, prefix = tokenization.special_tokens, tokenization.settings.subword_prefix
+    size -= len(tokenization.settings.added_tokens)
+    word_counts = _count_words(texts, tokenization)
+    words = [[word[0], *(prefix + letter for letter in word[1:])] for word in word_counts]
     counts = list(word_counts.values())
 
     letters: Counter[str] = Counter()
     for pieces, count in zip(words, counts, strict=True):
         for piece in pieces:
             letters[piece] += count
-    tokens = dict.fromkeys([*SPECIAL_TOKENS, *_commonest(letters, size - len(SPECIAL_TOKENS))])
+    tokens = dict.fromkeys([*special, *_commonest(letters, size - len(special))])
 
-    merges = _merges(words, counts)
+    merges = _merges(words, counts, prefix)
     while len(tokens) < size and (token := next(merges, None)):
         tokens[token] = None
-    return Vocabulary(list(tokens))
+    return Vocabulary(list(tokens), tokenization)
 
 
 def _commonest(counts: Counter[str], limit: int) -> dict[str, int]:
     return dict(heapq.nsmallest(limit, counts.items(), key=lambda item: (-item[1], item[0])))
 
 
-def _count_words(texts: Iterable[str], lowercase: bool) -> dict[str, int]:
-    tokenizer = Vocabulary(SPECIAL_TOKENS).tokenizer(lowercase)
+def _count_words(texts: Iterable[str], tokenization: Tokenization) -> dict[str, int]:
+    tokenizer = tokenization.tokenizer({}, tokenization.may_keep_vowel_signs)
+    longest = tokenization.settings.max_word_length  # WordPiece reads a longer word as [UNK]
     words: Counter[str] = Counter()
     for chunks in _count_chunks(texts):
         for chunk, count in chunks.items():
             normal = tokenizer.normalizer.normalize_str(chunk)
             for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(normal):
-                if len(word) <= LONGEST_WORD:
+                if len(word) <= longest:
                     words[word] += count
             if len(words) > 2 * MOST_WORDS:
                 words = Counter(_commonest(words, MOST_WORDS))
@@ -66,7 +67,7 @@ def _count_chunks(texts: Iterable[str]) -> Iterator[Counter[str]]:
     yield chunks
 
 
-def _merges(words: list[list[str]], counts: list[int]) -> Iterator[str]:
+def _merges(words: list[list[str]], counts: list[int], prefix: str) -> Iterator[str]:
     frequency: Counter[Pair] = Counter()
     words_with: defaultdict[Pair, set[int]] = defaultdict(set)
 
@@ -87,7 +88,7 @@ def _merges(words: list[list[str]], counts: list[int]) -> Iterator[str]:
         negative_count, pair = heapq.heappop(queue)
         if -negative_count != frequency[pair] or frequency[pair] < 2:
             continue
-        token = pair[0] + pair[1].removeprefix(CONTINUATION)
+        token = pair[0] + pair[1].removeprefix(prefix)
         changed: set[Pair] = set()
         for index in list(words_with[pair]):
             changed.update(tally(index, -1))

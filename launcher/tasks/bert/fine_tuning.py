@@ -11,6 +11,7 @@ from more_itertools import chunked
 
 from launcher.interchange.weights import Tensors
 from launcher.tasks.bert.build_vocabulary import build_vocabulary
+from launcher.tasks.bert.data_version import changes_tokens
 from launcher.tasks.bert.host_embedding import HostEmbedding
 from launcher.tasks.bert.model import init_encoder
 from launcher.tasks.bert.task import BertTask, Params
@@ -27,8 +28,8 @@ NOTABLE_UNKNOWN_SHARE = 0.05
 class Cutter:
     """Cuts texts into tokens, and counts those that the model cannot tell apart."""
 
-    def __init__(self, vocabulary: Vocabulary, lowercase: bool, vocab_size: int) -> None:
-        self._tokenizer, self._unk = vocabulary.tokenizer(lowercase), vocabulary.unk
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self._tokenizer, self._unk = vocabulary.tokenizer(), vocabulary.unk
         self._vocab_size = vocab_size
         self._total = self._unknown = self._beyond = 0
 
@@ -54,6 +55,9 @@ class Cutter:
 
 
 class FineTuning(BertTask, ABC):
+    # A pattern for what `task.data_version=1` read differently in this task's own format.
+    read_differently = ""
+
     def __init__(self, host_embedding: str, skip_invalid: bool, **shared: Any) -> None:
         super().__init__(**shared)
         self.skip_invalid = skip_invalid
@@ -80,13 +84,17 @@ class FineTuning(BertTask, ABC):
 
         def build(folder: Path) -> None:
             vocabulary = given or build_vocabulary(
-                self.texts(files), self.vocab_size, self.lowercase
+                self.texts(files), self.vocab_size, self.tokenization
             )
             vocabulary.write(folder / "vocab.txt")
 
-        settings = given.tokens if given else [type(self).__name__, self.vocab_size, self.lowercase]
+        if given:
+            settings: list[Any] = given.tokens
+        else:
+            key = self.tokenization.cache_key
+            settings = [type(self).__name__, self.vocab_size, key, *self._version_key(files, None)]
         file = workspace.cached("vocabulary", [] if given else files, settings, build) / "vocab.txt"
-        self.vocabulary = Vocabulary.read(file)
+        self.vocabulary = Vocabulary.read(file, self.tokenization)
         workspace.keep(file, "vocab.txt")
 
     def prepare_generated(self, workspace: Workspace) -> None:
@@ -100,14 +108,20 @@ class FineTuning(BertTask, ABC):
         """The folder that `build` fills with a split's tokens. It gives notes on what it cut."""
 
         def build_with_cutter(folder: Path) -> list[str]:
-            cutter = Cutter(self.vocabulary, self.lowercase, self.vocab_size)
+            cutter = Cutter(self.vocabulary, self.vocab_size)
             return [*build(folder, cutter), *cutter.notes()]
 
-        cutting = self.vocabulary.tokens, self.lowercase, self.vocab_size, self.sequence_length
-        key = [settings, split, self.skip_invalid, *cutting]
-        return cached_with_notes(
-            self.workspace, name, self.files[split], key, build_with_cutter, split
-        )
+        files = self.files[split]
+        key = [
+            *(settings, split, self.skip_invalid, self.vocabulary.tokens),
+            *(self.tokenization.cache_key, self.vocab_size, self.sequence_length),
+            *self._version_key(files, self.vocabulary),
+        ]
+        return cached_with_notes(self.workspace, name, files, key, build_with_cutter, split)
+
+    def _version_key(self, files: list[Path], given: Vocabulary | None) -> list[int]:
+        matters = changes_tokens(files, self.tokenization, given, self.read_differently)
+        return [self.tokenization.data_version] if matters else []
 
     def augment(self, example: Example, rng: np.random.Generator) -> Example:
         return example | self._on_host.vectors(example["tokens"]) if self._on_host else example

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.bert import BertModelSettings
+from launcher.config.bert import BertModelSettings, TokenizerSettings
 from launcher.errors import InputError
 from launcher.interchange.weights import Tensors
 from launcher.tasks.bert import names
 from launcher.tasks.bert.model import EncoderLayer
-from launcher.tasks.bert.vocabulary import Vocabulary
+from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import Example, Task, Workspace
 
@@ -35,13 +35,18 @@ class BertTask(Task):
         vocab_file: str | None,
         lowercase: bool,
         sequence_length: int,
+        strip_accents: bool | None = None,
+        tokenizer: Mapping[str, Any] | None = None,
+        data_version: int | None = None,
     ) -> None:
         self.sizes = BertModelSettings(**model)
         self.files = {
             "train": [Path(file) for file in train_files or ()],
             "eval": [Path(file) for file in eval_files or ()],
         }
-        self.vocab_file, self.lowercase = vocab_file, lowercase
+        self.vocab_file = vocab_file
+        settings = TokenizerSettings(**tokenizer or {})
+        self.tokenization = Tokenization(lowercase, strip_accents, settings, data_version or 1)
         self.sequence_length = sequence_length
         self.vocab_size = (
             self.sizes.vocab_size or len(self.given_vocabulary or ()) or DEFAULT_VOCAB_SIZE
@@ -52,12 +57,14 @@ class BertTask(Task):
 
     @functools.cached_property
     def given_vocabulary(self) -> Vocabulary | None:
-        return Vocabulary.read(Path(self.vocab_file)) if self.vocab_file else None
+        return (
+            Vocabulary.read(Path(self.vocab_file), self.tokenization) if self.vocab_file else None
+        )
 
     def prepare(self, workspace: Workspace) -> None:
         self.workspace = workspace
         if file := workspace.recall("vocab.txt"):
-            self.given_vocabulary = Vocabulary.read(file)
+            self.given_vocabulary = Vocabulary.read(file, self.tokenization)
         self.prepare_generated(workspace)
 
     def prepare_generated(self, workspace: Workspace) -> None:

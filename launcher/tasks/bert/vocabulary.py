@@ -1,55 +1,122 @@
-"""A WordPiece vocabulary, and BERT's way of cutting text into its pieces."""
+"""A WordPiece vocabulary, and the tokenizer that cuts text into its pieces."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from launcher.config.json_files import read_json_object
+from launcher.config.bert import DATA_VERSION, TokenizerSettings
+from launcher.config.tokenizer import ACCENTS, has_vowel_signs, read_tokens, token_ids
 from launcher.errors import InputError
-from launcher.tasks.text_files import read_lines
+from launcher.wording import first_line
 
-SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-CONTINUATION = "##"
+
+@dataclass(frozen=True)
+class Tokenization:
+    """All that decides how text is cut, but for the tokens."""
+
+    lowercase: bool = True
+    strip_accents: bool | None = None
+    settings: TokenizerSettings = field(default_factory=TokenizerSettings)
+    data_version: int = DATA_VERSION
+
+    @property
+    def special_tokens(self) -> tuple[str, ...]:
+        return tuple(token for _, token in self.settings.special_tokens)
+
+    @property
+    def may_keep_vowel_signs(self) -> bool:
+        """BERT's lowercasing strips every combining mark, though Hindi or Thai spell with them."""
+        is_open = self.strip_accents is None and self.settings.normalizer is None
+        return self.lowercase and is_open and self.data_version > 1
+
+    @property
+    def cache_key(self) -> Any:
+        settings = self.settings.model_dump(mode="json", exclude_defaults=True)
+        is_usual = self.strip_accents is None and not settings
+        return self.lowercase if is_usual else [self.lowercase, self.strip_accents, settings]
+
+    def tokenizer(self, ids: dict[str, int], keeps_vowel_signs: bool) -> Tokenizer:
+        settings = self.settings
+        tokenizer = Tokenizer(
+            models.WordPiece(
+                ids,
+                unk_token=settings.special_tokens.unk,
+                continuing_subword_prefix=settings.subword_prefix,
+                max_input_chars_per_word=settings.max_word_length,
+            )
+        )
+        tokenizer.normalizer = self._normalizer(keeps_vowel_signs)
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        steps = {"normalizer": settings.normalizer, "pre_tokenizer": settings.pre_tokenizer}
+        if steps := {name: step for name, step in steps.items() if step}:
+            try:
+                tokenizer = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | steps))
+            except Exception as error:  # the library raises no narrower class
+                raise InputError(
+                    f"task.tokenizer: {first_line(error)}; write {' and '.join(steps)} as a "
+                    "tokenizer.json does"
+                ) from None
+        if self.data_version > 1:
+            tokenizer.add_special_tokens([token for token in self.special_tokens if token in ids])
+        tokenizer.add_tokens(
+            [AddedToken(**token.model_dump(exclude={"id"})) for token in settings.added_tokens]
+        )
+        tokenizer.encode_special_tokens = settings.split_special_tokens
+        return tokenizer
+
+    def _normalizer(self, keeps_vowel_signs: bool) -> normalizers.Normalizer:
+        cleaning = self.settings.clean_text, self.settings.split_chinese
+        if not keeps_vowel_signs:
+            return normalizers.BertNormalizer(*cleaning, self.strip_accents, self.lowercase)
+        return normalizers.Sequence(
+            [
+                normalizers.BertNormalizer(*cleaning, strip_accents=False, lowercase=False),
+                normalizers.NFD(),
+                normalizers.Replace(Regex(ACCENTS), ""),
+                normalizers.Lowercase(),
+            ]
+        )
+
+
+AS_IN_BERT = Tokenization()
+SPECIAL_TOKENS = AS_IN_BERT.special_tokens
 
 
 class Vocabulary:
-    def __init__(self, tokens: Sequence[str]) -> None:
-        self.tokens = list(tokens)
-        self.ids = {token: index for index, token in enumerate(tokens) if token}
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        tokenization: Tokenization = AS_IN_BERT,
+        source: object = "the vocabulary",
+    ) -> None:
+        self.tokens, self.tokenization = list(tokens), tokenization
+        self.ids = token_ids(tokens, tokenization.settings, source)  # the added tokens' too
         self.pad, self.unk, self.cls, self.sep, self.mask = map(
-            self.ids.__getitem__, SPECIAL_TOKENS
+            self.ids.__getitem__, tokenization.special_tokens
         )
+        self._size = max(self.ids.values()) + 1
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return self._size
 
     @classmethod
-    def read(cls, file: Path) -> Self:
-        """One token per line. A token's id is its line, so a blank line in between is refused."""
-        if file.suffix == ".json":
-            tokens = _tokens_of_tokenizer(file)
-        else:
-            tokens = [line.strip(" \t\n") for line in read_lines(file)]
-        while tokens and not tokens[-1]:
-            tokens.pop()
-        if "" in tokens:
-            raise InputError(
-                f"{file}, line {tokens.index('') + 1}: is blank, which leaves the ids after it in "
-                "doubt; remove the line, or put a token such as [unused0] there"
-            )
-        if missing := [token for token in SPECIAL_TOKENS if token not in tokens]:
-            raise InputError(
-                f"{file}: lacks {', '.join(missing)}; give a BERT vocab.txt with one token per line"
-            )
-        return cls(tokens)
+    def read(cls, file: Path, tokenization: Tokenization = AS_IN_BERT) -> Self:
+        return cls(read_tokens(file), tokenization, file)
 
     @classmethod
     def numbered(cls, size: int) -> Self:
         """Generated data needs ids, but no words."""
         return cls([*SPECIAL_TOKENS, *map(str, range(size - len(SPECIAL_TOKENS)))])
+
+    @property
+    def keeps_vowel_signs(self) -> bool:
+        """Without tokens for them, words that kept their signs would become [UNK]."""
+        return self.tokenization.may_keep_vowel_signs and has_vowel_signs(["".join(self.tokens)])
 
     def pair(self, first: np.ndarray, second: np.ndarray, length: int) -> dict[str, Any]:
         """[CLS] first [SEP] second [SEP], padded to a length."""
@@ -65,16 +132,6 @@ class Vocabulary:
     def write(self, file: Path) -> None:
         file.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
 
-    def tokenizer(self, lowercase: bool) -> Tokenizer:
-        tokenizer = Tokenizer(models.WordPiece(self.ids, unk_token="[UNK]"))
-        tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        return tokenizer
-
-
-def _tokens_of_tokenizer(file: Path) -> list[str]:
-    """Transformers 5 saves a tokenizer.json, and no vocab.txt."""
-    model = read_json_object(file).get("model")
-    if not isinstance(model, dict) or model.get("type", "WordPiece") != "WordPiece":
-        raise InputError(f"{file}: is no WordPiece tokenizer; give a BERT vocab.txt")
-    return sorted(model["vocab"], key=model["vocab"].get)
+    def tokenizer(self) -> Tokenizer:
+        ids = {token: index for index, token in enumerate(self.tokens)}
+        return self.tokenization.tokenizer(ids, self.keeps_vowel_signs)

@@ -1,11 +1,13 @@
-"""Documents, from text files or from Python's own help, and which of them are held out."""
+"""Documents, from a corpus or from Python's own help, and which of them are held out."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from launcher.errors import refuse
-from launcher.tasks.text_files import read_lines
+from launcher.tasks.corpus_files import detect_format, read_texts
+from launcher.tasks.text_files import LONGEST_LINE, read_lines
 
 # The sentences of one document.
 Document = list[str]
@@ -17,17 +19,33 @@ RECORDS_HINT = ", or for Graphcore's binary records set task.format=records"
 SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'\u201d\u2019)]))\s+(?![a-z])|(?<=\u3002)")
 
 
-def read_documents(files: Sequence[Path]) -> Iterator[Document]:
-    """A line is a sentence or a paragraph, and a blank line or a new file starts a document."""
+def read_documents(files: Sequence[Path], text_field: str | None = "text") -> Iterator[Document]:
+    """A line is a sentence or a paragraph. A blank line, a record or a file starts a document."""
     blank_files = []
     for file in files:
         count = 0
-        for document in _group(read_lines(file, RECORDS_HINT)):
+        for document in _group(_lines(file, text_field)):
             count += 1
             yield document
         if count == 0:
             blank_files.append(file)
-    refuse(f"{file}: holds only blank lines; fill it or leave it out" for file in blank_files)
+    refuse(
+        f"{file}: holds only blank lines or empty texts; fill it or leave it out"
+        for file in blank_files
+    )
+
+
+def _lines(file: Path, text_field: str | None) -> Iterator[str]:
+    """Records give the lines that a plain file would, with a blank one after each."""
+    format = detect_format(file, text_field)
+    if text_field is None or format == "plain":
+        yield from read_lines(file, RECORDS_HINT)
+        return
+    for text in read_texts(file, format, text_field):
+        stream = io.StringIO(text, newline=None)
+        while line := stream.readline(LONGEST_LINE):
+            yield line
+        yield ""
 
 
 def demo_documents() -> list[Document]:

@@ -44,10 +44,12 @@ class BertPretraining(BertTask):
         mlm_transform: bool,
         mlm_bias: bool,
         perplexity: bool,
+        text_field: str | None = "text",
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         self.is_text, self.held_out_fraction = format == "text", held_out_fraction
+        self.text_field = text_field if self.tokenization.data_version > 1 else None
         self.duplication_factor, self.epochs_in_memory = duplication_factor, epochs_in_memory
         self.has_transform, self.has_bias, self.has_perplexity = mlm_transform, mlm_bias, perplexity
         slots = mask_tokens or (None if self.is_text else RECORD_SLOTS)
@@ -66,11 +68,12 @@ class BertPretraining(BertTask):
 
     def _prepare_text(self, workspace: Workspace) -> None:
         self.refuse_new_vocabulary_for_old_weights()
-        cutting = self.given_vocabulary, self.vocab_size, self.lowercase, self.masking.window_length
-        self.folder = Text(self.files, self.held_out_fraction, *cutting).prepare(workspace)
+        cutting = self.given_vocabulary, self.vocab_size, self.tokenization
+        reading = self.files, self.text_field, self.held_out_fraction
+        self.folder = Text(*reading, *cutting, self.masking.window_length).prepare(workspace)
         workspace.keep(self.folder / "vocab.txt", "vocab.txt")
 
-        self.vocabulary = Vocabulary.read(self.folder / "vocab.txt")
+        self.vocabulary = Vocabulary.read(self.folder / "vocab.txt", self.tokenization)
         self.masking = dataclasses.replace(self.masking, vocabulary=self.vocabulary)
         counts = np.load(self.folder / "frequencies.npy")
         _check_unknown_share(counts[self.vocabulary.unk] / max(counts.sum(), 1))

@@ -1,4 +1,4 @@
-"""Answering questions with a span of a passage, as in SQuAD 1.1."""
+"""Answering questions with a span of a passage, as in SQuAD 1.1 and 2.0."""
 
 from launcher.tasks.squad.task import Squad
 

@@ -11,6 +11,18 @@ NO_ANSWER = "empty"
 
 
 @dataclass(frozen=True)
+class Answers:
+    n_best: list[dict[str, Any]]  # best first
+    best_span: str  # empty if no span qualifies
+    null_odds: float  # by how much no answer outscores that span
+
+    def text(self, null_threshold: float | None) -> str:
+        if null_threshold is None:
+            return self.best_span or NO_ANSWER
+        return "" if self.null_odds > null_threshold else self.best_span
+
+
+@dataclass(frozen=True)
 class Decoder:
     n_best: int
     max_answer_length: int
@@ -22,8 +34,9 @@ class Decoder:
         windows: np.ndarray,
         lead: int,
         logits: Sequence[np.ndarray],
-    ) -> list[dict[str, Any]]:
-        """Best first. Each window has logits [2, S], in which the passage starts at `lead`."""
+        lists_null: bool,
+    ) -> Answers:
+        """Each window has logits [2, S], in which the passage starts at `lead`."""
         spans = sorted(self._spans(windows, lead, logits), key=lambda span: -span[2] - span[3])
         distinct: dict[str, tuple[float, float]] = {}
         for first, last, start_logit, end_logit in spans:
@@ -32,15 +45,23 @@ class Decoder:
             )
             if len(distinct) == self.n_best:
                 break
+        best_span, best_logits = next(iter(distinct.items()), ("", (0.0, 0.0)))
+        # A window without the answer points at [CLS] too, so the least sure of them counts.
+        null_logits = min(((float(each[0, 0]), float(each[1, 0])) for each in logits), key=sum)
+        if lists_null:
+            distinct = dict(
+                sorted([*distinct.items(), ("", null_logits)], key=lambda x: -sum(x[1]))
+            )
         distinct = distinct or {NO_ANSWER: (0.0, 0.0)}
         totals = np.sum(list(distinct.values()), axis=1)
         weights = np.exp(totals - totals.max())
-        return [
+        n_best = [
             {"text": text, "probability": float(share), "start_logit": start, "end_logit": end}
             for (text, (start, end)), share in zip(
                 distinct.items(), weights / weights.sum(), strict=True
             )
         ]
+        return Answers(n_best, best_span, sum(null_logits) - sum(best_logits))
 
     def _spans(
         self, windows: np.ndarray, lead: int, logits: Sequence[np.ndarray]

@@ -1,16 +1,21 @@
-"""Reading and writing SQuAD 1.1 JSON."""
+"""Reading and writing SQuAD's JSON, of version 1.1 or 2.0."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from launcher.config.json_files import read_json_object
+from launcher.config.json_files import parse_json
 from launcher.errors import InputError
 from launcher.tasks.preparing import Faults
+from launcher.tasks.text_files import is_unicode, open_bytes
+
+# What any file of version 2.0 has in its text.
+VERSION_2_MARKS = r'"(is_impossible"\s*:\s*(?!false|\s)|version"\s*:\s*"?[vV]?2)'
 
 
 class _Answer(BaseModel):
@@ -22,7 +27,7 @@ class _Question(BaseModel):
     id: Annotated[str, Field(coerce_numbers_to_str=True)]
     question: str
     answers: list[_Answer] = []
-    is_impossible: bool = False
+    is_impossible: bool | None = None
 
 
 class _Paragraph(BaseModel):
@@ -36,6 +41,7 @@ class _Article(BaseModel):
 
 
 class _File(BaseModel):
+    version: Any = None
     data: list[_Article]
 
 
@@ -46,32 +52,64 @@ class Question:
     passage: str
     text: str
     answers: list[tuple[str, int]]  # each with its first character in the passage
+    is_impossible: bool = False
+    is_version_2: bool = False  # its file may have questions without an answer
+
+    @property
+    def is_labelled(self) -> bool:
+        return bool(self.answers) or self.is_impossible
 
 
-def read_questions(files: Sequence[Path], needs_answers: bool, faults: Faults) -> list[Question]:
+def read_questions(
+    files: Sequence[Path], needs_answers: bool, faults: Faults, reads_version_2: bool = True
+) -> list[Question]:
     questions: dict[str, Question] = {}
     for file in files:
-        for place, title, passage, entry in _entries(file):
+        content = _read(file)
+        entries = list(_entries(content))
+        objects = [entry for *_, entry in entries if isinstance(entry, dict)]
+        is_version_2 = reads_version_2 and (
+            bool(re.match("[vV]?2", str(content.version)))
+            or any(entry.get("is_impossible") for entry in objects)
+        )
+        # The official scorer goes by an empty list alone. A test set has only empty ones.
+        is_empty_impossible = is_version_2 and any(entry.get("answers") for entry in objects)
+        for place, title, passage, entry in entries:
             try:
                 parsed = _Question.model_validate(entry)
             except ValidationError as error:
                 faults.add(f"{file}, {place}: {_first_problem(error)}")
                 continue
-            problem = next(_problems(parsed, passage, needs_answers), None)
+            if parsed.is_impossible is None:
+                parsed.is_impossible = is_empty_impossible and entry.get("answers") == []
+            problem = next(_problems(parsed, passage, needs_answers, reads_version_2), None)
             if problem or parsed.id in questions:
                 faults.add(f"{file}, {place}: {problem or 'has the id of another; rename one'}")
                 continue
             answers = [(answer.text, answer.answer_start) for answer in parsed.answers]
-            questions[parsed.id] = Question(parsed.id, title, passage, parsed.question, answers)
+            questions[parsed.id] = Question(
+                parsed.id,
+                title,
+                passage,
+                parsed.question,
+                answers,
+                parsed.is_impossible,
+                is_version_2,
+            )
     return list(questions.values())
 
 
-def _entries(file: Path) -> Iterator[tuple[str, str, str, Any]]:
+def _read(file: Path) -> _File:
+    with open_bytes(file) as stream:
+        content = parse_json(stream.read(), file)
     try:
-        articles = _File.model_validate(read_json_object(file)).data
+        return _File.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{file}: is not in SQuAD's layout: {_first_problem(error)}") from None
-    for a, article in enumerate(articles):
+
+
+def _entries(content: _File) -> Iterator[tuple[str, str, str, Any]]:
+    for a, article in enumerate(content.data):
         for p, paragraph in enumerate(article.paragraphs):
             for q, entry in enumerate(paragraph.qas):
                 has_id = isinstance(entry, dict) and "id" in entry
@@ -88,14 +126,16 @@ def _first_problem(error: ValidationError) -> str:
     return f"{place} is {json.dumps(first['input'])[:60]}, and {rule.removeprefix('Input ')}"
 
 
-def _problems(question: _Question, passage: str, needs_answers: bool) -> Iterator[str]:
-    if question.is_impossible:
-        yield "is marked impossible, as in SQuAD 2.0; use SQuAD 1.1, in which all have an answer"
-    if needs_answers and not question.answers:
-        yield "has no answer to train on; add one"
-    try:
-        (question.question + passage).encode()
-    except UnicodeEncodeError:
+def _problems(
+    question: _Question, passage: str, needs_answers: bool, reads_version_2: bool
+) -> Iterator[str]:
+    if question.is_impossible and not reads_version_2:
+        yield "is marked impossible, which task.data_version=1 does not read; launch a new run"
+    if question.is_impossible and question.answers:
+        yield "is marked impossible, and has an answer; move that to plausible_answers"
+    if needs_answers and not (question.answers or question.is_impossible):
+        yield 'has no answer to train on; add one, or "is_impossible": true'
+    if not is_unicode(question.question + passage):
         yield "it or its passage holds half of a surrogate pair; remove that"
     for answer in question.answers:
         text, start = answer.text, answer.answer_start
@@ -108,11 +148,14 @@ def _problems(question: _Question, passage: str, needs_answers: bool) -> Iterato
             yield f"answer_start={start} points at {found!r}, not at the answer {text!r}; {advice}"
 
 
-def write_questions(file: Path, questions: Iterable[Question]) -> None:
+def write_questions(file: Path, questions: Sequence[Question]) -> None:
+    is_version_2 = any(question.is_version_2 for question in questions)
     articles: dict[str, dict[str, list[Any]]] = {}
     for question in questions:
         answers = [{"text": text, "answer_start": start} for text, start in question.answers]
-        entry = {"id": question.id, "question": question.text, "answers": answers}
+        entry: dict[str, Any] = {"id": question.id, "question": question.text, "answers": answers}
+        if is_version_2:
+            entry["is_impossible"] = question.is_impossible
         articles.setdefault(question.title, {}).setdefault(question.passage, []).append(entry)
     data = [
         {
@@ -121,4 +164,4 @@ def write_questions(file: Path, questions: Iterable[Question]) -> None:
         }
         for title, each in articles.items()
     ]
-    file.write_text(json.dumps({"version": "1.1", "data": data}))
+    file.write_text(json.dumps({"version": "v2.0" if is_version_2 else "1.1", "data": data}))

@@ -20,8 +20,8 @@ from launcher.tasks.layers import MASKED_SCORE, Dense, cross_entropy
 from launcher.tasks.preparing import Faults
 from launcher.tasks.protocol import Example, Results
 from launcher.tasks.squad import scores
-from launcher.tasks.squad.decoding import Decoder
-from launcher.tasks.squad.questions import Question, read_questions
+from launcher.tasks.squad.decoding import Answers, Decoder
+from launcher.tasks.squad.questions import VERSION_2_MARKS, Question, read_questions
 from launcher.tasks.squad.windows import (
     FORMAT_VERSION,
     NO_ANSWER,
@@ -32,6 +32,8 @@ from launcher.tasks.squad.windows import (
 
 
 class Squad(FineTuning):
+    read_differently = VERSION_2_MARKS
+
     def __init__(
         self,
         stride: int | None,
@@ -39,25 +41,30 @@ class Squad(FineTuning):
         max_answer_length: int,
         n_best: int,
         evaluation_script_file: str | None,
+        null_threshold: float | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         stride = stride or (128 if self.sequence_length >= 384 else 64)
         self.windowing = Windowing(self.sequence_length, stride, max_question_length)
         self.decoder = Decoder(n_best, max_answer_length)
-        self.script = evaluation_script_file
+        self.script, self.null_threshold = evaluation_script_file, null_threshold
+        self.reads_version_2 = self.tokenization.data_version > 1
         self.held_out: Windows | None = None
 
     # Data
 
     def texts(self, files: list[Path]) -> list[str]:
-        questions = read_questions(files, False, Faults("question", skip_invalid=True))
+        faults = Faults("question", skip_invalid=True)
+        questions = read_questions(files, False, faults, self.reads_version_2)
         return list(dict.fromkeys(text for each in questions for text in (each.passage, each.text)))
 
     def examples(self, split: str) -> Windows | None:
         def build(folder: Path, cutter: Cutter) -> Iterator[str]:
             faults = Faults("question", self.skip_invalid)
-            questions = read_questions(self.files[split], split == "train", faults)
+            questions = read_questions(
+                self.files[split], split == "train", faults, self.reads_version_2
+            )
             yield from faults.settle()
             yield from write_windows(folder, questions, cutter, self.windowing)
 
@@ -102,27 +109,39 @@ class Squad(FineTuning):
         if self.held_out is None:  # generated data has no words, so its positions stand in
             pairs = [(_positions(x.argmax(-1)), [_positions(each["span"])]) for each, x in results]
             return scores.match_and_f1(pairs)
-        answered = list(self._answers(self.held_out, results))
+        threshold = self.null_threshold
+        if threshold is None and any(each.is_version_2 for each in self.held_out.questions):
+            threshold = 0.0
+        answered = list(self._answers(self.held_out, results, threshold is not None))
         questions = [question for question, _ in answered]
-        predictions = {question.id: answers[0]["text"] for question, answers in answered}
+        predictions = {question.id: answers.text(threshold) for question, answers in answered}
         _write(results.folder / "predictions.json", predictions)
         _write(
-            results.folder / "nbest_predictions.json", {q.id: answers for q, answers in answered}
+            results.folder / "nbest_predictions.json", {q.id: each.n_best for q, each in answered}
         )
-        found = scores.scores_of(questions, predictions)
+        if threshold is None:
+            found = scores.scores_of(questions, predictions)
+        else:
+            _write(results.folder / "null_odds.json", {q.id: x.null_odds for q, x in answered})
+            found = scores.scores_with_null(answered, threshold)
+            if results.is_rehearsal and found:  # the first batch may lack one kind of question
+                found = dict.fromkeys(scores.GROUP_SCORES, 0.0) | found
         if self.script and found:
-            labelled = [question for question in questions if question.answers]
+            labelled = [question for question in questions if question.is_labelled]
             found |= scores.run_script(self.script, labelled, results.folder / "predictions.json")
         return found
 
-    def _answers(self, data: Windows, results: Results) -> Iterator[tuple[Question, list[Any]]]:
+    def _answers(
+        self, data: Windows, results: Results, lists_null: bool
+    ) -> Iterator[tuple[Question, Answers]]:
         for index, rows in itertools.groupby(results, key=lambda row: int(row[0]["question"])):
             logits, windows = [each for _, each in rows], data.of_question(index)
             if len(logits) < len(windows) and not results.is_rehearsal:
                 return  # eval.max_examples has ended within its passage
             question, offsets = data.questions[index], data.offsets[windows["passage"][0]]
             lead = len(data.asked[index]) + 2
-            yield question, self.decoder.answers(question.passage, offsets, windows, lead, logits)
+            place = question.passage, offsets, windows, lead
+            yield question, self.decoder.answers(*place, logits, lists_null)
 
 
 def _positions(span: np.ndarray) -> range:

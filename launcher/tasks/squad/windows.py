@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 WINDOW = np.dtype(
     [(name, "<i4") for name in ("question", "passage", "first", "length", "start", "end")]
 )
-NO_ANSWER = -1
+NO_ANSWER = -1  # of an unlabelled question; a window without the answer points at [CLS]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def write_windows(
         ids, offsets = passages[numbers[question.passage]]
         answer, is_seen = _answer_tokens(question, offsets), False
         for first, length in windowing.spans(len(asked[index]), len(ids)):
-            target = (0, 0) if answer else (NO_ANSWER, NO_ANSWER)
+            target = (0, 0) if question.is_labelled else (NO_ANSWER, NO_ANSWER)
             if answer and first <= answer[0] <= answer[1] < first + length:
                 shift = len(asked[index]) + 2 - first
                 target, is_seen = (answer[0] + shift, answer[1] + shift), True
@@ -69,7 +69,10 @@ def write_windows(
     Ragged.write(folder / "asked", asked)
     Ragged.write(folder / "passages", [ids for ids, _ in passages])
     Ragged.write(folder / "offsets", [offsets for _, offsets in passages])
-    rows = [[q.id, q.title, numbers[q.passage], q.text, q.answers] for q in questions]
+    rows = [
+        [q.id, q.title, numbers[q.passage], q.text, q.answers, q.is_impossible, q.is_version_2]
+        for q in questions
+    ]
     (folder / "texts.json").write_text(json.dumps([list(numbers), rows]))
     if cut := sum(len(ids) > windowing.question_length for ids in whole):
         yield f"cut {counted(cut, 'question')} to {windowing.question_length} tokens"
@@ -96,9 +99,7 @@ class Windows:
     @functools.cached_property
     def questions(self) -> list[Question]:
         passages, rows = json.loads((self._folder / "texts.json").read_bytes())
-        return [
-            Question(id, title, passages[n], text, answers) for id, title, n, text, answers in rows
-        ]
+        return [Question(id, title, passages[n], *rest) for id, title, n, *rest in rows]
 
     def of_question(self, index: int) -> np.ndarray:
         return self.table[slice(*np.searchsorted(self._question_column, [index, index + 1]))]
