@@ -16,6 +16,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import Asked
+from launcher.config.hiding import by_reference
 from launcher.config.interpolation import unresolved
 from launcher.config.overrides import typed_spellings
 from launcher.config.resolvers import references_to_secrets
@@ -38,6 +39,8 @@ def main(words: Sequence[str]) -> int:
     origin = with_search_path(origin_of(config_parser("launcher", "").parse_known_args(words)[0]))
     # Hydra takes only one such folder, and the plugin below puts all of them on its path.
     words = [word for word in words if not word.startswith("--config-dir=")]
+    # Hydra resolves the task's overrides too, if they name its folders.
+    words = [x if x.lstrip("+~").startswith("hydra") else by_reference(x) for x in words]
     typed = typed_spellings(words)
 
     class UsersOptionsFirst(SearchPathPlugin):
@@ -71,7 +74,7 @@ def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
     origin = Origin(origin.working_dir, origin.config_dirs, str(settings.job.config_name))
     try:
         planner, sweep = Planner(origin), Sweep(tuple(overrides), ())
-        point = planner.point(sweep, (), settings.job.get("num", 0))
+        point = planner.point(sweep, (), _job_number(settings))
         _refuse_other_direction(settings.sweeper.get("direction"), point.config.to_values())
         if point.config.name is None:
             place = {"output_dir": str(folder.parent), "name": folder.name}
@@ -98,3 +101,8 @@ def _refuse_other_direction(direction: Any, config: Values) -> None:
             f"hydra.sweeper.direction={asked}: the best {objective.metric} is the "
             f"{objective.best_is}; set hydra.sweeper.direction={wanted}"
         )
+
+
+def _job_number(settings: Any) -> int:
+    """Only a job of a sweep has one."""
+    return settings.job.num if "num" in settings.job else 0

@@ -19,7 +19,7 @@ def interpolations_in(values: Values) -> dict[str, Any]:
     """Each key of unresolved values that interpolates, with its text or its list."""
     return {
         key: copy.deepcopy(value)
-        for key, value in leaves(values)
+        for key, value in leaves(values if "${" in repr(values) else {})
         if isinstance(value, str | list) and INTERPOLATION.search(spell(value))
     }
 

@@ -3,7 +3,6 @@
 import functools
 import pickle
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from launcher.config import overrides as value_overrides
 from launcher.config import validation
 from launcher.config.carrying import carry, interpolations_in, with_interpolations
 from launcher.config.hiding import Hider, with_earlier_references
-from launcher.config.interpolation import resolve
+from launcher.config.interpolation import Resolver
 from launcher.config.late_values import misplaced, pass_secrets_to_jobs
 from launcher.config.override_lines import without_secrets
 from launcher.config.presets import read_preset
@@ -78,8 +77,8 @@ class Composer:
         self._config_name, self._working_dir = config_name, working_dir
         self._presets: dict[Path, Preset] = {}
         self._merged: dict[tuple[str, ...], _Merged | InputError] = {}
-        # Shared by all points, so that ${now:} is one moment.
-        self._resolver_cache: dict[str, Any] = defaultdict(dict)
+        self._resolve = Resolver(self.config_dirs).resolve
+        self._merged_secrets: dict[str, list[str]] = {}
         self.options = functools.cache(self._loader.repository.get_group_options)
         self._keys_of_own_files = functools.cache(self._list_keys_of_own_files)
         self.is_group = functools.cache(self._loader.repository.group_exists)
@@ -130,7 +129,8 @@ class Composer:
                 files["hardware"]["devices_per_host"] = None  # the planner picks the pod
             values = apply_preset(preset, files, changed, lambda x: override(x, []), remarks)
         override(values, problems)
-        values = _settled(values)
+        _hide_secrets(values, Hider("merged", seen=self._merged_secrets))
+        _settle(values)
         if lookup(values, "task.init_from"):
             remarks.written = self._keys_of_own_files(tuple(choices))
         return choices, values
@@ -215,8 +215,8 @@ class Composer:
         elif "${hydra:" in repr([lines, interpolations]):
             self.merge_files([], problems)
         unsettle(values.get("task"))
-        value_overrides.apply(values, overrides, problems)
-        values = _settled(values, hides_secrets=False)
+        value_overrides.apply(values, overrides, problems, keeps_arguments=True)
+        _settle(values)
         remarks.interpolations = interpolations_in(values)
         typed = value_overrides.given_keys(overrides)
         if standing := {
@@ -312,21 +312,17 @@ class Composer:
             warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
             return self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
 
-    def _resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
-        more_resolvers = load_users_resolvers(self.config_dirs, values)
-        return resolve(values, self._resolver_cache, problems, run_values, more_resolvers)
+
+def _hide_secrets(values: Values, hider: Hider) -> None:
+    """A defaults list may have moved a file's values under a key that is named like a secret."""
+    for group in ("task", "optimizer", "schedule"):
+        if kind_of(values.get(group)) in (OWN, "script"):
+            values[group] = hider.in_value(values[group], group)
 
 
-def _settled(values: Values, hides_secrets: bool = True) -> Values:
-    """Merged values without marks. Only now is it known under which key each of them stands."""
-    if hides_secrets:
-        hider = Hider("merged")
-        for group in ("task", "optimizer", "schedule"):
-            if kind_of(values.get(group)) in (OWN, "script"):
-                values[group] = hider.in_value(values[group], group)
+def _settle(values: Values) -> None:
     if isinstance(task := values.get("task"), dict):
         settle(task, is_script=kind_of(task) == "script")
-    return values
 
 
 def _with_late_values_checked(values: Values, problems: list[str]) -> Values:

@@ -3,24 +3,25 @@
 import os
 import re
 import shlex
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config.secrets import (
     MIN_MASKED_LENGTH,
     REFERENCE,
+    as_from_variables,
     is_credential_name,
     is_secret_name,
     put_away,
 )
 from launcher.config.typed_text import text_of, value_of
-from launcher.config.values import Values, is_under, map_leaves
+from launcher.config.values import Values, is_under, leaves, map_leaves
 
 # The launcher's own keys below these may look like secrets: `cluster.secret` names one.
 OWN_SECTIONS = (
-    *("cluster", "debug", "tuning", "hydra", "defaults", "task.parts", "task.args_as_typed"),
-    *("optimizer.rate_factors", "name", "output_dir", "cache_dir", "preset"),
+    *("cluster", "debug", "tuning", "defaults", "task.parts", "task.args_as_typed", "name"),
+    *("optimizer.rate_factors", "output_dir", "cache_dir", "preset", "hydra.sweeper.params"),
 )
 # These may have keys of the user's own.
 OPEN_GROUPS = ("task", "optimizer", "schedule", "validation")
@@ -28,11 +29,14 @@ SHELL_LINES = "cluster.setup"
 COMMANDS = ("task.command", "cluster.container")
 # A shorter number under `key` or `token` is a seed or a token's id.
 MIN_SECRET_DIGITS = 11
+MIN_PASSWORD_DIGITS = 4
 
 _FROM_VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env:")
+_NUMBER = re.compile(r"-\d+|[-+]?\d*\.\d+(e[-+]?\d+)?|[-+]?\de[-+]?\d\d?")
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[[A-Z_]+\]")
 _SHELL_EXPANSION = re.compile(r"\$[A-Z_]+\b|\$[({]|`")
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+""", re.DOTALL)
+_FLAG = re.compile(r"--?(?!-|no[-_])[\w.-]+")
 _ASSIGNMENT = re.compile(r"([-+]*[\w.-]+)=(.+)", re.DOTALL)
 _NAMED_IN_TEXT = re.compile(
     r"""(?<![\w.-]) (?: (--?\w[\w.-]*) [ \t]+ (?!-) | ([\w.-]+) = | "([\w.-]+)" : [ ]* (?=") )
@@ -45,19 +49,22 @@ _PASSWORD_IN_TEXT = re.compile(r"(://[^:/@\s]*:(?=[^/\s]+@)|\bBearer (?=\S{8}))(
 class Hider:
     """Hides the secrets of one source: the command line, or the file that `source` names.
 
-    `plain` holds texts that the user has declared to be no secrets.
+    Where one place may have other values for other points, `seen` keeps their variables apart.
     """
 
-    def __init__(self, source: str = "", suffix: str = "", plain: Collection[str] = ()) -> None:
-        self._source, self._suffix, self._plain = source, suffix, plain
-        self._uses: Counter[str] = Counter()
+    def __init__(
+        self, source: str = "", suffix: str = "", seen: dict[str, list[str]] | None = None
+    ) -> None:
+        self._source, self._suffix = source, suffix
+        self._seen = {} if seen is None else seen
         self.hidden: dict[str, str] = {}  # each value, and its reference
 
     def in_value(self, value: Any, key: str, is_secret: bool = False) -> Any:
         """`is_secret` is true of all that lies in a mapping such as `credentials`."""
         is_command = key in COMMANDS
         may_hold_commands = is_command or key in ("cluster", SHELL_LINES)
-        if is_under(key, *OWN_SECTIONS) and not may_hold_commands:
+        is_for_hydra = key.endswith(("_target_", "_partial_"))
+        if is_for_hydra or (is_under(key, *OWN_SECTIONS) and not may_hold_commands):
             return value
         if isinstance(value, dict):
             is_secret = is_secret or is_credential_name(key)
@@ -70,7 +77,8 @@ class Hider:
                 return [self.in_value(item, key, is_secret) for item in value]
             return self._in_words(value, key)
         if is_secret or is_secret_name(key):
-            return self._hide(value, key, is_secret or is_credential_name(key))
+            is_number = re.fullmatch(r"\d+", text_of(value))  # in `credentials`, maybe a port
+            return self._hide(value, key, is_credential_name(key) or (is_secret and not is_number))
         if not isinstance(value, str):
             return value
         return self._in_command_line(value, key) if is_command else self.in_text(value, key)
@@ -93,7 +101,7 @@ class Hider:
         hidden = []
         for index, word in enumerate(words):
             flag = str(words[index - 1]) if index else ""
-            is_after_flag = re.fullmatch(r"--?[\w.-]+", flag) and not str(word).startswith("--")
+            is_after_flag = _FLAG.fullmatch(flag) and not re.match(r"--|-\w$", str(word))
             found = _ASSIGNMENT.fullmatch(word) if isinstance(word, str) else None
             if isinstance(word, dict | list):
                 word = self.in_value(word, f"{key}.{index}")
@@ -127,20 +135,50 @@ class Hider:
 
     def _hide(self, value: Any, place: str, is_credential: bool) -> Any:
         text = text_of(value)
-        if value is None or isinstance(value_of(value), bool) or text in self._plain:
-            return value
+        # Hydra's plugins read their keys themselves, so those get an ordinary interpolation.
+        is_for_hydra = is_under(place, "hydra")
         if "${" in text:
-            return _FROM_VARIABLE.sub("${secret:", text)
-        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]\d+)?", text) and len(text) < MIN_SECRET_DIGITS
-        if text.lower() in ("", "???", "true", "false", "none", "null") or (
-            not is_credential and (is_number or _SPECIAL_TOKEN.fullmatch(text))
-        ):
+            return value if is_for_hydra else _FROM_VARIABLE.sub("${secret:", text)
+        if isinstance(value_of(value), bool | None) or not self._takes(text, place, is_credential):
             return value
-        self._uses[place] += 1
-        count = str(self._uses[place]) if self._uses[place] > 1 else ""
-        name = ".".join(filter(None, [self._source, place, count])) + self._suffix
-        self.hidden[text] = put_away(text, name)
+        if text not in (values := self._seen.setdefault(place, [])):
+            values.append(text)
+        number = str(values.index(text) + 1) if values[0] != text else ""
+        name = ".".join(filter(None, [self._source, place, number])) + self._suffix
+        reference = put_away(text, name)
+        self.hidden[text] = as_from_variables(reference) if is_for_hydra else reference
         return self.hidden[text]
+
+    def _takes(self, text: str, place: str, is_credential: bool) -> bool:
+        if text.isdecimal():
+            return len(text) >= (MIN_PASSWORD_DIGITS if is_credential else MIN_SECRET_DIGITS)
+        if text.lower() in ("", "???", "true", "false", "none", "null") or _NUMBER.fullmatch(text):
+            return False
+        return is_credential or not _SPECIAL_TOKEN.fullmatch(text)
+
+
+@dataclass
+class Outputs:
+    """What resolvers have returned while one config was resolved."""
+
+    plain: set[str] = field(default_factory=set)  # declared to be no secret
+    foreign: set[str] = field(default_factory=set)  # from a variable, or from the user's code
+
+
+class _ResolvedHider(Hider):
+    """A value that is made of other keys is written down with them, so hiding it is of no use."""
+
+    def __init__(self, outputs: Outputs, seen: dict[str, list[str]]) -> None:
+        super().__init__("resolved", seen=seen)
+        self._outputs = outputs
+        self.exposed: list[str] = []
+
+    def _takes(self, text: str, place: str, is_credential: bool) -> bool:
+        if text in self._outputs.plain or not super()._takes(text, place, is_credential):
+            return False
+        is_foreign = any(x and (x in text or text in x) for x in self._outputs.foreign)
+        self.exposed += [place] if is_credential and not is_foreign else []
+        return is_foreign
 
 
 def _is_several_words(text: str, key: str) -> bool:
@@ -148,21 +186,35 @@ def _is_several_words(text: str, key: str) -> bool:
     return is_under(key, SHELL_LINES) or bool(re.search(r"\s\S*[-./]\w|^['\"]", text))
 
 
-def hidden_after_resolving(values: Values, plain: Collection[str]) -> Values:
+def hidden_after_resolving(
+    resolved: Values, raw: Values, outputs: Outputs, seen: dict[str, list[str]], problems: list[str]
+) -> Values:
     """For secrets that an interpolation has produced, which other keys may have taken up too."""
-    hider = Hider("resolved", plain=plain)
-    values = values | {
-        key: hider.in_value(values[key], key) for key in OPEN_GROUPS if key in values
-    }
+    hider, written = _ResolvedHider(outputs, seen), dict(leaves(raw, into_lists=True))
+    groups = {key: hider.in_value(resolved[key], key) for key in OPEN_GROUPS if key in resolved}
+    problems += [
+        f"{key}={written[key]}: takes a secret from a key that is stored; give it to {key} itself"
+        for key in hider.exposed
+        if "${" in str(written.get(key))
+    ]
 
     def replace(key: str, item: Any) -> Any:
-        if isinstance(item, str) and is_under(key, *OPEN_GROUPS):
+        if isinstance(item, str) and item != written.get(key):
             for secret, reference in hider.hidden.items():
-                if len(secret) >= 2 * MIN_MASKED_LENGTH:
+                if len(secret) >= MIN_MASKED_LENGTH and not REFERENCE.fullmatch(item):
                     item = item.replace(secret, reference)
         return item
 
-    return map_leaves(replace, values) if hider.hidden else values
+    return map_leaves(replace, resolved | groups) if hider.hidden else resolved
+
+
+def by_reference(text: str) -> str:
+    """With `${secret:...}` for each `${oc.env:...}` of a secret, for stock Hydra to store."""
+    return re.sub(
+        r"(?<!\\)\$\{oc\.env:(\w+)",
+        lambda x: f"${{secret:{x[1]}" if is_secret_name(x[1]) else x[0],
+        text,
+    )
 
 
 def with_earlier_references(new: Any, old: Any) -> Any:

@@ -1,15 +1,17 @@
 """Resolving `${...}` in plain values, key by key, so that each broken one is named."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, UnsupportedInterpolationType
 
-from launcher.config.hiding import hidden_after_resolving
+from launcher.config.hiding import Outputs, hidden_after_resolving
 from launcher.config.limits import refuse_if_tangled
-from launcher.config.resolvers import ADVICE, launchers_resolvers
+from launcher.config.resolvers import ADVICE, launchers_resolvers, load_users_resolvers
 from launcher.config.run_values import RunValues
 from launcher.config.secrets import masked
 from launcher.config.values import Values
@@ -31,39 +33,42 @@ def unresolved(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=False)
 
 
-def resolve(
-    values: Values,
-    resolver_cache: dict[str, Any],
-    problems: list[str],
-    run_values: RunValues,
-    more_resolvers: Iterator[None],
-) -> Values:
-    """Keys that cannot be resolved are dropped.
+class Resolver:
+    """Shared by all points, so that ${now:} is one moment and no two secrets share a variable."""
 
-    Each step of `more_resolvers` runs some of the user's code, so it is taken only while a
-    resolver is unknown.
-    """
-    if _is_settled(values):
-        return values
+    def __init__(self, config_dirs: Sequence[Path]) -> None:
+        self._config_dirs = config_dirs
+        self._cache: dict[str, Any] = defaultdict(dict)
+        self._secrets: dict[str, list[str]] = {}
+
+    def resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
+        """Keys that cannot be resolved are dropped."""
+        if _is_settled(values):
+            return values
+        root = _as_config(values, problems)
+        OmegaConf.set_cache(root, self._cache)
+        # Each step runs some of the user's code, so it is taken only while a resolver is unknown.
+        loading = load_users_resolvers(self._config_dirs, values)
+        while True:
+            outputs, errors = Outputs(), dict[str, Exception]()
+            with launchers_resolvers(run_values, outputs):
+                resolved = _resolve_section(root, values, "", errors)
+            if not any(map(_lacks_a_resolver, errors.values())) or next(loading, ...) is ...:
+                break
+        self._cache.update(OmegaConf.get_cache(root))
+        problems += [_explained(setting, error) for setting, error in errors.items()]
+        return hidden_after_resolving(resolved, values, outputs, self._secrets, problems)
+
+
+def _as_config(values: Values, problems: list[str]) -> DictConfig:
     try:
         refuse_if_tangled(values)
     except InputError as error:
         raise InputError(*problems, *error.problems) from None
     try:
-        root = OmegaConf.create(values)
+        return OmegaConf.create(values)
     except OmegaConfBaseException as error:
         raise InputError(*problems, f"{error.full_key}: {_reason(error)}") from None
-    OmegaConf.set_cache(root, resolver_cache)
-    while True:
-        plain: set[str] = set()
-        errors: dict[str, Exception] = {}
-        with launchers_resolvers(run_values, plain):
-            resolved = _resolve_section(root, values, "", errors)
-        if not any(map(_lacks_a_resolver, errors.values())) or next(more_resolvers, ...) is ...:
-            break
-    resolver_cache.update(OmegaConf.get_cache(root))
-    problems += [_explained(setting, error) for setting, error in errors.items()]
-    return hidden_after_resolving(resolved, plain)
 
 
 def _lacks_a_resolver(error: Exception) -> bool:

@@ -106,7 +106,13 @@ def as_text(value: str) -> str:
     return QuotedString(value, Quote.single).with_quotes()
 
 
-def apply(values: Values, overrides: Sequence[Override], problems: list[str]) -> None:
+def apply(
+    values: Values,
+    overrides: Sequence[Override],
+    problems: list[str],
+    keeps_arguments: bool = False,
+) -> None:
+    """With `keeps_arguments`, a script's `model=big` spares the `model.width` that is there."""
     setters: dict[str, Override] = {}  # each key that has been set, and the override that did it
     # A new target goes first, since it clears away the keys of the built-in option.
     for override in sorted(overrides, key=lambda each: not each.key_or_group.endswith(OWN)):
@@ -116,8 +122,11 @@ def apply(values: Values, overrides: Sequence[Override], problems: list[str]) ->
             for inner, setter in setters.items()
             if inner.startswith(f"{key}.") and setter.key_or_group != key
         }
+        spared = _arguments_below(values, override) if keeps_arguments else {}
         try:
             _apply_one(values, override)
+            for inner, value in spared.items():
+                put(values, inner, value)
             for inner, value in below.items():
                 _keep_earlier(values, inner, value, setters[inner], override)
         except ValueError as error:
@@ -125,6 +134,17 @@ def apply(values: Values, overrides: Sequence[Override], problems: list[str]) ->
         if not override.is_delete():
             setters |= dict.fromkeys(given_keys([override]), override)
     settle_alternatives(values, given_keys(overrides))
+
+
+def _arguments_below(values: Values, override: Override) -> Values:
+    key = override.key_or_group
+    section = value_at(values, key) if _is_single_argument(values, override) else None
+    return dict(leaves(section, f"{key}.")) if isinstance(section, dict) else {}
+
+
+def _is_single_argument(values: Values, override: Override) -> bool:
+    is_single = isinstance(override.value(), str | int | float) and not override.is_delete()
+    return is_single and _is_script_argument(values, override.key_or_group)
 
 
 def put(values: Values, key: str, value: Any) -> None:
@@ -149,8 +169,7 @@ def _keep_earlier(values: Values, key: str, value: Any, setter: Override, later:
     is_turned_off = later.value() is None and not is_under(section, "task")
     if value is ... or now == value or is_refined or is_turned_off:
         return
-    is_word = isinstance(later.value(), str | int | float) and not later.is_delete()
-    if not (is_word and _is_script_argument(values, section)):
+    if not _is_single_argument(values, later):
         raise ValueError(f"would undo {setter.input_line}; leave one of them out")
     put(values, key, value)
 

@@ -13,6 +13,7 @@ from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import InterpolationResolutionError
 from omegaconf.resolvers import oc
 
+from launcher.config.hiding import Outputs
 from launcher.config.run_values import RunValues, placeholder
 from launcher.config.schema import OWN
 from launcher.config.secrets import REFERENCE, is_secret_name, reference_to
@@ -34,36 +35,38 @@ def _secret(name: str, *default: Any) -> Any:
     return default[0] if default and name not in os.environ else reference_to(name)
 
 
-def _refusing_secrets(name: str, resolver: Callable[..., Any]) -> Callable[..., Any]:
+def _watched(name: str, resolver: Callable[..., Any], outputs: Outputs) -> Callable[..., Any]:
     def guarded(config: Any, parent: Any, node: Any, args: Any, texts: Any) -> Any:
         if REFERENCE.search(str(args)):
             raise InterpolationResolutionError(
                 f"{name} would be given a secret, whose value only the worker sees; "
                 "let it read the variable itself"
             )
-        return resolver(config, parent, node, args, texts)
+        outputs.foreign.add(str(value := resolver(config, parent, node, args, texts)))
+        return value
 
     return guarded
 
 
 @contextmanager
-def launchers_resolvers(run_values: RunValues, plain: set[str]) -> Iterator[None]:
-    """They last only for this block, since OmegaConf has one table for the whole process.
+def launchers_resolvers(run_values: RunValues, outputs: Outputs) -> Iterator[None]:
+    """They last only for this block, since OmegaConf has one table for the whole process."""
 
-    What `${plain:...}` declares to be no secret is added to `plain`.
-    """
+    def environment(name: str, *default: Any) -> str | None:
+        outputs.foreign.add(os.environ.get(name, ""))
+        return _environment(name, *default)
 
     def declare_plain(value: Any) -> Any:
-        plain.add(str(value))
+        outputs.plain.add(str(value))
         return value
 
     table = BaseContainer._resolvers
     before = dict(table)
     for name, resolver in before.items():
         if not (name.startswith("oc.") or name in STOCK):
-            table[name] = _refusing_secrets(name, resolver)
+            table[name] = _watched(name, resolver, outputs)
     own: dict[str, Callable[..., Any]] = {
-        "oc.env": _environment,
+        "oc.env": environment,
         "hydra": run_values.get,
         "secret": _secret,
         "plain": declare_plain,

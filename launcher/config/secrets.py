@@ -29,7 +29,8 @@ _TOKEN_OR_KEY = re.compile(r"(?:^|([a-z]+)_)(?:token|key)$|[a-z]token$")
 # As its last word, these make a name say something about a secret, as `password_file` does.
 ABOUT_A_SECRET = (
     *("file", "files", "path", "dir", "name", "env", "var", "type", "length", "len", "size"),
-    *("dim", "prob", "rate", "count", "ttl", "seed"),
+    *("dim", "prob", "rate", "count", "ttl", "seed", "mode", "method", "policy", "ratio", "bits"),
+    *("steps", "epochs", "weight", "scale", "fraction", "column", "field", "loss"),
 )
 # With these before it, a token is a tokenizer's and a key is a mapping's or a generator's.
 HARMLESS_WORDS = (
@@ -70,6 +71,11 @@ def reference_to(variable: str) -> str:
     return f"${{secret:{variable}}}"
 
 
+def as_from_variables(text: str) -> str:
+    """For stock Hydra, which then reads the secrets' variables itself."""
+    return REFERENCE.sub(r"${oc.env:\1}", text)
+
+
 def put_away(value: str, place: str) -> str:
     """Move a value into the environment, and return a reference that depends only on its place."""
     variable = OWN_PREFIX + re.sub(r"[^A-Z0-9]", "_", place.upper().replace(".", "__"))
@@ -79,8 +85,8 @@ def put_away(value: str, place: str) -> str:
 
 def references(values: Values) -> Iterator[tuple[str, str]]:
     """Each key that refers to a secret, with the name of the variable."""
-    for key, value in leaves(values, into_lists=True):
-        if isinstance(value, str) and "${secret:" in value:
+    for key, value in leaves(values, into_lists=True) if "${secret:" in repr(values) else ():
+        if isinstance(value, str):
             yield from ((key, variable) for variable in REFERENCE.findall(value))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.run_values import with_folder
-from launcher.config.secrets import REFERENCE, missing_secrets, revealed
+from launcher.config.secrets import as_from_variables, missing_secrets, revealed
 from launcher.config.task import ScriptSettings
 from launcher.config.typed_text import Bare, as_typed
 from launcher.config.values import leaves, map_leaves, spell
@@ -36,7 +36,7 @@ def command_to_run(settings: ScriptSettings, run_dir: Path) -> list[str]:
     program = next((n for n, word in enumerate(command) if word.endswith(".py")), len(command))
     for index, word in enumerate(command):
         if index > program and "=" in word and not word.startswith("-"):
-            revealed_command[index] = _from_variables(word)
+            revealed_command[index] = as_from_variables(word)
     return _joined(settings, revealed_command, args)
 
 
@@ -51,10 +51,6 @@ def _joined(settings: ScriptSettings, command: list[str], args: dict[str, Any]) 
         # Hydra names its folder by the second, which points that run side by side would share.
         words.append("hydra.run.dir=${oc.env:LAUNCHER_RUN_DIR}/hydra")
     return words
-
-
-def _from_variables(text: str) -> str:
-    return REFERENCE.sub(r"${oc.env:\1}", text)
 
 
 def _as_flags(key: str, value: Any) -> Iterator[str]:
@@ -81,6 +77,6 @@ def _for_hydra(value: Any) -> str:
         return spell(value)
     # In Hydra's grammar a backslash is special only before a quote, and in OmegaConf's before ${.
     text = re.sub(r"(\\*)\$\{(?!secret:\w+\})", r"\1\1\\${", value)
-    text = _from_variables(re.sub(r"(\\+)(?=\$\{secret:\w+\})", r"\1\1", text))
+    text = as_from_variables(re.sub(r"(\\+)(?=\$\{secret:\w+\})", r"\1\1", text))
     text = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + found[2].replace("'", "\\'"), text)
     return f"'{text}'"

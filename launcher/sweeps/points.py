@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,7 @@ from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
 from launcher.config.values import Values, lookup
 from launcher.errors import InputError, refuse
+from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import hash_in, run_name
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
@@ -175,30 +177,50 @@ class Planner:
         """For a resume: those that the user's YAML files hold are read from there again."""
         if any(missing_secrets(run.config().to_values())):
             with contextlib.suppress(InputError):  # the check names what is still missing
-                self.composer.merge(run.provenance().overrides, [], Remarks())
+                self.composer.compose(run.provenance().overrides, [])
 
     def point(self, sweep: Sweep, chosen: Sequence[str], number: int = 0) -> Point:
         """`number` is its place in the sweep, for `${hydra:job.num}`."""
         overrides = tuple(map(without_secrets, sweep.overrides(chosen)))
         plan = self.plan(overrides)
-        if asked := plan.remarks.launch_values:
+        if plan.remarks.launch_values:
             # What depends on the rest of the command must not rename the run when that changes.
-            own_number = [line for line in overrides if key_of(line) == JOB_NUMBER]
-            unnumbered = self.plan(overrides, RunValues.of(own_number))
-            if number and not own_number and asked & {"job.num", "job.id"}:
-                overrides = (*overrides, f"{JOB_NUMBER}={number}")
-                plan = self.plan(overrides)
+            typed_number = [line for line in overrides if key_of(line) == JOB_NUMBER]
+            unnumbered = self.plan(overrides, RunValues.of(typed_number))
             plan.remarks.unnumbered = unnumbered.remarks.untuned or unnumbered.config
-        return Point(plan, Provenance(self.origin, overrides, tuple(chosen)))
+        point = Point(plan, Provenance(self.origin, overrides, tuple(chosen)))
+        return self._numbered(point, number) if number and _needs_a_number(point) else point
+
+    def _numbered(self, point: Point, number: int) -> Point:
+        """The number joins its overrides, so that its command reproduces it."""
+        overrides = (*point.provenance.overrides, f"{JOB_NUMBER}={number}")
+        plan = self.plan(overrides)
+        plan.remarks.unnumbered = point.identity
+        return Point(plan, dataclasses.replace(point.provenance, overrides=overrides))
+
+    def _all_numbered(self, points: list[Point]) -> list[Point]:
+        """In an experiment that is continued, runs keep their numbers and new ones follow."""
+        if not any(map(_needs_a_number, points)):
+            return points
+        name, output_dir = points[0].config.name, Path(points[0].config.output_dir)
+        runs = Experiment(output_dir / name).runs_by_hash() if name else {}
+        numbers = {run: RunValues.of(run.provenance().overrides).number for run in runs.values()}
+        free = itertools.count(max(numbers.values(), default=-1) + 1)
+        numbered = []
+        for point in points:
+            number = numbers[run] if (run := point.run_among(runs)) else next(free)
+            is_needed = number and _needs_a_number(point)
+            numbered.append(self._numbered(point, number) if is_needed else point)
+        return numbered
 
     def points(self, sweep: Sweep, choices: Iterable[tuple[str, ...]]) -> Planned:
         return self.points_of((sweep, chosen) for chosen in choices)
 
     def points_of(self, choices: Iterable[tuple[Sweep, tuple[str, ...]]]) -> Planned:
         planned, hashes = Planned(), set()
-        for number, (sweep, chosen) in enumerate(choices):
+        for sweep, chosen in choices:
             try:
-                point = self.point(sweep, chosen, number)
+                point = self.point(sweep, chosen)
             except InputError as error:
                 planned.problems.add(chosen, error.problems)
                 continue
@@ -208,7 +230,7 @@ class Planner:
             else:
                 hashes.add(digest)
                 planned.points.append(point)
-        planned.points = _with_all_secrets(planned.points)
+        planned.points = _with_all_secrets(self._all_numbered(planned.points))
         refuse(_disagreements(planned.points))
         return planned
 
@@ -221,6 +243,11 @@ def with_search_path(origin: Origin) -> Origin:
     )
     allow_imports_from(origin.import_dirs)
     return origin
+
+
+def _needs_a_number(point: Point) -> bool:
+    is_used = point.plan.remarks.launch_values & {"job.num", "job.id"}
+    return bool(is_used) and JOB_NUMBER not in map(key_of, point.provenance.overrides)
 
 
 def _notes_on_secrets(values: Values) -> list[str]:

@@ -9,7 +9,6 @@ from optuna.trial import TrialState
 
 from launcher.clusters.requests import Train
 from launcher.config.compose import Composer
-from launcher.config.remarks import Remarks
 from launcher.config.sweep import Sweep, read_sweep
 from launcher.errors import InputError, nearest
 from launcher.experiment.files import Tail
@@ -215,7 +214,7 @@ def _recall_secrets(record: SearchRecord, sweep: Sweep) -> None:
         origin = record.origin
         composer = Composer(origin.config_dirs, origin.config_name, origin.working_dir)
         for chosen in probes(sweep) if origin.config_dirs else ():
-            composer.merge(sweep.overrides(chosen), [], Remarks())
+            composer.compose(sweep.overrides(chosen), [])
 
 
 def planner_for(experiment: Experiment, record: SearchRecord, hosts: int | None) -> Planner:

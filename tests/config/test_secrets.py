@@ -37,7 +37,7 @@ def written(point):
 
 def files_with_a_secret():
     files = filter(Path.is_file, Path("outputs").rglob("*"))
-    return [file for file in files if not file.is_symlink() and b"MADEUP" in file.read_bytes()]
+    return [x for x in files if not x.is_symlink() and b"MADEUP" in bytes(x) + x.read_bytes()]
 
 
 def forget():
@@ -98,6 +98,8 @@ def test_what_is_no_secret_stays():
     config = plan("task=script", command, f"task.args={args}", "task.args.a_key=${plain:x}").config
     assert "secret" not in repr(config.task)
     assert config.task.args["key"] == 42
+    nested = "+task.credentials={_target_:a.B,port:5432,ratio:0.5}"
+    assert "secret" not in repr(plan("task=line", nested).config.task)
     assert "0123" not in repr(plan(*SCRIPT, "task.args.password=0123").config.task)
 
 
@@ -136,6 +138,18 @@ def test_a_changed_secret_is_the_same_run_and_swept_ones_are_not():
     assert [{os.environ[x] for x in point.config.cluster.env} for point in swept] == [
         {"MADEUP1", "MADEUP2"}
     ] * 2
+
+
+def test_a_secret_that_an_interpolation_makes_is_each_points_own(monkeypatch):
+    monkeypatch.setenv("OTHER", "MADEUP2")
+    sources = "task.args.a=${oc.env:HARMLESS},${oc.env:OTHER}"
+    swept = asked(*SCRIPT, sources, "task.args.token=${.a}").planned.points
+    assert [command_to_run(point.config.task, RUN)[1:] for point in swept] == [
+        [f"--a=MADEUP{n}", f"--token=MADEUP{n}"] for n in (1, 2)
+    ]
+    assert "MADEUP" not in "".join(map(written, swept))
+    assert "is stored" in problems(*SCRIPT, "task.args.a=word", "task.args.password=${.a}")[0]
+    assert plan(*SCRIPT, "task.args.run_key=r${seed}").config.task.args == {"run_key": "r0"}
 
 
 def test_each_file_keeps_its_own_secret():
@@ -254,9 +268,17 @@ def test_a_search_copies_only_what_it_read_with_its_permissions():
 @pytest.mark.slow
 def test_stock_hydras_folder_holds_no_secret():
     script_recipe("e", "args: {api_key: MADEUP1}")
-    words = script(SEES, "+task.args.token=MADEUP2", "+task.args.v=1.10", "hydra.job.name=a")
+    words = script(
+        SEES,
+        "+task.args.token=MADEUP2",
+        "+task.args.v=1.10",
+        "+hydra.job.env_set.A_KEY=MADEUP3",
+        "hydra.sweep.subdir=${hydra.job.override_dirname}",
+        "+task.args.a=${oc.env:HF_TOKEN}",
+        "hydra.job.config.override_dirname.exclude_keys=[task.command]",
+    )
     launcher("-m", "-cd", "conf", "experiment=e", *words)
-    assert Path("seen").read_text() == "--api_key=MADEUP1 --token=MADEUP2 --v=1.10"
+    assert Path("seen").read_text() == "--api_key=MADEUP1 --token=MADEUP2 --v=1.10 --a=hf_MADEUP"
     assert list(Path("outputs").rglob(".hydra/overrides.yaml"))
     assert files_with_a_secret() == []
 

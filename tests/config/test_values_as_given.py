@@ -13,8 +13,10 @@ from launcher.config.remarks import Remarks
 from launcher.config.sweep import read_sweep
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import config_hash, hash_in
 from launcher.plan.script import command_to_run, script_command
+from launcher.sweeps.launch import Launch
 from launcher.sweeps.results import read_results
 from tests.config.own_files import SCRIPT, points, script_recipe, write
 from tests.helpers import asked, composer, frozen_run, launcher, plan, problems, runs_of, script
@@ -147,6 +149,8 @@ def test_an_option_and_its_keys_are_both_passed_in_either_order():
     assert sorted(words(*both)) == sorted(words(*both[::-1])) == expected
     assert words("task.args={model:{width:4}}", both[1]) == ["--model=big", "--model.width=4"]
     assert words(*both[:2], "task.args.model.width=8") == ["--model=big", "--model.width=8"]
+    resumed = amended(plan(*SCRIPT, both[0]).config, both[1])
+    assert script_command(resumed.task)[1:] == ["--model=big", "--model.width=4"]
 
 
 @pytest.mark.parametrize(
@@ -175,6 +179,14 @@ def test_each_point_has_its_number_and_folder_and_keeps_its_name():
     longer = asked(*SCRIPT, "task.args.lr=0,1,2", *keys, "cluster.workers=2").planned.points
     assert [point.name for point in longer[1:]] == [point.name for point in first]
     assert plan(*first[1].provenance.overrides).config == first[1].config
+
+
+def test_new_points_of_a_continued_sweep_get_numbers_of_their_own():
+    keys = (*SCRIPT, "name=x", "task.args.n=${hydra:job.num}")
+    first = asked(*keys, "task.args.lr=1,2").planned.points
+    Launch(["launcher"], Path("outputs"), Experiment(Path("outputs/x").absolute())).freeze(first)
+    longer = asked(*keys, "task.args.lr=0,2,1").planned.points
+    assert [point.config.task.args["n"] for point in longer] == [2, 1, 0]
 
 
 def test_the_other_values_of_hydra_are_right_or_refused():
