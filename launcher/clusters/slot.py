@@ -14,6 +14,10 @@ from launcher.plan.run_plan import RunPlan
 
 StartWorker = Callable[[RunPlan, Share], Worker]
 
+# A script's worker stops a stalled script itself, with SIGTERM first. It is ended from here only
+# if it has not even begun to do so.
+EXTRA_SECONDS_FOR_A_SCRIPT = 15.0
+
 
 class Slot:
     """One thread asks, and the main thread watches over it with `tick`, `stop` and `kill`."""
@@ -26,6 +30,7 @@ class Slot:
         self._progress: object = None
         self._stalled_seconds = 0.0
         self._is_hung = False
+        self._limit_seconds = math.inf
 
     def ask(self, request: Request) -> Reply:
         plan = make_plan(request.config)
@@ -34,14 +39,15 @@ class Slot:
             share = self._share.with_environment(request.origin.environment)
             self._worker, self._setup = self._start_worker(plan, share), _setup(plan, request)
         self._progress, self._is_hung = None, False
+        extra = EXTRA_SECONDS_FOR_A_SCRIPT if plan.is_script else 0
+        self._limit_seconds = stall_limit(request.config)[0] + extra
         self.training = request if isinstance(request, Train) else None
         reply = self._worker.ask(request)
         self.training = None
         if reply.death or reply.is_spent or self._is_hung:
             self.close()
         if reply.death and self._is_hung:
-            limit, key = _stall_limit(request.config)
-            return Reply(death=f"it hung: no progress in {key}={limit:g}")
+            return Reply(death=describe_stall(request.config))
         return reply
 
     def tick(self, seconds: float) -> None:
@@ -49,7 +55,7 @@ class Slot:
         training, worker = self.training, self._worker
         if training is None or worker is None:
             return
-        progress, limit = training.folder.last_progress(), _stall_limit(training.config)[0]
+        progress, limit = training.folder.last_progress(), self._limit_seconds
         if progress != self._progress and not self._is_hung:
             self._progress, self._stalled_seconds = progress, 0.0
         self._stalled_seconds += seconds
@@ -74,7 +80,12 @@ class Slot:
             worker.close()
 
 
-def _stall_limit(config: Config) -> tuple[float, str]:
+def describe_stall(config: Config) -> str:
+    limit, key = stall_limit(config)
+    return f"it hung: no progress in {key}={limit:g}"
+
+
+def stall_limit(config: Config) -> tuple[float, str]:
     """In seconds, and the key that says so."""
     rule = config.debug.rules.stalled
     return min(

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -16,6 +17,7 @@ from launcher.errors import describe_exit
 
 MAIN = "launcher.training.local_main"
 HELD_SIGNALS = (*STOP_SIGNALS, *WARNING_SIGNALS, PAUSE_SIGNAL)
+MAX_CLOSING_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class WorkerProcess:
     def close(self) -> None:
         self.kill()
         self._process.wait()
+        # The worker's keeper holds the socket open until all that the worker started is gone.
+        with suppress(EOFError, OSError):
+            while self._connection.poll(MAX_CLOSING_SECONDS):
+                self._connection.recv_bytes()
         self._connection.close()
 
     def send_signal(self, number: int) -> None:

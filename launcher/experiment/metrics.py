@@ -26,8 +26,9 @@ def read_metrics(run: RunFolder) -> list[Line]:
 
 def series(lines: Iterable[Line], name: str) -> dict[int, float]:
     """A metric by step. Where it was not finite, it is NaN."""
-    return {
+    values = {
         line["step"]: float("nan") if line[name] is None else line[name]
         for line in lines
         if name in line
     }
+    return dict(sorted(values.items()))  # a script may report its steps in any order

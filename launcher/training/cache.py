@@ -61,6 +61,7 @@ class DataCache:
             logger.info("waiting for %s, which is preparing the same data", owner)
 
         try:
+            entry.mkdir(parents=True, exist_ok=True)
             return wait_for_lease(entry / ".lease", LEASE_SECONDS, announce)
         except OSError as error:
             raise InputError(

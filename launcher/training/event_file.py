@@ -16,7 +16,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from launcher.training.live_file import LiveFile
+from launcher.experiment.mounts import open_growing
 
 HISTOGRAM_BINS = 64
 # The launcher's own files end with the attempt's number. A script may put others beside them.
@@ -39,7 +39,7 @@ class EventFile:
         from tensorboardX.proto import event_pb2
 
         self._histogram, self._event = summary.histogram, event_pb2.Event
-        self._file, self._records = LiveFile(file.open("ab")), bytearray()
+        self._file, self._records = open_growing(file), bytearray()
         if first_step is not None:
             self._add(0, file_version="brain.Event:2")
             start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -63,7 +63,8 @@ class EventFile:
     def flush(self) -> None:
         records, self._records = self._records, bytearray()
         if records:
-            self._file.write(bytes(records))
+            self._file.buffer.write(records)
+            self._file.flush()
 
     def close(self) -> None:
         try:

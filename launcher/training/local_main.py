@@ -13,6 +13,7 @@ from launcher.clusters.signals import PAUSE_SIGNAL, WARNING_SIGNALS
 from launcher.peers import Peers
 from launcher.peers.sockets import SocketPeers
 from launcher.runners.allocator import keep_freed_memory
+from launcher.training.keeper import keep_this_process
 from launcher.training.worker import Worker
 
 
@@ -37,6 +38,8 @@ def main() -> None:
     rank, size, *descriptors = map(int, sys.argv[1:])
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)  # or a child could hide our death
+    # The launcher learns of our end only once all that a task has started is gone too.
+    keep_this_process(hold_open=descriptors[:1])
     connection: Connection = Connection(descriptors[0])
     links: list[Connection] = [Connection(descriptor) for descriptor in descriptors[1:]]
     requests = requests_from(connection)

@@ -15,6 +15,7 @@ from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.peers.mpi import MpiPeers
 from launcher.runners.allocator import keep_freed_memory
+from launcher.training.keeper import keep_this_process
 from launcher.training.worker import Worker
 
 
@@ -22,6 +23,7 @@ class Ranks:
     """To the launcher on rank 0, this is a worker like any other."""
 
     def __init__(self, peers: MpiPeers) -> None:
+        keep_this_process()
         self._peers, self._worker = peers, Worker(peers)
 
     def ask(self, request: Request) -> Reply:

@@ -1,6 +1,7 @@
 """Where lines of metrics go. Each file forgets the steps that a resumed run will redo."""
 
 import json
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -9,8 +10,8 @@ from pathlib import Path
 from launcher.config.sections import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line
+from launcher.experiment.mounts import publish
 from launcher.experiment.run import RunWriter
-from launcher.training.live_file import LiveFile
 from launcher.training.trackers import TensorBoard, Tracker
 from launcher.training.wandb import WeightsAndBiases
 
@@ -21,18 +22,19 @@ Outlet = Callable[[Line], None]
 
 class MetricsFile:
     def __init__(self, writer: RunWriter, first_step: int) -> None:
-        file = writer.folder.metrics_file
-        self._file = LiveFile(writer.open_to_append(file, _bytes_before(file, first_step)))
+        self._file = file = writer.folder.metrics_file
+        self._stream = writer.open_to_append(file, _bytes_before(file, first_step))
 
     def __call__(self, line: Line) -> None:
-        self._file.write(to_json(line))
+        self._stream.write(to_json(line))
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the metrics, even after a power cut."""
-        self._file.sync()
+        os.fsync(self._stream.fileno())
+        publish(self._file)
 
     def close(self) -> None:
-        self._file.close()
+        self._stream.close()
 
 
 def _bytes_before(file: Path, step: int) -> int:

@@ -1,31 +1,29 @@
-"""A worker's side of `task=script`: it starts the user's program, watches it, and stops it."""
+"""A worker's side of `task=script`: it checks the user's command, and starts it."""
 
 import itertools
+import json
 import os
 import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from launcher.clusters.requests import Reply, Request, Train
 from launcher.config.cluster import Queue, Slurm
 from launcher.config.task import ScriptSettings
-from launcher.errors import InputError, describe_exit
-from launcher.experiment.files import Tail
+from launcher.errors import InputError, RunError
+from launcher.experiment.mounts import read_shared
 from launcher.plan.run_plan import RunPlan
 from launcher.plan.script import script_command
 from launcher.training.attempt import Attempt, Ending
+from launcher.training.keeper import LEASE_POLL_SECONDS, Keeper, kill_marked, new_mark
 from launcher.training.script_metrics import ScriptMetrics
+from launcher.training.script_supervisor import Supervisor
 
-POLL_SECONDS = 0.1
 CODE_ENDINGS = (".py", ".sh")
-
-# Leads the program's process group, and kills it when its pipe from this worker closes. So
-# nothing that the program started outlives the worker, however that ends.
-GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
+# Holds the mark of the script's processes for as long as there may be any.
+MARK_FILE = ".processes"
 
 
 class ScriptWork:
@@ -62,25 +60,18 @@ class ScriptWork:
 
     def run(self, attempt: Attempt) -> Ending:
         assert attempt.log is not None
-        log, writer = attempt.log, attempt.writer
-        log_file = attempt.request.folder.log_file
-        echo = Tail(log_file, log_file.stat().st_size) if writer else None
-        with ExitStack() as stack:
-            metrics = ScriptMetrics(writer, attempt.request.config.log)
-            stack.enter_context(closing(metrics))
-            group = stack.enter_context(_guarded_group())
+        command = [*map(self._origin.in_command, script_command(self._settings))]
+        log = attempt.log.fileno()
+        with (
+            closing(ScriptMetrics(attempt.writer, attempt.request.config.log)) as metrics,
+            _sole_keeper(attempt) as keeper,
+        ):
+            supervisor = Supervisor(attempt, keeper, metrics, self._settings.grace_seconds)
             processes = {
-                int(variables["RANK"]): subprocess.Popen(
-                    [*map(self._origin.in_command, script_command(self._settings))],
-                    env={**os.environ, **variables},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    process_group=group,
-                )
+                int(variables["RANK"]): keeper.start(command, {**os.environ, **variables}, log)
                 for variables in self._variables(attempt, metrics)
             }
-            ending = self._watch(attempt, processes, metrics, echo)
+            ending = supervisor.watch(processes)
         for process in processes.values():
             process.wait()
         if ending["state"] == "finished" and metrics.has_diverged:
@@ -109,42 +100,32 @@ class ScriptWork:
             for rank, local in ranks
         ]
 
-    def _watch(
-        self,
-        attempt: Attempt,
-        processes: dict[int, subprocess.Popen[bytes]],
-        metrics: ScriptMetrics,
-        echo: Tail | None,
-    ) -> Ending:
-        deadline = None
-        while True:
-            own = {rank: process.poll() for rank, process in processes.items()}
-            codes = {rank: c for each in attempt.peers.all_gather(own) for rank, c in each.items()}
-            has_ended = None not in codes.values()
-            # A program that has never reported gives no way to tell working from hanging.
-            if metrics.read() or not metrics.has_reported:
-                attempt.note_progress()
-            if echo and not attempt.request.is_quiet:
-                sys.stdout.buffer.write(echo.new_bytes())
-                sys.stdout.buffer.flush()
-
-            if deadline is not None:
-                if has_ended or attempt.peers.any(time.monotonic() > deadline):
-                    return {"state": "cancelled"}
-            # A scheduler signals the program too, which may have saved and left with status 0.
-            elif set(codes.values()) == {0} and not attempt.peers.any(attempt.is_signalled):
-                return {"state": "finished"}
-            elif attempt.is_asked_to_stop():
-                for process in processes.values():
-                    process.terminate()
-                deadline = time.monotonic() + self._settings.grace_seconds
-            elif failed := [(rank, code) for rank, code in codes.items() if code]:
-                subject = f"rank {failed[0][0]} of the script" if self._hosts > 1 else "the script"
-                return {"state": "failed", "reason": describe_exit(subject, failed[0][1])}
-            time.sleep(POLL_SECONDS)
-
 
 @contextmanager
-def _guarded_group() -> Iterator[int]:
-    with subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0) as guard:
-        yield guard.pid
+def _sole_keeper(attempt: Attempt) -> Iterator[Keeper]:
+    """A keeper for this attempt's processes, once none of an earlier attempt's is left."""
+    writer, folder = attempt.writer, attempt.request.folder.path
+    shared = (_earlier_mark(folder), new_mark(), writer.token_file) if writer else None
+    earlier, mark, token = attempt.peers.broadcast(shared) or (None, 0, Path())
+    if earlier:
+        if left := kill_marked(earlier):
+            raise RunError(
+                f"process {left[0]} of the last attempt's script outlives SIGKILL; resume once it "
+                "is gone"
+            )
+        # On other hosts they are frozen by now, and their keepers need a moment to kill them.
+        time.sleep(LEASE_POLL_SECONDS * 1.5)
+    if writer:
+        writer.write(folder / MARK_FILE, json.dumps({str(folder.resolve()): mark}))
+    with closing(Keeper(mark, (token, attempt.request.config.cluster.lease_seconds))) as keeper:
+        yield keeper
+    if writer and not writer.is_lost:
+        writer.remove(folder / MARK_FILE)
+
+
+def _earlier_mark(folder: Path) -> int | None:
+    """It is stored under the folder's path, since a copy of a live run does not own its script."""
+    try:
+        return json.loads(read_shared(folder / MARK_FILE)).get(str(folder.resolve()))
+    except (FileNotFoundError, ValueError):
+        return None

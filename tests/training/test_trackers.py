@@ -8,10 +8,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.errors import disk_fault
-from launcher.training import live_file
 from launcher.training.event_file import EventFile
-from launcher.training.outlets import MetricsFile, open_trackers
-from tests.helpers import column, frozen_run, script, train, wait_for
+from launcher.training.outlets import open_trackers
+from tests.helpers import column, frozen_run, script, train
 
 
 def raising(error):
@@ -60,14 +59,3 @@ def test_a_full_disk_is_still_reported(monkeypatch):
     monkeypatch.setattr(EventFile, "add_scalars", raising(full))
     status = train("task=line", "train.steps=3", "log.tensorboard=true").status()
     assert (status.state, status.reason) == ("failed", disk_fault(full))
-
-
-def test_a_burst_of_lines_is_synced_once_and_without_a_further_line(monkeypatch):
-    with frozen_run(*script("")).take() as writer:
-        file, sizes = MetricsFile(writer, 0), []
-        monkeypatch.setattr(live_file, "SYNC_DELAY_SECONDS", 0.5)
-        monkeypatch.setattr(os, "fsync", lambda number: sizes.append(os.fstat(number).st_size))
-        for step in range(3):
-            file({"step": step})
-        assert wait_for(lambda: sizes) == [writer.folder.metrics_file.stat().st_size]
-        file.close()
