@@ -15,7 +15,7 @@ from launcher.config.task import ScriptSettings
 from launcher.errors import InputError, RunError
 from launcher.experiment.mounts import read_shared
 from launcher.plan.run_plan import RunPlan
-from launcher.plan.script import script_command
+from launcher.plan.script import command_to_run, refuse_missing_secrets
 from launcher.training.attempt import Attempt, Ending
 from launcher.training.keeper import LEASE_POLL_SECONDS, Keeper, kill_marked, new_mark
 from launcher.training.script_metrics import ScriptMetrics
@@ -39,7 +39,10 @@ class ScriptWork:
         assert isinstance(plan.config.task, ScriptSettings)
         self._settings, self._hosts = plan.config.task, plan.layout.machine.hosts
         program, *words = command = [*map(self._origin.in_command, self._settings.command)]
-        if self._is_in_place and shutil.which(program) is None:
+        if self._is_in_place:
+            refuse_missing_secrets(self._settings)
+        # A word with ${ in it is filled in only at the start.
+        if self._is_in_place and "${" not in program and shutil.which(program) is None:
             raise InputError(
                 f"task.command: there is no program {program} on PATH, or it is not executable; "
                 "name it as you would in a shell"
@@ -49,6 +52,7 @@ class ScriptWork:
         if (
             main.endswith(CODE_ENDINGS)
             and "-c" not in words
+            and "${" not in main
             and is_ours
             and not Path(main).is_file()
         ):
@@ -60,7 +64,8 @@ class ScriptWork:
 
     def run(self, attempt: Attempt) -> Ending:
         assert attempt.log is not None
-        command = [*map(self._origin.in_command, script_command(self._settings))]
+        words = command_to_run(self._settings, attempt.request.folder.path)
+        command = [*map(self._origin.in_command, words)]
         log = attempt.log.fileno()
         with (
             closing(ScriptMetrics(attempt.writer, attempt.request.config.log)) as metrics,

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.clusters.slot import describe_stall, stall_limit
+from launcher.config.secrets import masked
 from launcher.errors import describe_exit
 from launcher.experiment.files import Tail
 from launcher.training.attempt import Attempt, Ending
@@ -22,6 +23,8 @@ from launcher.training.script_metrics import ScriptMetrics
 POLL_SECONDS = 0.1
 # A longer gap between two looks means that we were suspended, and most likely the script too.
 MAX_TICK_SECONDS = 2.0
+# Output with secrets in it reaches the log through a thread that masks them.
+LOG_DELAY_SECONDS = 0.2
 SCANS_PER_LIMIT = 4
 FILES_PER_LOOK = 2000
 QUOTED_BYTES, MAX_QUOTE_LENGTH, LAST_LINES = 2**16, 300, 10
@@ -107,17 +110,20 @@ class Supervisor:
             time.sleep(POLL_SECONDS)
 
     def _log_size(self) -> int:
-        assert self._attempt.log
-        return os.fstat(self._attempt.log.fileno()).st_size
+        try:
+            return self._log_file.stat().st_size
+        except OSError:  # the run has been deleted or taken over
+            return 0
 
     def _exception(self, code: int) -> str:
         if code < 0:
             return ""
+        time.sleep(LOG_DELAY_SECONDS)
         start = max(self._log_start, self._log_size() - QUOTED_BYTES)
         output = Tail(self._log_file, start).new_bytes().decode(errors="replace")
         # Python leaves with status 1. With another, an earlier traceback was probably handled.
         lines = output.splitlines()[0 if code == 1 else -LAST_LINES :]
-        return last_exception(lines)[:MAX_QUOTE_LENGTH]
+        return masked(last_exception(lines))[:MAX_QUOTE_LENGTH]
 
 
 def last_exception(lines: list[str]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from launcher.config.secrets import masked
 from launcher.errors import disk_fault
 from launcher.experiment.metrics import Line
 from launcher.experiment.run import RunWriter
@@ -50,7 +51,7 @@ class Tracker:
                 raise
             is_first, self.has_failed = not self.has_failed, True
             if is_first and not self._writer.is_lost:
-                cause = first_line(f"{type(error).__name__}: {error}")
+                cause = masked(first_line(f"{type(error).__name__}: {error}"))
                 note = f"{self._name} failed ({cause}) and may lack metrics; metrics.jsonl has all"
                 logger.warning("%s", note)
                 self._writer.add_notes(note)
