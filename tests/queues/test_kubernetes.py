@@ -15,7 +15,7 @@ import yaml
 
 from tests.helpers import column, launcher, only_run, script, states, wait_for
 from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, quoted, status_of
-from tests.queues.servers import create, create_volume, daemon, kubernetes_api, run
+from tests.queues.servers import create, create_volume, daemon, kubernetes_api, run, succeeds
 
 pytestmark = pytest.mark.slow
 
@@ -238,7 +238,12 @@ def test_an_overlay_reaches_the_pods():
 def jobset_without(field):
     """The schema as it was before a field of the failure policy came."""
     policy = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/failurePolicy"
-    path, name = f"{policy}/properties/{field}", field.rpartition("/")[2]
+    path = f"{policy}/properties/{field}"
+    rule = {"name": "a", "action": "FailJobSet", "onJobFailureMessagePatterns": ["b"]}
+    probe = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "metadata": {"name": "a"}}
+    Path("probe.json").write_text(
+        json.dumps(probe | {"spec": {"failurePolicy": {"rules": [rule]}}})
+    )
     crd = ("crd", "jobsets.jobset.x-k8s.io")
     schema = json.loads(kubectl("get", *crd, "--output=json"))
     for step in path.split("/")[1:]:
@@ -246,8 +251,8 @@ def jobset_without(field):
 
     def change(**how):
         kubectl("patch", *crd, "--type=json", f"--patch={json.dumps([{'path': path, **how}])}")
-        explain = ("explain", "jobsets.spec.failurePolicy", "--recursive")
-        wait_for(lambda: (f" {name}\t" in kubectl(*explain)) == ("value" in how))
+        trial = ("kubectl", "create", "--dry-run=server", "--filename=probe.json")
+        wait_for(lambda: succeeds(*trial) == ("value" in how), pause=0.3)
 
     change(op="remove")
     try:

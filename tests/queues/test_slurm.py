@@ -200,7 +200,7 @@ def test_a_job_that_saves_within_its_grace_time_goes_on_until_it_is_cancelled():
     counter("hardware.hosts=2", "cluster.partition=graceful")
     (id,), folder = queue(), only_run("x")
     preempt()
-    wait_for(lambda: f"{id} RUNNING" not in queue("%i %T"))
+    wait_for(lambda: not {f"{id} RUNNING", f"{id} SIGNALING"} & {*queue("%i %T")}, pause=0.2)
     saved = int((folder.path / "checkpoints" / "step").read_text())
     assert status_of("x")[0]["state"] in ("pending", "running")
     wait_for(lambda: hurry() and folder.status().steps_done > saved, pause=0.3)
