@@ -225,7 +225,7 @@ class RunWriter(Lease):
         super().__init__(folder.path / ".lease", timeout_seconds)
         self.folder = folder
         self.status = folder.recorded_status()
-        self._next_note = 0.0
+        self._written, self._next_note = "", 0.0
         is_slow = is_on_bucket(folder.path)
         self._note_every = PROGRESS_EVERY_SECONDS_ON_A_BUCKET if is_slow else PROGRESS_EVERY_SECONDS
         self._updating = threading.RLock()
@@ -243,8 +243,11 @@ class RunWriter(Lease):
     def update(self, **changes: Any) -> None:
         with self._updating:
             self.status = dataclasses.replace(self.status, **changes)
-            self.write(self.folder.status_file, self.status.to_text())
-            self._next_note = time.monotonic() + self._note_every
+            if (text := self.status.to_text()) != self._written or self.is_lost:
+                self.write(self.folder.status_file, text)
+                self._written, self._next_note = text, time.monotonic() + self._note_every
+            else:
+                self.note_progress()  # a bucket would make a needless update wait
 
     def add_notes(self, *notes: str) -> None:
         with self._updating:

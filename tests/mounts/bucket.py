@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -37,7 +36,6 @@ def mounted(name, cache_seconds=0):
 
 
 def throttled():
-    """How often each file's updates had to wait, by its name."""
+    """The path of each update that had to wait."""
     notes = Path(f"{BUCKET}.throttled")
-    lines = notes.read_text().splitlines() if notes.exists() else []
-    return Counter(Path(line).name for line in lines)
+    return notes.read_text().splitlines() if notes.exists() else []

@@ -208,11 +208,11 @@ class Bucket(mfusepy.Operations):
 
     @one_at_a_time
     def truncate(self, path, length, handle=None):
-        own = self.open(path, os.O_WRONLY)
-        self.resize(upload := self.handles[own], length)
-        if upload.handles == 1:
-            self.store(upload)
-        self.release(path, own)
+        own = handle or self.open(path, os.O_WRONLY)
+        self.resize(self.handles[own], length)
+        if handle is None:
+            self.flush(path, own)
+            self.release(path, own)
 
     @one_at_a_time
     def flush(self, path, handle):
@@ -298,6 +298,14 @@ class Bucket(mfusepy.Operations):
         config.entry_timeout = config.attr_timeout = config.negative_timeout = 0
 
 
+class Mount(mfusepy.FUSE):
+    def truncate_fuse_3(self, path, length, info):
+        """mfusepy leaves the handle out, and a call for an open file has no path."""
+        return self.operations.truncate(
+            path and os.fsdecode(path), length, info.contents.fh if info else None
+        )
+
+
 if __name__ == "__main__":
     bucket, mount_point, seconds = sys.argv[1:]
-    mfusepy.FUSE(Bucket(bucket, float(seconds)), mount_point, foreground=True, subtype="gcsfuse")
+    Mount(Bucket(bucket, float(seconds)), mount_point, foreground=True, subtype="gcsfuse")

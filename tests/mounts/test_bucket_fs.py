@@ -51,7 +51,7 @@ def test_a_second_update_waits_and_there_are_no_links_or_modes(hosts):
     assert not throttled()
     for _ in range(2):
         os.utime(file)
-    assert throttled()["a"] >= 1
+    assert "/a" in throttled()
     with pytest.raises(OSError, match=r"not permitted|not implemented"):
         os.link(file, hosts[0] / "b")
     file.chmod(0o600)

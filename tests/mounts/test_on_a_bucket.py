@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,15 @@ def test_a_withdrawn_request_to_stop_is_not_obeyed(hosts):
     assert on_worker.requested_stop() is None
 
 
+def test_progress_is_not_noted_faster_than_a_bucket_takes_it(hosts):
+    with RunFolder(hosts[0]).take() as writer:
+        for _ in range(10):
+            writer.update(state="running")
+            time.sleep(0.1)
+            writer.note_progress()
+    assert throttled() == []
+
+
 def test_a_read_that_meets_estale_is_tried_again(monkeypatch):
     """As on NFS, when another host replaces the file between the opening and the reading."""
     folder, real_open, opened = RunFolder(Path()), Path.open, []
@@ -105,7 +115,7 @@ def test_only_a_fuse_mount_counts_as_a_bucket(hosts):
     assert [*map(mounts.is_on_bucket, places)] == [True, True, False]
 
 
-def cancel_from_elsewhere_and_resume(hosts, words, after_the_cancel=lambda: None):
+def cancel_from_elsewhere_and_resume(hosts, words, prepare_the_resume):
     worker, login = hosts
     with started(*words, "name=x", f"output_dir={worker}") as process:
         wait_for(lambda: process.poll() is not None or any(BUCKET.glob("x/runs/*/metrics.jsonl")))
@@ -118,11 +128,10 @@ def cancel_from_elsewhere_and_resume(hosts, words, after_the_cancel=lambda: None
         assert "1 cancelled" in launcher("cancel", login / "x").stdout
         assert "Traceback" not in process.communicate(timeout=120)[0]
     assert (run.status().state, run.status().attempts) == ("cancelled", 1)
-    after_the_cancel()
-    launcher("resume", worker / "x")
+    launcher("resume", worker / "x", *prepare_the_resume(run))
     assert (run.status().state, run.status().attempts) == ("finished", 2)
-    # A start and an end bring a few updates at once. Whatever recurs would far exceed this.
-    assert max(throttled().values(), default=0) <= 12, throttled()
+    # Neither the heartbeat nor a script's reports are held up. Orbax's own updates are.
+    assert [path for path in throttled() if "/.lease/" in path and "ocdbt" not in path] == []
     return stored
 
 
@@ -132,14 +141,16 @@ def steps_in_tensorboard(run):
 
 @pytest.mark.slow
 def test_a_training_is_cancelled_and_resumed(hosts):
-    words = ("train.steps=400", "log.every_steps=1")
-    pace = ("task.pause_seconds=0.006", f"cache_dir={hosts[0]}/cache")
-    run = cancel_from_elsewhere_and_resume(hosts, (*LINE, *words, *pace))
-    assert "resuming from the checkpoint" in run.log_file.read_text()
-    assert column(run, "step") == steps_in_tensorboard(run) == list(range(400))
-    assert_same_bits(
-        saved_arrays(RunFolder(run.path.absolute())), saved_arrays(train(*LINE[2:], *words))
+    words = ("schedule=constant", "log.every_steps=1")
+    endless = ("train.steps=100000", "task.pause_seconds=0.01", f"cache_dir={hosts[0]}/cache")
+    run = cancel_from_elsewhere_and_resume(
+        hosts, (*LINE, *words, *endless), lambda run: [f"train.steps={run.status().steps_done + 3}"]
     )
+    steps = run.config().train.steps
+    assert "resuming from the checkpoint" in run.log_file.read_text()
+    assert column(run, "step") == steps_in_tensorboard(run) == list(range(steps))
+    unbroken = train(*LINE[2:], *words, f"train.steps={steps}")
+    assert_same_bits(saved_arrays(RunFolder(run.path.absolute())), saved_arrays(unbroken))
     assert run.model_file.stat().st_size
 
 
@@ -148,7 +159,12 @@ def test_a_sweep_of_a_script_is_cancelled_and_resumed(hosts):
     code = "print('begun')" + COUNTER + "report(step=step, loss=0.5)"
     words = script(code, "-m", "seed=0", f"task.args.until={Path('.end').absolute()}")
     words = [word for word in words if word != "log.tensorboard=false"]
-    run = cancel_from_elsewhere_and_resume(hosts, words, Path(".end").touch)
+
+    def let_it_end(run):
+        Path(".end").touch()
+        return []
+
+    run = cancel_from_elsewhere_and_resume(hosts, words, let_it_end)
     saved = int((run.path / "checkpoints" / "step").read_text())
     assert column(run, "step") == steps_in_tensorboard(run) == list(range(saved + 1))
     assert run.log_file.read_text().count("begun") == 2
