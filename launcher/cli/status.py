@@ -88,4 +88,6 @@ def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int)
     waits = Counter(r.status.reason for r in pending if r.status.reason not in told_apart)
     footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MOST_REASONS))
     footer += "".join(f"\nin {array.settings.kind} as {array.id}" for array in queued.arrays)
-    return Group(runs_table(ordered[:most], shown), *reasons(results, MOST_REASONS), footer)
+    notes = dict.fromkeys(f"note: {note}" for result in results for note in result.status.notes)
+    remarks = [*reasons(results, MOST_REASONS), *list(notes)[:MOST_REASONS]]
+    return Group(runs_table(ordered[:most], shown), *remarks, footer)

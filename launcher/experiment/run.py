@@ -15,6 +15,7 @@ import yaml
 from launcher.config.pretrained import MANIFEST
 from launcher.config.schema import Config
 from launcher.config.validate import parse_config
+from launcher.config.values import for_json
 from launcher.errors import InputError
 from launcher.experiment import origin
 from launcher.experiment.files import read_versioned, to_json, write_atomically
@@ -280,6 +281,6 @@ def frozen_files(plan: RunPlan, provenance: origin.Provenance) -> dict[str, str]
     # config.yaml comes last, since it is what makes the folder count as a run.
     return {
         "origin.json": to_json(provenance.to_json(), indent=2),
-        "plan.json": to_json(record),
+        "plan.json": to_json(record | {"config": for_json(record["config"])}),
         "config.yaml": config,
     }
