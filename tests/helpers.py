@@ -26,6 +26,7 @@ from launcher.experiment.run import RunFolder, Stop
 from launcher.peers import Peers
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Planner
+from launcher.sweeps.versions import Versions
 
 ROOT = Path(__file__).parents[1]
 OWN_CONF = ROOT / "tests" / "own" / "conf"
@@ -237,7 +238,8 @@ def asked(*words):
 def frozen_run(*overrides):
     """The folder of a run that was launched, and has not started."""
     points = asked(*overrides).planned.points
-    return Launch(["launcher"], Path("outputs").absolute(), None).freeze(points).runs()[0]
+    versions = Versions(None, points[0], adopt=False, is_resume=False)
+    return Launch(["launcher"], Path("outputs").absolute(), None, versions).freeze(points).runs()[0]
 
 
 def states(name):
@@ -273,3 +275,9 @@ def are_gone(processes):
             return True
 
     return all(map(is_gone, processes))
+
+
+def write_files(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)

@@ -59,6 +59,20 @@ def add_continuing_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_launching_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--restart", action="store_true", help="start named runs over, and set the old ones aside"
+    )
+    parser.add_argument(
+        "--resume-at",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("STEPS", "OVERRIDES"),
+        help="stop after so many steps, or at the `end`, and resume with these overrides",
+    )
+
+
 def add_ranking_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sort", metavar="METRIC", help="rank by this, in place of the objective")
     parser.add_argument("--goal", choices=["min", "max"], help="whether less or more is better")

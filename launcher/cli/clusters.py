@@ -1,7 +1,9 @@
 """Choosing the cluster, and the one that works on this machine while the launcher watches."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 
 from launcher.cli.progress import SweepProgress
 from launcher.cli.workers import make_pool
@@ -9,8 +11,10 @@ from launcher.clusters.mpi import mpiexec_command, rank_command
 from launcher.clusters.pool import Pool
 from launcher.clusters.requests import Train
 from launcher.config.cluster import ClusterSettings, Mpi, Queue
-from launcher.errors import RunError
+from launcher.errors import InputError, RunError
 from launcher.experiment.folder import Experiment
+from launcher.experiment.lease import Lease
+from launcher.experiment.snapshot import Selection
 from launcher.sweeps.cluster import Cluster, Work
 from launcher.sweeps.launch import Launch, train_request
 from launcher.sweeps.submission import Submission
@@ -36,10 +40,25 @@ class Attended:
         return make_pool([point.plan for point in [*work.points, *work.probes]], work.size)
 
     def start(self, launch: Launch, work: Work, pool: Pool) -> int:
+        if not work.is_one_run:
+            points = [*work.points, *work.probes]
+            selections = launch.select_code(points, Selection.for_this_machine)
+            with launch.make_experiment().editing() as writer:
+                work = work.with_snapshots(selections, writer)
         experiment = launch.freeze(work.points)
+        work.begin_search(experiment)
+        with experiment.attended() as lease:
+            try:
+                return self._train(experiment, work, pool, _DeletionWatcher(experiment, lease))
+            except (InputError, OSError, RunError):
+                if lease.is_lost:
+                    raise experiment.deletion() from None
+                raise
+
+    def _train(
+        self, experiment: Experiment, work: Work, pool: Pool, deletion: "_DeletionWatcher"
+    ) -> int:
         waiting, search, is_sweep = iter(work.points), work.search, not work.is_one_run
-        if search:
-            search.begin(experiment)
 
         def next_run() -> Train | None:
             for point in waiting:
@@ -49,14 +68,26 @@ class Attended:
                 request.folder.record_unwatched_end("cancelled", "cancelled before it started")
             return search.next_run() if search and work.trials else None
 
-        with (
-            experiment.attended(),
-            closing(SweepProgress(experiment, work.size, is_shown=is_sweep)) as progress,
-        ):
-            signal = pool.train(next_run, [progress, search] if search else [progress])
+        with closing(SweepProgress(experiment, work.size, is_shown=is_sweep)) as progress:
+            signal = pool.train(next_run, [deletion, progress, *([search] if search else [])])
         for point in work.points if progress.failures and not signal else ():
             # A launcher that started at the same moment may have reached it first.
             experiment.run(point.name).refuse_if_live()
         if progress.failures and not is_sweep:
             raise RunError(*progress.failures)
         return signal
+
+
+@dataclass(frozen=True)
+class _DeletionWatcher:
+    """Ends the launch when its experiment is deleted, before it can meddle with a namesake."""
+
+    experiment: Experiment
+    lease: Lease
+
+    def on_tick(self, running: Sequence[Train]) -> None:
+        if self.lease.is_lost:
+            raise self.experiment.deletion()
+
+    def on_end(self, request: Train, failure: str | None) -> None:
+        self.on_tick([])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from launcher.cli.clusters import cluster_for
-from launcher.cli.planning import print_left_out
+from launcher.cli.planning import print_left_out, print_warnings
 from launcher.cli.summary import print_queued, print_run_summary, print_sweep_summary
 from launcher.cli.watching import wait_for_jobs
 from launcher.clusters.pool import Pool
@@ -14,17 +14,15 @@ from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
+from launcher.sweeps.memory import points_that_fit
 from launcher.sweeps.points import Point
 from launcher.sweeps.resuming import changes_to_queued
 
 
 def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, list[RunFolder]]:
     """Return the exit status, and the runs that the command stands for."""
-    deciding = [*work.points, *work.probes] or [
-        *asked,
-        *(work.search.probes if work.search else ()),
-    ]
-    launch.refuse_changed_files({point.origin for point in deciding})
+    work = work.with_points(launch.versions.assign)
+    deciding = [*work.points, *work.probes, *asked, *(work.search.probes if work.search else ())]
     for change in changes_to_queued(asked, work.queued):
         if not work.size:
             raise InputError(change)
@@ -36,13 +34,16 @@ def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, li
             work = _checked(launch, pool, work)
             signal = cluster.start(launch, work, pool)
     else:
-        launch.record_adoption()
+        print_warnings(launch.versions.warnings)
+        if launch.versions.has_news:
+            launch.freeze([])
         print("Nothing is left to run.")
-    experiment = launch.make_experiment()
+    experiment = launch.planned_experiment
     runs = [*work.kept, *(experiment.run(point.name) for point in work.points)]
 
     if still_queued := sum(map(work.queued.will_run, work.kept)):
         print(f"{still_queued:,} were queued or running already, and stay as they are")
+        print_warnings(work.queued.hold_advice())
     if isinstance(settings, Queue) and (work.size or still_queued or work.queued.is_searching):
         if not settings.wait:
             print_queued(experiment)
@@ -63,9 +64,10 @@ def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, li
 
 def _checked(launch: Launch, pool: Pool, work: Work) -> Work:
     if work.probes:
-        launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
-    points = launch.check(pool, work.points) if work.points else []
+        probes = launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
+        points_that_fit(launch, probes)
+    points = points_that_fit(launch, launch.check(pool, work.points)) if work.points else []
     print_left_out(launch.problems)
-    for warning in launch.warnings():
-        print(f"warning: {warning}", file=sys.stderr)
-    return dataclasses.replace(work, points=points)
+    print_warnings(launch.warnings())
+    work = dataclasses.replace(work, points=points)
+    return work.with_points(lambda points: [*map(launch.versions.reassigned, points)])

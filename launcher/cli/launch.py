@@ -1,29 +1,42 @@
 """`launcher [overrides]`."""
 
 import argparse
+import dataclasses
 import importlib.metadata
+import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from launcher.cli.arguments import add_continuing_flags, config_parser, origin_of
+from launcher.cli.arguments import (
+    add_continuing_flags,
+    add_launching_flags,
+    config_parser,
+    origin_of,
+)
 from launcher.cli.main import COMMANDS
 from launcher.cli.planning import Asked, plan_command
 from launcher.cli.workers import joined_hosts
 from launcher.clusters.queues.tracking import Queued, track
+from launcher.config.cluster import Queue
 from launcher.config.compose import GROUPS, Composer
+from launcher.config.run_values import JOB_NUMBER
+from launcher.config.sweep import key_of
 from launcher.config.values import lookup
 from launcher.errors import InputError, nearest
 from launcher.experiment.folder import Experiment
+from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.search_record import SearchRecord
 from launcher.plan.run_plan import RunPlan
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
-from launcher.sweeps.points import Planner
-from launcher.sweeps.resuming import matched_with_runs, sort_out, stored_points
+from launcher.sweeps.points import Planner, Point
+from launcher.sweeps.resuming import matched_with_runs, sort_out, stored_points, to_restart
+from launcher.sweeps.versions import Versions
 
 HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
@@ -53,36 +66,88 @@ def main(words: Sequence[str]) -> int:
         configs = (_as_yaml(point.plan, arguments.package) for point in asked.planned.points)
         print("---\n".join(configs), end="")
         return 0
-    flags = arguments.adopt, arguments.skip_invalid, arguments.failed
-    return launch(planner, asked, ["launcher", *words], *flags)[0]
+    options = Options(arguments.adopt, arguments.skip_invalid, arguments.failed, arguments.restart)
+    if arguments.resume_at:
+        return _launch_and_resume(
+            planner, asked, ["launcher", *words], options, arguments.resume_at
+        )
+    return launch(planner, asked, ["launcher", *words], options)[0]
+
+
+@dataclass(frozen=True)
+class Options:
+    adopt: bool = False
+    skip_invalid: bool = False
+    retry_failed: bool = False
+    restart: bool = False
 
 
 def launch(
-    planner: Planner,
-    asked: Asked,
-    command: Sequence[str],
-    adopt: bool = False,
-    skip_invalid: bool = False,
-    retry_failed: bool = False,
+    planner: Planner, asked: Asked, command: Sequence[str], options: Options | None = None
 ) -> tuple[int, list[RunFolder]]:
     from launcher.cli.execute import execute
 
-    points, search = asked.planned.points, None
-    config = points[0].config
+    options, points, search = options or Options(), asked.planned.points, None
+    first, config = points[0], points[0].config
     output_dir = Path(config.output_dir)
     experiment = Experiment(output_dir / config.name) if config.name else None
+    if options.restart and experiment is None:
+        raise InputError("--restart: needs a name; without one, each launch starts anew anyway")
+    if experiment:
+        follow_move(experiment, Path(planner.origin.working_dir))
+    queued = track(experiment) if experiment else Queued()
+    replaced: list[Path] = []
+    if experiment and options.restart:
+        replaced = to_restart(experiment, None if asked.is_search else points, queued)
+    elif experiment and not asked.is_search:
+        points = matched_with_runs(experiment, points)
     if asked.is_search:
         from launcher.sweeps.search import Search
 
-        record = SearchRecord.read(experiment) if experiment else None
+        record = SearchRecord.read(experiment) if experiment and not options.restart else None
         search = Search(planner, asked.sweep, points, record)
         points = stored_points(experiment.runs() if experiment and record else [], like=config)
-    elif experiment:
-        points = matched_with_runs(experiment, points)
-    queued = track(experiment) if experiment else Queued()
-    to_run, kept = sort_out(points, queued, retry_failed, len(points) == 1 and not search)
-    start = Launch(command, output_dir, experiment, adopt, skip_invalid, asked.planned.problems)
+    to_run, kept = sort_out(points, queued, options.retry_failed, len(points) == 1 and not search)
+    versions = Versions(experiment, first, options.adopt or options.restart, is_resume=False)
+    problems = asked.planned.problems
+    start = Launch(
+        command, output_dir, experiment, versions, options.skip_invalid, problems, replaced
+    )
     return execute(start, Work(to_run, kept, search, queued), points)
+
+
+def _launch_and_resume(
+    planner: Planner,
+    asked: Asked,
+    command: Sequence[str],
+    options: Options,
+    stages: Sequence[Sequence[str]],
+) -> int:
+    """`--resume-at`: one run, which is stopped and resumed as an earlier one was."""
+    from launcher.cli.resume import resume
+
+    if asked.sweep.axes:
+        raise InputError("--resume-at: is for one run; leave out the sweep")
+    (point,) = asked.planned.points
+    stops = [_stop_of(steps, point) for steps, _ in stages]
+    if isinstance(point.config.cluster, Queue) and not point.config.cluster.wait:
+        raise InputError("--resume-at: has to see the run stop; add cluster.wait=true")
+    provenance = dataclasses.replace(point.provenance, stop_after_steps=stops[0])
+    asked.planned.points = [dataclasses.replace(point, provenance=provenance)]
+    status, (run,) = launch(planner, asked, command, options)
+    for (_, overrides), stop, next_stop in zip(stages, stops, [*stops[1:], None], strict=True):
+        if status and not (status == 1 and stop in run.saved_steps()):
+            break
+        adopt = ["--adopt"] if point.plan.is_script else []  # for changes to its arguments
+        status = resume([str(run.path), *shlex.split(overrides), *adopt], next_stop)
+    return status
+
+
+def _stop_of(steps: str, point: Point) -> int | None:
+    if steps != "end" and (point.plan.is_script or not steps.isdecimal()):
+        allowed = "end, for a script" if point.plan.is_script else "a number of steps, or end"
+        raise InputError(f"--resume-at {steps}: should be {allowed}")
+    return None if steps == "end" else int(steps)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--resolve", action="store_true", help="the same; it is always resolved")
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: only this section")
     add_continuing_flags(parser)
+    add_launching_flags(parser)
     version = f"launcher {importlib.metadata.version('accel-launcher')}"
     parser.add_argument("--version", action="version", version=version)
     return parser
@@ -98,7 +164,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _is_for_hydra(words: Sequence[str]) -> bool:
     shows_hydra = {"--cfg", "-c"} & set(words) and {"hydra", "all"} & set(words)
-    sets_hydra = any(word.lstrip("+~").startswith(("hydra/", "hydra.")) for word in words)
+    keys = (key for key in map(key_of, words) if key != JOB_NUMBER)
+    sets_hydra = any(key.startswith(("hydra/", "hydra.")) for key in keys)
     return bool(shows_hydra or sets_hydra or HYDRA_FLAGS & set(words))
 
 

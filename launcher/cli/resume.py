@@ -1,5 +1,6 @@
 """`launcher resume FOLDER [overrides]`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,55 +11,62 @@ from launcher.cli.execute import execute
 from launcher.cli.planning import require_optuna
 from launcher.cli.workers import joined_hosts
 from launcher.clusters.queues.tracking import track
-from launcher.errors import refuse
-from launcher.experiment.folder import Experiment
+from launcher.errors import InputError, refuse
+from launcher.experiment.folder import SET_ASIDE, Experiment
 from launcher.experiment.origin import Origin
+from launcher.experiment.relocation import follow_move
 from launcher.experiment.search_record import SearchRecord
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Planner
 from launcher.sweeps.resuming import (
     CHANGEABLE,
+    Changes,
     amended_point,
     sort_out,
     swept_keys_among,
 )
+from launcher.sweeps.versions import Versions
 
 if TYPE_CHECKING:
     from launcher.sweeps.search import Search
 
 
 def main(words: Sequence[str]) -> int:
+    return resume(words)
+
+
+def resume(words: Sequence[str], stop_after_steps: int | None = None) -> int:
     parser = folder_parser("resume", "Continue what is unfinished, from its newest checkpoint.")
     parser.add_argument("overrides", nargs="*", help=f"changes to {', '.join(CHANGEABLE)}")
     add_continuing_flags(parser)
     arguments = parser.parse_intermixed_args(words)
 
     experiment, runs = Experiment.find(arguments.folder)
+    refuse(
+        f"{run.path}: was set aside by --restart; to go on with it, move it back to runs/"
+        for run in runs
+        if run.path.parent.name == SET_ASIDE
+    )
+    follow_move(experiment)
     is_whole = arguments.folder.absolute() == experiment.path
     record = SearchRecord.read(experiment) if is_whole else None
     refuse(swept_keys_among(arguments.overrides, runs) if runs[1:] and not record else ())
     queued = track(experiment)
 
-    def code_of(origin: Origin) -> Origin:
-        return origin.with_snapshot(None) if arguments.adopt else origin
-
-    origins = [code_of(run.provenance().origin) for run in runs]
-    points = [
-        amended_point(_planner(origin), origin, run, arguments.overrides)
-        for origin, run in zip(origins, runs, strict=True)
-    ]
-    search = None
-    if record:
-        record.origin = code_of(record.origin)
-        search = _search(experiment, record, arguments.overrides)
+    changes = Changes(arguments.overrides, arguments.adopt, stop_after_steps)
+    points = [amended_point(_planner(run.provenance().origin), run, changes) for run in runs]
+    search = _search(experiment, record, arguments.overrides) if record else None
     refuse(
         f"{line}: this folder holds no search; leave it out"
         for line in arguments.overrides
         if line.lstrip("+~").startswith("search") and not search
     )
     to_run, kept = sort_out(points, queued, arguments.failed, len(runs) == 1 and not search)
-    launch = Launch(["launcher", "resume", *words], experiment.path, experiment, arguments.adopt)
+    if (like := next(iter([*points, *(search.probes if search else ())]), None)) is None:
+        raise InputError(f"{arguments.folder}: has no runs; launch some")
+    versions = Versions(experiment, like, arguments.adopt, is_resume=True)
+    launch = Launch(["launcher", "resume", *words], experiment.path, experiment, versions)
     return execute(launch, Work(to_run, kept, search, queued), points)[0]
 
 
@@ -67,7 +75,9 @@ def _planner(origin: Origin) -> Planner:
     still_there = [folder for folder in origin.config_dirs if Path(folder).is_dir()]
     has_own_top = still_there == list(origin.config_dirs)
     return Planner(
-        origin if has_own_top else Origin(origin.working_dir, snapshot=origin.snapshot),
+        origin
+        if has_own_top
+        else dataclasses.replace(origin, config_dirs=(), config_name="config"),
         joined_hosts(),
         still_there,
     )

@@ -9,7 +9,6 @@ from typing import Any
 
 from launcher.config import pretrained, remote
 from launcher.config.fields import listed
-from launcher.config.schema import Config
 from launcher.config.values import Values, lookup, store
 from launcher.errors import InputError
 
@@ -27,21 +26,13 @@ def is_path_key(key: str) -> bool:
     return key.endswith(("_file", "_files", "_dir"))
 
 
-def input_files(config: Config) -> list[str]:
-    """Every file that the task's `*_file` and `*_files` keys name."""
-    files: list[str] = []
-    for name, value in [*config.task.arguments.items(), *config.validation.get("task", {}).items()]:
-        if value and name.endswith(("_file", "_files")):
-            files += [value] if isinstance(value, str) else value
-    return files
-
-
 class Paths:
     """Each glob is searched once, so all the points of a sweep get the same files."""
 
     def __init__(self, working_dir: str, found: Mapping[str, list[str]] | None = None) -> None:
         self._working_dir = working_dir
         self.found = dict(found or {})
+        self.spent_weights: set[str] = set()  # sources that a run no longer needs
         self._file_problems = functools.cache(_file_problems)
 
     def freeze(
@@ -111,7 +102,7 @@ class Paths:
             if key.endswith("_file") and found and found != [value]:
                 problems.append(f"{key}={value}: is a folder or a pattern; name one file")
         elif key == "task.init_from" and isinstance(value, str) and value:
-            if not self._is_hub_name(key, value):
+            if not (self._is_hub_name(key, value) or value in self.spent_weights):
                 value = self.absolute(value)
                 pretrained.refuse_if_no_weights(Path(value))
         elif key.endswith(("_file", "_dir")) and isinstance(value, str):

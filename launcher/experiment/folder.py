@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from launcher.config.inputs import MOUNT_ADVICE
-from launcher.errors import InputError
+from launcher.errors import InputError, RunError
 from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.lease import Lease, Owner, live_owner, wait_for_lease
 from launcher.experiment.naming import hash_in
 from launcher.experiment.origin import Provenance
+from launcher.experiment.packages import Packages
 from launcher.experiment.run import RunFolder, Status, frozen_files
 from launcher.plan.run_plan import RunPlan
 
 FORMAT_VERSION = 1
 RECORD = "experiment.json"
+SET_ASIDE = "set-aside"
 LEASE_SECONDS = 30.0
 PACKAGES = ("accel-launcher", "hydra-core", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint")
 
@@ -72,6 +74,11 @@ class Experiment:
         except ValueError as error:
             raise InputError(f"{self.path / RECORD}: is damaged ({error}); restore it") from None
 
+    def file_versions(self) -> list[dict[str, Any]]:
+        """The fingerprints of the code and inputs, by name, for each version from the first."""
+        record = self.record()
+        return [*(each["files"] for each in record.get("earlier_versions", [])), record["files"]]
+
     def runs(self) -> list[RunFolder]:
         folders = map(RunFolder, sorted((self.path / "runs").glob("*")))
         return [folder for folder in folders if folder.is_frozen]
@@ -85,18 +92,24 @@ class Experiment:
     @contextmanager
     def editing(self) -> Iterator["ExperimentWriter"]:
         """Several launches may share an experiment, so each waits its turn to change it."""
+        if not self.path.is_dir():
+            raise self.deletion()
         with writing_to(self.path), wait_for_lease(self.path / ".lease", LEASE_SECONDS) as lease:
             yield ExperimentWriter(self, lease)
 
     @contextmanager
-    def attended(self) -> Iterator[None]:
+    def attended(self) -> Iterator[Lease]:
         """While a launcher is in here, others can tell that pending runs will be started."""
         directory = self.path / ".launchers" / uuid.uuid4().hex
+        directory.parent.mkdir(exist_ok=True)
         try:
-            with Lease(directory, LEASE_SECONDS):
-                yield
+            with Lease(directory, LEASE_SECONDS) as lease:
+                yield lease
         finally:
             shutil.rmtree(directory, ignore_errors=True)
+
+    def deletion(self) -> RunError:
+        return RunError(f"{self.path}: has been deleted, so its runs were stopped")
 
     def launchers(self) -> list[Owner]:
         return list(filter(None, map(live_owner, self.path.glob(".launchers/*"))))
@@ -108,24 +121,53 @@ class Experiment:
 
 
 @dataclass(frozen=True)
+class FileChanges:
+    """What a launch has found of the code and inputs that its runs stand on."""
+
+    version: int  # the newest when the launch looked
+    files: Mapping[str, Any]  # fingerprints to record
+    changed: Sequence[str]  # accepted changes, which start the next version
+
+
+@dataclass(frozen=True)
 class ExperimentWriter:
     experiment: Experiment
     lease: Lease
 
     def note_launch(
-        self, command: Sequence[str], files: Mapping[str, Any], adopted: Sequence[str]
-    ) -> None:
-        """`files` holds the fingerprints of the code and inputs that the runs stand on."""
+        self, command: Sequence[str], working_dir: str, changes: FileChanges, packages: Packages
+    ) -> int:
+        """Return the number of this command among the experiment's, from 0."""
         if self.experiment.exists:
             record = self.experiment.record()
-            entry = {"time": _now(), "command": list(command), "adopted": list(adopted)}
-            record["later_commands"].append(entry)
+            entry = {"time": _now(), "command": list(command), "adopted": list(changes.changed)}
+            known = [each["packages"] for each in record["later_commands"] if "packages" in each]
+            is_same = packages in ({}, (known or [record.get("packages")])[-1])
+            record["later_commands"].append(entry | ({} if is_same else {"packages": packages}))
         else:
-            record = _first_record(command)
-        record["files"] |= files
+            record = _first_record(command) | {"packages": packages}
+            record["location"] = [str(self.experiment.path), working_dir]
+        earlier = record.setdefault("earlier_versions", [])
+        if changes.version != len(earlier) + 1:
+            raise InputError(
+                f"{self.experiment.path}: another command has just adopted a change; try again"
+            )
+        if changes.changed:
+            earlier.append({"files": record["files"], "ended_by": list(changes.changed)})
+        self.write_record(record | {"files": record["files"] | changes.files})
+        self.experiment.stop_file.unlink(missing_ok=True)
+        return len(record["later_commands"])
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
         text = to_json({"format_version": FORMAT_VERSION, **record}, indent=2)
         self.lease.write(self.experiment.path / RECORD, text)
-        self.experiment.stop_file.unlink(missing_ok=True)
+
+    def set_aside(self, path: Path) -> Path:
+        """Move a run's folder, or another file, to where no command but its own will find it."""
+        folder = self.experiment.path / SET_ASIDE
+        folder.mkdir(exist_ok=True)
+        names = (f"{number}-{path.name}" for number in itertools.count(1))
+        return path.rename(next(folder / name for name in names if not (folder / name).exists()))
 
     def add_runs(self, runs: Iterable[tuple[str, RunPlan, Provenance, str | None]]) -> None:
         """All are built aside first, so that a launch that is killed leaves no half a sweep."""
@@ -139,6 +181,8 @@ class ExperimentWriter:
         (self.experiment.path / "runs").mkdir(exist_ok=True)
         for folder in list(built.iterdir()):
             if not (target := self.experiment.run(folder.name)).is_frozen:
+                if target.path.exists():  # a program wrote on after its run had been deleted
+                    self.set_aside(target.path)
                 self.lease.commit(folder, target.path)
 
 

@@ -16,6 +16,7 @@ INCIDENTAL_KEYS = {
     "cache_dir",
     "rebuild_cache",
     "export",
+    "ignore_changes",
     "cluster",
     "log",
     "checkpoint",

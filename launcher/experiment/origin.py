@@ -1,16 +1,17 @@
-"""What a run stands on outside its folder: the user's configs, code and input files."""
+"""A run's origin.json: where its configs and code were found, and how it was launched."""
 
 import dataclasses
-import hashlib
+import filecmp
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from launcher.config import remote
 from launcher.config.targets import allow_imports_from
+from launcher.experiment.startup import sitecustomize
 
 FORMAT_VERSION = 1
 
@@ -21,12 +22,28 @@ class Snapshot:
 
     trees: tuple[tuple[str, str], ...]  # each original folder, and its copy
     python_path: tuple[str, ...]  # the copies of what Python would otherwise import in place
+    # A local program starts in the original folder, and a queued one in the copy.
+    is_local: bool = False
+    named: tuple[str, ...] = ()  # the code and config files that a script's command names
+    read_in_place: tuple[str, ...] = ()  # those that a local program opens past the copy
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        fields = _with_tuples(record)
+        fields["trees"] = tuple(map(tuple, record["trees"]))
+        return cls(**fields)
 
     def copy_of(self, path: str) -> str | None:
         for original, copy in self.trees:
             if Path(path).is_relative_to(original):
                 return str(copy / Path(path).relative_to(original))
         return None
+
+    def with_original_paths(self, text: str) -> str:
+        """The text, naming the user's own files in place of their copies."""
+        for original, copy in self.trees:
+            text = text.replace(f"{copy}/", f"{original.rstrip('/')}/")
+        return text
 
 
 @dataclass(frozen=True)
@@ -37,24 +54,29 @@ class Origin:
     config_dirs: tuple[str, ...] = ()
     config_name: str = "config"
     snapshot: Snapshot | None = None
+    version: int = 1  # of the code and inputs, as experiment.json counts them
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        snapshot = None
-        # In an experiment that was moved, the snapshot's paths lead nowhere.
-        if (stored := record["snapshot"]) and Path(stored["trees"][0][1]).is_dir():
-            trees = tuple((original, copy) for original, copy in stored["trees"])
-            snapshot = Snapshot(trees, tuple(stored["python_path"]))
-        config_dirs = tuple(record["config_dirs"])
-        return cls(record["working_dir"], config_dirs, record["config_name"], snapshot)
+        snapshot = record["snapshot"] and Snapshot.from_json(record["snapshot"])
+        return cls(
+            record["working_dir"],
+            tuple(record["config_dirs"]),
+            record["config_name"],
+            snapshot if snapshot and Path(snapshot.trees[0][1]).is_dir() else None,
+            record.get("version", 1),
+        )
 
     def with_snapshot(self, snapshot: Snapshot | None) -> Self:
         return dataclasses.replace(self, snapshot=snapshot)
 
     @property
     def code_key(self) -> object:
-        """Equal for runs that one warm worker can serve."""
-        return self
+        """Equal for runs that one warm worker can serve.
+
+        The worker that has checked a local sweep imported the same version as its snapshot holds.
+        """
+        return self.with_snapshot(None) if self.snapshot and self.snapshot.is_local else self
 
     def in_snapshot(self, path: str) -> str:
         """The snapshot's copy of an absolute path, if it has one."""
@@ -62,8 +84,13 @@ class Origin:
         return copy if copy and os.path.exists(copy) else path  # noqa: PTH110
 
     def holds_copy_of(self, file: str) -> bool:
-        copy = self.in_snapshot(file)
-        return copy != file and Path(copy).resolve() != Path(file).resolve()
+        """Whether the run is unaffected by a change to this file."""
+        if self.snapshot is None or (
+            self.snapshot.is_local and file in self.snapshot.read_in_place
+        ):
+            return False
+        copy = Path(self.in_snapshot(file))
+        return copy.is_file() and copy.resolve() != Path(file).resolve()
 
     @property
     def flags(self) -> list[str]:
@@ -73,7 +100,8 @@ class Origin:
 
     @property
     def start_dir(self) -> str:
-        return self.in_snapshot(self.working_dir)
+        is_in_place = self.snapshot is None or self.snapshot.is_local
+        return self.working_dir if is_in_place else self.in_snapshot(self.working_dir)
 
     @property
     def import_dirs(self) -> list[str]:
@@ -81,60 +109,50 @@ class Origin:
         return list(dict.fromkeys(self.in_snapshot(str(x)) for x in (self.working_dir, *beside)))
 
     def enter(self) -> None:
-        """Make this process import the user's code, and start where relative paths lead."""
+        """Make this process, and those that it starts, use this code and this working folder."""
+        if self.snapshot and self.snapshot.is_local:
+            sitecustomize.redirect_imports(self.snapshot.trees)
+            os.environ.update(self.environment)
         allow_imports_from(self.import_dirs)
         with suppress(OSError):
             os.chdir(self.start_dir)
 
     def in_command(self, word: str) -> str:
-        """A word of a script's command, leading to the snapshot's copy of a file that it names."""
-        return self.in_snapshot(word)
+        """A word of a script's command, leading to the snapshot's copy of a file that it names.
+
+        A local program gets the name of a config file as it was typed, until that file is edited.
+        """
+        if not (self.snapshot and self.snapshot.is_local):
+            return self.in_snapshot(word)
+        key, equals, value = word.rpartition("=")
+        file = os.path.normpath(Path(self.working_dir, value))
+        if file not in self.snapshot.named or (copy := self.in_snapshot(file)) == file:
+            return word
+        is_program = file.endswith(".py") and not equals
+        is_edited = not (Path(file).is_file() and filecmp.cmp(file, copy))
+        return key + equals + copy if is_program or is_edited else word
 
     @property
     def environment(self) -> dict[str, str]:
         """What makes a worker, and a script that it starts, import the snapshot."""
-        if not (self.snapshot and self.snapshot.python_path):
+        if self.snapshot is None:
             return {}
-        folders = [*self.snapshot.python_path, os.environ.get("PYTHONPATH")]
-        return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+        folders, variables = list(self.snapshot.python_path), {}
+        if self.snapshot.is_local:
+            folders.insert(0, str(Path(sitecustomize.__file__).parent))
+            variables[sitecustomize.VARIABLE] = json.dumps(self.snapshot.trees)
+        if folders:
+            folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+            variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
+        return variables
 
 
-def file_digest(file: str | Path) -> str:
-    with Path(file).open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+@dataclass(frozen=True)
+class Resume:
+    """A resume that changed what a run computes, after the run had saved something."""
 
-
-class Fingerprints:
-    """Reads each file at most once, and not at all if its size and time are as recorded."""
-
-    def __init__(self) -> None:
-        self._digests: dict[tuple[str, int, int], str] = {}
-
-    def of(self, files: Iterable[str], recorded: Mapping[str, Any] = {}) -> dict[str, Any]:
-        return {file: self._of_one(file, recorded.get(file)) for file in sorted(files)}
-
-    def changes(self, recorded: Mapping[str, Any]) -> list[str]:
-        return [
-            file
-            for file, now in self.of(recorded, recorded).items()
-            if _content(now) != _content(recorded[file])
-        ]
-
-    def _of_one(self, file: str, recorded: Any) -> dict[str, Any] | None:
-        if remote.is_address(file):
-            return {"version": remote.version(file)}
-        if not Path(file).is_file():
-            return None
-        stat = Path(file).stat()
-        if recorded and (recorded["bytes"], recorded["time"]) == (stat.st_size, stat.st_mtime_ns):
-            return recorded
-        if (key := (file, stat.st_size, stat.st_mtime_ns)) not in self._digests:
-            self._digests[key] = file_digest(file)
-        return {"bytes": stat.st_size, "time": stat.st_mtime_ns, "sha256": self._digests[key]}
-
-
-def _content(fingerprint: Mapping[str, Any] | None) -> object:
-    return fingerprint and (fingerprint.get("sha256") or fingerprint.get("version"))
+    after_steps: int | None  # None if the run had finished
+    overrides: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -142,15 +160,31 @@ class Provenance:
     """The content of a run's origin.json."""
 
     origin: Origin
-    overrides: tuple[str, ...] = ()  # all that it takes to launch this run alone
+    overrides: tuple[str, ...] = ()  # those that give its config as it is now
     swept: tuple[str, ...] = ()  # those of them that a sweep chose
     data: Mapping[str, Any] | None = None  # how many examples, and which prepared data
+    launch: int | None = None  # which of the experiment's commands made it, from 0
+    earlier_versions: tuple[int, ...] = ()  # under which it got as far as it had
+    has_unsteady_inputs: bool = False  # one of them changed while it ran
+    resumes: tuple[Resume, ...] = ()
+    first_overrides: tuple[str, ...] = ()  # with resumes: those that it was launched with
+    interpolations: Mapping[str, Any] | None = None  # by key, as they were before resolving
+    stop_after_steps: int | None = None  # set by --resume-at
 
     def to_json(self) -> dict[str, Any]:
-        own = {"overrides": self.overrides, "swept": self.swept, "data": self.data}
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self.origin), **own}
+        record = dataclasses.asdict(self)
+        return {"format_version": FORMAT_VERSION, **record.pop("origin"), **record}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        overrides, swept = tuple(record["overrides"]), tuple(record["swept"])
-        return cls(Origin.from_json(record), overrides, swept, record["data"])
+        names = {each.name for each in dataclasses.fields(cls)}
+        fields = _with_tuples({name: x for name, x in record.items() if name in names})
+        fields["resumes"] = tuple(
+            Resume(each["after_steps"], tuple(each["overrides"]))
+            for each in record.get("resumes", ())
+        )
+        return cls(Origin.from_json(record), **fields)
+
+
+def _with_tuples(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in record.items()}

@@ -1,10 +1,15 @@
-"""code/: the copy of the user's code that queued jobs run."""
+"""code/: the copy of the user's code that a sweep or a queued job runs.
 
+Code and config files are copied. All else is linked, so that paths beside the code still lead
+somewhere, and so are files that hold secrets.
+"""
+
+import glob
 import hashlib
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,23 +17,32 @@ from typing import Self
 from launcher.config.cluster import SnapshotSettings
 from launcher.config.values import spell_bytes
 from launcher.errors import InputError, refuse
-from launcher.experiment import libraries
+from launcher.experiment.fingerprints import file_digest
 from launcher.experiment.folder import ExperimentWriter
-from launcher.experiment.origin import Origin, Snapshot, file_digest
-from launcher.experiment.project_files import project_files, project_root
-from launcher.experiment.snapshot_links import links_to, named_paths
+from launcher.experiment.origin import Origin, Snapshot
+from launcher.experiment.project_files import (
+    excluded,
+    holds_secrets,
+    project_files,
+    project_root,
+    source_files,
+)
+from launcher.experiment.used_code import LAUNCHER, python_path
 
-MOST_FILES = 50_000
+MAX_FILES = 50_000
+# Of a larger project, a local sweep copies only what it is known to use.
+MAX_LOCAL_FILES, MAX_LOCAL_BYTES = 5_000, 50_000_000
 
 
 @dataclass(frozen=True)
 class Uses:
     """What the runs are known to do with files."""
 
-    code: Collection[Path]  # imported or run, so it has to be in the snapshot
-    inputs: Collection[Path]  # data, which is read where it is
-    folders: Collection[Path]  # of data, outputs or the cache
-    words: Collection[str]  # of commands; one that names something left out gets a link
+    code: Collection[Path]  # imported, run or read as a config, so it has to be in the snapshot
+    data: Collection[Path] = ()  # files and folders of inputs, outputs or the cache
+    words: Collection[str] = ()  # of commands, which may name anything by a relative path
+    named: Collection[Path] = ()  # the code that a script's command names
+    read_in_place: Collection[Path] = ()  # the code that a relative path in other code leads to
 
 
 @dataclass(frozen=True)
@@ -36,59 +50,98 @@ class Selection:
     """What a snapshot will hold. Choosing it writes nothing."""
 
     working_dir: Path
-    trees: list[Path]
-    files: list[Path]
-    links: list[Path]
-    python_path: list[Path]
+    trees: list[Path]  # the project, and any other folder that code comes from
+    files: set[Path]
+    uses: Uses
+    is_local: bool
+    needed_links: Collection[Path] = ()  # those that a job is known to follow
 
     @classmethod
-    def choose(cls, origin: Origin, settings: SnapshotSettings, uses: Uses) -> Self:
-        here, import_dirs = Path(origin.working_dir), libraries.python_path()
-        imported = libraries.imported_files(uses.code, [here, *import_dirs])
-        root = project_root(here)
-        code = {*uses.code, *(file for file in imported if root not in file.parents)}
-        trees = _trees(root, [*import_dirs, *map(Path, origin.import_dirs)], code)
+    def for_this_machine(cls, origin: Origin, uses: Uses) -> Self:
+        """A local sweep may start anywhere, so this refuses nothing and needs no git."""
+        trees = _trees(origin, uses.code)
+        files = {file for tree in trees for file in source_files(tree, {*uses.data, LAUNCHER})}
+        if len(files) > MAX_LOCAL_FILES or sum(f.stat().st_size for f in files) > MAX_LOCAL_BYTES:
+            files = set()
+        files = {file for file in {*files, *uses.code} if not holds_secrets(file)}
+        return cls(Path(origin.working_dir), trees, files, uses, is_local=True)
+
+    @classmethod
+    def for_a_queue(cls, origin: Origin, settings: SnapshotSettings, uses: Uses) -> Self:
+        """A job may not see the project, so the small files that git would list are copied too."""
+        here, trees = Path(origin.working_dir), _trees(origin, uses.code)
         refuse(_missing_paths(settings, here, trees))
-        files = _files(here, trees, settings, uses)
-        _refuse_too_large(files, root, settings.max_megabytes)
-        refuse(_uncopied_code(code, files, here))
-        links = _links(here, root, files, settings, uses)
-        filled = {folder for file in files for folder in file.parents}
-        python_path = [each for each in import_dirs if _is_in(each, trees) and each in filled]
-        return cls(here, trees, sorted(files), sorted(links), python_path)
+        linked = [_absolute(here, path) for path in settings.link]
+        files = {f for tree in trees for f in _files_in(tree, settings, uses, linked)}
+        _refuse_too_large(files, trees[0], settings.max_megabytes)
+        files = {file for file in files if not holds_secrets(file)}
+        for path in (_absolute(here, path) for path in settings.include):
+            files |= set(filter(Path.is_file, [path, *path.rglob("*")]))
+        _refuse_too_large(files, trees[0], settings.max_megabytes)
+        named = [*linked, *_named_paths(uses.words, here, trees[0]), *uses.code]
+        needed = _links_to(named, files, _folders_of(files, here, trees), here)
+        if len(needed) > MAX_FILES:
+            folder = Counter(link.parent for link in needed).most_common(1)[0][0]
+            raise InputError(
+                f"cluster.snapshot: would need {len(needed):,} links, past the limit of "
+                f"{MAX_FILES:,}; add {os.path.relpath(folder, here)} to cluster.snapshot.link"
+            )
+        return cls(here, trees, files, uses, is_local=False, needed_links=needed)
 
     def copy(self, writer: ExperimentWriter) -> Snapshot:
-        """Named by its content, so that a later launch changes nothing under a queued job."""
+        """Named by its content, so that a later launch changes nothing under a running one."""
+        folders = _folders_of(self.files, self.working_dir, self.trees)
+        links = {*self.needed_links, *self._other_links(folders, writer.experiment.path)}
         scratch, digest = writer.lease.scratch(), hashlib.sha256()
-        built = self._placed(scratch)
-        Path(str(built.copy_of(str(self.working_dir)))).mkdir(parents=True)
-        links = set(self.links)
-        for path in [*self.files, *self.links]:
+        built = Snapshot(self._trees_in(scratch), ())
+        for folder in sorted(folders):
+            # A folder that only its owner may enter stays so.
+            Path(str(built.copy_of(str(folder)))).mkdir(folder.stat().st_mode | 0o700, True, True)
+        for path in sorted({*self.files, *links}):
             copy = Path(str(built.copy_of(str(path))))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_file() and path not in links:
+            if path.is_file() and path in self.files:
                 content = file_digest(shutil.copy(path, copy))
             else:
                 # A link to a folder that is copied too must lead to the copy.
-                target = path.resolve()
-                inside = path not in links and any(target in f.parents for f in self.files)
-                content = os.path.relpath(target, path.parent) if inside else str(target)
+                is_inside = path.is_symlink() and (target := path.resolve()) in folders
+                content = os.path.relpath(target, path.parent) if is_inside else str(path)
                 copy.symlink_to(content)
             digest.update(repr((str(path), content)).encode())
-
         folder = writer.experiment.path / "code" / digest.hexdigest()[:10]
         folder.parent.mkdir(exist_ok=True)
         if not folder.exists():
             writer.lease.commit(scratch, folder)
-        return self._placed(folder)
+        placed = Snapshot(self._trees_in(folder), ())
+        filled = {parent for file in self.files for parent in file.parents}
+        copies = (placed.copy_of(str(each)) for each in python_path() if each in filled)
+        return Snapshot(
+            placed.trees,
+            tuple(filter(None, copies)),
+            self.is_local,
+            tuple(sorted(map(str, self.uses.named))),
+            tuple(sorted(map(str, {*self.uses.read_in_place, *set(self.uses.code) - self.files}))),
+        )
 
-    def _placed(self, folder: Path) -> Snapshot:
+    def _other_links(self, folders: Set[Path], experiment: Path) -> Iterator[Path]:
+        """All that lies beside the copies."""
+        budget = MAX_FILES
+        for folder in sorted(folders, key=lambda each: len(each.parts)):
+            entries = (entry for entry in folder.iterdir() if entry.name != "__pycache__")
+            for entry in (x for x in entries if x not in folders and x not in self.files):
+                if (budget := budget - 1) < 0:
+                    raise InputError(
+                        f"{folder}: a snapshot of your code would need over {MAX_FILES:,} links to "
+                        "the files beside it; move the data into a folder without code"
+                    )
+                # A link back into the experiment would make `cp -L` and `scp -r` go round for ever.
+                if not experiment.is_relative_to(entry):
+                    yield entry
+
+    def _trees_in(self, folder: Path) -> tuple[tuple[str, str], ...]:
         names = [tree.name or "root" for tree in self.trees]
         unique = (f"{name}-{n}" if name in names[:n] else name for n, name in enumerate(names))
         pairs = zip(self.trees, unique, strict=True)
-        trees = tuple((str(tree), str(folder / name)) for tree, name in pairs)
-        copies = (Snapshot(trees, ()).copy_of(str(each)) for each in self.python_path)
-        return Snapshot(trees, tuple(filter(None, copies)))
+        return tuple((str(tree), str(folder / name)) for tree, name in pairs)
 
 
 def _absolute(here: Path, path: str) -> Path:
@@ -99,9 +152,9 @@ def _is_in(path: Path, folders: Iterable[Path]) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 
-def _trees(root: Path, import_dirs: list[Path], code: Iterable[Path]) -> list[Path]:
-    """The project, and any other folder that the task takes code from."""
-    trees = [root]
+def _trees(origin: Origin, code: Iterable[Path]) -> list[Path]:
+    trees = [project_root(Path(origin.working_dir))]
+    import_dirs = [*python_path(), *map(Path, origin.import_dirs)]
     for file in sorted(code):
         if not _is_in(file, trees):
             holders = (folder for folder in import_dirs if folder in file.parents)
@@ -109,33 +162,53 @@ def _trees(root: Path, import_dirs: list[Path], code: Iterable[Path]) -> list[Pa
     return trees
 
 
-def _files(here: Path, trees: list[Path], settings: SnapshotSettings, uses: Uses) -> set[Path]:
-    left_out = [*uses.folders, *(_absolute(here, path) for path in settings.link)]
-    files = {file for tree in trees for file in project_files(tree, settings.exclude, left_out)}
-    files -= set(uses.inputs)
-    for path in (_absolute(here, path) for path in settings.include):
-        files |= set(filter(Path.is_file, [path, *path.rglob("*")]))
-    return files
+def _folders_of(files: Iterable[Path], here: Path, trees: list[Path]) -> set[Path]:
+    """Those that the snapshot has a real folder for."""
+    parents = {
+        parent for file in {file.parent for file in files} for parent in (file / "x").parents
+    }
+    return {each for each in (*parents, here, *here.parents, *trees) if _is_in(each, trees)}
 
 
-def _links(
-    here: Path, root: Path, files: set[Path], settings: SnapshotSettings, uses: Uses
-) -> set[Path]:
-    named = list(named_paths(uses.words, here))
-    refuse(
-        f"{word}: is outside {root}, and jobs start in a copy of that; "
-        f"write it as {_absolute(here, word)}"
-        for word in dict.fromkeys(word for word, path in named if not path.is_relative_to(root))
-    )
-    asked = (_absolute(here, path) for path in settings.link)
-    links = links_to([*asked, *(path for _, path in named)], files, here)
-    if len(links) > MOST_FILES:
-        folder = Counter(link.parent for link in links).most_common(1)[0][0]
-        raise InputError(
-            f"cluster.snapshot: would need {len(links):,} links, past the limit of {MOST_FILES:,}; "
-            f"add {os.path.relpath(folder, here)} to cluster.snapshot.link"
-        )
-    return links
+def _files_in(tree: Path, settings: SnapshotSettings, uses: Uses, linked: list[Path]) -> set[Path]:
+    left_out = {*uses.data, *linked}
+    listed = set(project_files(tree, settings.exclude, [*filter(Path.is_dir, left_out)]))
+    ignored = set(source_files(tree, left_out)) - listed
+    used = {file for file in uses.code if tree in file.parents and not _is_in(file, linked)}
+    files = (listed | (ignored - excluded(tree, ignored, settings.exclude))) - left_out | used
+    # Git lists a link to a folder as a file. One that holds used code is copied as a folder.
+    return files - {parent for file in used for parent in file.parents}
+
+
+def _named_paths(words: Iterable[str], here: Path, root: Path) -> Iterator[Path]:
+    """What exists of the relative paths and globs among a command's words."""
+    for word in sorted(words):
+        if word and not word.startswith(("/", "~")):
+            is_literal = os.path.exists(here / word)  # noqa: PTH110
+            found = [word] if is_literal else glob.glob(word, root_dir=here, recursive=True)  # noqa: PTH207
+            for path in (_absolute(here, each) for each in found):
+                if not path.is_relative_to(root):
+                    raise InputError(
+                        f"{word}: is outside {root}, and jobs start in a copy of that; "
+                        f"write it as {_absolute(here, word)}"
+                    )
+                if is_literal or not path.name.startswith("."):
+                    yield path
+
+
+def _links_to(named: Iterable[Path], files: Set[Path], folders: Set[Path], here: Path) -> set[Path]:
+    """The fewest links that make each named path whole, beside the copied files."""
+
+    def left_out_of(path: Path) -> Iterator[Path]:
+        if path not in folders:
+            # A virtual environment's Python works only inside its whole folder.
+            yield next(each for each in (path, *path.parents) if each.parent in folders)
+        elif not here.is_relative_to(path):
+            for entry in path.iterdir():
+                if not entry.name.startswith((".", "__pycache__")):
+                    yield from left_out_of(entry)
+
+    return {link for path in named for link in left_out_of(path)} - files
 
 
 def _missing_paths(settings: SnapshotSettings, here: Path, trees: list[Path]) -> Iterator[str]:
@@ -145,21 +218,12 @@ def _missing_paths(settings: SnapshotSettings, here: Path, trees: list[Path]) ->
                 yield f"cluster.snapshot.{key}={path}: is not in {trees[0]}; check the path"
 
 
-def _uncopied_code(code: Iterable[Path], files: Collection[Path], here: Path) -> Iterator[str]:
-    for file in sorted(code):
-        if file not in files and not any(folder in files for folder in file.parents):
-            yield (
-                f"{file}: the task uses it, and as an ignored file it is left out of the snapshot; "
-                f"add {os.path.relpath(file, here)} to cluster.snapshot.include"
-            )
-
-
 def _refuse_too_large(files: Collection[Path], root: Path, megabytes: float) -> None:
-    way_out = "leave it out with cluster.snapshot.exclude or .gitignore"
-    if len(files) > MOST_FILES:
+    way_out = "leave it out with cluster.snapshot.exclude"
+    if len(files) > MAX_FILES:
         raise InputError(
             f"cluster.snapshot: {root} has {len(files):,} files, past the limit of "
-            f"{MOST_FILES:,}; if some folder is not code, {way_out}"
+            f"{MAX_FILES:,}; if some folder is not code, {way_out}"
         )
     sizes: Counter[str] = Counter()
     for file in filter(Path.is_file, files):

@@ -1,13 +1,17 @@
 """What every cluster does with the points of a launch."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from launcher.clusters.pool import Pool
 from launcher.clusters.queues.tracking import Queued
-from launcher.experiment.folder import Experiment
+from launcher.experiment.folder import Experiment, ExperimentWriter
+from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
+from launcher.experiment.search_record import SearchRecord
+from launcher.experiment.snapshot import Selection
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.points import Point
 
@@ -38,6 +42,26 @@ class Work:
     @property
     def is_one_run(self) -> bool:
         return self.search is None and len(self.points) + len(self.kept) == 1
+
+    def with_points(self, change: Callable[[Sequence[Point]], Sequence[Point]]) -> "Work":
+        """The work with its points changed, and likewise those that stand for a search's trials."""
+        changed = change([*self.points, *self.probes])
+        if self.search and self.probes:
+            self.search.probes = changed[len(self.points) :]
+        return dataclasses.replace(self, points=changed[: len(self.points)])
+
+    def with_snapshots(
+        self, selections: Mapping[Origin, Selection], writer: ExperimentWriter
+    ) -> "Work":
+        frozen = {old: old.with_snapshot(each.copy(writer)) for old, each in selections.items()}
+        return self.with_points(lambda xs: [x.moved(frozen.get(x.origin, x.origin)) for x in xs])
+
+    def begin_search(self, experiment: Experiment) -> None:
+        if self.search and self.probes:
+            self.search.begin(experiment, self.probes[0].origin)
+        elif self.search:  # no trial is left to draw, so what is recorded stands
+            record = SearchRecord.read(experiment)
+            self.search.begin(experiment, record.origin if record else None)
 
 
 class Cluster(Protocol):

@@ -1,21 +1,25 @@
 """What launching and resuming share: check in workers, then write the runs' folders."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.clusters.pool import Pool
 from launcher.clusters.requests import Reply, Train
-from launcher.config.inputs import input_files
-from launcher.errors import InputError, refuse
-from launcher.experiment.folder import Experiment, writing_to
-from launcher.experiment.origin import Fingerprints, Origin
-from launcher.experiment.run import RunFolder
+from launcher.config.task import ScriptSettings
+from launcher.errors import InputError
+from launcher.experiment.folder import Experiment, FileChanges, writing_to
+from launcher.experiment.origin import Origin, Provenance
+from launcher.experiment.packages import installed_packages
+from launcher.experiment.run import RunFolder, RunWriter
+from launcher.experiment.run_inputs import local_paths
+from launcher.experiment.snapshot import Selection, Uses
 from launcher.plan.planning import make_plan
 from launcher.sweeps.checking import check_in_workers, disk_bytes, disk_warnings, length_of
 from launcher.sweeps.points import Point, by_program
 from launcher.sweeps.problems import Problems
+from launcher.sweeps.versions import Versions
 
 
 @dataclass
@@ -25,34 +29,16 @@ class Launch:
     command: Sequence[str]
     output_dir: Path
     experiment: Experiment | None
-    adopt: bool = False
+    versions: Versions
     skip_invalid: bool = False
     problems: Problems = field(default_factory=Problems)
-    code_files: set[str] = field(default_factory=set)  # the user's, as far as checking has shown
-    _adopted: list[str] = field(default_factory=list)
-    _files: set[str] = field(default_factory=set)
-    _fingerprints: Fingerprints = field(default_factory=Fingerprints)
+    replaced: Sequence[Path] = ()  # what --restart sets aside
     _disk_bytes: int = 0
     _warnings: list[str] = field(default_factory=list)
 
     @property
     def planned_experiment(self) -> Experiment:
         return self.experiment or Experiment.if_made_now(self.output_dir)
-
-    def refuse_changed_files(self, origins: Collection[Origin]) -> None:
-        """`origins` are those of the runs in question. What their snapshots hold may change."""
-        if not (self.experiment and self.experiment.exists):
-            return
-        changed = self._fingerprints.changes(self.experiment.record()["files"])
-        frozen = [f for f in changed if origins and all(o.holds_copy_of(f) for o in origins)]
-        if frozen:
-            self._warnings.append(
-                f"{frozen[0]} has changed, and the runs keep to their snapshot; --adopt takes the "
-                "code as it is now"
-            )
-        changed = [file for file in changed if file not in frozen]
-        self._adopt_or_refuse(changed)
-        self._files.update(changed)
 
     def check(self, pool: Pool, points: Sequence[Point], runs_each: float = 1) -> list[Point]:
         """Return the sound points, with those that share a program next to each other."""
@@ -61,6 +47,8 @@ class Launch:
         sound = []
         for point, reply in zip(points, check_in_workers(pool, points, rebuild_cache), strict=True):
             problems = reply.problems or list(_shortening(point, reply))
+            if snapshot := point.origin.snapshot:
+                problems = [snapshot.with_original_paths(problem) for problem in problems]
             self.problems.add(point.swept, problems)
             if not problems:
                 sound.append(self._accept(point, reply))
@@ -71,56 +59,96 @@ class Launch:
         return sound
 
     def warnings(self) -> Iterator[str]:
+        yield from self.versions.warnings
         yield from self._warnings
         yield from disk_warnings(self.output_dir, self._disk_bytes)
 
-    def record_adoption(self) -> None:
-        """For a launch that has nothing to run."""
-        if self._adopted:
-            self.freeze([])
-
     def make_experiment(self) -> Experiment:
         self.experiment = self.experiment or Experiment.dated(self.output_dir)
+        with writing_to(self.experiment.path):
+            self.experiment.path.mkdir(parents=True, exist_ok=True)
         return self.experiment
+
+    def select_code(
+        self, points: Sequence[Point], choose: Callable[[Origin, Uses], Selection]
+    ) -> dict[Origin, Selection]:
+        """What to copy for each origin of these checked points that has no snapshot yet."""
+        self.versions.file_changes()  # it refuses before anything is written
+        inputs = [*{id(each): each for each in map(self.versions.inputs_of, points)}.values()]
+        selections = {}
+        for origin in dict.fromkeys(x.origin for x in points if x.origin.snapshot is None):
+            used, named = self.versions.used_code(origin), {f for x in inputs for f in x.code}
+            words = {word for each in inputs for word in each.words}
+            uses = Uses(used.files, self.data_paths(points), words, named, used.read_in_place)
+            selections[origin] = choose(origin, uses)
+        return selections
+
+    def data_paths(self, points: Sequence[Point]) -> list[Path]:
+        """The folders and a JAX task's files, which are used where they are."""
+        names: dict[str, None] = {}
+        for point in points:
+            inputs, config = self.versions.inputs_of(point), point.config
+            own = () if point.plan.is_script else (*inputs.data, *inputs.outputs)
+            names |= dict.fromkeys([config.output_dir, str(config.cache_dir), *own])
+        return local_paths(list(names))
 
     def freeze(self, points: Sequence[Point], tickets: Mapping[str, str] = {}) -> Experiment:
         """`tickets` has the job of each run that is to be queued."""
+        changes = self.versions.file_changes()
         experiment = self.make_experiment()
-        recorded = experiment.record()["files"] if experiment.exists else {}
-        files = self._fingerprints.of(self._files | self.code_files, recorded)
-        with experiment.editing() as writer:
-            writer.note_launch(self.command, files, self._adopted)
-            new = (point for point in points if not point.earlier)
-            writer.add_runs((p.name, p.plan, p.provenance, tickets.get(p.name)) for p in new)
+        self._record(experiment, changes, points, tickets)
         for point in points:
             if point.earlier:
                 with writing_to(point.earlier.path), point.earlier.take() as run:
+                    _put_away_unsaved_metrics(run, point)
                     run.freeze(point.plan, point.provenance, tickets.get(point.name))
         return experiment
 
+    def _record(
+        self,
+        experiment: Experiment,
+        changes: FileChanges,
+        points: Sequence[Point],
+        tickets: Mapping[str, str],
+    ) -> None:
+        tasks = (point.config.task for point in points)
+        packages = installed_packages(x.command[0] for x in tasks if isinstance(x, ScriptSettings))
+        with experiment.editing() as writer:
+            number = writer.note_launch(self.command, self.versions.working_dir, changes, packages)
+            for path in filter(Path.exists, self.replaced):
+                print(f"{path.name} is set aside in {writer.set_aside(path)}", flush=True)
+            new = (point for point in points if not point.earlier)
+            writer.add_runs(
+                (x.name, x.plan, _launched(x, number), tickets.get(x.name)) for x in new
+            )
+
     def _accept(self, point: Point, checked: Reply) -> Point:
         data = checked.data or point.provenance.data
-        if point.earlier and not self._adopted and point.provenance.data not in (None, data):
-            self._adopt_or_refuse(["the task's data"])
+        if point.earlier and point.provenance.data not in (None, data):
+            self.versions.note_other_data(point)
         if (
             point.earlier
             and _starts_over(point.earlier)
             and not (point.plan.is_script or point.plan.is_inference)
         ):
             self._warnings.append(f"{point.name} has no checkpoint, and starts again from step 0")
-        self._files.update(input_files(point.config))
-        self.code_files.update(() if point.origin.snapshot else checked.code_files)
+        self.versions.note_checked(point, checked.code_files)
         provenance = dataclasses.replace(point.provenance, data=data)
         return dataclasses.replace(point, provenance=provenance)
 
-    def _adopt_or_refuse(self, changes: Sequence[str]) -> None:
-        refuse(
-            f"{change}: has changed since the experiment began; put it back, use another name, "
-            "or go on with --adopt"
-            for change in changes
-            if not self.adopt
-        )
-        self._adopted += changes
+
+def _launched(point: Point, number: int) -> Provenance:
+    interpolations = point.plan.remarks.interpolations
+    return dataclasses.replace(point.provenance, launch=number, interpolations=interpolations)
+
+
+def _put_away_unsaved_metrics(run: RunWriter, point: Point) -> None:
+    """A run that starts afresh with other code keeps the old code's metrics out of its own."""
+    old = run.folder.provenance().origin.version
+    if old != point.origin.version and not point.provenance.earlier_versions:
+        for path in filter(Path.exists, (run.folder.metrics_file, run.folder.tensorboard)):
+            run.commit(path, path.with_stem(f"{path.stem}-version-{old}"))
+        run.update(metrics={}, steps_done=0)
 
 
 def train_request(experiment: Experiment, point: Point, is_quiet: bool) -> Train:

@@ -3,19 +3,29 @@
 import dataclasses
 import json
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from launcher.config.cluster import SEARCH_WORKERS
+from launcher.config.hiding import Hider
+from launcher.config.override_lines import without_secrets
+from launcher.config.schema import KINDS, OWN, kind_of
 from launcher.config.sweep import key_of
-from launcher.config.values import Values, is_under, lookup, spell
+from launcher.config.values import Values, is_under, leaves, lookup, spell
+from launcher.experiment.files import to_json
+from launcher.experiment.fingerprints import describe_input
 from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import INCIDENTAL_KEYS
 from launcher.experiment.origin import Provenance
+from launcher.experiment.relocation import Move
 from launcher.experiment.run import RunFolder, Status
+from launcher.experiment.run_result import result_status
 from launcher.experiment.search_record import SearchRecord
+
+MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -35,34 +45,141 @@ class Result:
         return self.status.metrics.get(name)
 
     def command(self) -> str:
-        """Launches this run alone, into a new folder."""
-        origin = self.provenance.origin
-        words = origin.flags
+        """Launches this run alone, into a new folder, and resumes it as it was resumed."""
+        provenance, origin = self.provenance, self.provenance.origin
+        overrides = provenance.first_overrides if provenance.resumes else provenance.overrides
         dropped = ("name", "search", "cluster.search_workers")
-        words += [x for x in self.provenance.overrides if not is_under(key_of(x), *dropped)]
+        words = [*origin.flags, *(x for x in overrides if not is_under(key_of(x), *dropped))]
         words += ["~search"] if self.config["search"]["trials"] else []
         if self.config["cluster"].get("search_workers", SEARCH_WORKERS) != SEARCH_WORKERS:
             words.append(f"cluster.search_workers={SEARCH_WORKERS}")  # a file may have set it
-        is_named_in_a_file = "name" not in map(key_of, self.provenance.overrides)
+        is_named_in_a_file = "name" not in map(key_of, overrides)
         words += ["name=null"] if self.config["name"] and is_named_in_a_file else []
+        if provenance.resumes and "wait" in self.config["cluster"]:
+            words += ["cluster.wait=true"] * any(key_of(line) == "cluster" for line in overrides)
+        for resume in provenance.resumes:
+            words += ["--resume-at", str(resume.after_steps or "end"), shlex.join(resume.overrides)]
         is_here = Path(origin.working_dir) == Path.cwd()
         place = "" if is_here else f"cd {shlex.quote(origin.working_dir)} && "
         return place + shlex.join(["launcher", *words])
 
 
 def read_results(runs: Sequence[RunFolder]) -> list[Result]:
-    search = SearchRecord.read(Experiment(runs[0].path.parents[1])) if runs else None
+    if not runs:
+        return []
+    experiment = Experiment(runs[0].path.parents[1])
+    search, move = SearchRecord.read(experiment), Move.of(experiment)
     newer = {"search": search.settings} if search else {}
-    results = [Result(r, r.status(), _config(r) | newer, r.provenance(), {}) for r in runs]
+    results = [
+        Result(run, result_status(run), _config(run) | newer, _provenance(run, move), {})
+        for run in runs
+    ]
     swept = {key_of(line) for result in results for line in result.provenance.swept}
     typed = dict.fromkeys(key_of(x) for result in results for x in result.provenance.overrides)
     keys = [key for key in typed if key in swept or not is_under(key, *INCIDENTAL_KEYS)]
     # Going by what was typed leaves out a key that only follows another, as a=${seed} does.
     keys = [key for key in keys if key in swept or len({_typed(r, key) for r in results}) > 1]
-    return [
+    keys += _edited_keys(results, keys)
+    results = [
         dataclasses.replace(result, settings={key: _setting(result, key) for key in keys})
         for result in results
     ]
+    return _with_histories(results, experiment)
+
+
+def _edited_keys(results: Sequence[Result], keys: Sequence[str]) -> list[str]:
+    """Keys that differ between runs of the same command line, as after an edit to a YAML file."""
+    launches = {result.provenance.launch for result in results}
+    groups = defaultdict(list)
+    others = [key for key in keys if key.rpartition(".")[2] != "seed"]
+    for result in results if launches == {None} or len(launches) > 1 else ():
+        groups[repr([_setting(result, key) for key in others])].append(result)
+    edited: dict[str, None] = {}
+    for group in groups.values():
+        configs = [_as_written(result) for result in group] if group[1:] else []
+        for key in dict.fromkeys(key for config in configs for key in config):
+            if (
+                len(
+                    {
+                        repr(config.get(key))
+                        for config in configs
+                        if _is_free_form(key, group[0]) or key in config
+                    }
+                )
+                > 1
+            ):
+                edited[key] = None
+    return [
+        key for key in edited if not is_under(key, *keys, *INCIDENTAL_KEYS, "task.args_as_typed")
+    ]
+
+
+def _is_free_form(key: str, result: Result) -> bool:
+    """Whether no schema has this key. If one has, a run lacks it only for being older."""
+    section, name, *_ = [*key.split("."), ""]
+    is_own = section in KINDS and kind_of(result.config[section]) == OWN
+    return is_under(key, "task.args") or (is_own and name not in KINDS[section][OWN].model_fields)
+
+
+def _as_written(result: Result) -> dict[str, Any]:
+    """A run's values, with the interpolation in place of each one that follows other keys."""
+    values, provenance = dict(leaves(result.config)), result.provenance
+    written = provenance.interpolations
+    if written is None:  # they are not on record, but the usual ones can be told
+        seeds = (key for key in values if key != "seed" and key.endswith("seed"))
+        written = {key: "${seed}" for key in seeds if values[key] == values["seed"]}
+        written |= {key_of(x): x.partition("=")[2] for x in provenance.overrides if "${" in x}
+    return values | {key: text for key, text in written.items() if "oc.env" not in str(text)}
+
+
+def _with_histories(results: list[Result], experiment: Experiment) -> list[Result]:
+    """Add the settings `version` and `resumed`, where they set runs apart."""
+    versions = [_version_of(result.provenance) for result in results]
+    resumes = [_lengthenings_of(result.provenance) for result in results]
+    has_versions = len(set(versions)) > 1 or not versions[0].isdecimal()
+    ended = experiment.record().get("earlier_versions", []) if has_versions else []
+    marked = []
+    for result, version, resumed in zip(results, versions, resumes, strict=True):
+        settings, notes = dict(result.settings), list(result.status.notes)
+        if has_versions:
+            settings["version"] = version
+            if (number := result.provenance.origin.version) > 1:
+                changed = ", ".join(map(describe_input, ended[number - 2]["ended_by"][:MAX_NAMED]))
+                notes.append(f"version {number} was adopted after a change to {changed}")
+        if len(set(resumes)) > 1:
+            settings["resumed"] = resumed
+        status = dataclasses.replace(result.status, notes=notes)
+        marked.append(dataclasses.replace(result, status=status, settings=settings))
+    return marked
+
+
+def _version_of(provenance: Provenance) -> str:
+    """Such as 2, or 1+2 for a run that went on under changed code, or 1? if that is not known."""
+    numbers = map(str, (*provenance.earlier_versions, provenance.origin.version))
+    return "+".join(numbers) + "?" * provenance.has_unsteady_inputs
+
+
+def _lengthenings_of(provenance: Provenance) -> str:
+    """The resumes that gave the run another course than a fresh run of its config has."""
+    first = [x for x in provenance.first_overrides if is_under(key_of(x), "train", "task")]
+    steps = [
+        str(resume.after_steps or "the end")
+        for resume in provenance.resumes
+        if any(is_under(key_of(line), "train", "task") for line in resume.overrides)
+    ]
+    changed = " ".join(line for line in first if line not in provenance.overrides)
+    return f"at {' and '.join(steps)} of {changed or 'the default length'}" if steps else "no"
+
+
+def _provenance(run: RunFolder, move: Move | None) -> Provenance:
+    provenance = run.provenance()
+    # An earlier release stored secrets as they were typed.
+    provenance = dataclasses.replace(
+        provenance, overrides=tuple(map(without_secrets, provenance.overrides))
+    )
+    if move is None:
+        return provenance
+    return Provenance.from_json(move.applied(json.loads(to_json(provenance.to_json()))))
 
 
 def _config(run: RunFolder) -> Values:
@@ -74,7 +191,8 @@ def _config(run: RunFolder) -> Values:
 
 def _setting(result: Result, key: str) -> Any:
     value = lookup(result.config, key, ...)
-    return _typed(result, key) if value is ... or isinstance(value, dict) else value
+    is_a_section = value is ... or isinstance(value, dict)
+    return _typed(result, key) if is_a_section else Hider().in_value(value, key)
 
 
 def _typed(result: Result, key: str) -> str:

@@ -1,8 +1,9 @@
 """The `Cluster` of Slurm, Kubernetes and TPU VMs: it freezes the code, submits, and returns."""
 
+import dataclasses
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.clusters.pool import Pool
@@ -12,11 +13,7 @@ from launcher.clusters.queues.tracking import track
 from launcher.clusters.requests import Reply, Request
 from launcher.clusters.shares import Share
 from launcher.clusters.worker_process import WorkerProcess
-from launcher.config import remote
 from launcher.config.cluster import Kubernetes, Queue, Slurm
-from launcher.config.inputs import input_files
-from launcher.config.task import ScriptSettings
-from launcher.config.values import leaves
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, JobArray
@@ -25,7 +22,6 @@ from launcher.experiment.snapshot import Selection, Uses
 from launcher.sweeps.arrays import arrange
 from launcher.sweeps.cluster import Work
 from launcher.sweeps.launch import Launch
-from launcher.sweeps.points import Point
 from launcher.wording import counted
 
 
@@ -52,39 +48,33 @@ class Submission:
         return Pool([Share()], lambda plan, share: _Rehearsal(share))
 
     def start(self, launch: Launch, work: Work, pool: Pool) -> int:
-        selections = dict(self._select_code(launch, work))
+        points = [*work.points, *work.probes]
+        selections = launch.select_code(points, self._select)
         trial = [array for array, _ in arrange(work, launch.planned_experiment, self._pinned)]
-        links = [link for selection in selections.values() for link in selection.links]
-        paths = [*_folders([*work.points, *work.probes]), *_inputs(work), *links]
+        links = [link for selection in selections.values() for link in selection.needed_links]
+        paths = [*launch.data_paths(points), *links]
         scheduler_for(trial[0].settings).check(trial, list(dict.fromkeys(paths)))
-
         experiment = launch.make_experiment()
         with experiment.editing() as writer:
-            frozen = {o: o.with_snapshot(each.copy(writer)) for o, each in selections.items()}
+            work = work.with_snapshots(selections, writer)
             arranged = arrange(work, experiment, self._pinned)
             for array, origin in arranged:
                 array.folder.mkdir(parents=True)
-                array.code_file.write_text(code_script(frozen.get(origin, origin)), "utf-8")
+                array.code_file.write_text(code_script(origin), "utf-8")
                 array.write()
         arrays = [array for array, _ in arranged]
         tickets = {n: job.ticket for a in arrays for job in a.jobs for n in a.runs[job.index]}
-        launch.freeze([p.moved(frozen.get(p.origin, p.origin)) for p in work.points], tickets)
-        if work.search:
-            work.search.begin(experiment, frozen.get(work.search.probes[0].origin))
+        launch.freeze(work.points, tickets)
+        work.begin_search(experiment)
         self._send(arrays, [*self._awaited, *work.queued.jobs.values()])
         return 0
 
-    def _select_code(self, launch: Launch, work: Work) -> Iterator[tuple[Origin, Selection]]:
-        points = [*work.points, *work.probes]
-        words = {word for point in points for word in _command_words(point)}
-        if isinstance(self._settings, Slurm):  # only there does a job see the original folder
-            words |= {word for line in self._settings.setup for word in line.split()}
-            words |= {*self._settings.container, self._settings.python or ""}
-        code = [Path(file) for file in launch.code_files]
-        uses = Uses(code, set(_inputs(work)), list(_folders(points)), words)
-        for origin in dict.fromkeys(point.origin for point in points):
-            if origin.snapshot is None:
-                yield origin, Selection.choose(origin, self._settings.snapshot, uses)
+    def _select(self, origin: Origin, uses: Uses) -> Selection:
+        if isinstance(settings := self._settings, Slurm):  # only its jobs see the original folder
+            words = {word for line in settings.setup for word in line.split()}
+            words |= {*uses.words, *settings.container, settings.python or ""}
+            uses = dataclasses.replace(uses, words=words)
+        return Selection.for_a_queue(origin, settings.snapshot, uses)
 
     def _send(self, arrays: Sequence[JobArray], earlier: list[Job]) -> None:
         same_kind = [job for job in earlier if job.array.settings.kind == self._settings.kind]
@@ -129,24 +119,3 @@ def _unfinished_jobs(folder: str) -> list[Job]:
             )
     tickets = {run.recorded_status().job for run in runs if queued.will_run(run)}
     return [job for ticket, job in in_slurm.items() if ticket in tickets or job.array.is_search]
-
-
-def _command_words(point: Point) -> Iterator[str]:
-    if isinstance(task := point.config.task, ScriptSettings):
-        yield from (word.rpartition("=")[2] for word in task.command)
-        for _, value in leaves(task.args):
-            yield from map(str, value if isinstance(value, list) else [value])
-
-
-def _inputs(work: Work) -> Iterator[Path]:
-    tasks = {repr(point.config.task): point for point in [*work.points, *work.probes]}
-    files = (file for point in tasks.values() for file in input_files(point.config))
-    return (Path(file) for file in files if not remote.is_address(file))
-
-
-def _folders(points: Sequence[Point]) -> Iterator[Path]:
-    names: dict[object, None] = {}
-    for config in (point.config for point in points):
-        own = (value for key, value in config.task if key.endswith("_dir"))
-        names |= dict.fromkeys([config.output_dir, config.cache_dir, *own])
-    return (Path(name) for name in names if isinstance(name, str) and not remote.is_address(name))

@@ -1,5 +1,6 @@
 """One attempt at a run: from taking its folder to writing down how it ended."""
 
+import dataclasses
 import faulthandler
 import logging
 import os
@@ -13,16 +14,23 @@ from typing import IO, Any
 
 from launcher.clusters.requests import Train
 from launcher.clusters.signals import DUMP_SIGNAL
+from launcher.config.secrets import masked
 from launcher.errors import Diverged, InputError, RunError, disk_fault
+from launcher.experiment.files import to_json
+from launcher.experiment.fingerprints import describe_input
+from launcher.experiment.mounts import open_growing
 from launcher.experiment.run import ACTIVE, RunWriter, Stop
+from launcher.experiment.run_inputs import changed_inputs
 from launcher.peers import Group, Peers
 from launcher.training.display import file_handler, logging_to, output_to
+from launcher.training.masked_log import masking
 from launcher.training.watchdog import watching_for_a_stall
 from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
 
 SPARE_BYTES = 2**16
+TRACEBACK_BYTES = 2**20
 
 # The changes to the status with which an attempt ends.
 Ending = dict[str, Any]
@@ -46,7 +54,7 @@ class Attempt:
         folder = self.request.folder
         if not self.peers.is_leader:
             if self.peers.broadcast(False):
-                rank_log = folder.rank_log_file(self.peers.rank).open("a", encoding="utf-8")
+                rank_log = open_growing(folder.rank_log_file(self.peers.rank))
                 with self._logging_to(rank_log):
                     self._work_or_explain(work)
             return
@@ -58,7 +66,7 @@ class Attempt:
             raise RunError(disk_fault(error) or str(error)) from None
         with self.writer as writer:
             # While it waited for its turn, the run may have been cancelled, or done by another.
-            if self.peers.broadcast(writer.status.state in ACTIVE):
+            if self.peers.broadcast(writer.status.state in ACTIVE and self._has_its_inputs(writer)):
                 self._lead(writer, work)
 
     @property
@@ -83,6 +91,48 @@ class Attempt:
         requested = self.request.folder.requested_stop() if self.writer else None
         return requested or self.signalled_stop()
 
+    def _has_its_inputs(self, writer: RunWriter) -> bool:
+        """If one has changed since the launch, the run is marked as failed."""
+        try:
+            changed = self._changed_inputs(has_begun=bool(writer.folder.saved_steps()))
+            reason = changed and (
+                f"{changed[0]} has changed since the launch; put it back or resume with --adopt. "
+                "If the program itself writes there, list it in ignore_changes"
+            )
+        except InputError as error:
+            reason = str(error)
+        if reason:
+            writer.update(state="failed", reason=reason)
+        return not reason
+
+    def _changed_inputs(self, has_begun: bool) -> list[str]:
+        request = self.request
+        changed = changed_inputs(request.folder, request.config, request.origin, has_begun)
+        return [describe_input(name) for name in changed]
+
+    def _mark_if_inputs_changed(self, writer: RunWriter) -> None:
+        """The run may have read either content, so its result belongs to no one version."""
+        with suppress(InputError):
+            if changed := self._changed_inputs(has_begun=True):
+                marked = dataclasses.replace(writer.folder.provenance(), has_unsteady_inputs=True)
+                writer.write(
+                    writer.folder.path / "origin.json", to_json(marked.to_json(), indent=2)
+                )
+                writer.add_notes(f"{changed[0]} changed while the run was under way")
+
+    def _name_original_files(self, writer: RunWriter, ending: Ending) -> None:
+        """Make the traceback at the end of the log name the user's files, and not their copies."""
+        if (snapshot := self.request.origin.snapshot) is None:
+            return
+        ending["reason"] = ending.get("reason") and snapshot.with_original_paths(ending["reason"])
+        with writer.folder.log_file.open("r+b") as log:
+            start = log.seek(max(log.seek(0, os.SEEK_END) - TRACEBACK_BYTES, 0))
+            tail = os.fsdecode(log.read())
+            if (mended := snapshot.with_original_paths(tail)) != tail and not writer.is_lost:
+                log.seek(start)
+                log.write(os.fsencode(mended))
+                log.truncate()
+
     def _lead(self, writer: RunWriter, work: Callable[["Attempt"], Ending]) -> None:
         started = time.monotonic()
         if isinstance(self.peers, Group):
@@ -96,6 +146,9 @@ class Attempt:
                 watching_for_a_stall(self.request.config.debug.rules.stalled, writer),
             ):
                 ending = self._work_or_explain(work)
+            if ending["state"] == "failed":
+                self._name_original_files(writer, ending)
+            self._mark_if_inputs_changed(writer)
             writer.update(**ending, seconds=writer.status.seconds + time.monotonic() - started)
         except OSError as error:
             if fault := disk_fault(error):
@@ -106,14 +159,15 @@ class Attempt:
             raise RunError(message) from None
 
     @contextmanager
-    def _logging_to(self, log: IO[str]) -> Iterator[None]:
-        self.log = log
+    def _logging_to(self, file: IO[str]) -> Iterator[None]:
         with (
-            log,
+            file,
+            masking(file, self.request.config) as log,
             logging_to(file_handler(log), self.request.config.log.level),
             output_to(log) if self.request.is_quiet else nullcontext(),
         ):
-            faulthandler.register(DUMP_SIGNAL, log)
+            self.log = log
+            faulthandler.register(DUMP_SIGNAL, file)
             try:
                 yield
             finally:
@@ -142,6 +196,7 @@ class Attempt:
         if "Gloo" in reason:
             reason = f"it lost another rank, which has probably died ({reason})"
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
+        reason, report = masked(reason), masked(report)
         # Every rank sees a divergence at once. Anything else leaves the others waiting.
         is_alone = isinstance(peers, Group) and not isinstance(error, Diverged)
         if writer is None or not (is_alone or writer.is_lost):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import InputError
+from launcher.experiment.fingerprints import file_digest
 from launcher.experiment.lease import Lease, Owner, wait_for_lease
-from launcher.experiment.origin import file_digest
 
 logger = logging.getLogger(__name__)
 

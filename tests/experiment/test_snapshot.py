@@ -10,11 +10,13 @@ from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.snapshot import Selection, Uses
+from launcher.experiment.used_code import UsedCode
 
-CODE = {"train.py", "pkg/data/load.py", "conf/a b.yaml", "new.py", "lib/inner.py"}
+CODE = {"train.py", "pkg/data/load.py", "conf/a b.yaml", "conf/local/mine.yaml", "lib/inner.py"}
 NOT_CODE = {
     *(".env", "pkg/prod.env", ".aws/credentials", "logs/a.txt", "corpus.txt", "model.ckpt"),
-    *("venv/pyvenv.cfg", "venv/bin/python", "out [1]/x/a.json", "old/.lease/1", "old/a.json"),
+    *("venv/pyvenv.cfg", "venv/bin/python", "old/.lease/1", "old/a.json", "logs/0/hparams.yaml"),
+    *("conf/credentials.yaml", "conf/site.yaml"),
 }
 
 
@@ -28,7 +30,10 @@ def project(request, in_scratch_folder, monkeypatch):
         Path("project", name).parent.mkdir(parents=True, exist_ok=True)
         Path("project", name).write_text("old")
     monkeypatch.chdir("project")
-    Path(".gitignore").write_bytes(b"\xef\xbb\xbflogs/\r\n")
+    Path(".gitignore").write_bytes(b"\xef\xbb\xbflogs/\r\nlocal/\r\n")
+    Path("conf/site.yaml").write_text("wandb:\n  api_key: made-up\n")
+    Path("conf/a b.yaml").write_text("token: ${oc.env:TOKEN}\nmax_tokens: 3\neos_token: x")
+    Path("out [1]/x").mkdir(parents=True)
     git("init", "lib")
     if request.param == "repository":
         git("init")
@@ -39,44 +44,63 @@ def project(request, in_scratch_folder, monkeypatch):
     return Path.cwd()
 
 
-def take(code=(), words=(), **settings):
-    here = Path.cwd()
-    uses = Uses([here / each for each in code], {here / "corpus.txt"}, [here / "out [1]"], words)
-    selection = Selection.choose(Origin(str(here)), SnapshotSettings(**settings), uses)
+def take(code=(), words=(), is_local=False, **settings):
+    here, used = Path.cwd(), UsedCode(Path.cwd())
+    used.add_modules(here / each for each in code)
+    uses, origin = (
+        Uses(used.files, [here / "corpus.txt", here / "out [1]"], words),
+        Origin(str(here)),
+    )
+    if is_local:
+        selection = Selection.for_this_machine(origin, uses)
+    else:
+        selection = Selection.for_a_queue(origin, SnapshotSettings(**settings), uses)
     with Experiment(here / "out [1]" / "x").editing() as writer:
-        return Origin(str(here), snapshot=selection.copy(writer))
+        return origin.with_snapshot(selection.copy(writer))
 
 
-def names(origin):
-    walk = os.walk(origin.start_dir)
-    return {
-        os.path.relpath(f"{top}/{n}", origin.start_dir) for top, _, files in walk for n in files
-    }
+def copy_of(origin):
+    return Path(origin.in_snapshot(origin.working_dir))
 
 
-def test_it_holds_the_code_as_it_is_now_and_nothing_else(project):
-    first = take()
-    assert names(first) == CODE
-    assert take() == first
+def copied(origin):
+    files = (file for file in copy_of(origin).rglob("*") if not file.is_symlink())
+    return {str(file.relative_to(copy_of(origin))) for file in files if file.is_file()}
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_code_and_config_files_are_copied_and_all_else_is_linked(project, is_local):
+    first = take(is_local=is_local)
+    assert copied(first) == CODE
+    for name in NOT_CODE:
+        assert (copy_of(first) / name).resolve() == project / name
+    assert Path(first.start_dir) == (project if is_local else copy_of(first))
+    assert take(is_local=is_local) == first
     Path("train.py").write_text("again")
-    assert [Path(x.start_dir, "train.py").read_text() for x in (first, take())] == [
-        "edited",
-        "again",
-    ]
+    texts = [(copy_of(x) / "train.py").read_text() for x in (first, take(is_local=is_local))]
+    assert texts == ["edited", "again"]
+
+
+def test_a_local_sweep_needs_no_git_and_copies_only_what_it_uses_of_a_huge_folder(
+    project, monkeypatch
+):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("launcher.experiment.snapshot.MAX_LOCAL_FILES", 2)
+    origin = take(code=["train.py"], is_local=True)
+    assert copied(origin) == {"train.py"}
+    assert (copy_of(origin) / "conf/local/mine.yaml").exists()
 
 
 def test_what_is_left_out_can_be_included_linked_or_added_to(project):
     origin = take(
         words=["venv/bin/python", "0.1"], include=["model.ckpt"], link=["logs"], exclude=["conf/"]
     )
-    assert names(origin) == CODE - {"conf/a b.yaml"} | {"model.ckpt"}
+    assert copied(origin) == CODE - {"conf/a b.yaml", "conf/local/mine.yaml"} | {"model.ckpt"}
     for name in ("venv", "logs"):
         assert Path(origin.start_dir, name).readlink() == project / name
 
 
-def test_ignored_code_and_too_much_are_refused(project):
-    with pytest.raises(InputError, match=r"add logs/a\.txt to cluster\.snapshot\.include"):
-        take(code=["logs/a.txt"])
+def test_too_much_is_refused(project):
     Path("pkg/big.csv").write_bytes(bytes(2_000_000))
     with pytest.raises(InputError, match=r"max_megabytes=1: .* most of it in pkg \("):
         take(max_megabytes=1)
@@ -101,7 +125,8 @@ def test_a_named_folder_is_whole_although_only_part_of_it_is_code(project, word)
         Path(name).write_text(name)
     copy = Path(take(words=[word, ".", ".*"]).start_dir)
     assert {(copy / name).read_text() for name in data} == data
-    assert not any((copy / name).exists() for name in ("sets/prod.env", ".env", "out [1]"))
+    assert (copy / "sets/prod.env").is_symlink()
+    assert not (copy / "out [1]").exists()
 
 
 @pytest.mark.parametrize("word", ["../sets", "../sets/*.npy"])

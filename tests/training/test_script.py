@@ -117,9 +117,9 @@ def test_a_resume_leaves_swept_keys_alone_and_records_an_adoption():
     launcher("-m", *script("pass"), "train.steps=5,10", "name=x")
     assert "is swept" in launcher("resume", "outputs/x", "train.steps=20", status=2).stderr
     Path("script.py").write_text("print('changed')")
-    launcher("resume", "outputs/x", status=2)
+    assert "keep to their snapshot" in launcher("resume", "outputs/x").stderr
     launcher("resume", "outputs/x", "--adopt")
-    launcher("resume", "outputs/x")
+    assert not launcher("resume", "outputs/x").stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
