@@ -29,6 +29,10 @@ FREE = ("model.dropout", "model.attention_dropout", "model.init_std", "model.ff_
 
 # A word table is often padded or cut to a round number of rows.
 MAX_TABLE_PADDING = 128
+LACKS_VOCABULARY = (
+    "task.vocab_file=null: no vocab.txt lies with task.init_from, and a new vocabulary would not "
+    "fit its weights; name the one that they were trained with"
+)
 NEW_WORD_TABLE = "learn new word vectors with 'task.init_except=[word_embedding.*]'"
 
 # Ours, by BERT's and DistilBERT's names.
@@ -170,6 +174,10 @@ def _starts_new_word_table(task: Values) -> bool:
 def _check_vocabulary(task: Values, own_file: Path | None, folder: Path | None, rows: Any) -> None:
     """`folder` is the checkpoint's, and `rows` the size that it states for its word table."""
     if not (file := own_file if task.get("vocab_file") else _vocabulary_in(folder)):
+        has_text = kind_of(task) == "bert_pretraining" or task.get("train_files")
+        has_words = folder and rows and not _task_of_run(folder)  # a run may have yet to start
+        if has_words and (has_text or task.get("eval_files")) and not task.get("vocab_file"):
+            raise InputError(LACKS_VOCABULARY)
         return
     try:
         settings = TokenizerSettings.model_validate(task.get("tokenizer") or {})

@@ -22,6 +22,7 @@ FieldValues = Iterator[tuple[str, Any]]
 # Of a line of JSON, a cell of CSV, or a JSON file that is not in lines.
 MAX_RECORD_CHARACTERS = 1 << 27
 MAX_TITLE_ROWS = 10
+MIN_TABLE_ROWS = 3
 MAX_FIELDS_LISTED = 30
 HEAD_BYTES = 1 << 16
 PARQUET_BATCH_ROWS = 256
@@ -30,7 +31,9 @@ COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson", ".jsonlines"], "json"),
     **dict.fromkeys([".csv", ".tsv"], "csv"),
+    ".parquet": "parquet",
 }
+MARKUP_SUFFIXES = (".html", ".htm", ".xml", ".warc", ".wet", ".rtf")
 DELIMITERS = ",\t;|"
 NO_DELIMITER = "\0"  # for a table of one column; `read_lines` lets no such character through
 
@@ -51,14 +54,15 @@ def detect_format(file: Path, text_field: str | None) -> Format:
         head = content.read(HEAD_BYTES).decode("utf-8-sig", "replace")
     if JSON_START.match(head):
         return "json"
-    if MARKUP_START.match(head):
+    suffix = Path(COMPRESSION_SUFFIX.sub("", file.name.lower())).suffix
+    if MARKUP_START.match(head) or suffix in MARKUP_SUFFIXES:
         raise InputError(
             f"{file}: is markup, which starts with {head.strip()[:20]!r}; extract its text, as "
             f"plain text or JSONL ({AS_PLAIN_TEXT}, tags and all)"
         )
     if _looks_like_a_table(head, text_field):
         return "csv"
-    return SUFFIXES.get(Path(COMPRESSION_SUFFIX.sub("", file.name.lower())).suffix, "plain")
+    return SUFFIXES.get(suffix, "plain")
 
 
 def read_texts(file: Path, format: Format, text_field: str) -> Iterator[str]:
@@ -169,18 +173,23 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _looks_like_a_table(head: str, field: str) -> bool:
-    """Whether it starts with column names, and has the text's column or rows that fit them."""
-    lines = head.lstrip("\r\n").splitlines(keepends=True) or [""]
+    """Two of three signs: names without spaces, the text's column, and rows that fit the header."""
+    header, *lines = head.lstrip("\r\n").splitlines(keepends=True) or [""]
     for delimiter in DELIMITERS:
-        names = next(csv.reader(lines[:1], delimiter=delimiter), [])
-        # pandas leaves the name of its index blank.
-        if len(names) > 1 and all(COLUMN_NAME.fullmatch(x) or x in ("", field) for x in names):
-            if _matching(names, field):
-                return True
-            rows = list(filter(None, csv.reader(lines[1:], delimiter=delimiter)))[:-1]
-            if all(names[1:]) and {len(row) for row in rows} <= {len(names)}:
-                return bool(rows)
-    return False
+        names = next(csv.reader([header], delimiter=delimiter), [])
+        if len(names) < 2:
+            continue
+        rows = list(filter(None, csv.reader(lines, delimiter=delimiter)))
+        widths = {len(row) for row in rows[:-1]}  # the last may be cut off
+        signs = (
+            # pandas leaves the name of its index blank.
+            all(map(COLUMN_NAME.fullmatch, [names[0] or "index", *names[1:]])),
+            bool(_matching(names, field)),
+            len(rows) >= MIN_TABLE_ROWS and widths == {len(names)},
+        )
+        if sum(signs) > 1:
+            return True
+    return header.strip() in (field, f'"{field}"')
 
 
 def _find_header(file: Path, field: str) -> tuple[int, str, str]:

@@ -60,6 +60,8 @@ UNREADABLE = {
     rb"\xff\x06\0\0sNaPpY": "compressed with Snappy; unpack it, or use gzip or zstd",
     rb"ARROW1|\xff\xff\xff\xff": "in Arrow's format; save it as Parquet or JSONL",
     rb"PAR1\x15": "Parquet, which only a corpus may be, with no compression around it; convert it",
+    rb"\x5d\0\0|\x1f\x9d|\x89LZO": "compressed in an older format; unpack it, or use gzip or zstd",
+    rb"version https://git-lfs": "only a Git LFS pointer; run git lfs pull",
     rb"%PDF-": "a PDF; save its text",
 }
 
@@ -74,6 +76,8 @@ def open_bytes(file: Path) -> Iterator[IO[bytes]]:
                 stream = stack.enter_context(io.BufferedReader(decompressor(stream)))
             if _lookup(DECOMPRESSORS, stream):
                 raise InputError(f"{file}: is compressed twice; unpack it once")
+            if file.suffix.lower() == ".br":  # the format has no mark of its own
+                raise InputError(f"{file}: is compressed with Brotli; unpack it, or use gzip")
             if kind := _lookup(UNREADABLE, stream):
                 raise InputError(f"{file}: is {kind}")
             yield stream

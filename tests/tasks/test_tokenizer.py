@@ -77,6 +77,7 @@ def test_a_vocabulary_that_is_not_the_checkpoints_is_refused():
     Path("usual/vocab.txt").unlink()
     Path("usual/config.json").write_text('{"vocab_size": 30522}')
     assert "has 31 tokens, and the checkpoint's tokenizer had 30,522" in problems(*words)[0]
+    assert "no vocab.txt lies with task.init_from" in problems(*words[:-1])[0]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from launcher.config.bert import BertModelSettings, TokenizerSettings
+from launcher.config.pretrained_model import LACKS_VOCABULARY
 from launcher.errors import InputError
 from launcher.interchange.weights import Tensors
 from launcher.tasks.bert import names
@@ -73,10 +74,7 @@ class BertTask(Task):
 
     def refuse_new_vocabulary_for_old_weights(self) -> None:
         if self._is_pretrained and not self.vocab_file:
-            raise InputError(
-                "task.vocab_file=null: no vocab.txt lies with task.init_from, and a new vocabulary "
-                "would not fit its weights; name the one that they were trained with"
-            )
+            raise InputError(LACKS_VOCABULARY)
 
     def import_weights(self, tensors: Tensors) -> Tensors:
         tensors = names.renamed(tensors, self.sizes.hidden_size)
