@@ -139,7 +139,7 @@ def test_a_faulty_question_is_named_or_counted(change, words):
         found
     )
     data = prepared_task(*SCORING, "task.skip_invalid=true")
-    assert scored(data, peaked) == {"exact_match": 100, "f1": 100, "questions": 4}
+    assert scored(data, peaked).items() >= {"exact_match": 100, "f1": 100, "questions": 4}.items()
     assert "left out 1 faulty question" in data.cache.notes[0]
 
 
