@@ -14,7 +14,7 @@ from launcher.config.compose import Composer
 from launcher.config.hook_file import apply_hook_file, file_in_environment
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
-from launcher.config.pretrained_model import follow_checkpoint
+from launcher.config.pretrained_model import complete_task
 from launcher.config.remarks import Remarks
 from launcher.config.run_values import JOB_NUMBER, RunValues
 from launcher.config.schema import Config
@@ -162,7 +162,7 @@ class Planner:
         may_be_missing = remarks.from_preset if self._is_only_looking else ()
         remarks.missing_files = self.paths.freeze(values, problems, may_be_missing)
         if not is_frozen:
-            _follow_checkpoint(values, problems, remarks)
+            _complete_task(values, problems, remarks)
         hardware = values.get("hardware")
         if self.hosts and isinstance(hardware, dict) and hardware.get("hosts") is None:
             hardware["hosts"] = self.hosts
@@ -274,13 +274,14 @@ def _with_all_secrets(points: list[Point]) -> list[Point]:
     return [*map(with_all, points)]
 
 
-def _follow_checkpoint(values: Values, problems: list[str], remarks: Remarks) -> None:
+def _complete_task(values: Values, problems: list[str], remarks: Remarks) -> None:
     source = lookup(values, "task.init_from")
     is_refused = any(problem.startswith("task.init_from") for problem in problems)
-    if source and not is_refused and source not in remarks.missing_files:
+    is_there = not is_refused and source not in remarks.missing_files
+    if isinstance(values.get("task"), dict):
         try:
             chosen = [*remarks.typed, *remarks.written, *remarks.from_preset]
-            remarks.notes += follow_checkpoint(values["task"], chosen)
+            remarks.notes += complete_task(values["task"], chosen, is_there)
         except InputError as error:
             problems += error.problems
 
