@@ -53,7 +53,7 @@ def hash_in(name: str) -> str:
 
 
 def _short(value: str) -> str:
-    if re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", value):
+    if len(value) > 6 and re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", value):
         return f"{float(value):.3g}"
     return value.strip("'\"").rstrip("/").rpartition("/")[2][:16]
 

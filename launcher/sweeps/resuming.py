@@ -240,7 +240,14 @@ def _kept_debug_lines(before: Config, earlier: Sequence[str], new: Sequence[str]
 def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
     """Choosing an option anew drops the keys that were set on the old one."""
     replaced = [key_of(line) for line in overrides]
-    return (*(line for line in lines if not is_under(key_of(line), *replaced)), *overrides)
+    # A script gets both `model=big` and `model.width=4`, so there one does not replace the other.
+    sections = [
+        key_of(line)
+        for line in overrides
+        if not key_of(line).startswith("task.args.") or line.startswith("~")
+    ]
+    kept = (x for x in lines if key_of(x) not in replaced and not is_under(key_of(x), *sections))
+    return (*kept, *overrides)
 
 
 def _scaling(plan: RunPlan) -> object:
