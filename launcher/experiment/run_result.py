@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.config.goals import is_script
 from launcher.config.pretrained import MANIFEST
+from launcher.config.sections import CheckpointSettings, EvalSettings
 from launcher.experiment.metrics import read_metrics
 from launcher.experiment.run import RunFolder, Status
 
@@ -70,8 +72,12 @@ def _scores(line: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _keeps_best(run: RunFolder) -> bool:
-    config = run.config()
-    return config.checkpoint.keeps_best(config.eval) and not hasattr(config.task, "command")
+    try:
+        values = json.loads(run.plan_file.read_bytes())["config"]  # far quicker than the YAML
+    except (OSError, ValueError, KeyError):
+        values = run.config().to_values()
+    saving = CheckpointSettings(**values["checkpoint"])
+    return saving.keeps_best(EvalSettings(**values["eval"])) and not is_script(values)
 
 
 def _best_steps(run: RunFolder, newest: int) -> Any:
