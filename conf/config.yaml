@@ -19,6 +19,7 @@ output_dir: outputs  # experiments go here
 cache_dir: null  # prepared data and compiled programs; null is ~/.cache/launcher
 rebuild_cache: false  # prepare the data again, even if it is cached
 export: true  # write model.onnx when the run has finished
+ignore_changes: []  # patterns of files or folders whose changes do not count, such as those that a script writes
 preset: null  # a Graphcore JSON preset, which the command line then overrides
 
 batch:

@@ -13,6 +13,7 @@ from launcher.config.task import ScriptSettings
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
+from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
 
@@ -30,7 +31,8 @@ def main(words: Sequence[str]) -> int:
     )
     arguments = parser.parse_args(words)
 
-    _, runs = Experiment.find(arguments.folder)
+    experiment, runs = Experiment.find(arguments.folder)
+    follow_move(experiment)
     if not 0 < arguments.batch_size <= MOST_ROWS:
         raise InputError(f"--batch-size={arguments.batch_size}: should be 1 to {MOST_ROWS:,}")
     if arguments.output and len(runs) != 1:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from launcher.config.schema import Config
+from launcher.config.secrets import environment_for
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 
@@ -16,6 +17,11 @@ class Request:
     config: Config
     origin: Origin
     is_for_another_machine: bool = dataclasses.field(default=False, kw_only=True)
+    # For a worker that does not inherit the launcher's environment. A request is never stored.
+    secrets: Mapping[str, str] = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "secrets", environment_for(self.config.to_values()))
 
     def simulated(self) -> Self:
         """For a machine without the devices. Graphs for an IPU can be checked anywhere."""

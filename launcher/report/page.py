@@ -1,5 +1,6 @@
 """Gathering what the report shows."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -79,10 +80,22 @@ def _curves(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | Non
 def _effects(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | None]:
     """The metric of the finished runs against each key that differs."""
     for key in results[0].settings if results else ():
+        places = _as_numbers([result.settings[key] for result in results])
         dots = [
-            Series(number, result.label, [(result.settings[key], value)])
+            Series(number, result.label, [(places[number], value)])
             for number, result in enumerate(results)
             if result.status.state == "finished"
             and (value := result.metric(ranking.metric)) is not None
         ]
         yield lay_out(ranking.metric, key, dots)
+
+
+def _as_numbers(settings: list[Any]) -> list[Any]:
+    """A script's 0.10 is kept as text. It is drawn as a number, unless 0.1 is swept beside it."""
+    texts = list(map(spell, settings))
+    try:
+        numbers = [float(x) if isinstance(x, str) else x for x in settings]
+        is_faithful = all(map(math.isfinite, numbers)) and len(set(numbers)) == len(set(texts))
+    except (TypeError, ValueError):
+        return settings
+    return numbers if is_faithful else settings

@@ -50,8 +50,11 @@ class Training:
             trackers = open_trackers(stack, self._config.log, writer, first) if writer else []
             loop = self._make_loop(stack, done, saved, best, trackers)
             write_memory_report(self._workload, writer)
+            end = self._end_of_attempt(done)
             if not best.is_out_of_patience(settings):
-                done = loop.run(done, stack.enter_context(closing(self._batches(done, loop))))
+                done = loop.run(done, stack.enter_context(closing(self._batches(done, end, loop))))
+            if is_paused := done == end < self._length.steps:
+                loop.save(done)
             loop.profiler.close()
             loop.saver.wait()
             is_over = done >= self._length.steps or best.is_out_of_patience(settings)
@@ -70,12 +73,18 @@ class Training:
         if loop.debugger.is_stopping and not is_over:
             return ending | {"state": "failed", "reason": loop.debugger.stop_reason}
         if validated is None:
-            return ending | {"state": "cancelled"}
+            reason = {"reason": "stopped for --resume-at"} if is_paused else {}
+            return ending | {"state": "cancelled"} | reason
         if done < self._length.steps:
             ending["reason"] = (
                 f"stopped early: the best evaluation was after {best.steps_done} steps"
             )
         return ending
+
+    def _end_of_attempt(self, done: int) -> int:
+        """The run's length, or the earlier step at which --resume-at stops it."""
+        stop = self._attempt.request.folder.provenance().stop_after_steps
+        return stop if stop and done < stop < self._length.steps else self._length.steps
 
     def _compare_conditions(
         self, done: int, saved: dict[str, Any], best: BestSoFar
@@ -206,8 +215,10 @@ class Training:
             is_asked_to_stop=self._attempt.check_in,
         )
 
-    def _batches(self, done: int, loop: Loop) -> Generator[tuple[range, Batch], None, None]:
+    def _batches(
+        self, done: int, end: int, loop: Loop
+    ) -> Generator[tuple[range, Batch], None, None]:
         workload = self._workload
         size = workload.plan.layout.batch.device_iterations
         breaks = loop.evaluation_cadence, loop.saver.cadence, loop.debugger, loop.profiler
-        return workload.batches(host_calls(done, self._length.steps, size, *breaks))
+        return workload.batches(host_calls(done, end, size, *breaks))

@@ -1,6 +1,7 @@
 """Checks and runs what the launcher asks for. Each process of a run has one worker."""
 
 import functools
+import os
 import signal
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
@@ -33,6 +34,7 @@ class Worker:
         self._stop = self._stop or (PAUSE if number == PAUSE_SIGNAL else stop)
 
     def serve(self, request: Request) -> Reply:
+        os.environ.update(request.secrets)
         request.origin.enter()
         is_quiet = isinstance(request, Compile) or (isinstance(request, Train) and request.is_quiet)
         is_shown, level = self._peers.is_leader and not is_quiet, request.config.log.level

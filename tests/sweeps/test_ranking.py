@@ -8,6 +8,7 @@ import pytest
 from launcher.cli import clean, report, results
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
+from launcher.report.page import _as_numbers
 from launcher.sweeps.launch import Launch
 from launcher.sweeps.ranking import choose_ranking, default_objective
 from launcher.sweeps.results import read_results
@@ -77,6 +78,14 @@ def test_unranked_runs_have_no_best_until_a_goal_is_given(capsys):
             command.main(["outputs/x", "--top", "1"])
     results.main(["outputs/x", "--goal", "max", "--top", "1", "--json"])
     assert json.loads(capsys.readouterr().out)["metrics"]["widgets"] == 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "drawn"),
+    [([0.05, "0.10"], [0.05, 0.1]), ([3.1, "3.10"], [3.1, "3.10"]), (["a", None], ["a", None])],
+)
+def test_a_setting_that_kept_its_text_is_drawn_as_its_number(settings, drawn):
+    assert _as_numbers(settings) == drawn
 
 
 def test_runs_that_declare_opposite_goals_are_unranked():
