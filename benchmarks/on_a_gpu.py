@@ -37,6 +37,10 @@ def main(peer_python, train_file):
         with tempfile.TemporaryDirectory() as folder:
             measure([*LAUNCHER, *words, f"output_dir={folder}"])
             speed = logged(folder)[-1]["examples_per_second"]
+        with tempfile.TemporaryDirectory() as folder:
+            measure([*LAUNCHER, *words, "hardware.deterministic=false", f"output_dir={folder}"])
+            gain = logged(folder)[-1]["examples_per_second"] / speed
+        print(f"{task}: hardware.deterministic=false is {gain:.2f} times as fast")
         plan = subprocess.check_output([*LAUNCHER, "plan", "--compile", "--json", *words])
         peak = int(subprocess.check_output([sys.executable, __file__, "--peak", *words]))
         ratio = json.loads(plan)["peak_memory_bytes"] / peak

@@ -72,7 +72,7 @@ def shortened(line):
         return re.sub(r"steps=(\d+)", lambda steps: f"steps={len(steps[1])}", line)
     if "tuning.golden=latest" in words or "auto" in words:
         added = FEW_LAYOUTS
-    elif "--compile" in words and "hardware=tpu" in line:
+    elif "--compile" in words and re.search("hardware=(tpu|gpu)", line):
         added = "hardware.simulate=true task.model={num_layers:2,hidden_size:16,num_heads:2}"
     elif not words or words[0] not in (*COMMANDS, "--help"):
         assert run(["plan", *words]) == 0, line
