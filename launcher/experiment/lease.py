@@ -23,7 +23,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import Self, TextIO
 
 import psutil
 
@@ -37,6 +37,7 @@ from launcher.experiment.mounts import (
 
 OWNER_FILE = "owner.json"
 POLL_SECONDS = 0.1
+MAX_REMADE_FOLDERS = 4  # from a run's lease up to its experiment
 
 
 @dataclass(frozen=True)
@@ -141,9 +142,12 @@ class Lease:
             self._local_folder.cleanup()
         if is_listed(self.token_file):
             _fence(self._turn)
-        elif not is_listed(self.heartbeat_file):
-            # The folder was deleted, and a library that was writing in it may have made it anew.
+        elif self._turn.is_dir() and not is_listed(self.heartbeat_file):
+            # The folder was deleted, and a library that was writing in it has made it anew.
             shutil.rmtree(self._turn, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                for folder in self._turn.parents[:MAX_REMADE_FOLDERS]:
+                    folder.rmdir()
 
     @property
     def is_lost(self) -> bool:
@@ -179,7 +183,7 @@ class Lease:
             os.fsync(file.fileno())
         self.commit(scratch, target)
 
-    def open_to_append(self, target: Path, keep_bytes: int | None = None) -> IO[str]:
+    def open_to_append(self, target: Path, keep_bytes: int | None = None) -> TextIO:
         """Continue a copy of the file, so that an earlier owner's open handle leads nowhere."""
         scratch = self.scratch()
         with scratch.open("wb") as copy:

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TextIO, TypeVar
 
 import psutil
 
@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 MAX_STALE_READS = 8
 PUBLISH_EVERY_SECONDS = 5.0
 
-_growing: dict[IO[str], Path] = {}
+_growing: dict[TextIO, Path] = {}
 
 
 def is_on_bucket(path: Path) -> bool:
@@ -75,7 +75,7 @@ def retrying_stale(read: Callable[[], Value]) -> Value:
     return read()
 
 
-def open_growing(file: Path) -> IO[str]:
+def open_growing(file: Path) -> TextIO:
     """Open a log to append to. Other hosts see its new lines within a few seconds."""
     stream = file.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
     if is_on_bucket(file):

@@ -122,11 +122,14 @@ def test_a_lease_without_a_process_table_goes_by_its_heartbeat():
         assert (LEASE / "1").is_file()
 
 
-def test_a_deleted_folder_is_not_made_again():
+@pytest.mark.parametrize("is_saving", [False, True])
+def test_a_deleted_folder_is_not_made_again(is_saving):
     folder = RunFolder(Path("experiment/runs/run"))
     folder.path.mkdir(parents=True)
     with folder.take() as writer:
         shutil.rmtree("experiment")
+        if is_saving:
+            writer.scratch().mkdir(parents=True)  # as Orbax does
         assert writer.is_lost
         writer.note_progress()
         with pytest.raises(OSError, match="experiment"):
