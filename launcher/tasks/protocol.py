@@ -33,7 +33,8 @@ class Workspace(Protocol):
     ) -> Path:
         """The folder that `build` fills, once for each content of the files and of `settings`.
 
-        Other workers wait meanwhile. `settings` is anything that JSON can hold.
+        It is filled again when the user's code behind `build` changes. Other workers wait
+        meanwhile. `settings` is anything that JSON can hold.
         """
 
     def keep(self, file: str | Path, name: str) -> None:
@@ -79,7 +80,10 @@ class Task:
         raise NotImplementedError(f"{type(self).__name__} has no examples()")
 
     def augment(self, example: Any, rng: np.random.Generator) -> Example:
-        """Add what is random, such as masking, on the host. Evaluation draws the same each time."""
+        """Add what is random, such as masking, on the host. Evaluation draws the same each time.
+
+        The example is a copy, and may be changed in place.
+        """
         return example
 
     def generate(self, rng: np.random.Generator) -> Example:

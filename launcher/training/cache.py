@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from launcher.errors import InputError
 from launcher.experiment.fingerprints import file_digest
 from launcher.experiment.lease import Lease, Owner, wait_for_lease
+from launcher.training.code_digest import code_digest
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,9 @@ class DataCache:
         content = json.dumps([[file_digest(file) for file in files], settings], sort_keys=True)
         entry = f"{name}-{hashlib.sha256(content.encode()).hexdigest()[:20]}"
         self.entries.append(entry)
-        folder = self._root / entry / "ready"
+        # Runs record the entry's name, so the version of the user's code is a folder within it.
+        code = code_digest(build, sys._getframe(1))
+        folder = self._root / entry / (f"code-{code}" if code else "") / "ready"
         if self._rebuild or not _is_whole(folder):
             with self._wait_for_turn(folder.parent) as lease:
                 # Whoever we waited for has most likely done the work.

@@ -11,11 +11,13 @@ from launcher.debug.tensors import Tensor, host_tensors
 from launcher.plan.hook import ONLY_IN_TRAINING, Mode
 from launcher.plan.run_plan import RunPlan
 from launcher.runners.ipu.program import IpuProgram
+from launcher.runners.model import Model
 from launcher.runners.xla.devices import find_mesh, own_devices
 from launcher.runners.xla.traced import TracedProgram
 from launcher.training.evaluation import mean_losses
 from launcher.training.exporting import Exporter
 from launcher.training.infeed.batcher import Batcher
+from launcher.training.infeed.narrowing import refuse_ruined_fields
 from launcher.training.task_data import TaskData
 
 # What runs with the same program share.
@@ -65,4 +67,7 @@ def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
         batcher = make_batcher(plan, data, hosts)
         shared = program, plan.hyperparameters, data.task, batcher.example
         traced = TracedProgram(*shared, mesh) if mesh else IpuProgram(*shared)
+        model = Model(data.task, traced.parameters, program, training=not plan.is_inference)
+        for split in filter(None, [data.main, None if plan.is_inference else data.held_out]):
+            refuse_ruined_fields(split, batcher, model)
     return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from launcher.config.schema import OWN
-from launcher.config.targets import import_targets, instantiate
+from launcher.config.targets import blaming, import_targets, instantiate
+from launcher.errors import InputError
 from launcher.plan.optimizer import UpdateRule
 from launcher.runners.parameters import Arrays
 from launcher.runners.tuning import Tuning
@@ -30,8 +31,7 @@ def make_optimizer(rule: UpdateRule, rate: Any, tuning: Tuning) -> optax.Gradien
 
 def _links(rule: UpdateRule, rate: Any, tuning: Tuning) -> list[tuple[str, Any]]:
     if rule.target is not None:
-        arguments = {"learning_rate": rate, **rule.arguments}
-        return [("own", instantiate("optimizer", rule.target, arguments))]
+        return [("own", _own(rule.target, {"learning_rate": rate, **rule.arguments}))]
 
     numbers = tuning.coefficients
     decay, descend = ("decay", _add_decay(tuning)), ("rate", optax.scale(-rate))
@@ -43,6 +43,37 @@ def _links(rule: UpdateRule, rate: Any, tuning: Tuning) -> list[tuple[str, Any]]
     if rule.kind == "adamw":
         return [moments, decay, descend]
     return [moments, decay, ("trust", _trust_ratio(numbers["max_weight_norm"])), descend]
+
+
+def _own(target: str, arguments: dict[str, Any]) -> optax.GradientTransformation:
+    """The user's. It is traced along with the task, which would get the blame for its errors."""
+    subject, own = f"optimizer.{OWN}={target}", instantiate("optimizer", target, arguments)
+    if not (hasattr(own, "init") and hasattr(own, "update")):
+        raise InputError(
+            f"{subject}: returned a {type(own).__name__}; return an optax.GradientTransformation"
+        )
+
+    def init(params: Arrays) -> Any:
+        with blaming(subject):
+            state = own.init(params)
+            jax.tree.map(jax.typeof, state)  # a state that is no tree of arrays fails here
+        return state
+
+    def update(updates: Arrays, state: Any, params: Arrays | None = None) -> tuple[Arrays, Any]:
+        with blaming(subject):
+            steps, new_state = own.update(updates, state, params)
+            jax.tree.map(check_shape, (updates, state), (steps, new_state))
+        return steps, new_state
+
+    def check_shape(given: Any, returned: Any) -> None:
+        shape, other = getattr(given, "shape", ()), getattr(returned, "shape", ())
+        if jnp.broadcast_shapes(shape, other) != shape:
+            raise InputError(
+                f"{subject}: update() was given an array of shape {shape} and returned "
+                f"one of {other} for it; keep them alike"
+            )
+
+    return optax.GradientTransformation(init, update)
 
 
 def _scale_each(tuning: Tuning) -> optax.GradientTransformation:

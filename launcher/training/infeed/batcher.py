@@ -1,7 +1,7 @@
 """Building the blocks of rows that this process's hosts produce."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,6 +12,7 @@ from launcher.plan.infeed import InfeedPlan
 from launcher.plan.layout import Layout
 from launcher.runners.protocol import Batch, Core
 from launcher.tasks.protocol import Example, Task, overrides
+from launcher.training.infeed.copies import copied_fields
 from launcher.training.infeed.fields import Routed, conform, route, stack, unknown_fields
 from launcher.training.infeed.order import DataOrder
 from launcher.training.infeed.splits import Split, Stream
@@ -35,8 +36,9 @@ class Batcher:
         self._task, self._passthrough, self._layout, self._hosts = task, passthrough, layout, hosts
         self._like: Example | None = None
         refuse(unknown_fields(first, passthrough))
-        self._count_names = list(task.counts(route(task, first, passthrough).on_host))
-        rows = [route(task, first, passthrough)] * layout.infeed.rows_per_producer
+        self._shows_examples = any(overrides(task, x) for x in ("lookup", "counts", "collate"))
+        self._count_names = list(task.counts(self._route(first).on_host))
+        rows = [self._route(first) for _ in range(layout.infeed.rows_per_producer)]
         batch = self._batch(
             layout.infeed, rows, np.zeros((len(rows), 2), np.uint32), [True] * len(rows)
         )
@@ -62,13 +64,28 @@ class Batcher:
             # The seed plays no part, so that all runs are scored on the same masked words.
             index = indices[min(place, len(indices) - 1)]
             routed = self._route(split.example(index, [Stream.EVALUATE, index]))
-            examples[index] = routed.on_host
+            examples[index] = copied_fields(routed.on_host)  # `score` may change it
             return routed
 
         places = np.arange(self._layout.batch.global_size)
         keys = np.stack([np.zeros_like(places), indices.start + places], axis=1).astype(np.uint32)
         blocks = self._blocks(self._layout.evaluation_infeed, row, keys, places < len(indices))
         return examples, _stacked([blocks])
+
+    def unnarrowed(self, split: Split, indices: Sequence[int]) -> Iterator[Example]:
+        """Batches of these examples' fields, still in the types that the task gives them."""
+
+        def fed(index: int) -> Example:
+            return self._route(split.example(index, [Stream.EVALUATE, index])).fed
+
+        if not overrides(self._task, "collate"):
+            yield stack([*map(fed, indices)])
+            return
+        plan = self._layout.infeed
+        for start in range(0, len(indices), plan.rows_per_producer):
+            rows = [fed(indices[(start + n) % len(indices)]) for n in range(plan.rows_per_producer)]
+            collated = self._task.collate(rows, plan.blocks_per_producer)
+            yield from collated if isinstance(collated, list | tuple) else [collated]
 
     def _for_step(self, split: Split, order: DataOrder, step: int) -> Blocks:
         def row(place: int) -> Routed:
@@ -81,7 +98,9 @@ class Batcher:
         return self._blocks(self._layout.infeed, row, keys, np.ones(len(indices), bool))
 
     def _route(self, example: Example) -> Routed:
-        return route(self._task, example, self._passthrough)
+        """The task may change what it is shown, and may be holding this example for later."""
+        own = copied_fields(example) if self._shows_examples else example
+        return route(self._task, own, self._passthrough)
 
     def _blocks(
         self, plan: InfeedPlan, row: Callable[[int], Routed], keys: np.ndarray, is_real: np.ndarray

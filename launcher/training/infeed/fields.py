@@ -110,7 +110,15 @@ def _conform_field(name: str, array: np.ndarray, rows: int, like: Any) -> np.nda
         raise _changing_shape(name, like.shape, array.shape[1:])
 
     dtype = jax.dtypes.canonicalize_dtype(array.dtype) if like is None else like.dtype
-    narrow = array.astype(dtype, copy=False)
+    try:
+        with np.errstate(over="raise"):
+            narrow = array.astype(dtype, copy=False)
+    except FloatingPointError:
+        largest = max(array[np.isfinite(array)], key=abs)
+        raise InputError(
+            f"task: the field {name} holds {largest:g}, which is infinite in {dtype}; scale it in "
+            f"the task, or keep it on the host with task.passthrough=[{name}]"
+        ) from None
     if narrow is not array and dtype.kind in "biu" and (is_lost := narrow != array).any():
         raise InputError(
             f"task: the field {name} holds {array[is_lost][0]}, which {dtype} cannot; give it one "

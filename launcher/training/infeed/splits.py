@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 from launcher.config.task import TaskSettings
 from launcher.errors import InputError
-from launcher.tasks.protocol import Example, Examples, Task
+from launcher.tasks.protocol import Example, Examples, Task, overrides
+from launcher.training.infeed.copies import call_on_a_copy
 
 
 class Stream(IntEnum):
@@ -35,7 +37,12 @@ class Split:
         return Split(self.task, changing(epoch)) if changing else self
 
     def example(self, index: int, entropy: Sequence[int]) -> Example:
-        return self.task.augment(self.examples[index], np.random.default_rng(entropy))
+        def augment(example: Any) -> Example:
+            return self.task.augment(example, np.random.default_rng(entropy))
+
+        if not overrides(self.task, "augment"):
+            return self.examples[index]
+        return call_on_a_copy(augment, self.examples[index], self.task)
 
 
 @dataclass(frozen=True)
