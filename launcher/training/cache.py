@@ -46,7 +46,8 @@ class DataCache:
     def cached(
         self, name: str, files: Sequence[str | Path], settings: Any, build: Callable[[Path], None]
     ) -> Path:
-        content = json.dumps([[file_digest(file) for file in files], settings], sort_keys=True)
+        digests = [file_digest(file, self._root.parent) for file in files]
+        content = json.dumps([digests, settings], sort_keys=True)
         entry = f"{name}-{hashlib.sha256(content.encode()).hexdigest()[:20]}"
         self.entries.append(entry)
         # Runs record the entry's name, so the version of the user's code is a folder within it.

@@ -33,11 +33,14 @@ class WeightsAndBiases(Tracker):
 
         folder = self._writer.folder
         config, experiment = folder.config(), Experiment(folder.path.parents[1])
+        identity = f"{experiment.created} {folder.path}"
+        if launch := folder.provenance().launch:  # --restart makes another run in the same folder
+            identity += f" {launch}"
         self._run = wandb.init(
             project=project,
             group=config.name or str(experiment.path.relative_to(experiment.path.parents[1])),
             name=folder.path.name,
-            id=hashlib.sha256(f"{experiment.created} {folder.path}".encode()).hexdigest()[:16],
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
             resume="allow",
             dir=folder.path,
             config=config.to_values(),
