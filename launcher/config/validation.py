@@ -17,6 +17,7 @@ CHANGEABLE = ("task", "batch", *GROUPS, "hardware", "precision", "inference", "e
 FIXED = (
     *(f"task.{name}" for name in ("_target_", "parts", "frozen", "init_from", "init_except")),
     *(f"task.{name}" for name in ("model", "vocab_file", "lowercase", "stats_file", "train_files")),
+    *(f"task.{name}" for name in ("strip_accents", "tokenizer", "data_version")),
     *(f"task.{name}" for name in ("host_embedding", "pooler_activation")),
     *(f"hardware.{name}" for name in ("kind", "hosts", "devices_per_host", "simulate", "python")),
     *("hardware.generation", "hardware.topology", "hardware.model", "inference.enabled"),
