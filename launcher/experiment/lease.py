@@ -118,7 +118,7 @@ class Lease:
     """The right to write. Raises `LeaseHeld` while a live owner has it."""
 
     def __init__(self, directory: Path, timeout_seconds: float) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(exist_ok=True)  # and no parent, which may have been deleted on purpose
         token = f"token-{uuid.uuid4().hex}"
         self._turn = _take_next_turn(directory, Owner.this_process(timeout_seconds), token)
         self.token_file = self._turn / token  # it exists for as long as the lease is held

@@ -133,7 +133,6 @@ class RunFolder:
 
     def take(self, timeout_seconds: float = 30.0) -> "RunWriter":
         try:
-            self.path.stat()
             return RunWriter(self, timeout_seconds)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{self.path}: has been deleted; launch the run again") from None

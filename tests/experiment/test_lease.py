@@ -137,6 +137,8 @@ def test_a_deleted_folder_is_not_made_again(is_saving):
     with pytest.raises(InputError, match="has been deleted"):
         folder.take()
     folder.record_unwatched_end("failed", "it died")
+    with pytest.raises(FileNotFoundError):
+        Lease(Path("experiment/.lease"), 600)
     assert list(Path().iterdir()) == []
 
 

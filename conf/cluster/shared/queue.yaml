@@ -9,7 +9,7 @@ prepare_data: true  # prepare and check the data before submitting; false leaves
 check_memory: true  # before submitting, compile for the GPUs or TPUs, where their compiler is installed, and refuse what will not fit
 
 snapshot:
-  exclude: []  # more to leave out, as patterns like those of .gitignore
-  include: []  # files or folders to copy although they would be left out
-  link: []  # files or folders to point to, such as data that your code opens by a relative path
+  exclude: []  # more to link in place of copying, as patterns like those of .gitignore
+  include: []  # files or folders to copy although they would be linked
+  link: []  # files or folders to link; the launch checks that the jobs can reach them
   max_megabytes: 100.0  # a larger snapshot is refused
