@@ -95,10 +95,6 @@ def complete_task(task: Values, chosen: Collection[str], is_source_there: bool) 
         return notes
 
 
-def follow_checkpoint(task: Values, chosen: Collection[str]) -> list[str]:
-    return complete_task(task, chosen, is_source_there=True)
-
-
 def _follow(
     task: Values, described: Values, defaults: Values, chosen: Collection[str], origin: str
 ) -> list[str]:

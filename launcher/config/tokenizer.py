@@ -232,9 +232,9 @@ def _added_tokens(
     extra = names.get("additional_special_tokens") or names.get("extra_special_tokens") or []
     extra = [*map(_content, extra.values() if isinstance(extra, dict) else extra)]
     found: dict[str, Values] = {token: {"special": True, "normalized": False} for token in extra}
-    for token, index in added_ids.items():
-        is_special = token in extra or token in special.values()
-        found[token] = {"id": index, "special": is_special, "normalized": not is_special}
+    for content, index in added_ids.items():
+        is_special = content in extra or content in special.values()
+        found[content] = {"id": index, "special": is_special, "normalized": not is_special}
     found |= {token["content"]: token for token in saved.get("added_tokens") or ()}
     for index, token in (names.get("added_tokens_decoder") or {}).items():
         found[token["content"]] = token | {"id": int(index)}
