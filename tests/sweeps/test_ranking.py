@@ -7,20 +7,18 @@ import pytest
 
 from launcher.cli import clean, report, results
 from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
 from launcher.report.page import _as_numbers
-from launcher.sweeps.launch import Launch
 from launcher.sweeps.ranking import choose_ranking, default_objective
 from launcher.sweeps.results import read_results
-from tests.helpers import LINE, asked, plan, runs_of, script
+from tests.helpers import LINE, frozen_run, plan, runs_of, script
 
 
 def finished(words, *curves):
     """A run for each curve: its lines of metrics by steps done. The trainer's are all saved."""
     seeds = "seed=" + ",".join(map(str, range(len(curves))))
-    points = asked(*words, seeds, "name=x").planned.points
-    experiment = Launch(["launcher"], Path("outputs").absolute(), None).freeze(points)
-    experiment.path.rename("outputs/x")
+    frozen_run(*words, seeds).path.parents[1].rename("outputs/x")
     for run, curve in zip(runs_of("x"), curves, strict=True):
         lines = [{"step": done - 1, **line} for done, line in curve.items()]
         run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -89,9 +87,9 @@ def test_a_setting_that_kept_its_text_is_drawn_as_its_number(settings, drawn):
 
 
 def test_runs_that_declare_opposite_goals_are_unranked():
-    words = script("", "eval.metric=gain", "eval.goal=min,max", "name=x")
-    experiment = Launch([], Path("outputs").absolute(), None).freeze(asked(*words).planned.points)
-    assert choose_ranking(read_results(experiment.runs()), None, None).goal is None
+    run = frozen_run(*script("", "eval.metric=gain", "eval.goal=min,max"))
+    found = read_results(Experiment(run.path.parents[1]).runs())
+    assert choose_ranking(found, None, None).goal is None
 
 
 @pytest.mark.parametrize(
