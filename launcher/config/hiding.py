@@ -157,6 +157,21 @@ class Hider:
         return is_credential or not _SPECIAL_TOKEN.fullmatch(text)
 
 
+class _Finder(Hider):
+    has_found = False
+
+    def _takes(self, text: str, place: str, is_credential: bool) -> bool:
+        self.has_found |= super()._takes(text, place, is_credential)
+        return False
+
+
+def has_secrets(content: Any) -> bool:
+    """Unlike hiding them, this leaves the environment as it is."""
+    finder = _Finder()
+    finder.in_value(content, "")
+    return finder.has_found
+
+
 @dataclass
 class Outputs:
     """What resolvers have returned while one config was resolved."""

@@ -21,7 +21,7 @@ from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
-from launcher.config.hiding import Hider
+from launcher.config.hiding import Hider, has_secrets
 from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
 from launcher.config.override_lines import parse_line, without_secrets
 from launcher.config.typed_text import mark, text_of, value_of
@@ -171,6 +171,15 @@ def text_without_secrets(folder: Path, name: str) -> str:
     package, content = _read_users_file(folder, name)
     text = yaml.dump(content, Dumper=_FaithfulDumper, sort_keys=False, allow_unicode=True)
     return f"# @package {package}\n{text}" if package else text
+
+
+def yaml_holds_secrets(file: Path) -> bool:
+    """Whether composing would hide any of a YAML or JSON file. False if it cannot be parsed."""
+    try:
+        content = _parse(_yaml_text(file), file)
+    except InputError:
+        return False
+    return has_secrets(content) or has_secrets(lookup(content, SWEEP_PARAMS))
 
 
 def search_path_of(config_dirs: Sequence[str], config_name: str, working_dir: str) -> list[str]:

@@ -12,7 +12,7 @@ import pytest
 from launcher.cli.main import run
 from launcher.config.compose import Composer
 from launcher.config.secrets import OWN_PREFIX, is_secret_name
-from launcher.config.sources import text_without_secrets
+from launcher.config.sources import text_without_secrets, yaml_holds_secrets
 from launcher.config.targets import instantiate
 from launcher.errors import InputError
 from launcher.experiment.run import frozen_files
@@ -233,6 +233,22 @@ def test_a_copy_of_a_file_composes_as_the_file_does():
         write(f"copy/{name}", text_without_secrets(Path("conf"), name))
     for lines in (["experiment=e"], ["task=own"]):
         assert Composer(["copy"]).compose(lines, []) == Composer(["conf"]).compose(lines, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("args: {api_key: MADEUP}", True),
+        ("password: 123456", True),
+        ("credentials:\n  me: MADEUP", True),
+        ("hydra: {sweeper: {params: {task.args.token: 'a,b'}}}", True),
+        ("token: ${oc.env:HF_TOKEN}\nmax_tokens: 5", False),
+        ("- a list", False),
+    ],
+)
+def test_which_files_hold_secrets(text, expected):
+    write("file.yaml", text)
+    assert yaml_holds_secrets(Path("file.yaml")) == expected
 
 
 def test_a_whole_run_and_its_resume_write_no_secret():

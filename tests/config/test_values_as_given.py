@@ -13,10 +13,8 @@ from launcher.config.remarks import Remarks
 from launcher.config.sweep import read_sweep
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
-from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import config_hash, hash_in
 from launcher.plan.script import command_to_run, script_command
-from launcher.sweeps.launch import Launch
 from launcher.sweeps.results import read_results
 from tests.config.own_files import SCRIPT, points, script_recipe, write
 from tests.helpers import asked, composer, frozen_run, launcher, plan, problems, runs_of, script
@@ -183,8 +181,8 @@ def test_each_point_has_its_number_and_folder_and_keeps_its_name():
 
 def test_new_points_of_a_continued_sweep_get_numbers_of_their_own():
     keys = (*SCRIPT, "name=x", "task.args.n=${hydra:job.num}")
-    first = asked(*keys, "task.args.lr=1,2").planned.points
-    Launch(["launcher"], Path("outputs"), Experiment(Path("outputs/x").absolute())).freeze(first)
+    dated = frozen_run(*keys, "task.args.lr=1,2").path.parents[1]
+    dated.rename("outputs/x")
     longer = asked(*keys, "task.args.lr=0,2,1").planned.points
     assert [point.config.task.args["n"] for point in longer] == [2, 1, 0]
 
