@@ -9,7 +9,9 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from launcher.config.override_lines import HINTS
 from launcher.config.secrets import is_secret_name
+from launcher.config.sources import yaml_holds_secrets
 from launcher.errors import InputError
 
 CODE_ENDINGS = (".py", ".sh", ".bash")
@@ -21,7 +23,7 @@ MAX_SOURCE_BYTES = 2**21
 SECRETS = (".env", ".env.*", "*.env", ".envrc", ".netrc", "*.pem", "*.key", "id_rsa*", "id_ed25519")
 SECRET_NAME = re.compile(r"secret|credential|passw", re.IGNORECASE)
 # A key and its value, as config files and shells write them. A value with a $ only refers to one.
-ASSIGNMENT = re.compile(r"""([\w-]+)["']?[ \t]*[:=][ \t]*["']?([^\s"',}#]+)""")
+ASSIGNMENT = re.compile(r"""([\w-]+)["']?[ \t]*[:=][ \t]*["']?(?=([^\s"',}#]+))""")
 FLAG = re.compile(r"""(--[\w-]+)["']?[ \t,]+["']?([^\s"',\]-][^\s"',\]]*)""")
 SECRET_IN_TEXT = re.compile(r"://[^:/@\s]*:[^$/\s][^/\s]*@|\bBearer [^$\s]{8}")
 NO_VALUE = re.compile(r"\$.*|null|none|~|\?\?\?|true|false|[{\[<].*|\d{1,10}", re.IGNORECASE)
@@ -68,7 +70,8 @@ def holds_secrets(file: Path) -> bool:
     if file.suffix == ".py" or not (is_source(file) or file.suffix == ".json"):
         return False
     text = read_source(file)
-    if SECRET_IN_TEXT.search(text):
+    is_parsed = file.suffix in (".yaml", ".yml", ".json") and HINTS.search(text)
+    if SECRET_IN_TEXT.search(text) or (is_parsed and yaml_holds_secrets(file)):
         return True
     assignments = [*ASSIGNMENT.findall(text), *FLAG.findall(text)]
     return any(is_secret_name(key) and not NO_VALUE.fullmatch(value) for key, value in assignments)
