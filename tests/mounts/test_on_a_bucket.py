@@ -1,6 +1,5 @@
 """The launcher on a bucket. One mount is the run's host, and another the user's login node."""
 
-import contextlib
 import errno
 import os
 import sys
@@ -174,12 +173,19 @@ def test_a_sweep_of_a_script_is_cancelled_and_resumed(hosts):
 def test_a_tpu_vms_logs_show_while_its_job_runs(monkeypatch):
     cluster = ("cluster=tpu_vm", "cluster.slice=pod", "cluster.zone=z", "hardware=tpu_v5e_8")
     cluster += ("hardware.hosts=2", "hardware.simulate=true", f"cluster.python={sys.executable}")
-    with contextlib.ExitStack() as stack:
-        worker = stack.enter_context(mounted("worker"))
-        stack.enter_context(recorded_slice(monkeypatch))
-        code = "print('rank', os.environ['RANK'])" + COUNTER
-        launcher(*script(code, *cluster, "name=x", f"output_dir={worker}", "task.args.until=never"))
-        log, rank_log = BUCKET / "x/jobs/1/log-0.txt", run_in(BUCKET).rank_log_file(1)
-        wait_for(lambda: log.exists() and ": starting" in log.read_text())
-        wait_for(lambda: rank_log.exists() and "rank 1" in rank_log.read_text())
+    # The set-up lines wait at this pipe, and start no process whose end would store the log.
+    os.mkfifo(gate := Path(".gate").absolute())
+    set_up = f"cluster.setup='echo preparing; read -r _ < {gate}'"
+    code = "print('rank', os.environ['RANK'])" + COUNTER
+    with mounted("worker") as worker, recorded_slice(monkeypatch), gate.open("r+b", 0) as opener:
+        place = ("name=x", f"output_dir={worker}", "task.args.until=never")
+        launcher(*script(code, *cluster, *place, set_up))
+        for name in ("log-0.txt", "log-worker1.txt"):
+            wait_until_stored(BUCKET / "x/jobs/1" / name, "preparing")
+        opener.write(b"\n\n")
+        wait_until_stored(run_in(BUCKET).rank_log_file(1), "rank 1")
         assert "1 cancelled" in launcher("cancel", worker / "x").stdout
+
+
+def wait_until_stored(file, text):
+    wait_for(lambda: file.exists() and text in file.read_text())
