@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import launcher as package
@@ -61,7 +60,8 @@ def test_a_training_run_with_its_tensors_and_model(release):
     words = (*LINE, "debug=full", "debug.every_steps=2", "log.every_steps=1", "name=x")
     release(*words, "train.steps=4")
     shutil.copy(only_run("x").model_file, "old.onnx")
-    stored = package.create_trial("outputs/x").tensor("gradient/kernel.weight").value(2, "TRAIN")
+    kernel = package.create_trial("outputs/x").tensor("gradient/kernel.weight")
+    stored = kernel.reduction_value(2, "l2", "TRAIN")
 
     assert "Nothing is left" in launcher(*words, "train.steps=4").stdout
     launcher("resume", "outputs/x", "train.steps=8")
@@ -70,7 +70,7 @@ def test_a_training_run_with_its_tensors_and_model(release):
     assert column(only_run("x"), "loss") == column(only_run("unbroken"), "loss")
     kernel = package.create_trial("outputs/x").tensor("gradient/kernel.weight")
     assert kernel.steps("TRAIN") == [0, 2, 4, 6]
-    np.testing.assert_array_equal(kernel.value(2, "TRAIN"), stored)
+    assert kernel.reduction_value(2, "l2", "TRAIN") == stored > 0
 
     launcher(
         *LINE, "task.init_from=old.onnx", "inference.enabled=true", "name=scored", "schedule=cosine"
