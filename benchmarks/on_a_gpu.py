@@ -20,9 +20,9 @@ def true_peak(*words):
     import jax
 
     from launcher.experiment.origin import Origin
-    from launcher.peers import Peers
-    from launcher.sweeps.points import Planner
-    from launcher.training.workload import Workloads
+    from launcher.launch.points import Planner
+    from launcher.trainer.workload import Workloads
+    from launcher.workers.process_group import Peers
 
     workload = Workloads(Peers()).load(Planner(Origin(str(Path.cwd()))).plan(words))
     workload.initialize()

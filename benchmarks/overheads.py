@@ -42,16 +42,16 @@ def loops(name, words, rounds):
 
 def bare_steps(words):
     """The same compiled step, on one batch that stays on the device."""
-    from launcher.runners.allocator import keep_freed_memory
+    from launcher.workers.allocator import keep_freed_memory
 
     keep_freed_memory()
     import jax
 
     from launcher.experiment.origin import Origin
-    from launcher.peers import Peers
-    from launcher.runners.xla.devices import configure_jax
-    from launcher.sweeps.points import Planner
-    from launcher.training.workload import Workloads
+    from launcher.launch.points import Planner
+    from launcher.trainer.runners.xla.devices import configure_jax
+    from launcher.trainer.workload import Workloads
+    from launcher.workers.process_group import Peers
 
     plan = Planner(Origin(str(Path.cwd()))).plan(words)
     configure_jax(plan.layout.machine, Path(plan.config.cache_dir), Peers(), False)

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.debug.trial import StepUnavailable, TensorUnavailable, create_trial
     from launcher.errors import InputError
     from launcher.tasks.dropout import Dropout
     from launcher.tasks.protocol import Task, Workspace
+    from launcher.trainer.debug.trial import StepUnavailable, TensorUnavailable, create_trial
 
 __all__ = [
     "Dropout",
@@ -29,7 +29,7 @@ _HOMES = {
     "Task": "launcher.tasks.protocol",
     "Workspace": "launcher.tasks.protocol",
     **dict.fromkeys(
-        ["create_trial", "StepUnavailable", "TensorUnavailable"], "launcher.debug.trial"
+        ["create_trial", "StepUnavailable", "TensorUnavailable"], "launcher.trainer.debug.trial"
     ),
 }
 

@@ -6,8 +6,8 @@ import signal
 import jax
 import pytest
 
-from launcher.clusters.offline_compile import COMPILER_MODULES
 from launcher.experiment.run import RunFolder
+from launcher.trainer.offline_compile import COMPILER_MODULES
 from tests.helpers import train
 
 # Set before JAX looks for devices, here or in any process that a test starts.

@@ -17,16 +17,16 @@ import pytest
 
 from launcher.cli.arguments import config_parser
 from launcher.cli.planning import plan_command
-from launcher.clusters.requests import Train
 from launcher.config import pretrained
 from launcher.config.compose import Composer
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder, Stop
-from launcher.peers import Peers
-from launcher.sweeps.launch import Launch
-from launcher.sweeps.points import Planner
-from launcher.sweeps.versions import Versions
+from launcher.launch.launch import Launch
+from launcher.launch.points import Planner
+from launcher.launch.versions import Versions
+from launcher.workers.process_group import Peers
+from launcher.workers.requests import Train
 
 ROOT = Path(__file__).parents[1]
 OWN_CONF = ROOT / "tests" / "own" / "conf"
@@ -108,7 +108,7 @@ def problems(*overrides):
 
 def prepared_task(*overrides):
     """The task with its data, and nothing traced."""
-    from launcher.training.task_data import load_data
+    from launcher.trainer.data.task_data import load_data
 
     return load_data(plan(*overrides))
 
@@ -120,15 +120,15 @@ def data_problems(*overrides):
 
 
 def workload(*overrides):
-    from launcher.training.workload import Workloads
+    from launcher.trainer.workload import Workloads
 
     return Workloads(Peers()).load(plan(*overrides))
 
 
 def train(*overrides, folder=None, stop=lambda: None):
     """One attempt, in this process. Giving the same folder again resumes."""
-    from launcher.training.attempt import Attempt
-    from launcher.training.jax_work import run_workload
+    from launcher.trainer.worker import run_workload
+    from launcher.workers.attempt import Attempt
 
     quiet = (
         () if any("log.tensorboard" in each for each in overrides) else ["log.tensorboard=false"]
@@ -158,7 +158,7 @@ def column(folder, name):
 
 
 def saved_arrays(folder, steps_done=None):
-    from launcher.training.checkpoints import read
+    from launcher.trainer.checkpoints.store import read
 
     return read(folder.checkpoint(steps_done or folder.saved_steps()[-1])).arrays
 

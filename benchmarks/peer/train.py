@@ -19,7 +19,7 @@ def main(config):
     from launcher import Dropout
     from launcher.config.task import BertPretrainingSettings
     from launcher.tasks.bert_pretraining import BertPretraining
-    from launcher.training.cache import DataCache
+    from launcher.trainer.data.cache import DataCache
 
     jax.config.update("jax_compilation_cache_dir", f"{config.cache_dir}/xla")
     task = BertPretraining(**BertPretrainingSettings(_target_="bert").arguments)

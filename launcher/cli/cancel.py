@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import count_states
-from launcher.clusters.queues.tracking import Queued, cancel_jobs, runs_of, track
+from launcher.clusters.tracking import Queued, cancel_jobs, runs_of, track
 from launcher.errors import RunError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.jobs import Job

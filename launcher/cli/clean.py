@@ -13,10 +13,10 @@ from launcher.config.values import spell_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
+from launcher.experiment.ranking import Ranking, choose_ranking
+from launcher.experiment.results import Result
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights, whole_steps
-from launcher.sweeps.ranking import Ranking, choose_ranking
-from launcher.sweeps.results import Result
 
 # The trainer's figures that do not come from one training batch.
 HELD_OUT = ("eval_", "best_eval_", "validation_")

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from launcher.cli.progress import SweepProgress
 from launcher.cli.workers import make_pool
-from launcher.clusters.mpi import mpiexec_command, rank_command
-from launcher.clusters.pool import Pool
-from launcher.clusters.requests import Train
+from launcher.clusters.mpi.job import mpiexec_command, rank_command
 from launcher.config.cluster import ClusterSettings, Mpi, Queue
 from launcher.errors import InputError, RunError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.lease import Lease
 from launcher.experiment.snapshot import Selection
-from launcher.sweeps.cluster import Cluster, Work
-from launcher.sweeps.launch import Launch, train_request
-from launcher.sweeps.submission import Submission
+from launcher.launch.cluster import Cluster, Work
+from launcher.launch.launch import Launch, train_request
+from launcher.launch.submission import Submission
+from launcher.workers.pool import Pool
+from launcher.workers.requests import Train
 
 
 def cluster_for(settings: ClusterSettings) -> Cluster:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cli.planning import print_warnings
-from launcher.config.hardware import Ipu
 from launcher.config.overrides import as_text
-from launcher.config.presets.converting import as_experiment
 from launcher.experiment.origin import Origin
-from launcher.sweeps.points import Planner
+from launcher.launch.points import Planner
+from launcher.trainer.config.hardware import Ipu
+from launcher.trainer.presets.converting import as_experiment
 
 
 def main(words: Sequence[str]) -> int:

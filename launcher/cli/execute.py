@@ -8,15 +8,15 @@ from launcher.cli.clusters import cluster_for
 from launcher.cli.planning import print_left_out, print_warnings
 from launcher.cli.summary import print_queued, print_run_summary, print_sweep_summary
 from launcher.cli.watching import wait_for_jobs
-from launcher.clusters.pool import Pool
 from launcher.config.cluster import Queue
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
-from launcher.sweeps.cluster import Work
-from launcher.sweeps.launch import Launch
-from launcher.sweeps.memory import points_that_fit
-from launcher.sweeps.points import Point
-from launcher.sweeps.resuming import changes_to_queued
+from launcher.launch.cluster import Work
+from launcher.launch.launch import Launch
+from launcher.launch.memory import points_that_fit
+from launcher.launch.points import Point
+from launcher.launch.resuming import changes_to_queued
+from launcher.workers.pool import Pool
 
 
 def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, list[RunFolder]]:

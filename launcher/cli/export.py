@@ -6,9 +6,6 @@ from contextlib import closing
 from pathlib import Path
 
 from launcher.cli.arguments import count, folder_parser
-from launcher.clusters.requests import Export
-from launcher.clusters.shares import Share
-from launcher.clusters.worker_process import WorkerProcess
 from launcher.config.task import ScriptSettings
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
@@ -16,6 +13,9 @@ from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
+from launcher.workers.allocation import Share
+from launcher.workers.requests import Export
+from launcher.workers.worker_process import WorkerProcess
 
 MOST_ROWS = 65_536
 

@@ -20,7 +20,7 @@ from launcher.cli.arguments import (
 from launcher.cli.main import COMMANDS
 from launcher.cli.planning import Asked, plan_command
 from launcher.cli.workers import joined_hosts
-from launcher.clusters.queues.tracking import Queued, track
+from launcher.clusters.tracking import Queued, track
 from launcher.config.cluster import Queue
 from launcher.config.compose import GROUPS, Composer
 from launcher.config.run_values import JOB_NUMBER
@@ -31,12 +31,12 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.search_record import SearchRecord
-from launcher.plan.run_plan import RunPlan
-from launcher.sweeps.cluster import Work
-from launcher.sweeps.launch import Launch
-from launcher.sweeps.points import Planner, Point
-from launcher.sweeps.resuming import matched_with_runs, sort_out, stored_points, to_restart
-from launcher.sweeps.versions import Versions
+from launcher.launch.cluster import Work
+from launcher.launch.launch import Launch
+from launcher.launch.points import Planner, Point
+from launcher.launch.resuming import matched_with_runs, sort_out, stored_points, to_restart
+from launcher.launch.versions import Versions
+from launcher.trainer.plan.run_plan import RunPlan
 
 HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
@@ -102,7 +102,7 @@ def launch(
     elif experiment and not asked.is_search:
         points = matched_with_runs(experiment, points)
     if asked.is_search:
-        from launcher.sweeps.search import Search
+        from launcher.launch.search import Search
 
         record = SearchRecord.read(experiment) if experiment and not options.restart else None
         search = Search(planner, asked.sweep, points, record)

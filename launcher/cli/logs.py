@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launcher.cli.arguments import count, folder_parser
 from launcher.cli.watching import Tracker
-from launcher.clusters.queues import scheduler_for
+from launcher.clusters.registry import scheduler_for
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, job_arrays

@@ -41,7 +41,10 @@ def run(arguments: Sequence[str]) -> int:
 
         arguments = [*map(without_secrets, arguments)]
     has_command = bool(arguments) and arguments[0] in COMMANDS
-    command = import_module(f"launcher.cli.{arguments[0] if has_command else 'launch'}")
+    name = arguments[0] if has_command else "launch"
+    command = import_module(
+        "launcher.tuning.commands" if name == "tune" else f"launcher.cli.{name}"
+    )
     try:
         with _leading() as is_leader:
             words = _with_search_path_as_flags(arguments[has_command:])

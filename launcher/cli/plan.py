@@ -7,10 +7,10 @@ from pathlib import Path
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.planning import Asked, plan_command, print_left_out
 from launcher.cli.workers import joined_hosts
-from launcher.clusters.requests import MemoryReport
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
-from launcher.sweeps.points import Planned, Planner
+from launcher.launch.points import Planned, Planner
+from launcher.workers.requests import MemoryReport
 
 
 def main(words: Sequence[str]) -> int:
@@ -49,11 +49,11 @@ def main(words: Sequence[str]) -> int:
 
 def _show_what_is_sent(planner: Planner, asked: Asked) -> None:
     from launcher.cli.clusters import cluster_for
-    from launcher.sweeps.cluster import Work
+    from launcher.launch.cluster import Work
 
     config, work = asked.planned.points[0].config, Work(asked.planned.points)
     if asked.is_search:
-        from launcher.sweeps.search import Search
+        from launcher.launch.search import Search
 
         work = Work([], search=Search(planner, asked.sweep, asked.planned.points, None))
     folder = Path(config.output_dir)
@@ -65,7 +65,7 @@ def _show_what_is_sent(planner: Planner, asked: Asked) -> None:
 
 def _compile(planned: Planned, skip_invalid: bool) -> dict[str, MemoryReport]:
     """Each program once. The points that do not fit are dropped."""
-    from launcher.sweeps.memory import MemoryChecks
+    from launcher.launch.memory import MemoryChecks
 
     checks, fitting = MemoryChecks(), []
     for point in planned.points:

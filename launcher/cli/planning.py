@@ -15,8 +15,8 @@ from launcher.config.sweep import (
 )
 from launcher.config.values import lookup
 from launcher.errors import InputError, refuse, require_extra
-from launcher.sweeps.points import Planned, Planner
-from launcher.sweeps.problems import Problems
+from launcher.launch.points import Planned, Planner
+from launcher.launch.problems import Problems
 from launcher.wording import counted
 
 MOST_LISTED = 50
@@ -89,7 +89,7 @@ def plan_search(planner: Planner, sweep: Sweep) -> Planned:
             "'schedule.learning_rate=tag(log,interval(1e-4,1e-2))', or run one point with '~search'"
         )
     require_optuna()
-    from launcher.sweeps.space import probes
+    from launcher.launch.space import probes
 
     return planner.points(sweep, probes(sweep))
 

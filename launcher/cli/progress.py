@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from launcher.cli.tables import console, number
-from launcher.clusters.requests import Train
 from launcher.experiment.folder import Experiment
+from launcher.experiment.ranking import default_objective
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_status
-from launcher.sweeps.ranking import default_objective
+from launcher.workers.requests import Train
 
 
 class SweepProgress:

@@ -8,8 +8,8 @@ from launcher.cli.watching import current_results
 from launcher.errors import InputError
 from launcher.experiment.files import write_atomically
 from launcher.experiment.folder import Experiment
+from launcher.experiment.ranking import choose_ranking
 from launcher.report.page import render
-from launcher.sweeps.ranking import choose_ranking
 
 
 def main(words: Sequence[str]) -> int:

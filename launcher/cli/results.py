@@ -11,8 +11,8 @@ from launcher.cli.watching import current_results
 from launcher.config.values import spell
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
-from launcher.sweeps.ranking import Ranking, choose_ranking, metric_names, over_seeds
-from launcher.sweeps.results import Result
+from launcher.experiment.ranking import Ranking, choose_ranking, metric_names, over_seeds
+from launcher.experiment.results import Result
 
 
 def main(words: Sequence[str]) -> int:

@@ -10,26 +10,20 @@ from launcher.cli.arguments import add_continuing_flags, folder_parser
 from launcher.cli.execute import execute
 from launcher.cli.planning import require_optuna
 from launcher.cli.workers import joined_hosts
-from launcher.clusters.queues.tracking import track
+from launcher.clusters.tracking import track
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import SET_ASIDE, Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.search_record import SearchRecord
-from launcher.sweeps.cluster import Work
-from launcher.sweeps.launch import Launch
-from launcher.sweeps.points import Planner
-from launcher.sweeps.resuming import (
-    CHANGEABLE,
-    Changes,
-    amended_point,
-    sort_out,
-    swept_keys_among,
-)
-from launcher.sweeps.versions import Versions
+from launcher.launch.cluster import Work
+from launcher.launch.launch import Launch
+from launcher.launch.points import Planner
+from launcher.launch.resuming import CHANGEABLE, Changes, amended_point, sort_out, swept_keys_among
+from launcher.launch.versions import Versions
 
 if TYPE_CHECKING:
-    from launcher.sweeps.search import Search
+    from launcher.launch.search import Search
 
 
 def main(words: Sequence[str]) -> int:
@@ -85,6 +79,6 @@ def _planner(origin: Origin) -> Planner:
 
 def _search(experiment: Experiment, record: SearchRecord, overrides: Sequence[str]) -> "Search":
     require_optuna()
-    from launcher.sweeps.search import continued_search
+    from launcher.launch.search import continued_search
 
     return continued_search(experiment, record, overrides, joined_hosts())

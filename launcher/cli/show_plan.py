@@ -8,19 +8,19 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from launcher.apps.script.command import script_command
 from launcher.cli.chart import chart
-from launcher.clusters.requests import MemoryReport
 from launcher.config.schema import kind_of
 from launcher.config.task import ScriptSettings
 from launcher.config.values import spell, spell_bytes
 from launcher.experiment.naming import run_name
-from launcher.plan.hook import plan_collections
-from launcher.plan.optimizer import coefficients
-from launcher.plan.placement import Spot
-from launcher.plan.run_plan import RunPlan
-from launcher.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
-from launcher.plan.script import script_command
+from launcher.trainer.debug.collections import plan_collections
+from launcher.trainer.plan.optimizer import coefficients
+from launcher.trainer.plan.placement import Spot
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
 from launcher.wording import counted
+from launcher.workers.requests import MemoryReport
 
 
 def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:

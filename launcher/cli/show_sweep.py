@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from launcher.cli.planning import Asked
 from launcher.cli.show_plan import describe_memory
 from launcher.cli.tables import cell, console, table
-from launcher.clusters.requests import MemoryReport
 from launcher.config.sweep import key_of
-from launcher.sweeps.points import Point
+from launcher.launch.points import Point
 from launcher.wording import counted
+from launcher.workers.requests import MemoryReport
 
 MOST_ROWS = 100
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from launcher.cli.chart import chart
 from launcher.cli.tables import cell, console, table
-from launcher.debug.trial import SavedTensor, Trial
 from launcher.errors import InputError
+from launcher.trainer.debug.trial import SavedTensor, Trial
 
 MOST_CHARTS = 12
 Found = tuple[SavedTensor, str, list[int]]

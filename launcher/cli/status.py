@@ -12,11 +12,11 @@ from rich.live import Live
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import console, count_states, reasons, runs_table
 from launcher.cli.watching import Tracker, current_results
-from launcher.clusters.queues.tracking import Queued
+from launcher.clusters.tracking import Queued
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
-from launcher.sweeps.ranking import choose_ranking
-from launcher.sweeps.results import Result
+from launcher.experiment.ranking import choose_ranking
+from launcher.experiment.results import Result
 
 REFRESH_SECONDS = 1.0
 MOST_REASONS = 10

@@ -25,10 +25,10 @@ from launcher.config.sweep import Sweep
 from launcher.config.values import Values
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
+from launcher.experiment.ranking import default_objective
 from launcher.experiment.run_result import result_status
-from launcher.plan.planning import make_plan
-from launcher.sweeps.points import Planned, Planner, with_search_path
-from launcher.sweeps.ranking import default_objective
+from launcher.launch.points import Planned, Planner, with_search_path
+from launcher.trainer.plan.planning import make_plan
 
 # It makes Hydra raise its errors, instead of printing them and exiting with status 1.
 FULL_ERRORS = "HYDRA_FULL_ERROR"

@@ -6,11 +6,11 @@ from datetime import timedelta
 
 from launcher.cli.tables import console, count_states, number, reasons, runs_table, seeds_table
 from launcher.experiment.folder import Experiment
+from launcher.experiment.ranking import Ranking, choose_ranking, metric_names, over_seeds
+from launcher.experiment.results import Result, read_results
 from launcher.experiment.run import RunFolder, describe
 from launcher.experiment.run_result import BEST_STEPS, result_status
 from launcher.experiment.search_record import SearchRecord
-from launcher.sweeps.ranking import Ranking, choose_ranking, metric_names, over_seeds
-from launcher.sweeps.results import Result, read_results
 
 MOST_ROWS = 20
 

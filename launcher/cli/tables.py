@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from launcher.config.values import spell
+from launcher.experiment.ranking import OverSeeds, Ranking
+from launcher.experiment.results import Result
 from launcher.experiment.run import State, Status, describe
-from launcher.sweeps.ranking import OverSeeds, Ranking
-from launcher.sweeps.results import Result
 
 console = Console(highlight=False, markup=False, emoji=False)
 if not console.is_terminal:

@@ -13,11 +13,11 @@ from launcher.cli.show_tensors import (
     print_listing,
     print_values,
 )
-from launcher.config.debug import REDUCTIONS
-from launcher.debug.tensors import with_numbers_in_order
-from launcher.debug.trial import Trial, create_trial
 from launcher.errors import InputError, nearest
 from launcher.experiment.files import to_json
+from launcher.trainer.debug.settings import REDUCTIONS
+from launcher.trainer.debug.tensors import with_numbers_in_order
+from launcher.trainer.debug.trial import Trial, create_trial
 
 
 def main(words: Sequence[str]) -> int:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 
 from launcher.cli.tables import count_states
-from launcher.clusters.queues.tracking import Queued, track
+from launcher.clusters.tracking import Queued, track
 from launcher.experiment.folder import Experiment
+from launcher.experiment.results import Result, read_results
 from launcher.experiment.run import RunFolder
-from launcher.sweeps.results import Result, read_results
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
 

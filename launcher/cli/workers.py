@@ -4,18 +4,18 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from launcher.clusters.mpi import MpiJob
-from launcher.clusters.pool import Pool
-from launcher.clusters.requests import Worker
-from launcher.clusters.shares import Share, share_out
-from launcher.clusters.worker_process import WorkerProcess
+from launcher.clusters.mpi.job import MpiJob
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
-from launcher.peers.mpi import MpiPeers, is_under_mpiexec
-from launcher.plan.run_plan import RunPlan
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.workers.allocation import Share, share_out
+from launcher.workers.mpi_group import MpiPeers, is_under_mpiexec
+from launcher.workers.pool import Pool
+from launcher.workers.requests import Worker
+from launcher.workers.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
-    from launcher.training.mpi_main import Ranks
+    from launcher.workers.mpi_main import Ranks
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def joined_peers() -> MpiPeers | None:
 def joined_ranks() -> "Ranks | None":
     if (peers := joined_peers()) is None:
         return None
-    from launcher.training.mpi_main import Ranks
+    from launcher.workers.mpi_main import Ranks
 
     return Ranks(peers)
 

@@ -1,1 +1,1 @@
-"""Starting, watching and stopping workers. Nothing here imports JAX."""
+"""Where runs are started. Each cluster is a folder, found by its entry point."""

@@ -14,15 +14,11 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
-from launcher.config import validation
 from launcher.config.carrying import carry, interpolations_in, with_interpolations
 from launcher.config.hiding import Hider, with_earlier_references
 from launcher.config.interpolation import Resolver
 from launcher.config.late_values import misplaced, pass_secrets_to_jobs
 from launcher.config.override_lines import without_secrets
-from launcher.config.presets import read_preset
-from launcher.config.presets.applying import apply_preset
-from launcher.config.presets.preset import Preset
 from launcher.config.remarks import Remarks
 from launcher.config.resolvers import load_users_resolvers
 from launcher.config.run_values import JOB_NUMBER, RunValues
@@ -31,6 +27,10 @@ from launcher.config.sources import explaining_hydra, make_loader, noting_files_
 from launcher.config.typed_text import marked_for_scripts, settle, unsettle
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError, nearest, refuse
+from launcher.trainer.config import validation
+from launcher.trainer.presets import read_preset
+from launcher.trainer.presets.applying import apply_preset
+from launcher.trainer.presets.preset import Preset
 
 GROUPS = [*KINDS, "task/model", "debug", "experiment"]
 

@@ -20,15 +20,15 @@ from hydra.errors import HydraException
 
 from launcher.config.fields import Settings
 from launcher.config.inputs import is_path_key
-from launcher.config.layout import Staged
 from launcher.config.limits import MOST_LEVELS, bracket_levels, too_deep
 from launcher.config.override_lines import key_of, parse_line
-from launcher.config.schedule import Decay
 from launcher.config.schema import KINDS, OWN, kind_of
 from launcher.config.sections import BatchSettings, EvalSettings, TrainSettings
 from launcher.config.typed_text import AS_TYPED, SCRIPT_KEYS, marked_for_scripts, value_of
 from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
 from launcher.errors import InputError, nearest
+from launcher.trainer.config.layout import Staged
+from launcher.trainer.config.schedule import Decay
 from launcher.wording import first_line
 
 # Mappings that are one value: an override replaces them whole.

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from launcher.config import bert, cluster, fastspeech2, hardware, layout, optimizer, schedule, task
-from launcher.config.debug import DebugSettings, ProfileSettings
+from launcher.config import cluster, task
 from launcher.config.fields import Index, Settings, Text, Texts
 from launcher.config.sections import (
     BatchSettings,
@@ -19,6 +18,10 @@ from launcher.config.sections import (
     TrainSettings,
     TuningSettings,
 )
+from launcher.tasks.bert import settings as bert
+from launcher.tasks.fastspeech2 import settings as fastspeech2
+from launcher.trainer.config import hardware, layout, optimizer, schedule
+from launcher.trainer.debug.settings import DebugSettings, ProfileSettings
 
 # The kind of a section that names the user's own code in `_target_`.
 OWN = "_target_"

@@ -21,7 +21,7 @@ from launcher.experiment.naming import hash_in
 from launcher.experiment.origin import Provenance
 from launcher.experiment.packages import Packages
 from launcher.experiment.run import RunFolder, Status, frozen_files
-from launcher.plan.run_plan import RunPlan
+from launcher.trainer.plan.run_plan import RunPlan
 
 FORMAT_VERSION = 1
 RECORD = "experiment.json"

@@ -21,7 +21,7 @@ from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.folder import Experiment
 from launcher.experiment.mounts import read_shared
-from launcher.plan.machine import Machine
+from launcher.trainer.plan.machine import Machine
 
 FORMAT_VERSION = 1
 RECORD = "array.json"

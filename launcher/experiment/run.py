@@ -21,7 +21,7 @@ from launcher.experiment import origin
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.experiment.mounts import is_on_bucket, read_shared
-from launcher.plan.run_plan import RunPlan
+from launcher.trainer.plan.run_plan import RunPlan
 
 STATUS_VERSION = 1
 PROGRESS_EVERY_SECONDS = 0.2

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from launcher.debug.store import DESCRIPTION
-from launcher.debug.tensors import with_numbers_in_order
-from launcher.debug.trial import create_trial
 from launcher.experiment.run import RunFolder
 from launcher.report.charts import Chart, Series, lay_out
+from launcher.trainer.debug.store import DESCRIPTION
+from launcher.trainer.debug.tensors import with_numbers_in_order
+from launcher.trainer.debug.trial import create_trial
 
 LAYER = re.compile(r"(?:gradient/)?(layers\.\d+|.+?)(?:\.|_output_|$)")
 KINDS = {

@@ -11,11 +11,11 @@ from launcher.config.goals import is_script
 from launcher.config.values import spell
 from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import read_metrics, series
+from launcher.experiment.ranking import Ranking, metric_names, over_seeds
+from launcher.experiment.results import Result
 from launcher.report import charts
 from launcher.report.charts import Chart, Series, lay_out
 from launcher.report.norms import has_tensors, norm_charts
-from launcher.sweeps.ranking import Ranking, metric_names, over_seeds
-from launcher.sweeps.results import Result
 
 # More lines than this in one chart show nothing, and make the page slow.
 MOST_CURVES = 50

@@ -11,7 +11,7 @@ from launcher.config.cluster import Queue
 from launcher.config.schema import Config
 from launcher.config.values import leaves
 from launcher.errors import InputError
-from launcher.plan.run_plan import RunPlan
+from launcher.trainer.plan.run_plan import RunPlan
 from launcher.tuning.database import Database, digest_of
 from launcher.tuning.environment import here
 from launcher.tuning.golden import require_version, versions

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from launcher.config.bert import FineTuningSettings
-from launcher.config.layout import Staged
 from launcher.config.values import leaves
 from launcher.errors import InputError
-from launcher.plan.batch import divisors
+from launcher.tasks.bert.settings import FineTuningSettings
+from launcher.trainer.config.layout import Staged
+from launcher.trainer.plan.batch import divisors
 from launcher.tuning.environment import Environment
 from launcher.tuning.problems import BatchNorm, Convolution, Problem, Training
 from launcher.tuning.problems.batch_norm import INFERENCE

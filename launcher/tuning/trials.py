@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from launcher.clusters.requests import Reply
-from launcher.clusters.shares import Share
-from launcher.clusters.worker_process import WorkerProcess
 from launcher.errors import InputError
 from launcher.tuning.environment import Environment, here
 from launcher.tuning.problems import Problem, Training
 from launcher.tuning.problems.training import laid_out
 from launcher.tuning.solvers import Params
+from launcher.workers.allocation import Share
+from launcher.workers.requests import Reply
+from launcher.workers.worker_process import WorkerProcess
 
-MAIN = "launcher.measuring"
+MAIN = "launcher.tuning.measuring"
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from launcher.clusters.offline_compile import OFFLINE_TPU
 from launcher.errors import InputError
-from launcher.runners.xla.devices import find_mesh
+from launcher.trainer.offline_compile import OFFLINE_TPU
+from launcher.trainer.runners.xla.devices import find_mesh
 from tests.helpers import OWN_CONF, SMALL_BERT, launcher, plan
 
 WIDE = ("--config-dir", OWN_CONF, "task=stack", "task.model={num_layers:16,width:1024}")
@@ -90,7 +90,7 @@ SLICES = [
 
 DESCRIBE = """
 import json, sys
-from launcher.runners.xla.devices import describe_tpu, make_mesh
+from launcher.trainer.runners.xla.devices import describe_tpu, make_mesh
 from tests.helpers import plan
 for overrides in json.loads(sys.argv[1]):
     machine = plan(*overrides).layout.machine

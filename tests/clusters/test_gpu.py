@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from launcher.clusters import offline_compile
-from launcher.clusters.requests import MemoryReport, Reply
 from launcher.errors import InputError, RunError
 from launcher.experiment.naming import config_hash
 from launcher.experiment.origin import Origin
-from launcher.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
-from launcher.runners.xla.devices import described_mesh, find_mesh, peak_flops
-from launcher.runners.xla.gpus import compiler_options
-from launcher.sweeps import memory
-from launcher.sweeps.launch import Launch
+from launcher.launch import memory
+from launcher.launch.launch import Launch
+from launcher.trainer import offline_compile
+from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
+from launcher.trainer.runners.xla.devices import described_mesh, find_mesh, peak_flops
+from launcher.trainer.runners.xla.gpus import compiler_options
+from launcher.workers.requests import MemoryReport, Reply
 from tests.helpers import LINE, OWN_CONF, asked, launcher, plan, problems, runs_of, script, workload
 from tests.queues.common import put_on_path
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.clusters.mpi import mpiexec_command
+from launcher.clusters.mpi.job import mpiexec_command
 from launcher.config.cluster import Mpi
 from tests.helpers import (
     LINE,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.planning import plan_command
-from launcher.sweeps.points import Planner
+from launcher.launch.points import Planner
 
 SCRIPT = ("task=script", "task.command=echo")
 

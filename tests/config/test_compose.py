@@ -10,7 +10,7 @@ from launcher.config.sources import built_in_conf
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
-from launcher.sweeps.points import Planner
+from launcher.launch.points import Planner
 from tests.helpers import composer, plan, problems
 
 REQUIRED = {

@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from launcher.config.compose import Composer
-from launcher.config.debug import CollectionSettings, HookSettings
 from launcher.config.sources import read_flat_yaml
 from launcher.config.values import leaves
 from launcher.errors import InputError
@@ -17,6 +16,7 @@ from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.mrpc.pairs import read_pairs
 from launcher.tasks.preparing import Faults
 from launcher.tasks.squad.questions import read_questions
+from launcher.trainer.debug.settings import CollectionSettings, HookSettings
 from tests.helpers import plan, problems, shared
 
 quickly = settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from launcher.cli import convert
-from launcher.config.presets import bert_options, fastspeech2
 from launcher.config.values import lookup
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
-from launcher.plan.schedules import Length
-from launcher.plan.stage_scaling import weight_stages
-from launcher.runners.parameters import Parameters
-from launcher.sweeps.points import Planner
-from launcher.training.task_data import data_for_shapes
+from launcher.launch.points import Planner
+from launcher.trainer.data.task_data import data_for_shapes
+from launcher.trainer.plan.schedules import Length
+from launcher.trainer.plan.stage_scaling import weight_stages
+from launcher.trainer.presets import bert_options, fastspeech2
+from launcher.trainer.runners.parameters import Parameters
 from tests.helpers import ROOT, column, composer, launcher, oracle, problems, shared, train
 from tests.plan.test_placement import PART_NAMES
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher.apps.script.command import command_to_run, script_command
 from launcher.cli.main import run
 from launcher.config.compose import Composer
 from launcher.config.secrets import OWN_PREFIX, is_secret_name
@@ -16,8 +17,7 @@ from launcher.config.sources import text_without_secrets, yaml_holds_secrets
 from launcher.config.targets import instantiate
 from launcher.errors import InputError
 from launcher.experiment.run import frozen_files
-from launcher.plan.script import command_to_run, script_command
-from launcher.training.masked_log import masking
+from launcher.workers.masked_log import masking
 from tests.config.own_files import SCRIPT, points, script_recipe, write
 from tests.helpers import asked, composer, launcher, needs, only_run, plan, problems, script
 

@@ -8,14 +8,14 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from launcher.apps.script.command import command_to_run, script_command
 from launcher.config.overrides import typed_spellings
 from launcher.config.remarks import Remarks
 from launcher.config.sweep import read_sweep
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
 from launcher.experiment.naming import config_hash, hash_in
-from launcher.plan.script import command_to_run, script_command
-from launcher.sweeps.results import read_results
+from launcher.experiment.results import read_results
 from tests.config.own_files import SCRIPT, points, script_recipe, write
 from tests.helpers import asked, composer, frozen_run, launcher, plan, problems, runs_of, script
 
@@ -252,7 +252,7 @@ def test_a_file_may_sweep_over_recipes_that_sweep():
 
 
 def test_a_search_goes_on_from_trials_that_were_recorded_as_numbers():
-    space = pytest.importorskip("launcher.sweeps.space")
+    space = pytest.importorskip("launcher.launch.space")
     sweep = read_sweep(composer(), ["task.args.lr=1e-3,1e-2", "task.args.x=interval(1e-3,1)"])
     recorded = {"task.args.lr": "0.001", "task.args.x": 0.5}
     assert space.chosen_lines(sweep, space.respelled(sweep, recorded)) == (

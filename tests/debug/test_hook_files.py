@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from launcher.config.debug import REDUCTIONS
-from launcher.debug import figures
-from launcher.plan.hook import plan_collections
+from launcher.trainer.debug import reductions as figures
+from launcher.trainer.debug.collections import plan_collections
+from launcher.trainer.debug.settings import REDUCTIONS
 from tests.helpers import oracle, plan, problems, shared
 
 BUILT_IN_PATTERNS = {

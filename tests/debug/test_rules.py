@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from launcher import create_trial
-from launcher.sweeps.resuming import amended_point
+from launcher.launch.resuming import amended_point
 from tests.helpers import LINE, STACK, column, frozen_run, launcher, only_run, planner, train
 from tests.ipu.common import stand_in
 

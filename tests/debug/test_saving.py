@@ -11,10 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from launcher import StepUnavailable, TensorUnavailable, create_trial
 from launcher.cli.main import run
-from launcher.config.debug import REDUCTIONS
 from launcher.tasks.dropout import Dropout
-from launcher.training.first_weights import named_weights
-from launcher.training.tensor_space import tensor_bytes
+from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.debug.settings import REDUCTIONS
+from launcher.trainer.debug.tensor_space import tensor_bytes
 from tests.helpers import (
     LINE,
     STACK,

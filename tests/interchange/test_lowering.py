@@ -13,10 +13,10 @@ import optax
 import pytest
 from jax import lax
 
-from launcher.interchange.to_onnx import saving
-from launcher.interchange.to_onnx.graph import Graph, Node, Value
-from launcher.interchange.to_onnx.lowering import Lowering
-from launcher.interchange.weights import read_weights
+from launcher.trainer.checkpoints.weight_files import read_weights
+from launcher.trainer.onnx import saving
+from launcher.trainer.onnx.graph import Graph, Node, Value
+from launcher.trainer.onnx.lowering import Lowering
 from tests.helpers import oracle
 from tests.ipu.common import outputs_and_gradients
 

@@ -10,11 +10,11 @@ import onnx
 import pytest
 from evaluation import session_of
 
-from launcher.runners.graphs import by_path
-from launcher.runners.ipu.program import BATCH, FACTORS, LOSS
-from launcher.runners.ipu.sessions import TRAINING, Session
-from launcher.runners.ipu.weights import sources_of
-from launcher.runners.model import Model
+from launcher.trainer.runners.graphs import by_path
+from launcher.trainer.runners.ipu.program import BATCH, FACTORS, LOSS
+from launcher.trainer.runners.ipu.sessions import TRAINING, Session
+from launcher.trainer.runners.ipu.weights import sources_of
+from launcher.trainer.runners.model import Model
 from tests.helpers import LINE, SMALL_BERT, STACK, data_problems, oracle, workload
 from tests.ipu.common import TASKS, outputs_and_gradients
 

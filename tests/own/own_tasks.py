@@ -94,7 +94,7 @@ class Stack(launcher.Task):
     def __init__(self, model, fault):
         self.depth, self.width, self.fault = model["num_layers"], model["width"], fault
         if fault == "kill_between_steps" and os.environ.get("PMI_RANK") == "1":
-            from launcher.training.attempt import Attempt
+            from launcher.workers.attempt import Attempt
 
             Attempt.check_in = die_after_the_step
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from launcher.runners.model import Model
-from launcher.runners.parameters import Parameters
-from launcher.runners.protocol import Batch
 from launcher.tasks.preparing import Faults
 from launcher.tasks.squad.questions import read_questions, write_questions
 from launcher.tasks.squad.scores import scores_of
-from launcher.training.first_weights import FirstWeights
+from launcher.trainer.checkpoints.pretrained_weights import FirstWeights
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameters import Parameters
+from launcher.trainer.runners.protocol import Batch
 from tests.helpers import ROOT, TINY_BERT, from_hub, plan, prepared_task, shared, train
 
 pytestmark = pytest.mark.slow

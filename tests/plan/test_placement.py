@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.config.values import spell
-from launcher.plan.stage_scaling import weight_stages
+from launcher.trainer.plan.stage_scaling import weight_stages
 from tests.helpers import oracle, plan, problems
 
 PART_NAMES = {

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
 from launcher.errors import InputError
-from launcher.plan.schedules import Length
+from launcher.trainer.plan.schedules import Length
 from tests.helpers import plan
 
 quickly = settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

@@ -2,7 +2,7 @@ import optax
 import pytest
 
 from launcher.config.values import spell
-from launcher.plan.schedules import Length
+from launcher.trainer.plan.schedules import Length
 from tests.helpers import column, lines, oracle, plan, problems, train
 
 BERT_CASES = [

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from launcher.clusters.job.leader import Leader
 from launcher.config.cluster import Slurm
 from launcher.experiment.jobs import JobArray, Resources
-from launcher.jobs.leader import Leader
 from tests.helpers import frozen_run, script
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from launcher.clusters.queues import slurm
-from launcher.clusters.queues.tracking import Queued
+from launcher.clusters.job.faults import is_machine_fault
+from launcher.clusters.slurm import scheduler as slurm
+from launcher.clusters.tracking import Queued
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
-from launcher.jobs.faults import is_machine_fault
-from launcher.sweeps.arrays import arrange
-from launcher.sweeps.cluster import Work
-from launcher.sweeps.points import Planner
+from launcher.launch.arrays import arrange
+from launcher.launch.cluster import Work
+from launcher.launch.points import Planner
 from tests.helpers import asked, launcher, plan, problems, script
 from tests.queues.common import put_on_path
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from launcher.cli import cancel
-from launcher.clusters.queues.tracking import track
+from launcher.clusters.tracking import track
 from launcher.experiment.folder import Experiment
 from tests.helpers import (
     LINE,

@@ -8,9 +8,9 @@ import pytest
 from jax._src import compilation_cache
 
 from launcher.config.schema import BUILT_IN_TASKS, KINDS
-from launcher.runners.xla.devices import described_mesh, make_mesh
-from launcher.training.task_data import data_for_shapes
-from launcher.training.tracing import trace
+from launcher.trainer.data.task_data import data_for_shapes
+from launcher.trainer.runners.xla.devices import described_mesh, make_mesh
+from launcher.trainer.tracing import trace
 from tests.helpers import SMALL_BERT, SMALL_SPEECH, plan
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax._src import compilation_cache
 
-from launcher.runners.xla.compile_cache import use_compile_cache
+from launcher.trainer.runners.xla.compile_cache import use_compile_cache
 
 # Random numbers are stored as they are, so only a checksum can tell that one has changed.
 CONSTANTS = np.random.default_rng(0).integers(2**31, size=2**15, dtype=np.int32) * 2

@@ -8,10 +8,10 @@ import pytest
 from launcher.cli import clean, report, results
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
+from launcher.experiment.ranking import choose_ranking, default_objective
+from launcher.experiment.results import read_results
 from launcher.experiment.run import RunFolder
 from launcher.report.page import _as_numbers
-from launcher.sweeps.ranking import choose_ranking, default_objective
-from launcher.sweeps.results import read_results
 from tests.helpers import LINE, frozen_run, plan, runs_of, script
 
 

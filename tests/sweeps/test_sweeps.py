@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.clusters.shares import share_out
 from launcher.errors import InputError
-from launcher.sweeps.checking import disk_warnings
+from launcher.launch.checking import disk_warnings
+from launcher.workers.allocation import share_out
 from tests.helpers import (
     LINE,
     OWN_CONF,

@@ -11,7 +11,7 @@ from launcher.errors import InputError
 from launcher.tasks.bert.build_vocabulary import build_vocabulary
 from launcher.tasks.bert.vocabulary import AS_IN_BERT, SPECIAL_TOKENS, Vocabulary
 from launcher.tasks.bert_pretraining.documents import demo_documents, hold_out, read_documents
-from launcher.training.cache import DataCache
+from launcher.trainer.data.cache import DataCache
 from tests.helpers import plan, snapshot
 
 TEXT = "".join(

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from launcher.config.bert import BertModelSettings
 from launcher.tasks.bert.model import activate, position_table
+from launcher.tasks.bert.settings import BertModelSettings
 from launcher.tasks.dropout import Dropout
 from tests.helpers import SMALL_BERT, prepared_task
 

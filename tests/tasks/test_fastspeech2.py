@@ -12,7 +12,7 @@ from launcher.tasks.dropout import Dropout
 from launcher.tasks.fastspeech2 import audio
 from launcher.tasks.fastspeech2.prepared import token_averages
 from launcher.tasks.fastspeech2.recordings import SYMBOLS
-from launcher.training.task_data import load_data
+from launcher.trainer.data.task_data import load_data
 from tests.helpers import (
     SMALL_SPEECH,
     column,

@@ -8,8 +8,8 @@ import pytest
 
 from launcher.config.validate import parse_config
 from launcher.experiment.naming import config_hash
-from launcher.plan.planning import make_plan
-from launcher.training.task_data import load_data
+from launcher.trainer.data.task_data import load_data
+from launcher.trainer.plan.planning import make_plan
 from tests.helpers import plan
 
 NEWER_KEYS = ("data_version", "strip_accents", "tokenizer", "text_field", "null_threshold")

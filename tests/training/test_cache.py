@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.training.cache import DataCache
+from launcher.trainer.data.cache import DataCache
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from launcher.experiment.run import RunFolder
-from launcher.training import array_store, checkpoints
+from launcher.trainer.checkpoints import array_store
+from launcher.trainer.checkpoints import store as checkpoints
 from tests.helpers import (
     LINE,
     assert_same_bits,
@@ -86,8 +87,8 @@ def test_a_checkpoint_without_arrays_counts_as_damaged(reference):
 
 def test_a_worker_lets_other_libraries_warn():
     program = (
-        "from absl import logging; from launcher.peers import Peers;"
-        "from launcher.training.worker import Worker; Worker(Peers()); logging.warning('heed me')"
+        "from absl import logging; from launcher.workers.process_group import Peers;"
+        "from launcher.workers.worker import Worker; Worker(Peers()); logging.warning('heed me')"
     )
     assert (
         "heed me"

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from launcher.experiment.run import RunFolder
-from launcher.training import checkpoints
-from launcher.training.echoes import hide_echoes_of_failed_saves
+from launcher.trainer import checkpoints
+from launcher.trainer.checkpoints.quiet_failures import hide_echoes_of_failed_saves
 
 
 class Careless:

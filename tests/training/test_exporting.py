@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from launcher.interchange.weights import read_weights
-from launcher.training.first_weights import named_weights
+from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.checkpoints.weight_files import read_weights
 from tests.helpers import (
     LINE,
     SMALL_BERT,

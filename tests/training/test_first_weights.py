@@ -10,9 +10,9 @@ import pytest
 import safetensors.numpy
 
 from launcher.experiment.origin import Origin
-from launcher.interchange.weights import read_weights
-from launcher.sweeps.points import Planner
+from launcher.launch.points import Planner
 from launcher.tasks.bert.vocabulary import SPECIAL_TOKENS
+from launcher.trainer.checkpoints.weight_files import read_weights
 from tests.helpers import (
     LINE,
     SMALL_BERT,

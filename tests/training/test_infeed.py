@@ -6,8 +6,8 @@ import pytest
 
 from launcher.config.values import leaves, spell
 from launcher.errors import InputError
-from launcher.runners.xla.runner import XlaRunner
-from launcher.training.infeed.prefetch import prefetched
+from launcher.trainer.data.prefetch import prefetched
+from launcher.trainer.runners.xla.runner import XlaRunner
 from tests.helpers import column, oracle, problems, train, workload
 
 FED_CASES = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.training import inference
+from launcher.trainer import inference
 from tests.helpers import (
     LINE,
     SMALL_BERT,

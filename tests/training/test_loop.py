@@ -10,10 +10,11 @@ from launcher import create_trial
 from launcher.cli.summary import print_run_summary
 from launcher.config.sections import CheckpointSettings
 from launcher.errors import InputError
-from launcher.peers import Peers
-from launcher.training import checkpoints, training
-from launcher.training.saver import Saver
-from launcher.training.timetable import Cadence
+from launcher.trainer import training
+from launcher.trainer.checkpoints import store as checkpoints
+from launcher.trainer.checkpoints.saver import Saver
+from launcher.trainer.timetable import Cadence
+from launcher.workers.process_group import Peers
 from tests.helpers import (
     SMALL_BERT,
     assert_same_bits,
@@ -234,7 +235,7 @@ def test_when_all_are_damaged_nothing_is_overwritten():
 
 
 def test_synthetic_data_never_leaves_the_device(monkeypatch):
-    from launcher.runners.xla.runner import XlaRunner
+    from launcher.trainer.runners.xla.runner import XlaRunner
 
     placed, place = [], XlaRunner.place
     monkeypatch.setattr(XlaRunner, "place", lambda *args: placed.append(1) or place(*args))

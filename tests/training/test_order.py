@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.training.infeed.order import DataOrder, permute
-from launcher.training.timetable import Cadence, host_calls
+from launcher.trainer.data.order import DataOrder, permute
+from launcher.trainer.timetable import Cadence, host_calls
 
 
 @given(st.integers(1, 3000), st.integers(0, 100))

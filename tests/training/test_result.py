@@ -7,19 +7,19 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.export import _weights_of
-from launcher.clusters.requests import Export, Train
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import LAST_WEIGHTS_USED, result_status, result_weights
-from launcher.interchange.weights import read_weights
-from launcher.peers import Peers
-from launcher.plan.planning import make_plan
-from launcher.training.attempt import Attempt
-from launcher.training.export_command import export_run
-from launcher.training.first_weights import read_tensors
-from launcher.training.jax_work import run_workload
-from launcher.training.workload import Workloads
+from launcher.trainer.checkpoints.pretrained_weights import read_tensors
+from launcher.trainer.checkpoints.weight_files import read_weights
+from launcher.trainer.onnx.export_command import export_run
+from launcher.trainer.plan.planning import make_plan
+from launcher.trainer.worker import run_workload
+from launcher.trainer.workload import Workloads
+from launcher.workers.attempt import Attempt
+from launcher.workers.process_group import Peers
+from launcher.workers.requests import Export, Train
 from tests.helpers import (
     OWN_CONF,
     assert_same_bits,

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from launcher.apps.script.command import script_command
 from launcher.config.task import ScriptSettings
-from launcher.plan.script import script_command
 from tests.helpers import (
     ROOT,
     are_gone,

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from launcher.apps.script.metric_history import MetricHistory
+from launcher.apps.script.metrics import ScriptMetrics
 from launcher.experiment.metrics import read_metrics, series
-from launcher.training.metric_history import MetricHistory
-from launcher.training.script_metrics import ScriptMetrics
 from tests.helpers import frozen_run, lines, script
 
 

@@ -13,15 +13,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.clusters.requests import Train
+from launcher.apps.script import supervisor as script_supervisor
+from launcher.apps.script.supervisor import Silence, last_exception
+from launcher.apps.script.worker import ScriptWork
 from launcher.errors import RunError
-from launcher.peers import Peers
-from launcher.plan.planning import make_plan
-from launcher.training import script_supervisor
-from launcher.training.attempt import Attempt
-from launcher.training.keeper import Keeper, new_mark
-from launcher.training.script import ScriptWork
-from launcher.training.script_supervisor import Silence, last_exception
+from launcher.trainer.plan.planning import make_plan
+from launcher.workers.attempt import Attempt
+from launcher.workers.keeper import Keeper, new_mark
+from launcher.workers.process_group import Peers
+from launcher.workers.requests import Train
 from tests.helpers import LINE, are_gone, frozen_run, launcher, only_run, script, started, wait_for
 
 # A daemon: in another session, after a double fork, with no environment, and deaf to SIGTERM.

@@ -8,8 +8,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.errors import disk_fault
-from launcher.training.event_file import EventFile
-from launcher.training.outlets import open_trackers
+from launcher.trackers.event_file import EventFile
+from launcher.trackers.files import open_trackers
 from tests.helpers import column, frozen_run, script, train
 
 

@@ -13,12 +13,12 @@ import pytest
 import scipy.sparse
 
 import launcher
-from launcher.training.cache import DataCache
-from launcher.training.infeed import copies
-from launcher.training.infeed.batcher import Batcher
-from launcher.training.infeed.narrowing import damage
-from launcher.training.infeed.order import DataOrder
-from launcher.training.infeed.splits import Split
+from launcher.trainer.data import copies
+from launcher.trainer.data.batcher import Batcher
+from launcher.trainer.data.cache import DataCache
+from launcher.trainer.data.narrowing import damage
+from launcher.trainer.data.order import DataOrder
+from launcher.trainer.data.splits import Split
 from tests.helpers import data_problems, plan, prepared_task, workload
 
 BASE = """

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from launcher.config.tokenizer import has_vowel_signs
+from launcher.tasks.bert.tokenizer import has_vowel_signs
 from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 from launcher.tasks.text_files import open_bytes
 

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from more_itertools import chunked
 
-from launcher.interchange.weights import Tensors
 from launcher.tasks.bert.build_vocabulary import build_vocabulary
 from launcher.tasks.bert.data_version import changes_tokens
 from launcher.tasks.bert.host_embedding import HostEmbedding
@@ -19,6 +18,7 @@ from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.preparing import cached_with_notes
 from launcher.tasks.protocol import Example, Workspace
+from launcher.trainer.checkpoints.weight_files import Tensors
 from launcher.wording import counted
 
 TEXTS_PER_BATCH = 1024

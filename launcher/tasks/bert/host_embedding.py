@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from launcher.config.bert import BertModelSettings
 from launcher.errors import InputError
-from launcher.interchange.weights import Tensors
 from launcher.tasks.bert.model import position_table
 from launcher.tasks.bert.names import POSITIONS, WORDS
+from launcher.tasks.bert.settings import BertModelSettings
 from launcher.tasks.layers import truncated_normal
 from launcher.tasks.protocol import Example, Workspace
+from launcher.trainer.checkpoints.weight_files import Tensors
 
 FILE_NAME = "host_embedding.safetensors"
 

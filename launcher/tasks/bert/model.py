@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from launcher.config.bert import BertModelSettings
+from launcher.tasks.bert.settings import BertModelSettings
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import ACTIVATIONS, Attention, Dense, LayerNorm, truncated_normal
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from launcher.interchange.weights import Tensors
+from launcher.trainer.checkpoints.weight_files import Tensors
 
 WORDS, POSITIONS = "word_embedding.table", "input_embedding.positions"
 SEGMENTS = "input_embedding.segments"

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.bert import BertModelSettings, TokenizerSettings
-from launcher.config.pretrained_model import LACKS_VOCABULARY
 from launcher.errors import InputError
-from launcher.interchange.weights import Tensors
 from launcher.tasks.bert import names
 from launcher.tasks.bert.model import EncoderLayer
+from launcher.tasks.bert.pretrained_settings import LACKS_VOCABULARY
+from launcher.tasks.bert.settings import BertModelSettings, TokenizerSettings
 from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import Example, Task, Workspace
+from launcher.trainer.checkpoints.weight_files import Tensors
 
 DEFAULT_VOCAB_SIZE = 2048
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from launcher.config.bert import DATA_VERSION, TokenizerSettings
-from launcher.config.tokenizer import ACCENTS, has_vowel_signs, read_tokens, token_ids
 from launcher.errors import InputError
+from launcher.tasks.bert.settings import DATA_VERSION, TokenizerSettings
+from launcher.tasks.bert.tokenizer import ACCENTS, has_vowel_signs, read_tokens, token_ids
 from launcher.wording import first_line
 
 

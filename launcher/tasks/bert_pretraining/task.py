@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.bert import RECORD_SLOTS
 from launcher.errors import InputError
 from launcher.tasks.bert import model as bert
+from launcher.tasks.bert.settings import RECORD_SLOTS
 from launcher.tasks.bert.task import BertTask, Params
 from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.bert_pretraining import records

@@ -10,8 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.fastspeech2 import BlockSettings, FastSpeech2ModelSettings, PredictorSettings
 from launcher.tasks.dropout import Dropout
+from launcher.tasks.fastspeech2.settings import (
+    BlockSettings,
+    FastSpeech2ModelSettings,
+    PredictorSettings,
+)
 from launcher.tasks.layers import ACTIVATIONS, Attention, Dense, LayerNorm, random_kernel
 
 

@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.fastspeech2 import FastSpeech2ModelSettings
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.fastspeech2.corpus import Corpus
 from launcher.tasks.fastspeech2.model import (
@@ -30,6 +29,7 @@ from launcher.tasks.fastspeech2.model import (
 )
 from launcher.tasks.fastspeech2.prepared import Shapes, Stats, Utterances
 from launcher.tasks.fastspeech2.samples import write_sample
+from launcher.tasks.fastspeech2.settings import FastSpeech2ModelSettings
 from launcher.tasks.layers import Dense, truncated_normal
 from launcher.tasks.protocol import Example, Results, Task, Workspace
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.interchange.weights import Tensors
 from launcher.tasks.bert.fine_tuning import Cutter, FineTuning
 from launcher.tasks.bert.model import init_classifier
 from launcher.tasks.bert.task import Params
@@ -20,6 +19,7 @@ from launcher.tasks.layers import ACTIVATIONS, cross_entropy
 from launcher.tasks.mrpc.pairs import UNLABELLED, read_pairs
 from launcher.tasks.preparing import Faults, Ragged
 from launcher.tasks.protocol import Example, Results
+from launcher.trainer.checkpoints.weight_files import Tensors
 
 # Part of the cache key. Raise it when the files, or the way pairs are cut, change.
 FORMAT_VERSION = 1

@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Self
 import yaml
 
 from launcher.config.inputs import is_path_key
-from launcher.config.layout import Pipeline
 from launcher.config.schema import Config
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import parse_config
 from launcher.config.values import leaves, store
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
-from launcher.plan.planning import make_plan
-from launcher.plan.run_plan import RunPlan
+from launcher.trainer.config.layout import Pipeline
+from launcher.trainer.plan.planning import make_plan
+from launcher.trainer.plan.run_plan import RunPlan
 from launcher.tuning.solvers import Params
 
 # A measurement needs no more of a config.

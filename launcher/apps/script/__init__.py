@@ -1,0 +1,1 @@
+"""`task=script`: any program as the task."""

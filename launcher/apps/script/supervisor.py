@@ -1,0 +1,195 @@
+"""Watching a running script: stopping it on request or when it stalls, and saying how it ended."""
+
+import itertools
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.apps.script.metrics import ScriptMetrics
+from launcher.config.secrets import masked
+from launcher.errors import describe_exit
+from launcher.experiment.files import Tail
+from launcher.workers.attempt import Attempt, Ending
+from launcher.workers.keeper import Keeper, marked_processes, signal_marked
+from launcher.workers.slot import describe_stall, stall_limit
+
+POLL_SECONDS = 0.1
+# A longer gap between two looks means that we were suspended, and most likely the script too.
+MAX_TICK_SECONDS = 2.0
+# Output with secrets in it reaches the log through a thread that masks them.
+LOG_DELAY_SECONDS = 0.2
+SCANS_PER_LIMIT = 4
+FILES_PER_LOOK = 2000
+QUOTED_BYTES, MAX_QUOTE_LENGTH, LAST_LINES = 2**16, 300, 10
+
+Processes = dict[int, subprocess.Popen[bytes]]
+
+
+class Supervisor:
+    """Every process of the run has one, and they take each decision together."""
+
+    def __init__(
+        self, attempt: Attempt, keeper: Keeper, metrics: ScriptMetrics, grace_seconds: float
+    ) -> None:
+        self._attempt, self._peers, self._keeper = attempt, attempt.peers, keeper
+        self._metrics, self._grace_seconds = metrics, grace_seconds
+        request, rank = attempt.request, attempt.peers.rank
+        self._log_file = request.folder.rank_log_file(rank) if rank else request.folder.log_file
+        self._log_start = self._log_size()
+        is_shown = attempt.writer and not request.is_quiet
+        self._echo = Tail(self._log_file, self._log_start) if is_shown else None
+        self._log_sizes: list[int] = []
+        limit, warning = stall_limit(request.config)[0], request.config.debug.rules.stalled
+        shortest = min(limit, warning.seconds if warning.action == "warn" else math.inf)
+        self._silence = Silence(request.folder.path, limit, shortest / SCANS_PER_LIMIT)
+
+    def watch(self, processes: Processes) -> Ending:
+        attempt, peers = self._attempt, self._peers
+        while (codes := self._look(processes)) is not None:
+            # A scheduler signals the program too, which may have saved and left with status 0.
+            if set(codes.values()) == {0} and not peers.any(attempt.is_signalled):
+                return {"state": "finished"}
+            if attempt.is_asked_to_stop():
+                self._stop(processes)
+                break
+            if failed := [(rank, code) for rank, code in codes.items() if code]:
+                rank, code = failed[0]
+                subject = f"rank {rank} of the script" if len(codes) > 1 else "the script"
+                own = self._exception(code) if rank in processes else ""
+                quote = "".join(peers.all_gather(own and f": {own}"))
+                return {"state": "failed", "reason": describe_exit(subject, code) + quote}
+            if peers.any(self._silence.is_too_long):
+                self._stop(processes)
+                return {"state": "failed", "reason": describe_stall(attempt.request.config)}
+            time.sleep(POLL_SECONDS)
+        return {"state": "cancelled"}
+
+    def _look(self, processes: Processes) -> dict[int, int | None] | None:
+        """Every rank's exit status. None if the lease is lost: then even a last save does harm."""
+        writer = self._attempt.writer
+        codes = {rank: process.poll() for rank, process in processes.items()}
+        own = codes, self._log_size(), writer is not None and writer.is_lost
+        all_codes, log_sizes, losses = zip(*self._peers.all_gather(own), strict=True)
+        if any(losses):
+            return None
+        self._keeper.keep_alive()
+        if writer:
+            has_printed, self._log_sizes = list(log_sizes) != self._log_sizes, list(log_sizes)
+            # A program that has never reported gives no way to tell working from hanging.
+            is_busy = self._metrics.read() or has_printed or not self._metrics.has_reported
+            if self._silence.look(is_busy):
+                writer.note_progress()
+        if self._echo:
+            sys.stdout.buffer.write(self._echo.new_bytes())
+            sys.stdout.buffer.flush()
+        return {rank: code for each in all_codes for rank, code in each.items()}
+
+    def _stop(self, processes: Processes) -> None:
+        """Send SIGTERM, and wait for the grace time at most."""
+        for process in processes.values():
+            process.terminate()
+        deadline, is_passed_on = time.monotonic() + self._grace_seconds, False
+        while self._look(processes) is not None:
+            self._attempt.note_progress()
+            codes = [process.returncode for process in processes.values()]
+            is_running = None in codes
+            # A wrapper such as `sh train.sh` dies at once, and the real program has yet to hear.
+            if not is_running and -signal.SIGTERM in codes:
+                if not is_passed_on:
+                    signal_marked(self._keeper.mark, signal.SIGTERM)
+                is_passed_on, is_running = True, bool(marked_processes(self._keeper.mark))
+            if not self._peers.any(is_running and time.monotonic() < deadline):
+                return
+            time.sleep(POLL_SECONDS)
+
+    def _log_size(self) -> int:
+        try:
+            return self._log_file.stat().st_size
+        except OSError:  # the run has been deleted or taken over
+            return 0
+
+    def _exception(self, code: int) -> str:
+        if code < 0:
+            return ""
+        time.sleep(LOG_DELAY_SECONDS)
+        start = max(self._log_start, self._log_size() - QUOTED_BYTES)
+        output = Tail(self._log_file, start).new_bytes().decode(errors="replace")
+        # Python leaves with status 1. With another, an earlier traceback was probably handled.
+        lines = output.splitlines()[0 if code == 1 else -LAST_LINES :]
+        return masked(last_exception(lines))[:MAX_QUOTE_LENGTH]
+
+
+def last_exception(lines: list[str]) -> str:
+    """The line that names the exception of the last Python traceback, or argparse's complaint."""
+    found, is_in_traceback = "", False
+    for line in lines:
+        # Without colours, torch's "[rank0]: ", and the margin of an exception group.
+        line = re.sub(r"^(\[\w+\]: )?( *\| )?", "", re.sub(r"\x1b\[[\d;]*m", "", line))
+        if re.match(r'  File ".*", line \d+', line):
+            is_in_traceback = True
+        elif is_in_traceback and re.match(r"[A-Za-z_][\w.<>]*(:( |$)|$)", line):
+            # torchrun ends with a traceback of its own, which says only that a worker failed.
+            found = found if found and "ChildFailedError" in line else line.strip()
+            is_in_traceback = False
+    is_usage_error = bool(lines) and re.match(r"\S+: error: ", lines[-1])
+    return lines[-1] if is_usage_error else found
+
+
+class Silence:
+    """How long a script has shown no sign of work. Writing files in its run's folder is one.
+
+    The folder may be large, so it is scanned only during a silence, and a part at each look.
+    """
+
+    def __init__(self, folder: Path, limit_seconds: float, scan_every_seconds: float) -> None:
+        self._folder, self._limit, self._scan_every = folder, limit_seconds, scan_every_seconds
+        self._last_look = time.monotonic()
+        self._seconds = self._seconds_at_scan = 0.0
+        self._scan: Iterator[int] | None = None
+        self._checksum = self._checksum_so_far = 0
+        self.is_too_long = False
+
+    def look(self, is_busy: bool) -> bool:
+        """Return whether to tell the launcher that the run is getting on."""
+        before, self._last_look = self._last_look, time.monotonic()
+        self._seconds += min(self._last_look - before, MAX_TICK_SECONDS)
+        if is_busy or self._have_files_changed():
+            self._seconds = self._seconds_at_scan = 0.0
+            self._scan, self.is_too_long = None, False
+            return True
+        self.is_too_long = self._scan is None and self._seconds_at_scan >= self._limit
+        return self._seconds > self._limit  # or it would not wait for the last scan
+
+    def _have_files_changed(self) -> bool:
+        if self._scan is None:
+            if self._seconds < min(self._seconds_at_scan + self._scan_every, self._limit):
+                return False
+            self._scan, self._checksum_so_far = _file_hashes(self._folder, is_top=True), 0
+            self._seconds_at_scan = self._seconds
+        hashes = list(itertools.islice(self._scan, FILES_PER_LOOK))
+        self._checksum_so_far += sum(hashes)
+        if len(hashes) == FILES_PER_LOOK:
+            return False
+        before, self._checksum, self._scan = self._checksum, self._checksum_so_far, None
+        return self._checksum != before
+
+
+def _file_hashes(folder: str | Path, is_top: bool = False) -> Iterator[int]:
+    """Of each file's path, size and time, but for those that the launcher keeps touching."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if is_top and entry.name in (".lease", "status.json", "wandb"):
+                continue
+            with suppress(OSError):
+                if entry.is_dir(follow_symlinks=is_top):
+                    yield from _file_hashes(entry.path)
+                else:
+                    stat = entry.stat(follow_symlinks=False)
+                    yield hash((entry.path, stat.st_size, stat.st_mtime_ns))

@@ -1,0 +1,67 @@
+"""A worker on every host of a job. To the leader's pool, they are one worker."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from launcher.clusters.job.rendezvous import Door
+from launcher.workers.allocation import Share
+from launcher.workers.requests import Reply, Request
+from launcher.workers.socket_group import LEFT_ALONE
+from launcher.workers.worker_process import Seat, WorkerProcess
+
+REPLY_SECONDS, CLOSING_SECONDS = 60.0, 10.0
+SILENT_HOST = "its host has stopped answering"
+
+
+class WorkerGroup(WorkerProcess):
+    """The other hosts are sent a `Share` to start a worker, `Request`s, and None to close it."""
+
+    def __init__(self, door: Door, share: Share) -> None:
+        self._links = door.links
+        connections = []
+        for _ in ("values", "alarms"):
+            tell(self._links, share)
+            connections += door.admit()
+        super().__init__(share, Seat(0, len(self._links) + 1, connections))
+        for connection in connections:
+            connection.close()
+
+    def ask(self, request: Request) -> Reply:
+        tell(self._links, request)
+        own = super().ask(request)
+        if own.problems or own.failure:
+            self.kill()  # the others may be waiting for it
+        deadline = time.monotonic() + REPLY_SECONDS
+        replies = [own, *(_reply(link, deadline) for link in self._links)]
+        for reply in replies:
+            if reply.problems or reply.failure:
+                return Reply(reply.problems, reply.failure, is_spent=True)
+        deaths = [f"rank {rank}: {each.death}" for rank, each in enumerate(replies) if each.death]
+        return Reply(death=min(deaths, key=_is_consequence)) if deaths else own
+
+    def close(self) -> None:
+        # The others go first, or JAX would fill the log with their alarm at losing the leader.
+        tell(self._links, None)
+        for link in self._links:
+            _reply(link, time.monotonic() + CLOSING_SECONDS)
+        super().close()
+
+
+def _is_consequence(death: str) -> tuple[bool, bool]:
+    """When one worker dies the others leave, or JAX aborts them."""
+    return death.endswith(f"status {LEFT_ALONE}"), death.endswith("SIGABRT")
+
+
+def tell(links: Sequence[Connection], message: object) -> None:
+    for link in links:
+        with suppress(OSError):
+            link.send(message)
+
+
+def _reply(link: Connection, deadline: float) -> Reply:
+    with suppress(OSError, EOFError):
+        if link.poll(max(deadline - time.monotonic(), 0)):
+            return link.recv()
+    return Reply(death=SILENT_HOST)

@@ -1,0 +1,1 @@
+"""`cluster=tpu_vm`."""

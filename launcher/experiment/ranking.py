@@ -1,0 +1,162 @@
+"""Which of an experiment's runs is best: by what metric, in which direction, and over seeds."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.config import goals
+from launcher.config.goals import Goal
+from launcher.config.values import Values
+from launcher.errors import InputError, nearest
+from launcher.experiment.results import Result
+
+# A metric with one of these words tells how a run went, and not how good its model is.
+BOOKKEEPING = {"lr", "learning", "time", "timestamp", "runtime", "elapsed", "seconds", "duration"}
+COUNTERS = {"epoch", "epochs", "step", "steps", "global", "iter", "iteration", "batch", "seed"}
+SPEEDS = {"throughput", "latency", "mfu", "sec", "second"}
+# What the trainer's runs are judged by if they have no loss: inference, and a test of the input.
+TRAINER_SPEEDS = ("examples_per_second", "input_examples_per_second")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Without a goal the runs are unranked: they keep their order, and none is the best."""
+
+    metric: str
+    goal: Goal | None
+    why_unranked: str = ""
+    alternatives: tuple[str, ...] = ()  # other metrics that could be meant just as well
+
+    @property
+    def best_is(self) -> str:
+        return "lowest" if self.goal == "min" else "highest"
+
+    def sort_key(self, value: float | None) -> float:
+        if self.goal is None:
+            return 0.0
+        if value is None or math.isnan(value):
+            return math.inf
+        return value if self.goal == "min" else -value
+
+    def sorted(self, results: Sequence[Result]) -> list[Result]:
+        """Finished runs come first: the last value of any other is from an earlier step."""
+        return sorted(
+            results,
+            key=lambda r: (r.status.state != "finished", self.sort_key(r.metric(self.metric))),
+        )
+
+    def best(self, results: Sequence[Result]) -> Result | None:
+        first = self.sorted(results)[:1] if self.goal else []
+        is_scored = first and first[0].metric(self.metric) is not None
+        return first[0] if is_scored and first[0].status.state == "finished" else None
+
+    def refuse_if_unranked(self, flag: str) -> None:
+        if self.goal is None:
+            raise InputError(f"{flag}: needs ranked runs, and {self.why_unranked}")
+
+
+@dataclass(frozen=True)
+class OverSeeds:
+    settings: dict[str, Any]
+    results: list[Result]
+    mean: float
+    spread: float | None  # the sample standard deviation
+
+
+def default_objective(config: Values, reported: Sequence[str]) -> Ranking:
+    """What a config asks to be judged by, given the names of the metrics that there are."""
+    search, evaluation = config["search"], config["eval"]
+    if metric := search["objective"]:
+        return Ranking(metric, goals.goal_of(metric, config))
+    asked = evaluation["metric"]
+    usual = [each + asked.removeprefix("eval_") for each in ("eval_", "validation_", "val_")]
+    held_out = [name for name in usual if name in reported] or [
+        name
+        for name in reported
+        if goals.is_held_out_form(name, asked) and not name.startswith("best_")
+    ]
+    metric = held_out[0] if held_out else asked
+    if metric in reported:
+        return Ranking(metric, goals.goal_of(metric, config))
+    return Ranking(metric, search["goal"] or goals.evaluation_goal(asked, evaluation["goal"]))
+
+
+def metric_names(results: Sequence[Result]) -> list[str]:
+    names = dict.fromkeys(name for result in results for name in result.status.metrics)
+    return [name for name in names if name != "step"]
+
+
+def choose_ranking(results: Sequence[Result], metric: str | None, goal: Goal | None) -> Ranking:
+    """`metric` and `goal` are those of --sort and --goal."""
+    names = metric_names(results)
+    if metric is not None and names and metric not in names:
+        raise InputError(
+            f"--sort {metric}: no run has that metric; did you mean {nearest(metric, names)}? "
+            f"They have: {', '.join(names)}"
+        )
+    metric, *others = [metric] if metric else _objectives(results, names)
+    if others:
+        why = f"any of {', '.join([metric, *others])} could be the score; choose one with --sort"
+        return Ranking(metric, None, why, tuple(others))
+    if names and metric not in names:
+        why = f"no run has reported {metric}; choose one of {', '.join(names)} with --sort"
+        return Ranking(metric, None, why)
+    configs = [result.config for result in results]
+    declared = {goals.declared_goal(metric, config) for config in configs} - {None}
+    found = {goal} if goal else declared or {goals.goal_of(metric, config) for config in configs}
+    if len(found - {None}) == 1:
+        return Ranking(metric, (found - {None}).pop())
+    why = f"it is not known whether more {metric} is better or worse; say so with --goal max or min"
+    return Ranking(metric, None, why)
+
+
+def _objectives(results: Sequence[Result], names: Sequence[str]) -> list[str]:
+    """The metrics that these runs could be judged by. More than one leaves them unranked."""
+    configs = [result.config for result in results]
+    named = [c for c in configs if c["search"]["objective"] or c["eval"]["metric"] != "loss"]
+    asked = list(dict.fromkeys(default_objective(c, names).metric for c in named or configs))
+    if not asked or named or asked[0] in names:
+        return asked or ["loss"]
+    if any(map(goals.is_script, configs)):
+        return _scores_among(names) or asked
+    return [name for name in TRAINER_SPEEDS if name in names][:1] or asked
+
+
+def _scores_among(names: Sequence[str]) -> list[str]:
+    """Of a script's own metrics: validation before test before the rest, and training last."""
+    by_rank: defaultdict[tuple[int, bool], list[str]] = defaultdict(list)
+    for name in names:
+        words = set(goals.words_of(name))
+        is_known, subject = goals.known_goal(name) is not None, words - set(goals.SPLIT_WORDS)
+        if words & SPEEDS or (not is_known and (words & BOOKKEEPING or subject <= COUNTERS)):
+            continue
+        if not words.isdisjoint(goals.VALIDATION_WORDS):
+            split = 0
+        else:
+            split = 1 if "test" in words else 3 if words & {"train", "training"} else 2
+        # A loss is the default objective, however it is spelled.
+        by_rank[split, subject != {"loss"}].append(name)
+    candidates = by_rank[min(by_rank)] if by_rank else []
+    return [name for name in candidates if goals.known_goal(name)] or candidates
+
+
+def over_seeds(results: Sequence[Result], ranking: Ranking) -> list[OverSeeds]:
+    """The finished runs that differ only in their seed, best first. Empty if no seed is swept."""
+    keys = list(results[0].settings) if results else []
+    others = [key for key in keys if key.rpartition(".")[2] != "seed"]
+    if others == keys:
+        return []
+    groups: defaultdict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        if result.status.state == "finished" and result.metric(ranking.metric) is not None:
+            groups[repr([result.settings[key] for key in others])].append(result)
+    summaries = []
+    for group in groups.values():
+        values = [result.metric(ranking.metric) or 0.0 for result in group]
+        spread = statistics.stdev(values) if values[1:] else None
+        settings = {key: group[0].settings[key] for key in others}
+        summaries.append(OverSeeds(settings, group, statistics.fmean(values), spread))
+    return sorted(summaries, key=lambda summary: ranking.sort_key(summary.mean))

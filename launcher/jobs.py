@@ -1,0 +1,28 @@
+"""`python -m launcher.clusters.job FOLDER RANK`. Scripts that are waiting in a queue rely on this form."""
+
+import signal
+import sys
+from pathlib import Path
+
+from launcher.workers.signals import WARNING_SIGNALS
+
+
+def main() -> int:
+    # Before the slow imports, since a warning that finds no handler would kill the job.
+    signal.pthread_sigmask(signal.SIG_BLOCK, WARNING_SIGNALS)
+    from launcher.clusters.job.follower import follow
+    from launcher.clusters.job.leader import lead
+    from launcher.clusters.job_script import RUN_FAILED
+    from launcher.errors import InputError, RunError
+    from launcher.experiment.jobs import Job
+
+    try:
+        job, rank = Job.read(Path(sys.argv[1])), int(sys.argv[2])
+        job.folder.mkdir(exist_ok=True)
+        return follow(job, rank) if rank else lead(job)
+    except (InputError, RunError) as error:
+        print(f"launcher: {error}", file=sys.stderr)
+        return RUN_FAILED if isinstance(error, InputError) else 1
+
+
+sys.exit(main())

@@ -1,0 +1,175 @@
+"""What launching and resuming share: check in workers, then write the runs' folders."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.config.task import ScriptSettings
+from launcher.errors import InputError
+from launcher.experiment.folder import Experiment, FileChanges, writing_to
+from launcher.experiment.origin import Origin, Provenance
+from launcher.experiment.packages import installed_packages
+from launcher.experiment.run import RunFolder, RunWriter
+from launcher.experiment.run_inputs import local_paths
+from launcher.experiment.snapshot import Selection, Uses
+from launcher.launch.checking import check_in_workers, disk_bytes, disk_warnings, length_of
+from launcher.launch.points import Point, by_program
+from launcher.launch.problems import Problems
+from launcher.launch.versions import Versions
+from launcher.trainer.plan.planning import make_plan
+from launcher.workers.pool import Pool
+from launcher.workers.requests import Reply, Train
+
+
+@dataclass
+class Launch:
+    """Checking writes nothing. Without a name, there is no experiment until it is made."""
+
+    command: Sequence[str]
+    output_dir: Path
+    experiment: Experiment | None
+    versions: Versions
+    skip_invalid: bool = False
+    problems: Problems = field(default_factory=Problems)
+    replaced: Sequence[Path] = ()  # what --restart sets aside
+    _disk_bytes: int = 0
+    _warnings: list[str] = field(default_factory=list)
+
+    @property
+    def planned_experiment(self) -> Experiment:
+        return self.experiment or Experiment.if_made_now(self.output_dir)
+
+    def check(self, pool: Pool, points: Sequence[Point], runs_each: float = 1) -> list[Point]:
+        """Return the sound points, with those that share a program next to each other."""
+        rebuild_cache = any(point.config.rebuild_cache for point in points)
+        points = by_program([*map(_without_rebuild, points)] if rebuild_cache else points)
+        sound = []
+        for point, reply in zip(points, check_in_workers(pool, points, rebuild_cache), strict=True):
+            problems = reply.problems or list(_shortening(point, reply))
+            if snapshot := point.origin.snapshot:
+                problems = [snapshot.with_original_paths(problem) for problem in problems]
+            self.problems.add(point.swept, problems)
+            if not problems:
+                sound.append(self._accept(point, reply))
+                if not (point.earlier and point.earlier.saved_steps()):
+                    self._disk_bytes += int(runs_each * disk_bytes(point.config, reply))
+        if self.problems and not (self.skip_invalid and sound):
+            raise InputError(*self.problems.describe())
+        return sound
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.versions.warnings
+        yield from self._warnings
+        yield from disk_warnings(self.output_dir, self._disk_bytes)
+
+    def make_experiment(self) -> Experiment:
+        self.experiment = self.experiment or Experiment.dated(self.output_dir)
+        with writing_to(self.experiment.path):
+            self.experiment.path.mkdir(parents=True, exist_ok=True)
+        return self.experiment
+
+    def select_code(
+        self, points: Sequence[Point], choose: Callable[[Origin, Uses], Selection]
+    ) -> dict[Origin, Selection]:
+        """What to copy for each origin of these checked points that has no snapshot yet."""
+        self.versions.file_changes()  # it refuses before anything is written
+        inputs = [*{id(each): each for each in map(self.versions.inputs_of, points)}.values()]
+        selections = {}
+        for origin in dict.fromkeys(x.origin for x in points if x.origin.snapshot is None):
+            used, named = self.versions.used_code(origin), {f for x in inputs for f in x.code}
+            words = {word for each in inputs for word in each.words}
+            uses = Uses(used.files, self.data_paths(points), words, named, used.read_in_place)
+            selections[origin] = choose(origin, uses)
+        return selections
+
+    def data_paths(self, points: Sequence[Point]) -> list[Path]:
+        """The folders and a JAX task's files, which are used where they are."""
+        names: dict[str, None] = {}
+        for point in points:
+            inputs, config = self.versions.inputs_of(point), point.config
+            own = () if point.plan.is_script else (*inputs.data, *inputs.outputs)
+            names |= dict.fromkeys([config.output_dir, str(config.cache_dir), *own])
+        return local_paths(list(names))
+
+    def freeze(self, points: Sequence[Point], tickets: Mapping[str, str] = {}) -> Experiment:
+        """`tickets` has the job of each run that is to be queued."""
+        changes = self.versions.file_changes()
+        experiment = self.make_experiment()
+        self._record(experiment, changes, points, tickets)
+        for point in points:
+            if point.earlier:
+                with writing_to(point.earlier.path), point.earlier.take() as run:
+                    _put_away_unsaved_metrics(run, point)
+                    run.freeze(point.plan, point.provenance, tickets.get(point.name))
+        return experiment
+
+    def _record(
+        self,
+        experiment: Experiment,
+        changes: FileChanges,
+        points: Sequence[Point],
+        tickets: Mapping[str, str],
+    ) -> None:
+        tasks = (point.config.task for point in points)
+        packages = installed_packages(x.command[0] for x in tasks if isinstance(x, ScriptSettings))
+        with experiment.editing() as writer:
+            number = writer.note_launch(self.command, self.versions.working_dir, changes, packages)
+            for path in filter(Path.exists, self.replaced):
+                print(f"{path.name} is set aside in {writer.set_aside(path)}", flush=True)
+            new = (point for point in points if not point.earlier)
+            writer.add_runs(
+                (x.name, x.plan, _launched(x, number), tickets.get(x.name)) for x in new
+            )
+
+    def _accept(self, point: Point, checked: Reply) -> Point:
+        data = checked.data or point.provenance.data
+        if point.earlier and point.provenance.data not in (None, data):
+            self.versions.note_other_data(point)
+        if (
+            point.earlier
+            and _starts_over(point.earlier)
+            and not (point.plan.is_script or point.plan.is_inference)
+        ):
+            self._warnings.append(f"{point.name} has no checkpoint, and starts again from step 0")
+        self.versions.note_checked(point, checked.code_files)
+        provenance = dataclasses.replace(point.provenance, data=data)
+        return dataclasses.replace(point, provenance=provenance)
+
+
+def _launched(point: Point, number: int) -> Provenance:
+    interpolations = point.plan.remarks.interpolations
+    return dataclasses.replace(point.provenance, launch=number, interpolations=interpolations)
+
+
+def _put_away_unsaved_metrics(run: RunWriter, point: Point) -> None:
+    """A run that starts afresh with other code keeps the old code's metrics out of its own."""
+    old = run.folder.provenance().origin.version
+    if old != point.origin.version and not point.provenance.earlier_versions:
+        for path in filter(Path.exists, (run.folder.metrics_file, run.folder.tensorboard)):
+            run.commit(path, path.with_stem(f"{path.stem}-version-{old}"))
+        run.update(metrics={}, steps_done=0)
+
+
+def train_request(experiment: Experiment, point: Point, is_quiet: bool) -> Train:
+    return Train(point.config, point.provenance.origin, experiment.run(point.name), is_quiet)
+
+
+def _starts_over(run: RunFolder) -> bool:
+    return run.recorded_status().state == "finished" and not run.saved_steps()
+
+
+def _without_rebuild(point: Point) -> Point:
+    # It is an order for this launch, and no part of the run.
+    config = point.config.model_copy(update={"rebuild_cache": False})
+    return dataclasses.replace(point, plan=make_plan(config, remarks=point.plan.remarks))
+
+
+def _shortening(point: Point, checked: Reply) -> Iterator[str]:
+    if point.earlier and (length := length_of(point, checked)):
+        saved = max(point.earlier.saved_steps(), default=0)
+        if length.steps < saved:
+            yield (
+                f"train: the run would now be {length.steps} steps long, but it has saved {saved}; "
+                f"ask for at least train.steps={saved}"
+            )

@@ -1,0 +1,294 @@
+"""Which runs of an experiment go on, and what may change when they do."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.clusters.tracking import Queued
+from launcher.config.carrying import interpolations_in
+from launcher.config.hiding import Hider
+from launcher.config.remarks import Remarks
+from launcher.config.schema import Config
+from launcher.config.sweep import key_of
+from launcher.config.validate import parse_config
+from launcher.config.values import is_under, leaves, lookup, spell
+from launcher.errors import InputError, refuse
+from launcher.experiment.folder import Experiment
+from launcher.experiment.naming import INCIDENTAL_KEYS, config_hash
+from launcher.experiment.origin import Provenance, Resume
+from launcher.experiment.relocation import project_moves
+from launcher.experiment.run import RunFolder
+from launcher.launch.points import Planner, Point
+from launcher.trainer.plan.planning import make_plan
+from launcher.trainer.plan.run_plan import RunPlan
+
+LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
+CHANGEABLE = (
+    "cluster",
+    "hardware",
+    "execution_mode",
+    "infeed.kind",
+    "infeed.parallelism",
+    "infeed.prefetch",
+    "batch",
+    "log",
+    "checkpoint",
+    "search",
+    "debug",
+    "profile",
+    "validation",
+    "cache_dir",
+    "rebuild_cache",
+    "export",
+    "ignore_changes",
+    "train.steps",
+    "train.epochs",
+    "task.grace_seconds",
+)
+# A script's own, which change with --adopt.
+ARGUMENTS = ("task.args", "task.command")
+OF_THE_COMMAND = ("cluster.wait", "search", "rebuild_cache")
+
+
+def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[Point]:
+    """For a repeated command: a point that has a folder takes its plan from there."""
+    runs = _runs_of(experiment, points)
+    return [_continued(run, x.config) if run else x for x, run in zip(points, runs, strict=True)]
+
+
+def to_restart(
+    experiment: Experiment, points: Sequence[Point] | None, queued: Queued
+) -> list[Path]:
+    """The folders of these points, or for a search (None) all of its runs and its record."""
+    runs = experiment.runs() if points is None else [*filter(None, _runs_of(experiment, points))]
+    for run in runs:
+        run.refuse_if_live()
+    if any(map(queued.will_run, runs)) or (points is None and queued.is_searching):
+        raise InputError(f"--restart: {experiment.path} has runs in the queue; cancel them first")
+    return [*(run.path for run in runs), *([experiment.path / "search.json"] * (points is None))]
+
+
+def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder | None]:
+    runs, moves = experiment.runs_by_hash(), project_moves(experiment)
+
+    def run_of(point: Point) -> RunFolder | None:
+        """A run's name comes from its paths as they were when it was launched."""
+        run, values = point.run_among(runs), point.identity.to_values() if moves else {}
+        for move in reversed(moves):
+            values = move.undone(values)
+            run = run or runs.get(config_hash(parse_config(values), map(key_of, point.swept)))
+        return run
+
+    return [*map(run_of, points)]
+
+
+def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
+    return [_continued(run, like) for run in runs]
+
+
+def _continued(run: RunFolder, asked: Config) -> Point:
+    # A resume may have changed the length or the layout since, and that stands.
+    incidental = {key: getattr(asked, key) for key in INCIDENTAL_KEYS - {"tuning"}}
+    point = Point(make_plan(run.config().model_copy(update=incidental)), run.provenance(), run)
+    # The command was composed from the files as they are now, and so it takes that code too.
+    return point.moved(point.origin.with_snapshot(None))
+
+
+def sort_out(
+    points: Sequence[Point], queued: Queued, retry_failed: bool, is_named_alone: bool
+) -> tuple[list[Point], list[RunFolder]]:
+    """The points to run, and the runs to leave as they are."""
+    to_run, kept = [], []
+    for point in points:
+        run = point.earlier
+        if run and (queued.will_run(run) or not _goes_on(run, point, retry_failed, is_named_alone)):
+            kept.append(run)
+        else:
+            to_run.append(point)
+    if queued.problems and (queued.is_searching or any(map(queued.will_run, kept))):
+        advice = "so it is not known which runs are still queued; try again, or cancel them first"
+        raise InputError(f"{queued.problems[0]}\n  {advice}")
+    if len({point.config.cluster.kind for point in to_run}) > 1:
+        raise InputError("cluster: the runs were on different ones; choose one, as cluster=local")
+    return to_run, kept
+
+
+def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: bool) -> bool:
+    """A run that is asked for by itself goes on even if it has failed or was pruned."""
+    run.refuse_if_live()
+    match run.status().state:
+        case "finished":
+            old, new = run.config(), point.config
+            is_longer = (old.train, old.validation) != (new.train, new.validation)
+            return is_longer or (point.plan.is_script and _arguments(old) != _arguments(new))
+        case "failed":
+            return retry_failed or is_named_alone
+        case "pruned":
+            return is_named_alone
+    return True
+
+
+def _arguments(config: Config) -> str:
+    return repr([lookup(config.to_values(), key) for key in ARGUMENTS])
+
+
+def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
+    """A job that has been sent keeps the config that it was sent with."""
+    for point in points:
+        if point.earlier and queued.will_run(point.earlier):
+            sent = dict(leaves(point.earlier.config().to_values()))
+            for key, value in leaves(point.config.to_values()):
+                if _differ(value, sent.get(key)) and not is_under(key, *OF_THE_COMMAND):
+                    yield (
+                        f"{key}={spell(value)}: does not reach runs that are queued or running; "
+                        "cancel them, and then resume"
+                    )
+                    return
+
+
+def swept_keys_among(overrides: Sequence[str], runs: Sequence[RunFolder]) -> Iterator[str]:
+    swept = {key_of(line) for run in runs for line in run.provenance().swept} if overrides else ()
+    for line in overrides:
+        if key_of(line) in swept:
+            yield f"{line}: is swept, so this would make the points alike; resume one run's folder"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a resume asks for."""
+
+    overrides: Sequence[str]
+    adopt: bool = False
+    stop_after_steps: int | None = None
+
+
+def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
+    planner.recall_secrets(run)
+    provenance = dataclasses.replace(run.provenance(), stop_after_steps=changes.stop_after_steps)
+    before, overrides = make_plan(run.config()), changes.overrides
+    if not overrides:
+        return Point(before, provenance, run)
+    if run.saved_steps() and before.config.task.init_from:
+        planner.paths.spent_weights.add(before.config.task.init_from)
+    values, size = before.config.to_values(), before.layout.batch.global_size
+    if any(key_of(line).startswith(LAYOUT) for line in overrides):
+        # A new layout keeps the global batch, and the accumulation follows.
+        values["batch"] |= {"global_size": size, "accumulation": None}
+    overrides = [*_kept_debug_lines(before.config, provenance.overrides, overrides), *overrides]
+    problems: list[str] = []
+    remarks, interpolations = Remarks(), _interpolations(planner, provenance)
+    amended = planner.composer.amend(values, overrides, problems, interpolations, remarks)
+    if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
+        amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
+    after = planner.plan_amended(amended, problems, [key_of(line) for line in overrides])
+    # What follows the length, or is a script's, goes along. Anything else would change the answer.
+    only_lengthens = not any(key_of(line).startswith(LAYOUT) for line in overrides)
+    carried = remarks.carried if only_lengthens or before.is_script else set()
+    refuse(_forbidden_changes(before, after, changes.adopt, carried))
+    provenance = dataclasses.replace(provenance, interpolations=remarks.interpolations)
+    return Point(after, _with_resume(provenance, run, before, after, overrides), run)
+
+
+def _interpolations(planner: Planner, provenance: Provenance) -> Mapping[str, Any]:
+    """Those of a search's trial, or of a run from an earlier release, are composed again."""
+    if provenance.interpolations is not None:
+        return provenance.interpolations
+    try:
+        return interpolations_in(planner.composer.merge(provenance.overrides, [], Remarks())[1])
+    except InputError:  # its YAML files are gone
+        pairs = (line.partition("=")[::2] for line in provenance.overrides if "${" in line)
+        return {key_of(key): text for key, text in pairs}
+
+
+def _with_resume(
+    provenance: Provenance, run: RunFolder, before: RunPlan, after: RunPlan, lines: Sequence[str]
+) -> Provenance:
+    """Record the overrides so that one command can repeat the run.
+
+    Those that changed the course of a run under way are kept apart, with the step that it was at.
+    """
+    now = amended_lines(provenance.overrides, lines)
+    old, new = (config_hash(plan.config) for plan in (before, after))
+    has_finished = run.recorded_status().state == "finished"
+    saved = None if before.is_script else max(run.saved_steps(), default=None)
+    is_under_way = saved is not None or (has_finished and before.is_script)
+    if old != new and is_under_way:
+        own = tuple(line for line in lines if not is_under(key_of(line), *INCIDENTAL_KEYS))
+        resumes = (*provenance.resumes, Resume(None if has_finished else saved, own))
+        first = provenance.first_overrides if provenance.resumes else provenance.overrides
+        return dataclasses.replace(
+            provenance, overrides=now, resumes=resumes, first_overrides=first
+        )
+    if old != new and provenance.resumes:  # a script that broke off again, at no known step
+        last = provenance.resumes[-1]
+        last = Resume(last.after_steps, amended_lines(last.overrides, lines))
+        provenance = dataclasses.replace(provenance, resumes=(*provenance.resumes[:-1], last))
+    return dataclasses.replace(provenance, overrides=now)
+
+
+def _kept_debug_lines(before: Config, earlier: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    """Unlike those of other groups, the debugger's keys mean the same under every option."""
+    keys, debug = set(map(key_of, new)), before.debug
+    if "debug" in keys and "debug=off" not in new:
+        yield from (line for line in earlier if key_of(line).startswith("debug."))
+    elif "debug.every_steps" in keys and debug.hook.save_interval == debug.every_steps:
+        yield "debug.hook.save_interval=${debug.every_steps}"  # freezing had cut this tie
+
+
+def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
+    """Choosing an option anew drops the keys that were set on the old one."""
+    replaced = [key_of(line) for line in overrides]
+    # A script gets both `model=big` and `model.width=4`, so there one does not replace the other.
+    sections = [
+        key_of(line)
+        for line in overrides
+        if not key_of(line).startswith("task.args.") or line.startswith("~")
+    ]
+    kept = (x for x in lines if key_of(x) not in replaced and not is_under(key_of(x), *sections))
+    return (*kept, *overrides)
+
+
+def _scaling(plan: RunPlan) -> object:
+    stages = plan.hyperparameters.stages
+    is_scaled = any(stage != stages[-1] for stage in stages)
+    return (stages, plan.layout.placement) if is_scaled else None
+
+
+def _differ(old: object, new: object) -> bool:
+    return old != new and repr(old) != repr(new)  # NaN is unequal to itself
+
+
+def _forbidden_changes(
+    before: RunPlan, after: RunPlan, adopt: bool, carried: Collection[str]
+) -> Iterator[str]:
+    old, new = (dict(leaves(plan.config.to_values())) for plan in (before, after))
+    free = (*CHANGEABLE, *carried, "task.args_as_typed")
+    for key in new | {key: None for key in old if is_under(key, *ARGUMENTS)}:
+        if not _differ(old.get(key), value := new.get(key)) or is_under(key, *free):
+            continue
+        was = spell(Hider().in_value(old.get(key), key))
+        if before.is_script and is_under(key, *ARGUMENTS):
+            if not adopt and value != {}:
+                yield (
+                    f"{key}={spell(value)}: was {was}; add --adopt to go on from "
+                    "the script's checkpoint with other arguments, or launch a new run"
+                )
+        else:
+            yield (
+                f"{key}={spell(value)}: was {was}, and a resume may change only "
+                "the cluster, hardware, layout, logging, debugging, checkpoints or length; "
+                "launch a new run"
+            )
+    if _scaling(before) != _scaling(after):
+        yield (
+            "execution_mode: per-stage scaling would give the layers other rates or momenta than "
+            "so far; keep the stages and the scaling, or launch a new run"
+        )
+    size, batch = before.layout.batch.global_size, after.layout.batch
+    if batch.global_size != size:
+        yield (
+            f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
+            f"of {batch.global_size}, and this run's is {size}; keep that product"
+        )

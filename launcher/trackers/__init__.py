@@ -1,0 +1,1 @@
+"""Where metrics go: metrics.jsonl, TensorBoard, Weights & Biases, MLflow and the terminal."""

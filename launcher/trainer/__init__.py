@@ -1,0 +1,1 @@
+"""The JAX trainer, which is one of the apps."""

@@ -1,0 +1,1 @@
+"""The trainer's sections of the config."""

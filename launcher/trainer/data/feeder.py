@@ -1,0 +1,50 @@
+"""Getting each call's blocks to their devices in time."""
+
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+
+from launcher.trainer.config.layout import InfeedSettings
+from launcher.trainer.data.batcher import Blocks
+from launcher.trainer.data.prefetch import Result, prefetched
+from launcher.trainer.runners.protocol import Batch, Runner
+from launcher.workers.process_group import Peers
+
+
+class Feeder:
+    def __init__(self, settings: InfeedSettings, runner: Runner, peers: Peers) -> None:
+        self._settings, self._runner, self._peers = settings, runner, peers
+        self._started: float | None = None
+        self._waited = 0.0
+
+    def deliver(self, blocks: Blocks) -> Batch:
+        if self._settings.kind in ("single_host", "partitioned"):
+            # Only one process has built anything, so the others get their blocks from it.
+            blocks = {
+                core: x for built in self._peers.all_gather(blocks) for core, x in built.items()
+            }
+        return self._runner.place(blocks)
+
+    def build_ahead(
+        self, build: Callable[[range], Result], calls: Iterable[range]
+    ) -> Generator[tuple[range, Result], None, None]:
+        threads = self._settings.parallelism
+        return prefetched(build, calls, threads, ahead=threads * self._settings.prefetch)
+
+    def batches(
+        self, build: Callable[[range], Blocks], calls: Iterable[range]
+    ) -> Generator[tuple[range, Batch], None, None]:
+        """Threads build, and this one delivers, since processes must talk in a fixed order."""
+        asked = None
+        with closing(self.build_ahead(build, calls)) as built:
+            for steps, blocks in built:
+                batch = self.deliver(blocks)
+                if asked is not None and not self._runner.is_busy():
+                    self._waited += time.perf_counter() - asked
+                yield steps, batch
+                asked = time.perf_counter()
+                self._started = self._started or asked  # the first call's time is the compiler's
+
+    def wait_share(self) -> float:
+        """Of all the time since the first step. A wait counts, whole, if the device ran dry."""
+        return self._waited / (time.perf_counter() - self._started) if self._started else 0.0

@@ -1,0 +1,114 @@
+"""A task with its prepared data and the tensors that it starts from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.config import pretrained
+from launcher.config.targets import blaming, instantiate
+from launcher.config.task import TaskSettings
+from launcher.errors import InputError
+from launcher.experiment.run import RunFolder
+from launcher.tasks.protocol import Task, overrides
+from launcher.trainer.checkpoints import kept_source
+from launcher.trainer.checkpoints import pretrained_weights as first_weights
+from launcher.trainer.checkpoints.weight_files import Tensors
+from launcher.trainer.data.cache import DataCache
+from launcher.trainer.data.downloads import with_local_copies
+from launcher.trainer.data.splits import Split, held_out_split, training_split
+from launcher.trainer.plan.run_plan import RunPlan
+
+# Of generated data, when it is scored beside a training.
+HELD_OUT_SHARE = 8
+
+
+@dataclass(frozen=True)
+class TaskData:
+    task: Task
+    cache: DataCache
+    main: Split  # what is trained on, or in inference what is scored
+    held_out: Split | None
+    imported: tuple[Path, Tensors] | None
+
+
+def data_key(plan: RunPlan, resumed: RunFolder | None) -> object:
+    """Equal for runs that can share their `TaskData`."""
+    return repr(plan.config.task), plan.is_inference, plan.config.eval.max_examples == 0, resumed
+
+
+def if_resumed(plan: RunPlan, run: RunFolder | None) -> RunFolder | None:
+    """The run, if a checkpoint of its own takes the place of its task.init_from."""
+    return run if run and plan.config.task.init_from and run.saved_steps() else None
+
+
+def load_data(
+    plan: RunPlan,
+    rebuild_cache: bool = False,
+    recalled: Mapping[str, bytes] = {},
+    resumed: RunFolder | None = None,
+) -> TaskData:
+    settings = plan.config.task
+    cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache, recalled)
+    source, path, companions, imported = settings.init_from, None, {}, None
+    if source and resumed:
+        kept_source.recall_download(resumed, source, cache)
+        companions = kept_source.companions(resumed, source)
+    elif source:
+        path = first_weights.local_copy(source, cache)
+        companions = first_weights.companions_in(pretrained.home_of(path))
+        kept_source.keep_companions(_wanted(companions, settings), cache)
+    task = _make_task(settings, cache, companions)
+    with blaming(f"task._target_={settings.target}"):
+        if source and resumed:
+            kept_source.import_again(task, resumed, source, cache)
+        elif path:
+            read, tensors = first_weights.read_tensors(path)
+            imported = read, kept_source.import_and_keep(task, tensors, cache)
+        return TaskData(task, cache, *_splits(task, plan, cache, settings.is_generated), imported)
+
+
+def data_for_shapes(plan: RunPlan, run: RunFolder | None = None) -> TaskData:
+    """No weights are read, and a task that can generate an example is spared its preparation.
+
+    `run` is given if it has started, and so has its own copy of what lay with task.init_from.
+    """
+    settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)))
+    path, companions = Path(settings.init_from or ""), {}
+    if settings.init_from and run:
+        companions = kept_source.companions(run, settings.init_from)
+    elif path.is_absolute() and pretrained.is_here(path):
+        companions = first_weights.companions_in(pretrained.home_of(path))
+    task = _make_task(settings, cache, companions)
+    is_generated = settings.is_generated or overrides(task, "generate")
+    with blaming(f"task._target_={settings.target}"):
+        return TaskData(task, cache, *_splits(task, plan, cache, is_generated), None)
+
+
+def _wanted(companions: Mapping[str, str], settings: TaskSettings) -> dict[str, str]:
+    """Those whose key the task has, and leaves null."""
+    return {key: x for key, x in companions.items() if settings.arguments.get(key, ...) is None}
+
+
+def _make_task(settings: TaskSettings, cache: DataCache, companions: Mapping[str, str]) -> Task:
+    arguments = with_local_copies(settings.arguments, cache) | _wanted(companions, settings)
+    task = instantiate("task", settings.target, arguments)
+    if not isinstance(task, Task):
+        raise InputError(f"task._target_={settings.target}: should subclass launcher.Task")
+    return task
+
+
+def _splits(
+    task: Task, plan: RunPlan, cache: DataCache, is_generated: bool
+) -> tuple[Split, Split | None]:
+    settings = plan.config.task
+    (task.prepare_generated if is_generated else task.prepare)(cache)
+    if plan.is_inference:
+        held_out = held_out_split(task, settings.generated_examples if is_generated else None)
+        if held_out is None:
+            raise InputError("task: inference needs held-out examples, and has none; give it some")
+        return held_out, held_out
+    training = training_split(task, settings, is_generated)
+    if plan.config.eval.max_examples == 0:
+        return training, None
+    size = settings.generated_examples // HELD_OUT_SHARE if is_generated else None
+    return training, held_out_split(task, size)

@@ -1,0 +1,71 @@
+"""A run's `model.onnx`: the model's predictions as a standard graph, in float32."""
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from launcher.config.targets import blaming
+from launcher.errors import InputError
+from launcher.tasks.protocol import Task
+from launcher.trainer.checkpoints.weight_files import UNNAMED, Tensors
+from launcher.trainer.onnx.graph import Graph, Value
+from launcher.trainer.onnx.saving import data_file, save
+from launcher.trainer.plan.run_plan import Program
+from launcher.trainer.runners.graphs import ModelGraph, by_path
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameters import Parameters
+from launcher.trainer.runners.protocol import Batch
+
+
+class Exporter:
+    """It lowers the model once, for all the runs that share it."""
+
+    def __init__(
+        self, program: Program, task: Task, parameters: Parameters, example: Batch, rows: int = 1
+    ) -> None:
+        layout = dataclasses.replace(program.layout, recompute=False)
+        plain = dataclasses.replace(program, precision="float32", layout=layout)
+        self._model = Model(task, parameters, plain, training=False)
+        self._example, self._rows, self._target = example, rows, program.task.target
+        self._graph: Graph | None = None
+
+    def write(self, weights: Tensors, target: Path, scratch: Path | None = None) -> None:
+        """All weights go in, even those that no prediction reads, so that a run can start from it.
+
+        `scratch` is a folder on the target's file system. The target appears whole or not at all.
+        """
+        for name, shape in self._model.parameters.named_shapes().items():
+            if name not in weights or weights[name].shape != shape:
+                raise InputError(
+                    f"task: the saved weights have no {name} of shape {list(shape)}; undo the "
+                    "change to the task"
+                )
+        self._graph = self._graph or self._lower()
+        named = {name or UNNAMED: np.asarray(array) for name, array in weights.items()}
+        with tempfile.TemporaryDirectory(dir=scratch or target.parent, prefix=".") as folder:
+            save(self._graph, named, draft := Path(folder, target.name))
+            if data_file(draft).exists():
+                data_file(draft).replace(data_file(target))
+            else:
+                data_file(target).unlink(missing_ok=True)
+            draft.replace(target)
+
+    def _lower(self) -> Graph:
+        with blaming(f"task._target_={self._target}"):
+            traced = ModelGraph(self._model, self._example, self._rows)
+        taken = set(self._model.parameters.named_shapes())
+        inputs = _apart(by_path(traced.batch.fields), "input", taken)
+        outputs = _apart(by_path(traced.prediction), "output", taken | set(inputs))
+        # A task's own noise comes from these keys, and is refused where it is drawn.
+        return traced.finish(inputs | {"(keys)": traced.batch.keys}, outputs)
+
+
+def _apart(values: Mapping[str, Value], kind: str, taken: set[str]) -> dict[str, Value]:
+    """ONNX has one set of names for inputs, weights and outputs."""
+    return {
+        f"{kind}.{name}".rstrip(".") if name in taken or not name[:1].isalpha() else name: value
+        for name, value in values.items()
+    }

@@ -1,0 +1,189 @@
+"""Walking a jaxpr: calls are inlined, scans unrolled, and constants worked out on the host."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from launcher.config.targets import is_users_code
+from launcher.errors import InputError
+from launcher.trainer.onnx import arithmetic, indexing, products
+from launcher.trainer.onnx.builder import Builder, Unsupported, constant
+from launcher.trainer.onnx.fused import fused
+from launcher.trainer.onnx.graph import Node, Value
+
+MOST_NODES = 500_000
+# A larger constant is left to the graph to compute, so that the file stays small.
+MOST_FOLDED_ELEMENTS = 4096
+
+RULES = arithmetic.RULES | indexing.RULES | products.RULES
+# For constants, their rules need only NumPy, which unlike JAX compiles nothing.
+SELF_FOLDING = ("broadcast_in_dim", "convert_element_type", "iota", "reshape", "transpose")
+# By the parameter that holds the jaxpr which they call.
+CALLS = {
+    **dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
+FUSED_FROM = (f"{Path(jax.__file__).parent}/", f"{Path(__file__).parent}/")
+# Their rules only compute the true gradient more carefully. Any other may be meant to differ.
+TRUE_GRADIENTS = (
+    *(f"/jax/_src/{folder}/" for folder in ("lax", "nn", "numpy", "ops", "scipy")),
+    "/optax/losses/",
+)
+
+
+@dataclass(frozen=True)
+class Context:
+    part: str
+    scope: str = ""
+    library_call: Any = None  # the equation by which the user's code entered a library
+
+
+class Lowering:
+    def __init__(self, is_training: bool) -> None:
+        self.builder = Builder(is_training)
+        self._refused: set[Value] = set()
+
+    def call(self, part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Like `function(*arguments)`, with a `Value` in the place of each array."""
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+        traced = jax.jit(function).trace(*shapes)
+        results = self._run(traced.jaxpr, jax.tree.leaves(arguments), Context(part))
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+
+    def _run(self, called: Any, inputs: Sequence[Value], context: Context) -> list[Value]:
+        def read(atom: Any) -> Value:
+            return constant(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known[atom]
+
+        jaxpr = getattr(called, "jaxpr", called)
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, content in zip(jaxpr.constvars, getattr(called, "consts", ()), strict=True):
+            is_key = jax.dtypes.issubdtype(variable.aval.dtype, jax.dtypes.prng_key)
+            blank = Value(variable.aval.shape, variable.aval.dtype)
+            known[variable] = blank if is_key else constant(content, blank.dtype)
+        for equation in jaxpr.eqns:
+            inner = replace(context, scope=f"{context.scope}/{equation.source_info.name_stack}")
+            results = self._lower(equation, [*map(read, equation.invars)], inner)
+            known.update(zip(equation.outvars, results, strict=True))
+        if len(self.builder.nodes) > MOST_NODES:
+            raise InputError(
+                f"task: {context.part} unrolls to more than {MOST_NODES:,} ONNX nodes; shorten "
+                "its scans"
+            )
+        return [*map(read, jaxpr.outvars)]
+
+    def _lower(self, equation: Any, inputs: list[Value], context: Context) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        if name in CALLS:
+            return self._inline(equation, inputs, context)
+        if name == "scan":
+            return self._unroll(equation, inputs, context)
+        if name == "cond" and inputs[0].constant is not None:
+            return self._run(params["branches"][int(inputs[0].constant)], inputs[1:], context)
+        if not self._refused.isdisjoint(inputs):
+            return self._refuse(equation, inputs, None)
+        if all(not variable.aval.size for variable in equation.outvars):
+            return [constant(np.zeros(x.aval.shape, x.aval.dtype)) for x in equation.outvars]
+        if _is_foldable(equation, inputs):
+            return _fold(equation, inputs)
+        try:
+            if name not in RULES:
+                raise Unsupported("")
+            # Ever more primitives take a wish for their accuracy, which ONNX cannot express.
+            params = {key: value for key, value in params.items() if key != "accuracy"}
+            result = RULES[name](self._builder_in(context), *inputs, **params)
+        except Unsupported as unsupported:
+            subject = f"{name} {unsupported}".strip()
+            subject += source_line(context.library_call or equation)
+            problem = (
+                f"task: JAX's {subject} has no form in PopART's ONNX; write it with other "
+                "operations, or do it in augment() or score()"
+            )
+            return self._refuse(equation, inputs, problem)
+        return result if isinstance(result, list) else [result]
+
+    def _inline(self, equation: Any, inputs: list[Value], context: Context) -> list[Value]:
+        called = equation.params[CALLS[equation.primitive.name]]
+        jaxpr = getattr(called, "jaxpr", called)
+        name, file = jaxpr.debug_info.func_name, jaxpr.debug_info.func_filename or ""
+        is_own, kind = is_users_code(file), equation.primitive.name.removesuffix("_call")
+        is_known = file.startswith(FUSED_FROM)
+        if is_known and (result := fused(self._builder_in(context), name, jaxpr, inputs)):
+            return [result]
+        entry = None if is_own else context.library_call or equation
+        results = self._run(called, inputs, replace(context, library_call=entry))
+        if not kind.startswith("custom_") or any(part in file for part in TRUE_GRADIENTS):
+            return results
+        problem = (
+            f"task: {name}{source_line(entry or equation)} has a {kind} gradient, which PopART "
+            "cannot follow; write it with jax.lax.stop_gradient"
+        )
+        copies = [Value(result.shape, result.dtype) for result in results]
+        self.builder.nodes += [
+            Node("Identity", (result,), copy, {}, context.part, context.scope, None, problem)
+            for result, copy in zip(results, copies, strict=True)
+        ]
+        return copies
+
+    def _unroll(self, equation: Any, inputs: list[Value], context: Context) -> list[Value]:
+        """PopART's own loops have no gradient."""
+        params = equation.params
+        first, carried = _scan_counts(params, inputs)
+        shared, carry = inputs[:first], inputs[first : first + carried]
+        turns, outputs = range(params["length"]), {}
+        for turn in reversed(turns) if params["reverse"] else turns:
+            b = self._builder_in(context)
+            rows = [
+                b.row(x, turn, 0) if x.constant is None else constant(x.constant[turn])
+                for x in inputs[first + carried :]
+            ]
+            results = self._run(params["jaxpr"], [*shared, *carry, *rows], context)
+            carry, outputs[turn] = results[:carried], results[carried:]
+        columns = zip(*(outputs[turn] for turn in turns), strict=True)
+        return [*carry, *(self._builder_in(context).stack(column, 0) for column in columns)]
+
+    def _refuse(self, equation: Any, inputs: list[Value], problem: str | None) -> list[Value]:
+        """Nothing is raised, since it may turn out that no output needs this."""
+        results = [Value(each.aval.shape, each.aval.dtype) for each in equation.outvars]
+        self._refused.update(results)
+        name = equation.primitive.name
+        self.builder.nodes += [Node(name, tuple(inputs), x, problem=problem) for x in results]
+        return results
+
+    def _builder_in(self, context: Context) -> Builder:
+        self.builder.part, self.builder.scope = context.part, context.scope
+        return self.builder
+
+
+def _scan_counts(params: Any, inputs: Sequence[Value]) -> tuple[int, int]:
+    """How many of a scan's inputs are shared by its turns, and how many are carried."""
+    if "num_consts" in params:  # in older versions of JAX
+        return params["num_consts"], params["num_carry"]
+    shared, carried, _ = params["ft_in"].update(inputs).unpack()
+    return len(list(shared)), len(list(carried))
+
+
+def _is_foldable(equation: Any, inputs: Sequence[Value]) -> bool:
+    name = equation.primitive.name
+    if name in SELF_FOLDING or name.startswith("random") or equation.effects:
+        return False
+    is_small = all(math.prod(x.aval.shape) <= MOST_FOLDED_ELEMENTS for x in equation.outvars)
+    return all(x.constant is not None for x in inputs) and (is_small or name not in RULES)
+
+
+def _fold(equation: Any, inputs: Sequence[Value]) -> list[Value]:
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        results = equation.primitive.bind(*(x.constant for x in inputs), **equation.params)
+    return [*map(constant, results if equation.primitive.multiple_results else [results])]
+
+
+def source_line(equation: Any) -> str:
+    """The innermost line of the user's code, or else of a built-in task's."""
+    frames = traceback.frames if (traceback := equation.source_info.traceback) else []
+    own = [frame for frame in frames if is_users_code(frame.file_name)]
+    own += [frame for frame in frames if "/launcher/tasks/" in frame.file_name]
+    return f" ({own[0].file_name}, line {own[0].line_num})" if own else ""

@@ -1,0 +1,171 @@
+"""Putting placement, batch arithmetic, devices and infeed together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launcher.config.schema import Config
+from launcher.config.values import spell
+from launcher.errors import InputError, refuse
+from launcher.trainer.config import layout as modes
+from launcher.trainer.config.hardware import Ipu
+from launcher.trainer.config.layout import PipelineSchedule
+from launcher.trainer.plan.batch import BatchPlan, divisors, plan_batch
+from launcher.trainer.plan.infeed import InfeedPlan, check_infeed, plan_infeed
+from launcher.trainer.plan.machine import Machine, plan_machine, stated_size
+from launcher.trainer.plan.placement import (
+    Placement,
+    place_in_phases,
+    place_in_stages,
+    place_on_one_device,
+    split_layers,
+)
+from launcher.trainer.runners.ipu.rules import (
+    check_ipu_layout,
+    filling_the_pipeline,
+    pipeline_depth,
+)
+
+# One IPU for the word table, and one for the other embeddings and the heads.
+FIRST_LAYER_IPU = 2
+PING_PONG_IPUS = 2
+DEFAULT_STAGES = 2
+MOST_LAYERS = 10_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    mode: str
+    schedule: PipelineSchedule | None
+    recompute: bool
+    offload_optimizer: bool
+    length_buckets: tuple[int, ...]  # rising, and without the full length
+    placement: Placement
+    batch: BatchPlan
+    machine: Machine
+    infeed: InfeedPlan
+    evaluation_infeed: InfeedPlan
+
+    @property
+    def idle_share(self) -> float:
+        """The share of a step in which a device waits, if all stages take equally long."""
+        if self.schedule in ("grouped", "interleaved"):
+            stages = self.placement.stages
+            return (stages - 1) / (self.batch.accumulation + stages - 1)
+        return 1 - 1 / self.placement.devices
+
+
+def plan_layout(config: Config) -> Layout:
+    mode, kind = config.execution_mode, config.infeed.kind
+    placement = _place(config)
+    problems: list[str] = []
+    settings, hardware = config.batch, config.hardware
+    if config.infeed.benchmark_only and hardware.kind != "cpu":  # it needs no real device
+        hardware = hardware.model_copy(update={"simulate": True})
+    if config.hardware.assignment and settings.replicas is None:
+        settings = settings.model_copy(update={"replicas": len(config.hardware.assignment)})
+    if isinstance(hardware, Ipu) and isinstance(mode, modes.Pipeline):
+        depth = pipeline_depth(placement, is_training=not config.inference.enabled)
+        settings = filling_the_pipeline(settings, depth)
+    hosts = stated_size(hardware)[0]
+    batch = plan_batch(settings, _default_replicas(config, placement.devices), hosts, problems)
+    try:
+        machine = plan_machine(hardware, batch.replicas, placement.devices)
+    except InputError as error:
+        if isinstance(hardware, Ipu) and not (problems or hardware.simulate):
+            problems += check_ipu_layout(hardware, config, placement, batch)
+        raise InputError(*problems, *error.problems) from None
+    assignment = machine.assignment
+    problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)
+    if isinstance(hardware, Ipu) and not (problems or hardware.simulate):
+        problems += check_ipu_layout(hardware, config, placement, batch)
+    refuse(problems or _part_of_a_slice(machine, placement))
+    schedule: PipelineSchedule | None = "sequential" if isinstance(mode, modes.Sharded) else None
+    return Layout(
+        mode=mode.kind,
+        schedule=mode.schedule if isinstance(mode, modes.Pipeline) else schedule,
+        recompute=mode.recompute,
+        offload_optimizer=mode.offload_optimizer,
+        length_buckets=tuple(sorted(set(getattr(mode, "length_buckets", ())))),
+        placement=placement,
+        batch=batch,
+        machine=machine,
+        infeed=plan_infeed(kind, assignment, hosts, batch.micro),
+        evaluation_infeed=plan_infeed(kind, assignment, hosts, batch.micro, evaluating=True),
+    )
+
+
+def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
+    """The TPU compiler fails on collectives within groups, unless all the hosts' chips are used."""
+    chips, cores, replicas = machine.devices_requested, placement.devices, len(machine.assignment)
+    is_partial = machine.platform == "tpu" and machine.hosts > 1 and cores * replicas < chips
+    if is_partial and cores > 1 and replicas > 1:
+        stages = next(each for each in divisors(chips) if each >= cores)
+        counts = [sum(spot.device == core for spot in placement.layers) for core in range(stages)]
+        padding = f"'execution_mode.layers_per_stage={spell(counts)}' and " * (stages > cores)
+        yield (
+            f"hardware: {replicas} replicas of {cores} stages use only part of the {chips} chips, "
+            f"which cannot be compiled across hosts; use {padding}batch.replicas={chips // stages}"
+        )
+
+
+def _place(config: Config) -> Placement:
+    mode, parts, num_layers = config.execution_mode, config.task.parts, config.task.num_layers
+    is_ipu = config.hardware.kind == "ipu"
+    if parts is None:
+        if isinstance(mode, modes.Staged | modes.Phased):
+            raise InputError(
+                f"execution_mode={mode.kind}: works layer by layer, and the task declares no "
+                "parts; add task.parts, or use replicated or fsdp"
+            )
+        return Placement()
+    if num_layers > MOST_LAYERS:
+        raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MOST_LAYERS}")
+    if isinstance(mode, modes.Phased):
+        if not isinstance(ipu := config.hardware, Ipu):
+            return place_in_phases(parts, num_layers, 1)
+        slicing = ipu.phases_per_layer, ipu.embedding_slices
+        return place_in_phases(parts, num_layers, PING_PONG_IPUS, *slicing)
+    if not isinstance(mode, modes.Staged):
+        return place_on_one_device(parts, num_layers)
+    first = mode.first_layer_device
+    if first is None:
+        first = min(FIRST_LAYER_IPU, len(parts.before)) if is_ipu else 0
+    counts = split_layers(mode, num_layers, _default_stages(config, first))
+    if is_ipu and parts.ties and mode.heads_return is False:
+        raise InputError(
+            "execution_mode.heads_return=false: a tied weight can be read on only one IPU, so its "
+            "head has to return there; leave it out"
+        )
+    heads_return = mode.heads_return
+    if heads_return is None:  # without gradients and optimizer state, the last IPU has room
+        heads_return = is_ipu and (bool(parts.ties) or not config.inference.enabled)
+    is_pipeline = isinstance(mode, modes.Pipeline)
+    return place_in_stages(parts, counts, first, is_pipeline, is_ipu, heads_return)
+
+
+def _default_stages(config: Config, first_device: int) -> int:
+    """As many as the hardware has room for, and at most one per layer."""
+    hardware, num_layers = config.hardware, config.task.num_layers
+    hosts, per_host = stated_size(hardware)
+    if hardware.assignment:
+        cores = len(hardware.assignment[0])
+    elif per_host is None:
+        cores = first_device + max(
+            DEFAULT_STAGES, hosts if config.infeed.kind == "partitioned" else 0
+        )
+    elif config.batch.replicas or hardware.kind == "ipu" or config.infeed.kind == "partitioned":
+        cores = hosts * per_host // (config.batch.replicas or 1)
+    else:  # replicas will fill each host, so none of its devices may be left over
+        cores = max(each for each in divisors(per_host) if each <= first_device + num_layers)
+    return min(max(cores - first_device, 1), num_layers)
+
+
+def _default_replicas(config: Config, cores: int) -> int:
+    hosts, per_host = stated_size(config.hardware)
+    if config.hardware.kind == "ipu" or config.infeed.kind == "partitioned":
+        return 1
+    if per_host is None:
+        return hosts
+    if cores <= per_host:
+        return hosts * (per_host // cores)
+    return max(hosts * per_host // cores, 1)  # each replica spans hosts

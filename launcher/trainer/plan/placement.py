@@ -1,0 +1,145 @@
+"""Which device of a replica, and which stage or phase, each part and layer of a task gets."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from launcher.config.task import Parts
+from launcher.config.values import spell
+from launcher.errors import InputError
+from launcher.trainer.config.layout import Staged
+
+
+@dataclass(frozen=True)
+class Spot:
+    device: int = 0
+    stage: int = 0
+    phase: int | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    parts: Mapping[str, Spot] = field(default_factory=dict)
+    layers: Sequence[Spot] = ()
+    devices: int = 1
+
+    @property
+    def stages(self) -> int:
+        return 1 + max((spot.stage for spot in [*self.parts.values(), *self.layers]), default=0)
+
+
+def place_on_one_device(parts: Parts | None, num_layers: int) -> Placement:
+    if parts is None:
+        return Placement()
+    return Placement(dict.fromkeys([*parts.before, *parts.after], Spot()), [Spot()] * num_layers)
+
+
+def split_layers(settings: Staged, num_layers: int, default_stages: int) -> list[int]:
+    """How many layers each device of the stack gets."""
+    given = settings.layers_per_stage
+    if isinstance(given, int):
+        return [min(given, num_layers - start) for start in range(0, num_layers, given)]
+    if given is None:
+        stages = settings.stages or default_stages
+        if stages > num_layers:
+            raise InputError(
+                f"execution_mode.stages={stages}: is more than task.model.num_layers="
+                f"{num_layers}; use at most {num_layers}"
+            )
+        return _balanced(num_layers, stages)
+    if sum(given) != num_layers:
+        balanced = _balanced(num_layers, len(given) or 1)
+        raise InputError(
+            f"execution_mode.layers_per_stage={spell(given)}: sums to {sum(given)}, but "
+            f"task.model.num_layers={num_layers}; use {spell(balanced)}, say"
+        )
+    return list(given)
+
+
+def _balanced(num_layers: int, stages: int) -> list[int]:
+    # The spare layers go to the first stages, since the last one also runs the heads.
+    each, spare = divmod(num_layers, stages)
+    return [each + (stage < spare) for stage in range(stages)]
+
+
+def place_in_stages(
+    parts: Parts,
+    counts: Sequence[int],
+    first_device: int,
+    is_pipeline: bool,
+    is_ipu: bool,
+    heads_return: bool,
+) -> Placement:
+    """Without a pipeline the devices take turns, and all is one stage."""
+    devices = first_device + len(counts)
+    beside_stack = max(first_device - 1, 0) if is_ipu else 0
+    spots = {name: Spot(beside_stack, beside_stack) for name in parts.before}
+    spots[parts.before[0]] = Spot(0, 0)
+    layers = [
+        Spot(device, device)
+        for device, count in enumerate(counts, start=first_device)
+        for _ in range(count)
+    ]
+    if heads_return:
+        spots |= _heads_on_an_ipu(parts, spots, first_device, first_stage=devices)
+    else:
+        # XLA gives the last device a copy of any tied weight, so nothing has to travel back.
+        spots |= dict.fromkeys(parts.after, Spot(devices - 1, devices - 1))
+    if not is_pipeline:
+        spots = {name: Spot(spot.device) for name, spot in spots.items()}
+        layers = [Spot(spot.device) for spot in layers]
+    return Placement(spots, layers, devices)
+
+
+def _heads_on_an_ipu(
+    parts: Parts, before: Mapping[str, Spot], first_device: int, first_stage: int
+) -> dict[str, Spot]:
+    """Graphcore's habit: the heads return to the embeddings' IPUs, which have memory to spare.
+
+    A weight can be read on only one IPU, so a tied part goes to the IPU of the weight's owner.
+    """
+    final = {name: before[owner].device for name, owner in parts.ties.items()}
+    final = final or {parts.after[-1]: 0}
+    others = [name for name in parts.after if name not in final]
+    final_stage = first_stage + (bool(others) and first_device != 1)
+    return {
+        name: Spot(final[name], final_stage)
+        if name in final
+        else Spot(max(first_device - 1, 0), first_stage)
+        for name in parts.after
+    }
+
+
+def place_in_phases(
+    parts: Parts, num_layers: int, devices: int, phases_per_layer: int = 1, table_slices: int = 1
+) -> Placement:
+    """Phases alternate between the devices. A spot names the first phase of its part or layer.
+
+    PopART can cut a layer into several phases, and the first part's table into slices.
+    """
+    # A sliced table leaves phases 0 and 1 to its input, and its tied reader is sliced too.
+    phases = {parts.before[0]: 0 if table_slices == 1 else 2}
+    counter = itertools.count(phases[parts.before[0]] + table_slices)
+    phases |= {name: next(counter) for name in parts.before[1:]}
+    first_layer = next(counter)
+    layers = [first_layer + index * phases_per_layer for index in range(num_layers)]
+
+    # A tied part shares its phase with the parts that lead up to it.
+    phase = first_layer + num_layers * phases_per_layer
+    last_tied = max((parts.after.index(name) for name in parts.ties), default=-1)
+    for index, name in enumerate(parts.after):
+        is_sliced = name in parts.ties and table_slices > 1
+        phases[name] = phase + is_sliced
+        phase += (index >= last_tied) + is_sliced * table_slices
+
+    for name, owner in parts.ties.items():
+        if (phases[name] - phases[owner]) % devices:
+            raise InputError(
+                f"task.model.num_layers={num_layers}: puts {name} and {owner}, whose weights it "
+                f"reads, on different IPUs; use {num_layers + 1} layers, or another execution_mode"
+            )
+    return Placement(
+        {name: Spot(phase % devices, 0, phase) for name, phase in phases.items()},
+        [Spot(phase % devices, 0, phase) for phase in layers],
+        devices,
+    )

@@ -1,0 +1,125 @@
+"""From a config to its plan, by way of all the checks."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+from launcher.clusters.checks import check_cluster
+from launcher.config.remarks import Remarks
+from launcher.config.schema import Config
+from launcher.errors import InputError, refuse
+from launcher.trainer.config.hardware import Ipu
+from launcher.trainer.config.schedule import LossScaleSettings, Piecewise, ScheduleSettings
+from launcher.trainer.config.validation import validation_config
+from launcher.trainer.debug.checks import check_debug
+from launcher.trainer.plan.checks import (
+    check_config,
+    check_inference,
+    check_loss_scale,
+    check_overruled,
+    check_tuning,
+    unused,
+)
+from launcher.trainer.plan.layout import plan_layout
+from launcher.trainer.plan.optimizer import coefficients, update_rule
+from launcher.trainer.plan.run_plan import Hyperparameters, Program, RunPlan
+from launcher.trainer.plan.stage_scaling import check_scaling, scale_stages
+from launcher.trainer.plan.task_checks import check_parts, check_task
+from launcher.trainer.runners.ipu.rules import HALF_PRECISION_LOSS_SCALE, check_ipu
+
+POD_SIZES = (4, 16, 64, 128, 256)
+
+
+def make_plan(
+    config: Config, earlier_problems: Sequence[str] = (), remarks: Remarks | None = None
+) -> RunPlan:
+    """Raise an `InputError` with the earlier problems and those found here, if there are any."""
+    loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
+    remarks = remarks or Remarks()
+    ipu = config.hardware if isinstance(config.hardware, Ipu) else None
+    problems = [
+        *check_config(config),
+        *(check_ipu(ipu, config) if ipu else ()),
+        *check_task(config),
+        *check_inference(config, remarks.typed),
+        *check_overruled(config.schedule, remarks.typed),
+        *_check_linear_end(config.schedule),
+        *check_cluster(config),
+        *check_debug(config, remarks.typed),
+        *check_tuning(config.tuning),
+        *check_loss_scale(loss_scale),
+        *check_scaling(config.execution_mode, optimizer),
+    ]
+    try:
+        refuse(check_parts(config.task))
+        layout = plan_layout(config)
+    except InputError as error:
+        problems += error.problems
+    validation = None
+    if config.validation and not (problems or config.inference.enabled):
+        try:
+            validation = make_plan(validation_config(config))
+        except InputError as error:
+            problems += [f"validation: {problem}" for problem in error.problems]
+    refuse([*earlier_problems, *_unexplained(problems, earlier_problems)])
+
+    rule = None if config.inference.enabled else update_rule(optimizer)
+    program = Program(
+        config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic), ipu
+    )
+    hyperparameters = Hyperparameters(
+        seed=config.seed,
+        stages=scale_stages(
+            config.execution_mode, layout.placement.stages, coefficients(optimizer)
+        ),
+        clip_norm=optimizer.clip_norm,
+        mean_reduction=optimizer.reduction == "mean",
+        rate_factors=optimizer.rate_factors,
+        no_decay=getattr(optimizer, "no_decay", None),
+        growth_interval=loss_scale.growth_interval,
+    )
+    plan = RunPlan(config, program, hyperparameters, loss_scale, remarks)
+    return _joined(plan, validation) if validation else plan
+
+
+def _joined(training: RunPlan, validation: RunPlan) -> RunPlan:
+    """One process runs both, so it needs the devices of the larger."""
+    count = max(plan.layout.machine.devices_per_host for plan in (training, validation))
+    training, validation = (
+        plan.with_layout(machine=dataclasses.replace(plan.layout.machine, devices_per_host=count))
+        for plan in (training, validation)
+    )
+    return dataclasses.replace(training, validation=validation)
+
+
+def on_smallest_pod(plan: RunPlan) -> RunPlan:
+    """For real IPUs whose number is left open, as a preset leaves it."""
+    hardware = plan.config.hardware
+    if not isinstance(hardware, Ipu) or hardware.devices_per_host or hardware.model_version:
+        return plan
+    needed = plan.layout.machine.devices_per_host
+    size = next((pod for pod in POD_SIZES if pod >= needed), POD_SIZES[-1])
+    pod = hardware.model_copy(update={"devices_per_host": size})
+    return make_plan(plan.config.model_copy(update={"hardware": pod}), remarks=plan.remarks)
+
+
+def _check_linear_end(schedule: ScheduleSettings) -> Iterator[str]:
+    if isinstance(schedule, Piecewise) and schedule.final_learning_rate is None:
+        reason = "without schedule.final_learning_rate"
+        yield from unused(schedule, "schedule", ["decay_every_steps"], reason)
+
+
+def _decide_loss_scale(config: Config) -> LossScaleSettings:
+    settings = config.schedule.loss_scale
+    is_fixed = settings.value is not None or bool(settings.table)
+    if config.hardware.kind == "ipu" and config.precision == "float16" and not is_fixed:
+        return settings.model_copy(update={"dynamic": False, "value": HALF_PRECISION_LOSS_SCALE})
+    if settings.dynamic is not None:
+        return settings
+    return settings.model_copy(update={"dynamic": config.precision == "float16" and not is_fixed})
+
+
+def _unexplained(problems: list[str], earlier: Sequence[str]) -> list[str]:
+    """A refused value was planned with its default, so what follows from that is no news."""
+    refused = {re.split("[=:]", problem)[0] for problem in earlier}
+    return [each for each in problems if refused.isdisjoint(re.findall(r"\w+(?:\.\w+)+", each))]

@@ -1,0 +1,35 @@
+"""A command line with a preset, as the text of an experiment that needs no preset."""
+
+from collections.abc import Sequence
+
+import yaml
+
+from launcher.config.compose import Composer
+from launcher.config.overrides import TABLES
+from launcher.config.remarks import Remarks
+from launcher.config.values import Values, is_under, store
+from launcher.tasks.bert.pretrained_settings import OF_THE_WEIGHTS
+
+
+def as_experiment(composer: Composer, lines: Sequence[str]) -> str:
+    """For lines that are known to be sound."""
+    choices, values = composer.merge(lines, [], remarks := Remarks())
+    files = composer.merge_files(choices, [])
+    for key in [*remarks.from_preset, *remarks.typed] if values["task"]["init_from"] else ():
+        if key.startswith("task.") and is_under(key.removeprefix("task."), *OF_THE_WEIGHTS):
+            store(files, key, ...)  # left out, it would give way to the checkpoint's
+    changes = _changes(files, values | {"preset": None})
+    pairs = (choice.partition("=")[::2] for choice in choices)
+    defaults = [{f"override /{group}": option} for group, option in pairs if group != "experiment"]
+    text = yaml.safe_dump({"defaults": defaults, **changes}, sort_keys=False, allow_unicode=True)
+    return f"# @package _global_\n{text}"
+
+
+def _changes(old: Values, new: Values, prefix: str = "") -> Values:
+    changes = {}
+    for name, value in new.items():
+        key, before = f"{prefix}{name}", old.get(name, ...)
+        if value != before:
+            is_section = isinstance(value, dict) and isinstance(before, dict) and key not in TABLES
+            changes[name] = _changes(before, value, f"{key}.") if is_section else value
+    return changes

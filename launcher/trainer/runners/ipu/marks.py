@@ -1,0 +1,114 @@
+"""The attributes by which PopART learns where each node runs, and how."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from launcher.config.task import LAYERS
+from launcher.errors import InputError, refuse
+from launcher.tasks.bert.sliced import PHASE_SCOPE
+from launcher.trainer.config.hardware import Ipu
+from launcher.trainer.onnx.graph import Graph, Node, Value
+from launcher.trainer.plan.placement import Spot
+from launcher.trainer.plan.run_plan import Program
+from launcher.trainer.runners.graphs import RESULTS
+from launcher.trainer.runners.ipu.rules import memory_proportions
+
+TAKE_A_PROPORTION = ("MatMul", "Conv", "Gather")
+VIEWS = ("Cast", "Reshape", "Transpose")
+# What PopART's own tensors have in their names.
+RESERVED = re.compile(r"___|[lL]ossScaling(Ratio)?_")
+
+
+def spots_of(graph: Graph, program: Program) -> dict[Node, Spot]:
+    placement = program.layout.placement
+    spots = {**placement.parts, **{f"{LAYERS}.{n}": x for n, x in enumerate(placement.layers)}}
+
+    def spot_of(node: Node) -> Spot:
+        spot = spots.get(node.part, Spot())
+        offset = re.search(rf"{re.escape(PHASE_SCOPE)}(\d+)", node.scope)
+        if offset is None or spot.phase is None:
+            return spot
+        phase = spot.phase + int(offset[1])
+        return Spot(phase % placement.devices, 0, phase)
+
+    found = {node: spot_of(node) for node in graph.nodes if node.part != RESULTS}
+    # The loss belongs with whatever runs last.
+    spots[RESULTS] = max([*found.values()][::-1], key=_moment, default=Spot())
+    return {node: found.get(node, spots[RESULTS]) for node in graph.nodes}
+
+
+def _moment(spot: Spot) -> tuple[int, int]:
+    return spot.stage, spot.phase or 0
+
+
+def check_graph(graph: Graph, program: Program) -> None:
+    """For the rules that only the traced model can tell about."""
+    refuse(
+        f"task: the name {name} holds {marker[0]}, which PopART keeps for itself; rename it"
+        for name in [*graph.inputs, *graph.weights]
+        if (marker := RESERVED.search(name))
+    )
+    refuse(_backward_flows(spots_of(graph, program)))
+
+
+def _backward_flows(spots: dict[Node, Spot]) -> Iterator[str]:
+    makers = {node.output: node for node in spots}
+    for node, spot in spots.items():
+        for maker in (makers[value] for value in node.inputs if value in makers):
+            if _moment(spots[maker]) > _moment(spot):
+                yield (
+                    f"task.parts: {node.part} reads what {maker.part} computes, and an IPU "
+                    "pipeline runs the tied parts last; make them one part, or use "
+                    "execution_mode=sharded"
+                )
+
+
+def marked(graph: Graph, program: Program, mode: str) -> Graph:
+    """`mode` is the session's, which has no pipeline if its calls are too short for one."""
+    assert program.ipu is not None
+    spots, weights = spots_of(graph, program), _views_of_weights(graph)
+    stages = sorted({spot.stage for spot in spots.values()})  # a part may compute nothing
+    proportions = memory_proportions(program.ipu, program.layout.placement)
+    nodes = []
+    for node, spot in spots.items():
+        marks: dict[str, Any] = {} if mode == "replicated" else {"__ipu_number": spot.device}
+        if mode == "pipeline":
+            marks["__pipeline_stage"] = stages.index(spot.stage)
+        if mode == "phased":
+            marks["__execution_phase"] = spot.phase
+        if node.op in TAKE_A_PROPORTION and spot.device in proportions:
+            marks["__available_memory"] = proportions[spot.device]
+        if node.op == "MatMul" and (weight := weights.get(node.inputs[1])):
+            marks |= _serialization(node, weight, program, program.ipu)
+        nodes.append(replace(node, attributes=node.attributes | marks))
+    return replace(graph, nodes=nodes)
+
+
+def _views_of_weights(graph: Graph) -> dict[Value, str]:
+    names = {value: name for name, value in graph.weights.items()}
+    for node in graph.nodes:
+        if node.op in VIEWS and node.inputs[0] in names:
+            names[node.output] = names[node.inputs[0]]
+    return names
+
+
+def _serialization(node: Node, weight: str, program: Program, ipu: Ipu) -> dict[str, Any]:
+    inputs, outputs = node.inputs[1].shape[-2:]
+    ties = program.task.parts.ties if program.task.parts else {}
+    mode, factor = "output_channels", 1
+    if ties.get(node.part) == weight.partition(".")[0]:
+        if outputs % (factor := ipu.projection_slices):
+            raise InputError(
+                f"hardware.projection_slices={factor}: does not divide the {outputs} outputs of "
+                f"{weight}; change one of the two"
+            )
+    elif ipu.serialize_matmuls and node.part.startswith(f"{LAYERS}."):
+        # A layer that widens or narrows is done as several square ones.
+        if outputs % inputs == 0:
+            factor = outputs // inputs
+        elif inputs % outputs == 0:
+            mode, factor = "reducing_dim", inputs // outputs
+    marks = {"mode": mode, "factor": factor, "precision": 1}
+    return {f"__serialize_matmul_{key}": value for key, value in marks.items() if factor > 1}

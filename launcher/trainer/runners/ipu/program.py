@@ -1,0 +1,128 @@
+"""A program as graphs for PopART, lowered and checked. It needs no SDK."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from launcher.config.values import spell_bytes
+from launcher.errors import InputError, refuse
+from launcher.tasks.protocol import Task
+from launcher.trainer.debug.catalog import StateTensor, state_tensors
+from launcher.trainer.debug.tensors import Tensor
+from launcher.trainer.onnx.graph import Graph, Value
+from launcher.trainer.plan.run_plan import Hyperparameters, Program
+from launcher.trainer.runners.flops import flops_and_losses
+from launcher.trainer.runners.graphs import ModelGraph, by_path
+from launcher.trainer.runners.ipu.marks import check_graph, marked
+from launcher.trainer.runners.ipu.memory import CHIP_BYTES, least_bytes
+from launcher.trainer.runners.ipu.model import IpuModel
+from launcher.trainer.runners.ipu.weights import Source, in_pieces, sources_of, with_float32_weights
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameter_groups import make_tunings
+from launcher.trainer.runners.parameters import Parameters
+from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.xla.steps import first_state
+
+# The graphs' inputs and outputs, by names that no parameter has.
+BATCH, FACTORS = "(batch)", "(factors)"
+LOSS, LOSS_SUMS, REPORT = "(loss)", "(loss sums)", "(report)"
+
+
+@dataclass(frozen=True)
+class IpuGraph:
+    graph: Graph
+    sources: dict[str, Source]  # of each of its weights
+    trained: list[str]  # those that a gradient reaches
+
+
+class IpuProgram:
+    def __init__(
+        self, program: Program, hyper: Hyperparameters, task: Task, example: Batch
+    ) -> None:
+        assert program.ipu is not None
+        self.program, self.example, self._task = program, example, task
+        self.parameters = parameters = Parameters(task, program.task)
+        self.peak_flops = None
+        model = Model(task, parameters, program, training=bool(program.update_rule))
+        self.flops_per_example, self.loss_names = flops_and_losses(model, example)
+        self.first_state = jax.jit(functools.partial(first_state, program, parameters))
+        start = np.uint32(0), np.float32(1), make_tunings(program, hyper, parameters)
+        self.plain_shapes = self.first_state.eval_shape(*start)
+
+        self.training = self._lower_training() if program.update_rule else None
+        main = self.training or self.scoring()
+        marked(main.graph, program, program.layout.mode)
+        self.least_bytes = least_bytes(main.graph, main.trained, program)
+        self.chip_bytes = CHIP_BYTES[program.ipu.model_version or "ipu2"]
+        refuse(
+            f"hardware: IPU {ipu} needs at least {needed:,} bytes ({spell_bytes(needed)}), and has "
+            f"{spell_bytes(self.chip_bytes)}; give it fewer layers with execution_mode=pipeline, "
+            "lower batch.micro, or use execution_mode.offload_optimizer=true or phased"
+            for ipu, needed in sorted(self.least_bytes.items())
+            if needed > self.chip_bytes
+        )
+
+    @functools.cached_property
+    def state_tensors(self) -> dict[str, StateTensor]:
+        return state_tensors(self.parameters, self.plain_shapes)
+
+    def tensors(self, is_training: bool) -> list[Tensor]:
+        """What can be read back between calls. More would have to be anchored, at every step."""
+        left_out = ["gradients"] if is_training else ["gradients", "optimizer_variables"]
+        return [x.tensor for x in self.state_tensors.values() if x.tensor.home not in left_out]
+
+    def scoring(self) -> IpuGraph:
+        return self._scoring_and_report[0]
+
+    @property
+    def report_shapes(self) -> Any:
+        batch = self.program.layout.batch
+        leading = batch.accumulation, batch.rows_per_pass
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[1:]), x.dtype),
+            self._scoring_and_report[1],
+        )
+
+    def _lower_training(self) -> IpuGraph:
+        def objective(prediction: Any, batch: Batch, factors: jax.Array) -> Any:
+            by_name = dict(zip(self.loss_names, factors, strict=True))
+            loss, sums = model.objective(prediction, batch, by_name)
+            return loss, jnp.stack([sums[name] for name in self.loss_names])
+
+        model = IpuModel(self._task, self.parameters, self.program, training=True)
+        traced = ModelGraph(model, self.example, self.program.layout.batch.micro)
+        factors = Value((len(self.loss_names),), np.dtype(np.float32))
+        loss, sums = traced.call(objective, traced.prediction, traced.batch, factors)
+        inputs = by_path(traced.batch, BATCH) | {FACTORS: factors}
+        graph = traced.finish(inputs, {LOSS: loss, LOSS_SUMS: sums})
+        graph, sources = in_pieces(graph, sources_of(self.parameters))
+        check_graph(graph, self.program)
+
+        unfrozen = {
+            name: graph.weights[name]
+            for name, source in sources.items()
+            if self.parameters.is_trained(source.part, source.name)[source.layer]
+        }
+        moving = graph.with_gradient(unfrozen.values(), graph.outputs[LOSS])
+        refuse(x.gradient_problem for x in graph.nodes if x.gradient_problem and x.output in moving)
+        if not (trained := [name for name, value in unfrozen.items() if value in moving]):
+            raise InputError("task: no trained parameter has a gradient; see losses()")
+        # To nearest, half precision would lose the small updates.
+        if not (self.program.ipu and self.program.ipu.stochastic_rounding):
+            graph = with_float32_weights(graph, trained)
+        return IpuGraph(graph, sources, trained)
+
+    @functools.cached_property
+    def _scoring_and_report(self) -> tuple[IpuGraph, Any]:
+        """Only a run that evaluates has to be able to lower `decode`."""
+        model = IpuModel(self._task, self.parameters, self.program, training=False)
+        traced = ModelGraph(model, self.example, self.program.layout.batch.micro)
+        report = traced.call(model.report, traced.prediction, traced.batch)
+        graph = traced.finish(by_path(traced.batch, BATCH), by_path(report, REPORT))
+        graph, sources = in_pieces(graph, sources_of(self.parameters))
+        check_graph(graph, self.program)
+        return IpuGraph(graph, sources, []), report

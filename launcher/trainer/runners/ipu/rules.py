@@ -1,0 +1,196 @@
+"""What PopART asks of a plan, and what it does otherwise than the other runners."""
+
+from collections.abc import Iterator
+
+from launcher.config.schema import Config
+from launcher.config.sections import BatchSettings
+from launcher.config.values import lookup, spell
+from launcher.tasks.bert.settings import BertSettings
+from launcher.trainer.config.hardware import PHASED_KEYS, SLICING_KEYS, Ipu
+from launcher.trainer.config.layout import Pipeline
+from launcher.trainer.config.optimizer import OwnOptimizer, Sgd
+from launcher.trainer.plan.batch import DEFAULT_MICRO, BatchPlan, divisors
+from launcher.trainer.plan.checks import unused
+from launcher.trainer.plan.machine import next_power_of_two
+from launcher.trainer.plan.placement import Placement
+
+FEWEST_IO_TILES = 32
+# PopART cannot skip a step that overflows, so the scale stays well below a dynamic one's start.
+HALF_PRECISION_LOSS_SCALE = 128.0
+
+
+def pipeline_depth(placement: Placement, is_training: bool) -> int:
+    """The micro batches that fill it. The last forward stage is also the first backward one."""
+    return 2 * placement.stages - 1 if is_training else placement.stages
+
+
+def filling_the_pipeline(settings: BatchSettings, depth: int) -> BatchSettings:
+    """Decides the factors that were left open, so that a step has that many micro batches."""
+    if settings.accumulation or settings.device_iterations >= depth:
+        return settings
+    if settings.global_size is None:
+        return settings.model_copy(update={"accumulation": depth})
+    rows = max(settings.global_size // (settings.replicas or 1), 1)
+    fitting = [x for x in divisors(rows) if x <= min(DEFAULT_MICRO, rows // depth)]
+    return settings.model_copy(update={"micro": settings.micro or max(fitting, default=None)})
+
+
+def memory_proportions(ipu: Ipu, placement: Placement) -> dict[int, float]:
+    """By IPU. A list has one for each, or one for each that holds layers."""
+    given, devices = ipu.memory_proportion or (), list(range(placement.devices))
+    if len(given) == 1:
+        return dict.fromkeys(devices, given[0])
+    if len(given) != len(devices):
+        devices = sorted({spot.device for spot in placement.layers})
+    return dict(zip(devices, given, strict=True)) if len(given) == len(devices) else {}
+
+
+def check_ipu(ipu: Ipu, config: Config) -> Iterator[str]:
+    yield from _without_counterpart(ipu, config)
+    yield from _idle_keys(ipu, config)
+    if config.execution_mode.kind == "phased":
+        yield from _phases(ipu, config)
+    else:
+        yield from unused(ipu, "hardware", PHASED_KEYS, "without execution_mode=phased")
+    wholes = {
+        "embedding_slices": "task.model.vocab_size",
+        "projection_slices": "task.model.vocab_size",
+        "attention_slices": "task.model.num_heads",
+        "feed_forward_slices": "task.model.ff_size",
+    }
+    values = config.to_values()
+    for name, key in wholes.items():
+        if isinstance(whole := lookup(values, key), int) and whole % getattr(ipu, name):
+            yield (
+                f"hardware.{name}={getattr(ipu, name)}: does not divide {key}={whole}; change one "
+                "of the two"
+            )
+
+
+def _without_counterpart(ipu: Ipu, config: Config) -> Iterator[str]:
+    mode, is_training = config.execution_mode, not config.inference.enabled
+    if config.precision == "bfloat16":
+        yield "precision=bfloat16: an IPU has no such type; use float16 or float32"
+    if mode.kind == "fsdp":
+        yield (
+            "execution_mode=fsdp: PopART has no such mode; use hardware.shard_optimizer=true, or "
+            "execution_mode=phased with hardware.shard_weights=true"
+        )
+    if isinstance(mode, Pipeline) and mode.differs_from_default("schedule"):
+        yield f"execution_mode.schedule={mode.schedule}: PopART has only its own; leave it out"
+    if ipu.assignment:
+        yield "hardware.assignment: PopART chooses the IPUs itself; leave it out"
+    if is_training and isinstance(config.optimizer, OwnOptimizer):
+        yield (
+            f"optimizer._target_={config.optimizer.target}: PopART runs only its own; use "
+            "optimizer=sgd, adam, adamw or lamb"
+        )
+    if is_training and config.schedule.loss_scale.dynamic:
+        yield (
+            "schedule.loss_scale.dynamic=true: PopART cannot skip a step that overflows; give "
+            "schedule.loss_scale a value or a table"
+        )
+
+
+def _idle_keys(ipu: Ipu, config: Config) -> Iterator[str]:
+    if config.precision == "float32":
+        names = ["stochastic_rounding", "half_partials"]
+        yield from unused(ipu, "hardware", names, "with precision=float32")
+    if not (config.task.parts and config.task.parts.ties):
+        yield from unused(ipu, "hardware", ["projection_slices"], "without task.parts.ties")
+    elif ipu.embedding_slices > 1:
+        yield from unused(ipu, "hardware", ["projection_slices"], "with hardware.embedding_slices")
+    if not config.task.parts:
+        yield from unused(ipu, "hardware", ["serialize_matmuls"], "without task.parts")
+    if isinstance(config.optimizer, Sgd) and not config.optimizer.momentum:
+        names = ["half_optimizer_state", "shard_optimizer"]
+        yield from unused(ipu, "hardware", names, "with optimizer.momentum=0, which has no state")
+    if config.task.data != "synthetic":
+        yield from unused(ipu, "hardware", ["synthetic_fill"], "without task.data=synthetic")
+    if not (config.inference.enabled or config.validation):
+        yield from unused(ipu, "hardware", ["constant_weights"], "without inference.enabled=true")
+
+
+def _phases(ipu: Ipu, config: Config) -> Iterator[str]:
+    if not isinstance(config.task, BertSettings):
+        yield from unused(ipu, "hardware", SLICING_KEYS, "unless the task is a built-in BERT")
+    elif getattr(config.task, "host_embedding", "none") != "none":
+        yield from unused(ipu, "hardware", ["embedding_slices"], "with task.host_embedding")
+    if ipu.attention_slices == 1:
+        reason = "without hardware.attention_slices"
+        yield from unused(ipu, "hardware", ["feed_forward_slices"], reason)
+    elif ipu.feed_forward_slices == 1:
+        yield (
+            f"hardware.attention_slices={ipu.attention_slices}: needs "
+            "hardware.feed_forward_slices too; set that to 2 or more"
+        )
+    if ipu.io_tiles and (ipu.io_tiles % 2 or ipu.io_tiles < FEWEST_IO_TILES):
+        yield f"hardware.io_tiles={ipu.io_tiles}: use 0, or an even {FEWEST_IO_TILES} or more"
+
+
+def check_ipu_layout(
+    ipu: Ipu, config: Config, placement: Placement, batch: BatchPlan
+) -> Iterator[str]:
+    if (whole := next_power_of_two(batch.replicas)) != batch.replicas:
+        yield (
+            f"batch.replicas={batch.replicas}: IPUs come in powers of two, which the replicas have "
+            f"to share evenly; use {whole // 2} or {whole}"
+        )
+    if batch.replicas == 1:
+        yield from unused(ipu, "hardware", ["shard_optimizer"], "with one replica")
+    if batch.micro % ipu.batch_slices:
+        yield (
+            f"hardware.batch_slices={ipu.batch_slices}: does not divide batch.micro={batch.micro}; "
+            "change one of the two"
+        )
+    if ipu.memory_proportion and not memory_proportions(ipu, placement):
+        yield (
+            f"hardware.memory_proportion={spell(ipu.memory_proportion)}: a replica has "
+            f"{placement.devices} IPUs; give one number, or one for each"
+        )
+    if config.execution_mode.kind == "pipeline":
+        yield from _stages(config, placement)
+        yield from _depth(config, placement, batch)
+
+
+def _stages(config: Config, placement: Placement) -> Iterator[str]:
+    spots = {*placement.parts.values(), *placement.layers}
+    if placement.devices == 1:
+        yield (
+            "execution_mode=pipeline: PopART needs two IPUs for one, and this has 1; raise "
+            "execution_mode.stages, or use execution_mode=replicated"
+        )
+    if empty := set(range(placement.stages)) - {spot.stage for spot in spots}:
+        yield (
+            f"execution_mode: stage {min(empty)} holds nothing, and PopART allows no gap; lower "
+            "execution_mode.first_layer_device, or have no 0 in execution_mode.layers_per_stage"
+        )
+    elif len(spots) > placement.stages:
+        yield (
+            "task.parts.ties: their weights are on different IPUs, and the last stage can be on "
+            "only one; set execution_mode.first_layer_device=1"
+        )
+
+
+def _depth(config: Config, placement: Placement, batch: BatchPlan) -> Iterator[str]:
+    is_training = not config.inference.enabled
+    needed = pipeline_depth(placement, is_training)
+    subject = f"batch.accumulation={batch.accumulation}"
+    if not is_training:
+        depth = batch.accumulation * batch.device_iterations
+        if depth < needed and not config.inference.low_latency:
+            yield (
+                f"{subject}: with batch.device_iterations={batch.device_iterations}, a call has "
+                f"{depth} micro batches for {needed} stages; raise either to {needed}"
+            )
+    elif (batch.accumulation if batch.accumulation > 1 else batch.device_iterations) < needed:
+        yield (
+            f"{subject}: the {placement.stages} stages, forward and backward, need {needed} micro "
+            f"batches in flight; raise it to {needed} or more, or leave it at 1 with "
+            f"batch.device_iterations={needed} or more"
+        )
+    elif batch.accumulation == 1 and config.optimizer.clip_norm:
+        yield (
+            f"optimizer.clip_norm={config.optimizer.clip_norm}: with {subject} each stage updates "
+            f"before the norm is known; write null, or raise the accumulation to {needed}"
+        )

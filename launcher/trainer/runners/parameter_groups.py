@@ -1,0 +1,81 @@
+"""From the plan's patterns and per-stage values to one `Tuning` per part."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from launcher.config.task import LAYERS
+from launcher.errors import refuse
+from launcher.trainer.plan.run_plan import Hyperparameters, Program
+from launcher.trainer.plan.stage_scaling import weight_stages
+from launcher.trainer.runners.parameters import Arrays, Parameters
+
+
+class Tuning(NamedTuple):
+    """The hyperparameters of one part or layer."""
+
+    coefficients: dict[str, Any]
+    rate_factors: Arrays  # by parameter, like the next two
+    is_decayed: Arrays
+    is_trained: Arrays
+
+
+Tunings = dict[str, Tuning]
+
+
+def make_tunings(program: Program, hyper: Hyperparameters, parameters: Parameters) -> Tunings:
+    """In the stack's tuning, every number has one entry per layer."""
+    refuse(
+        [
+            *parameters.unmatched("optimizer.rate_factors", hyper.rate_factors),
+            *parameters.unmatched("optimizer.no_decay", hyper.no_decay or ()),
+        ]
+    )
+    placement = program.layout.placement
+    stages = weight_stages(program.task.parts, placement)
+    layer_stages = [spot.stage for spot in placement.layers]
+    return {
+        part: _tuning(
+            hyper,
+            parameters,
+            part,
+            list(arrays),
+            layer_stages if part == LAYERS else stages.get(part, 0),
+        )
+        for part, arrays in parameters.split(parameters.shapes)[0].items()
+    }
+
+
+def _tuning(
+    hyper: Hyperparameters,
+    parameters: Parameters,
+    part: str,
+    names: list[str],
+    stage: int | Sequence[int],
+) -> Tuning:
+    def at_stage(values: list[float]) -> np.ndarray:
+        return np.array(values, np.float32)[stage]
+
+    def rate_factor(name: str) -> np.ndarray:
+        factor = at_stage([each.rate_factor for each in hyper.stages])
+        for pattern, value in hyper.rate_factors.items():
+            factor = np.where(parameters.matches([pattern], part, name), factor * value, factor)
+        return factor
+
+    def is_decayed(name: str) -> np.ndarray:
+        if hyper.no_decay is not None:
+            return ~parameters.matches(hyper.no_decay, part, name)
+        # A norm's parameters are vectors. So are biases, except a convolution's.
+        is_matrix = parameters.shapes[part][name].ndim - np.ndim(stage) >= 2
+        return np.full(np.shape(stage), is_matrix and not name.endswith("bias"))
+
+    return Tuning(
+        coefficients={
+            name: at_stage([each.coefficients[name] for each in hyper.stages])
+            for name in hyper.stages[0].coefficients
+        },
+        rate_factors={name: rate_factor(name) for name in names},
+        is_decayed={name: is_decayed(name) for name in names},
+        is_trained={name: parameters.is_trained(part, name) for name in names},
+    )

@@ -1,0 +1,20 @@
+"""The execution modes: where the state lives, and how one device takes part in a step."""
+
+from launcher.trainer.plan.layout import Layout
+from launcher.trainer.runners.parameters import Parameters
+from launcher.trainer.runners.xla.modes.data_parallel import Fsdp, Replicated
+from launcher.trainer.runners.xla.modes.mode import Mode
+from launcher.trainer.runners.xla.modes.phased import Phased
+from launcher.trainer.runners.xla.modes.pipeline import Pipeline
+
+MODES: dict[str, type[Mode]] = {
+    "replicated": Replicated,
+    "fsdp": Fsdp,
+    "phased": Phased,
+    "sharded": Pipeline,
+    "pipeline": Pipeline,
+}
+
+
+def make_mode(layout: Layout, parameters: Parameters) -> Mode:
+    return MODES[layout.mode](layout, parameters)

@@ -1,0 +1,81 @@
+"""Modes in which one device runs the whole model on its replica's rows."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import PartitionSpec as P
+
+from launcher.config.task import LAYERS
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameters import Arrays, Weights, merge
+from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.xla.modes.buckets import over_buckets
+from launcher.trainer.runners.xla.modes.mode import REPLICA, ByLoss, Mode
+
+
+class Replicated(Mode):
+    def gradients(
+        self, model: Model, trained: Weights, frozen: Weights, batch: Batch, factors: ByLoss
+    ) -> tuple[Weights, ByLoss]:
+        def objective(trained: Weights, micro: Batch) -> Any:
+            prediction = model.predict(merge(trained, frozen), micro, self.fetch)
+            return model.objective(prediction, micro, factors)
+
+        def add_pass(total: Any, micro: Batch) -> tuple[Any, None]:
+            return optax.tree.add(total, one_pass(trained, micro)), None
+
+        one_pass = jax.grad(objective, has_aux=True)
+        if buckets := self.layout.length_buckets:
+            zeros = optax.tree.zeros_like((trained, factors))
+            gradients, sums = over_buckets(lambda *each: add_pass(*each)[0], zeros, batch, buckets)
+        elif len(batch.is_real) == 1:  # which needs no second copy of the gradients
+            gradients, sums = one_pass(trained, jax.tree.map(lambda leaf: leaf[0], batch))
+        else:
+            zeros = optax.tree.zeros_like((trained, factors))
+            (gradients, sums), _ = jax.lax.scan(add_pass, zeros, batch)
+        return self.exchange(gradients), jax.lax.psum(sums, REPLICA)
+
+    def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
+        def report(micro: Batch) -> Any:
+            return model.report(model.predict(weights, micro, self.fetch), micro)
+
+        return jax.lax.map(report, batch)
+
+    def exchange(self, gradients: Weights) -> Weights:
+        """Once per step, however many passes it has."""
+        return jax.lax.psum(gradients, REPLICA)
+
+
+class Fsdp(Replicated):
+    """Each array is cut along its longest axis that the replicas divide, if it has one."""
+
+    def spec(self, part: str, shape: tuple[int, ...]) -> P:
+        axis = self._axis(part, shape)
+        return P() if axis is None else P(*[None] * (len(shape) + axis), REPLICA)
+
+    def fetch(self, part: str, arrays: Arrays) -> Arrays:
+        def gather(name: str, array: jax.Array) -> jax.Array:
+            if (axis := self._axis(part, self.parameters.shapes[part][name].shape)) is None:
+                return array
+            return jax.lax.all_gather(array, REPLICA, axis=array.ndim + axis, tiled=True)
+
+        return {name: gather(name, array) for name, array in arrays.items()}
+
+    def exchange(self, gradients: Weights) -> Weights:
+        """A gather's own gradient sums over the replicas, which leaves only the uncut arrays."""
+
+        def total(part: str, name: str, gradient: jax.Array) -> jax.Array:
+            is_whole = self._axis(part, self.parameters.shapes[part][name].shape) is None
+            return jax.lax.psum(gradient, REPLICA) if is_whole else gradient
+
+        return {
+            part: {name: total(part, name, gradient) for name, gradient in arrays.items()}
+            for part, arrays in gradients.items()
+        }
+
+    def _axis(self, part: str, shape: tuple[int, ...]) -> int | None:
+        """Counted from the end, so that it also fits one layer of the stack."""
+        axes = range(-len(shape) + (part == LAYERS), 0)
+        even = [axis for axis in axes if shape[axis] % self.layout.batch.replicas == 0]
+        return max(even, key=shape.__getitem__, default=None)

@@ -1,0 +1,60 @@
+"""What an execution mode provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from launcher.config.task import LAYERS
+from launcher.trainer.plan.layout import Layout
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameters import Arrays, Parameters, Weights
+from launcher.trainer.runners.protocol import Batch
+
+# The mesh's axes: replicas, and the devices within one.
+REPLICA, CORE = "replica", "core"
+
+PADDING = -1
+
+ByLoss = dict[str, jax.Array]
+
+
+class Mode(ABC):
+    """`gradients` and `reports` run on every device, on its own shards and its replica's rows."""
+
+    has_weights_on_host = False
+    has_stack_across_cores = False
+
+    def __init__(self, layout: Layout, parameters: Parameters) -> None:
+        self.layout, self.parameters = layout, parameters
+        # Which layer each row of the stored stack holds.
+        self.slots = np.arange(parameters.num_layers)
+
+    def spec(self, part: str, shape: tuple[int, ...]) -> P:
+        """How an array of a part, be it a weight or optimizer state, is spread over the mesh."""
+        return P()
+
+    @abstractmethod
+    def gradients(
+        self, model: Model, trained: Weights, frozen: Weights, batch: Batch, factors: ByLoss
+    ) -> tuple[Weights, ByLoss]:
+        """Gradients and loss sums of the whole global batch. `batch` is [passes, micro]."""
+
+    @abstractmethod
+    def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
+        """`model.report` of every pass, stacked."""
+
+    def fetch(self, part: str, arrays: Arrays) -> Arrays:
+        """A part's or one layer's arrays, from how this device stores them to whole ones."""
+        return arrays
+
+    def over_layers(self, function: Callable[..., Any], carry: Any, layers: Arrays) -> Any:
+        """Scan `function(carry, arrays, index)` over the whole stack, on every device alike."""
+
+        def one_layer(carry: Any, each: tuple[Arrays, Any]) -> Any:
+            return function(carry, self.fetch(LAYERS, each[0]), each[1])
+
+        return jax.lax.scan(one_layer, carry, (layers, np.arange(self.parameters.num_layers)))

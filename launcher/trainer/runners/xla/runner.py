@@ -1,0 +1,133 @@
+"""The XLA runner: it holds one run's state on the devices, and calls the compiled steps."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from launcher.trainer.debug.tensors import Readings, Wishes
+from launcher.trainer.plan.run_plan import Hyperparameters
+from launcher.trainer.runners.parameters import path_name
+from launcher.trainer.runners.protocol import Batch, Core, StepResults
+from launcher.trainer.runners.xla.devices import own_devices
+from launcher.trainer.runners.xla.loss_scale import DynamicScale
+from launcher.trainer.runners.xla.state import (
+    State,
+    named_arrays,
+    refuse_other_shapes,
+    with_given_weights,
+)
+from launcher.trainer.runners.xla.steps import Live
+from launcher.trainer.runners.xla.storage import put
+from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.workers.process_group import Peers
+
+
+class XlaRunner:
+    def __init__(
+        self, traced: TracedProgram, hyper: Hyperparameters, first_scale: float, peers: Peers
+    ) -> None:
+        self._traced, self._storage, self._peers = traced, traced.storage, peers
+        self._layout = traced.program.layout
+        self._start = np.uint32(hyper.seed), np.float32(first_scale), traced.tunings(hyper)
+        self._arguments = traced.arguments(hyper)
+        self._devices = own_devices(self._layout.machine, traced.mesh)
+        self._state: State
+        self._has_diverged: Any
+
+    def running(self, reports: Path) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def compile(self) -> None:
+        self._traced.compiled(self._traced.main_step)
+
+    def initialize(self, given: Mapping[str, np.ndarray]) -> None:
+        state = self._traced.compiled("initialize")(*self._start)
+        self.restore(named_arrays(with_given_weights(state, self._traced.parameters, given)))
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        def load(path: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
+            return put(self._storage.padded(_part(path), arrays[path_name(path)]), stored.sharding)
+
+        # A run that comes from an IPU has had no dynamic loss scale.
+        fresh = DynamicScale(self._start[1], np.int32(0))
+        arrays = {**named_arrays({"loss_scale": fresh}), **arrays}
+        refuse_other_shapes(arrays, self._traced.plain_shapes)
+        self._state = jax.tree.map_with_path(load, self._traced.shapes)
+        self._has_diverged = put(np.array(False), self._storage.everywhere)
+
+    def export(self) -> dict[str, np.ndarray]:
+        leaves = jax.tree.leaves_with_path(self._state)
+        arrays = {path_name(path): self._gather(_part(path), array) for path, array in leaves}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def release(self) -> None:
+        del self._state
+
+    def place(self, blocks: Mapping[Core, Batch]) -> Batch:
+        traced, first = self._traced, next(iter(blocks.values()))
+        if traced.mesh.size == 1 and self._layout.machine.platform == "cpu":
+            return first  # the step reads it where it is, for a tenth of the cost of a transfer
+        leading, rows = first.is_real.shape[:2], self._layout.infeed.block_rows
+
+        def block_for(core: Core, device: Any) -> Batch:
+            if core in blocks:
+                return blocks[core]
+            return jax.tree.map(
+                lambda x: self._zeros(device, (*leading, rows, *x.shape), x.dtype), traced.example
+            )
+
+        def join(*shards: jax.Array) -> jax.Array:
+            whole = (*leading, traced.mesh.size * rows, *shards[0].shape[3:])
+            return jax.make_array_from_single_device_arrays(whole, traced.by_blocks, shards)
+
+        own = [block_for(core, device) for core, device in self._devices.items()]
+        return jax.tree.map(join, *jax.device_put(own, list(self._devices.values())))
+
+    def advance(self, batch: Batch, rates: Sequence[float], scales: Sequence[float]) -> StepResults:
+        numbers = np.ones((2, self._layout.batch.device_iterations), np.float32)
+        numbers[:, : len(rates)] = rates, scales
+        train, count = self._traced.compiled("train"), np.int32(len(rates))
+        live = Live(self._state, self._has_diverged)
+        (self._state, self._has_diverged), results = train(
+            live, batch, *numbers, count, self._hyper
+        )
+        return results
+
+    def is_busy(self) -> bool:
+        return not self._has_diverged.is_ready()
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
+        return jax.device_get(self._traced.compiled("evaluate")(self._state, batch))
+
+    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+        step = numbers and (*map(np.float32, numbers), self._hyper)
+        with self._traced.at_precision():
+            return self._traced.probes.measure(self._state, batch, wishes, step, self._gather)
+
+    def _gather(self, part: str | None, array: jax.Array) -> np.ndarray | None:
+        own = [(s.index, np.asarray(s.data)) for s in array.addressable_shards if not s.replica_id]
+        gathered = self._peers.gather(own)
+        if not self._peers.is_leader:
+            return None
+        whole = np.empty(array.shape, array.dtype)  # a true copy: the next step reuses the buffers
+        for index, shard in (each for shards in gathered for each in shards):
+            whole[index] = shard
+        return self._storage.unpadded(part, whole)
+
+    @functools.cached_property
+    def _hyper(self) -> Any:
+        return jax.tree.map(lambda x: put(np.asarray(x), self._storage.everywhere), self._arguments)
+
+    @functools.cached_property
+    def _zeros(self) -> Any:
+        """A device that is fed nothing still needs a block. It gets the same one every time."""
+        return functools.cache(lambda device, *form: jax.device_put(np.zeros(*form), device))
+
+
+def _part(path: Any) -> str | None:
+    return getattr(path[1], "key", None)

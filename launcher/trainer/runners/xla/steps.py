@@ -1,0 +1,156 @@
+"""The functions that get compiled: initialisation, training and evaluation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from launcher.tasks.protocol import Task
+from launcher.trainer.plan.run_plan import Program
+from launcher.trainer.plan.schedules import SMALLEST_DYNAMIC_SCALE
+from launcher.trainer.runners.flops import flops_and_losses
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameter_groups import Tunings
+from launcher.trainer.runners.parameters import Parameters, Weights, merge
+from launcher.trainer.runners.protocol import Batch, StepResults
+from launcher.trainer.runners.xla.loss_scale import DynamicScale
+from launcher.trainer.runners.xla.modes import make_mode
+from launcher.trainer.runners.xla.modes.mode import CORE, REPLICA, ByLoss
+from launcher.trainer.runners.xla.state import State, map_parts
+from launcher.trainer.runners.xla.update import Updater, init_optimizer
+
+# A step's batch is [passes, rows], and every device has a block of the rows.
+BLOCKS = P(None, (REPLICA, CORE))
+
+
+class Hyper(NamedTuple):
+    """A run's hyperparameters, as arguments of the train step."""
+
+    tunings: Tunings
+    clip_norm: Any
+    mean_reduction: Any
+    growth_interval: Any
+
+
+class Live(NamedTuple):
+    """The host learns of a bad step only later. Until then, the state stays as that step met it."""
+
+    state: State
+    has_diverged: Any
+
+
+def first_state(
+    program: Program, parameters: Parameters, seed: Any, first_scale: Any, tunings: Tunings
+) -> State:
+    """The plain state, which does not depend on the layout."""
+    trained, frozen = parameters.split(parameters.init(jax.random.key(seed)))
+    rule = program.update_rule
+    optimizer = init_optimizer(rule, trained, tunings) if rule else {}
+    dynamic = DynamicScale(first_scale, jnp.zeros((), jnp.int32))
+    return State(trained, frozen, optimizer, dynamic if program.dynamic_loss_scale else None)
+
+
+class Steps:
+    def __init__(self, program: Program, task: Task, mesh: Mesh, example: Batch) -> None:
+        self._program, self._mesh = program, mesh
+        self.parameters = parameters = Parameters(task, program.task)
+        self.mode = make_mode(program.layout, parameters)
+        self.training = Model(task, parameters, program, training=True)
+        self.scoring = Model(task, parameters, program, training=False)
+
+        model = self.training if program.update_rule else self.scoring
+        self.flops_per_example, self.loss_names = flops_and_losses(model, example)
+
+    def train(
+        self, live: Live, batch: Batch, rates: Any, scales: Any, count: Any, hyper: Hyper
+    ) -> tuple[Live, StepResults]:
+        """Make the first `count` of the call's steps, so that a short call needs no new compile."""
+
+        def step(index: Any, live: Live) -> tuple[Live, StepResults]:
+            own_batch = jax.tree.map(lambda leaf: leaf[index], batch)
+            return self.step(live, own_batch, rates[index], scales[index], hyper)[:2]
+
+        def step_and_record(index: Any, carry: tuple[Live, StepResults]) -> Any:
+            live, results = step(index, carry[0])
+            return live, jax.tree.map(lambda all_, one: all_.at[index].set(one), carry[1], results)
+
+        if len(rates) == 1:
+            live, results = step(0, live)
+            return live, jax.tree.map(lambda leaf: leaf[None], results)
+        zeros = jnp.zeros_like(rates)
+        by_loss = dict.fromkeys(self.loss_names, zeros)
+        blank = StepResults(by_loss, by_loss, zeros, zeros)
+        return jax.lax.fori_loop(0, count, step_and_record, (live, blank))
+
+    def evaluate(self, state: State, batch: Batch) -> Any:
+        def reports(weights: Weights, blocks: Batch) -> Any:
+            return self.mode.reports(self.scoring, weights, self.replicas_rows(blocks))
+
+        weights = merge(state.trained, state.frozen)
+        mapped = self.on_each_device(reports, (self.specs(weights), BLOCKS), P(None, REPLICA))
+        return mapped(weights, jax.tree.map(lambda leaf: leaf[0], batch))
+
+    def step(
+        self, live: Live, batch: Batch, rate: Any, scale: Any, hyper: Hyper
+    ) -> tuple[Live, StepResults, Weights]:
+        """It also returns the gradients, still multiplied by the loss scale."""
+        state, has_diverged = live
+        if state.loss_scale is not None:
+            scale = state.loss_scale.scale
+        # Counts are those of the whole global batch, so no layout takes a mean of means.
+        counts = {
+            name: jnp.where(batch.is_real, batch.counts.get(name, 1.0), 0.0).sum()
+            for name in self.loss_names
+        }
+        factors = {
+            name: scale / jnp.where(hyper.mean_reduction & (count > 0), count, 1)
+            for name, count in counts.items()
+        }
+        gradients, sums = self._gradients(state, batch, factors)
+
+        assert self._program.update_rule is not None
+        updater = Updater(self._program.update_rule, self.mode, self._mesh)
+        norm = updater.gradient_norm(gradients, scale, hyper.tunings)
+        factor = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
+        is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values())) & ~has_diverged
+        if (loss_scale := state.loss_scale) is None:
+            has_diverged = ~is_applied
+        else:
+            has_diverged = ~is_applied & (scale <= SMALLEST_DYNAMIC_SCALE)
+            loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
+        ipu, rounding_key = self._program.ipu, None
+        if ipu and ipu.stochastic_rounding:  # a key that is the step's own, in any layout
+            rounding_key = jnp.where(batch.is_real[..., None], batch.keys, 0).sum(axis=(0, 1))
+        trained, optimizer = updater.update(
+            state, gradients, hyper.tunings, rate, factor, is_applied, rounding_key
+        )
+        state = State(trained, state.frozen, optimizer, loss_scale)
+        return Live(state, has_diverged), StepResults(sums, counts, norm, scale), gradients
+
+    def _gradients(self, state: State, batch: Batch, factors: ByLoss) -> tuple[Weights, ByLoss]:
+        def gradients(trained: Weights, frozen: Weights, blocks: Batch, factors: ByLoss) -> Any:
+            rows = self.replicas_rows(blocks)
+            return self.mode.gradients(self.training, trained, frozen, rows, factors)
+
+        trained, frozen = self.specs(state.trained), self.specs(state.frozen)
+        mapped = self.on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
+        return mapped(state.trained, state.frozen, batch, factors)
+
+    def replicas_rows(self, blocks: Batch) -> Batch:
+        """In every infeed mode, a replica's rows come first among its devices' blocks."""
+        if self._mesh.shape[CORE] == 1:
+            return blocks
+        gathered = jax.lax.all_gather(blocks, CORE, axis=1, tiled=True)
+        return jax.tree.map(lambda leaf: leaf[:, : self._program.layout.batch.micro], gathered)
+
+    def specs(self, weights: Weights) -> Any:
+        return map_parts(lambda part, leaf: self.mode.spec(part, leaf.shape), weights)
+
+    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        # The modes place their own collectives, so JAX must not add any.
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )

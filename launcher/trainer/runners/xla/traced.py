@@ -1,0 +1,152 @@
+"""A program, traced on shapes and compiled on demand. It puts nothing on any device."""
+
+import functools
+import logging
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
+from jax.sharding import PartitionSpec as P
+
+from launcher.tasks.protocol import Task
+from launcher.trainer.debug.tensors import Tensor
+from launcher.trainer.plan.run_plan import Hyperparameters, Program
+from launcher.trainer.runners.parameter_groups import Tunings, make_tunings
+from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.xla.devices import peak_flops
+from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
+from launcher.trainer.runners.xla.optimizers import import_optimizer
+from launcher.trainer.runners.xla.probes import Probes
+from launcher.trainer.runners.xla.state import map_parts
+from launcher.trainer.runners.xla.steps import BLOCKS, Hyper, Live, Steps, first_state
+from launcher.trainer.runners.xla.storage import Storage
+from launcher.workers.allocator import return_freed_memory
+
+logger = logging.getLogger(__name__)
+
+# For a small model on a CPU, LLVM's higher levels cost seconds and win nothing back.
+FEW_PARAMETERS = 10_000_000
+BRIEF_LEVELS = {"initialize": 0, "train": 1, "evaluate": 1}
+
+
+class TracedProgram:
+    """Tracing is quick and finds the mistakes in a task's code. Runs that differ only in their
+    hyperparameters share one of these, and so one compile.
+    """
+
+    def __init__(
+        self, program: Program, hyper: Hyperparameters, task: Task, example: Batch, mesh: Mesh
+    ) -> None:
+        self.program, self.mesh, self.example = program, mesh, example
+        self.main_step = "train" if program.update_rule else "evaluate"
+        self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
+        if program.update_rule:
+            import_optimizer(program.update_rule)
+        self.steps = Steps(program, task, mesh, example)
+        self.parameters = self.steps.parameters
+        self.flops_per_example = self.steps.flops_per_example
+        self.loss_names = self.steps.loss_names
+        self.peak_flops = peak_flops(program.layout.machine, mesh)
+        self.storage = Storage(self.steps.mode, mesh)
+        with self.at_precision():
+            self.traced = self._trace(hyper)
+        self._compiler = ThreadPoolExecutor(2, thread_name_prefix="compile")
+        self._compiling: dict[str, Future[Any]] = {}
+
+    @property
+    def report_shapes(self) -> Any:
+        return self.traced["evaluate"].out_info
+
+    @functools.cached_property
+    def probes(self) -> Probes:
+        return Probes(self.program, self.steps, self.mesh, self.plain_shapes, self.example)
+
+    def tensors(self, is_training: bool) -> list[Tensor]:
+        return self.probes.tensors(is_training)
+
+    def at_precision(self) -> AbstractContextManager[None]:
+        """Accelerators multiply float32 in less unless told, and then layouts would disagree."""
+        is_wide = self.program.precision == "float32"
+        return jax.default_matmul_precision("float32" if is_wide else None)
+
+    def tunings(self, hyper: Hyperparameters) -> Tunings:
+        return make_tunings(self.program, hyper, self.parameters)
+
+    def arguments(self, hyper: Hyperparameters) -> Hyper:
+        return Hyper(
+            map_parts(self.storage.padded, self.tunings(hyper)),
+            np.float32(hyper.clip_norm or math.inf),
+            np.bool_(hyper.mean_reduction),
+            np.int32(hyper.growth_interval),
+        )
+
+    def compiled(self, name: str) -> Any:
+        # The main step takes longest, so it compiles beside whatever is needed first.
+        for each in (name, self.main_step):
+            if each not in self._compiling:
+                self._compiling[each] = self._compiler.submit(self._compile, each)
+        return self._compiling[name].result()
+
+    def peak_bytes(self, figures: Any) -> int:
+        """Per device. A TPU's own figure has host memory in it, and a CPU's no temporaries."""
+        on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes
+        is_sound = not on_host and self.program.layout.machine.platform != "cpu"
+        if is_sound and figures.peak_memory_in_bytes:  # a program from the cache may have none
+            return figures.peak_memory_in_bytes
+        return figures.argument_size_in_bytes + figures.temp_size_in_bytes
+
+    def _compile(self, name: str) -> Any:
+        started = time.perf_counter()
+        machine = self.program.layout.machine
+        is_on_cpu = name == "initialize" or machine.platform == "cpu"
+        options = {} if is_on_cpu else compiler_options(machine)
+        if is_on_cpu and self.parameters.count < FEW_PARAMETERS:
+            options["xla_backend_optimization_level"] = BRIEF_LEVELS[name]
+        with naming_the_determinism_key(machine):
+            compiled = self.traced[name].lower().compile(options or None)
+        return_freed_memory()
+        logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
+        return compiled
+
+    def _trace(self, hyper: Hyperparameters) -> dict[str, Any]:
+        layout, storage = self.program.layout, self.storage
+        # The state starts on the host's CPU. So it is the same on every backend, and a model that
+        # only fits when spread out or streamed never has to fit one device.
+        on_cpu = make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+        initialize = jax.jit(
+            functools.partial(first_state, self.program, self.parameters),
+            in_shardings=on_cpu,
+            out_shardings=on_cpu,
+        ).trace(np.uint32(0), np.float32(1), self.tunings(hyper))
+        self.plain_shapes = initialize.out_info
+        self.shapes = state = storage.shapes(self.plain_shapes)
+
+        iterations, passes = layout.batch.device_iterations, layout.batch.accumulation
+        rows = self.mesh.size * layout.infeed.block_rows
+        evaluate = jax.jit(self.steps.evaluate, out_shardings=storage.everywhere).trace(
+            state, self._batch_shapes(1, passes, rows, sharding=self.by_blocks)
+        )
+        if self.main_step == "evaluate":
+            return {"initialize": initialize, "evaluate": evaluate}
+
+        rates = np.zeros(iterations, np.float32)
+        numbers = (rates, rates, np.int32(0), self.arguments(hyper))
+        live = Live(state, storage.shape_everywhere(np.False_))
+        outputs = jax.tree.map(lambda leaf: leaf.sharding, live), storage.everywhere
+        train = jax.jit(self.steps.train, out_shardings=outputs, donate_argnums=0).trace(
+            live,
+            self._batch_shapes(iterations, passes, rows, sharding=self.by_blocks),
+            *jax.tree.map(storage.shape_everywhere, numbers),
+        )
+        return {"initialize": initialize, "train": train, "evaluate": evaluate}
+
+    def _batch_shapes(self, *axes: int, sharding: NamedSharding) -> Batch:
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype, sharding=sharding),
+            self.example,
+        )

@@ -1,0 +1,73 @@
+"""From a plan and its data to the traced program, and the tensors that it has."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from jax.sharding import Mesh
+
+from launcher.config.targets import blaming
+from launcher.trainer.data.batcher import Batcher
+from launcher.trainer.data.narrowing import refuse_ruined_fields
+from launcher.trainer.data.task_data import TaskData
+from launcher.trainer.debug.collections import ONLY_IN_TRAINING, Mode
+from launcher.trainer.debug.tensors import Tensor, host_tensors
+from launcher.trainer.evaluation import mean_losses
+from launcher.trainer.onnx.exporting import Exporter
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.runners.ipu.program import IpuProgram
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.xla.devices import find_mesh, own_devices
+from launcher.trainer.runners.xla.traced import TracedProgram
+
+# What runs with the same program share.
+Traced = tuple[Batcher, TracedProgram | IpuProgram, Exporter]
+
+
+def tensors_of(plan: RunPlan, traced: TracedProgram | IpuProgram, mode: Mode) -> list[Tensor]:
+    """All that the debugger can see, in the order in which a step needs or makes them."""
+    names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
+    names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
+    on_host = list(host_tensors(names).values())
+    with blaming(f"task._target_={plan.config.task.target}"):
+        on_device = traced.tensors(mode == "TRAIN")
+    backward = [each for each in on_device if each.home in ONLY_IN_TRAINING]
+    return [*on_device[: len(on_device) - len(backward)], *on_host, *backward]
+
+
+def as_called(plan: RunPlan, data: TaskData) -> RunPlan:
+    """Inference has no update between its steps, so all those of a call are one step's passes."""
+    if not plan.is_inference:
+        return plan
+    batch, size = plan.layout.batch, min(len(data.main), plan.config.eval.max_examples or math.inf)
+    passes = min(
+        batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_pass)
+    )
+    passes = 1 if plan.config.inference.low_latency else passes
+    return plan.with_layout(
+        batch=dataclasses.replace(batch, accumulation=passes, device_iterations=1)
+    )
+
+
+def mesh_of(plan: RunPlan) -> Mesh | None:
+    """None for IPUs, which JAX knows nothing of."""
+    return None if plan.layout.machine.platform == "ipu" else find_mesh(plan.layout.machine)
+
+
+def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher:
+    first = data.main.example(0, [0])
+    return Batcher(data.task, plan.config.task.passthrough, plan.layout, hosts, first)
+
+
+def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
+    machine, program = plan.layout.machine, plan.program
+    traced: TracedProgram | IpuProgram
+    hosts = [host for host, _ in own_devices(machine, mesh)] if mesh else [0]
+    with blaming(f"task._target_={plan.config.task.target}"):
+        batcher = make_batcher(plan, data, hosts)
+        shared = program, plan.hyperparameters, data.task, batcher.example
+        traced = TracedProgram(*shared, mesh) if mesh else IpuProgram(*shared)
+        model = Model(data.task, traced.parameters, program, training=not plan.is_inference)
+        for split in filter(None, [data.main, None if plan.is_inference else data.held_out]):
+            refuse_ruined_fields(split, batcher, model)
+    return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)

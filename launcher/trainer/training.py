@@ -1,0 +1,225 @@
+"""Builds the loop's parts, from the newest checkpoint if there is one, and runs it."""
+
+import dataclasses
+import logging
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+from launcher.experiment.metrics import Line
+from launcher.experiment.run_result import scores_after
+from launcher.trackers.files import MetricsFile, Outlet, StatusFile, open_trackers
+from launcher.trackers.tensorboard import TensorBoard, Tracker
+from launcher.trainer.checkpoints import repeatability
+from launcher.trainer.checkpoints import store as checkpoints
+from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.checkpoints.saver import Saver
+from launcher.trainer.checkpoints.store import Checkpoint
+from launcher.trainer.debug.debugger import Debugger
+from launcher.trainer.debug.profiler import Profiler, write_memory_report
+from launcher.trainer.evaluation import BestSoFar
+from launcher.trainer.inference import validate
+from launcher.trainer.loop import Loop
+from launcher.trainer.notes import add_notes, introduce
+from launcher.trainer.onnx.final_model import export_model, remove_outdated
+from launcher.trainer.recorder import Recorder, first_step_to_log
+from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.subfolders import evaluate_into
+from launcher.trainer.timetable import Cadence, host_calls
+from launcher.trainer.workload import TrainingWorkload
+from launcher.workers.attempt import Attempt, Ending
+from launcher.workers.display import ProgressDisplay
+
+logger = logging.getLogger(__name__)
+
+
+class Training:
+    def __init__(self, workload: TrainingWorkload, attempt: Attempt) -> None:
+        self._workload, self._attempt = workload, attempt
+        self._peers, self._writer = attempt.peers, attempt.writer
+        self._config, self._length = workload.plan.config, workload.curves.length
+        self._keeps_best = self._config.checkpoint.keeps_best(self._config.eval)
+
+    def run(self) -> Ending:
+        done, saved = self._restore()
+        self._announce(done, saved)
+        best, settings = BestSoFar(**saved.get("best", {})), self._config.eval
+        saved["repeatability"] = self._compare_conditions(done, saved, best)
+        with ExitStack() as stack:
+            writer, first = self._writer, first_step_to_log(done, saved.get("recorder", {}))
+            trackers = open_trackers(stack, self._config.log, writer, first) if writer else []
+            loop = self._make_loop(stack, done, saved, best, trackers)
+            write_memory_report(self._workload, writer)
+            end = self._end_of_attempt(done)
+            if not best.is_out_of_patience(settings):
+                done = loop.run(done, stack.enter_context(closing(self._batches(done, end, loop))))
+            if is_paused := done == end < self._length.steps:
+                loop.save(done)
+            loop.profiler.close()
+            loop.saver.wait()
+            is_over = done >= self._length.steps or best.is_out_of_patience(settings)
+            has_result = not is_over or self._go_back_to_best(done, best)
+            if is_over:
+                loop.profiler.note_if_never_reached()
+                export_model(self._workload, writer)
+            validated = self._validate(done, trackers, loop.debugger) if is_over else None
+
+        metrics = loop.recorder.latest | (validated or {})
+        if best.value is not None:
+            metrics[f"best_eval_{settings.metric.removeprefix('eval_')}"] = best.value
+        if self._keeps_best and has_result and best.steps_done and self._writer:
+            metrics |= scores_after(self._writer.folder, best.steps_done)
+        ending = {"state": "finished", "steps_done": done, "metrics": metrics}
+        if loop.debugger.is_stopping and not is_over:
+            return ending | {"state": "failed", "reason": loop.debugger.stop_reason}
+        if validated is None:
+            reason = {"reason": "stopped for --resume-at"} if is_paused else {}
+            return ending | {"state": "cancelled"} | reason
+        if done < self._length.steps:
+            ending["reason"] = (
+                f"stopped early: the best evaluation was after {best.steps_done} steps"
+            )
+        return ending
+
+    def _end_of_attempt(self, done: int) -> int:
+        """The run's length, or the earlier step at which --resume-at stops it."""
+        stop = self._attempt.request.folder.provenance().stop_after_steps
+        return stop if stop and done < stop < self._length.steps else self._length.steps
+
+    def _compare_conditions(
+        self, done: int, saved: dict[str, Any], best: BestSoFar
+    ) -> dict[str, Any]:
+        record = saved.get("repeatability", {})
+        if done < self._length.steps and not best.is_out_of_patience(self._config.eval):
+            now = repeatability.conditions(self._workload.plan.layout)
+            record = repeatability.after_resume(record, now, done)
+        add_notes(self._writer, record.get("notes", ()))
+        return record
+
+    def _go_back_to_best(self, done: int, best: BestSoFar) -> bool:
+        """Give the runner the weights that are the run's result. False if they are lost."""
+        if not self._keeps_best or best.steps_done in (None, done):
+            return True
+        assert best.steps_done is not None
+        writer, evaluator = self._writer, self._workload.evaluator
+        checkpoint = checkpoints.read_if_sound(writer, best.steps_done) if writer else None
+        if (checkpoint := self._peers.broadcast(checkpoint)) is None:
+            return False
+        logger.info("the result is the best checkpoint, after %d steps", best.steps_done)
+        self._workload.runner.restore(checkpoint.arrays)
+        # The files that the task wrote in the last evaluation are of other weights.
+        has_files = self._peers.broadcast(bool(writer and (writer.folder.path / "eval").exists()))
+        if evaluator and has_files:
+            evaluate_into("eval", evaluator, self._attempt)
+        return True
+
+    def _validate(self, done: int, trackers: list[Tracker], debugger: Debugger) -> Line | None:
+        """None if it was stopped."""
+        if self._workload.validation is None:
+            return {}
+        figures = validate(self._workload, self._workload.validation, self._attempt, debugger)
+        for tracker in trackers if figures else ():
+            tracker({"step": done - 1, **(figures or {})})
+        return figures
+
+    def _restore(self) -> tuple[int, dict[str, Any]]:
+        runner, writer = self._workload.runner, self._writer
+        checkpoint = self._peers.broadcast(checkpoints.read_newest(writer) if writer else None)
+        if checkpoint is None:
+            self._workload.initialize()
+            return self._workload.first_step, {}
+        runner.restore(checkpoint.arrays)
+        logger.info("resuming from the checkpoint after %d steps", checkpoint.steps_done)
+        return checkpoint.steps_done, checkpoint.host_state
+
+    def _announce(self, done: int, saved: dict[str, Any]) -> None:
+        workload, length = self._workload, self._length
+        held_out = workload.evaluator.size if workload.evaluator else 0
+        logger.info(
+            f"{workload.traced.parameters.count:,} parameters; {workload.order.examples:,} "
+            f"training and {held_out:,} held-out examples; {length.steps:,} steps, "
+            f"{length.steps_per_epoch:,} per epoch"
+        )
+        introduce(workload, self._writer)
+        if writer := self._writer:
+            if done < length.steps:
+                remove_outdated(writer)
+            latest = saved.get("recorder", {}).get("latest", {})
+            writer.update(steps=length.steps, steps_done=done, metrics=latest)
+
+    def _make_loop(
+        self,
+        stack: ExitStack,
+        done: int,
+        saved: dict[str, Any],
+        best: BestSoFar,
+        trackers: list[Tracker],
+    ) -> Loop:
+        config, workload, writer = self._config, self._workload, self._writer
+        global_batch, evaluator = workload.order.global_batch, workload.evaluator
+        display = ProgressDisplay(
+            done, self._length.steps, global_batch, has_bar=writer is not None
+        )
+        outlets: list[Outlet] = [stack.enter_context(closing(display)), *trackers]
+        if writer:
+            first = first_step_to_log(done, saved.get("recorder", {}))
+            metrics_file = stack.enter_context(closing(MetricsFile(writer, first)))
+            outlets += [metrics_file, status_file := StatusFile(writer)]
+            stack.callback(status_file.flush)
+        debugger = Debugger(stack, workload, self._attempt, done, saved.get("debug", {}))
+        if evaluator:
+            evaluator = dataclasses.replace(evaluator, watch=debugger.watching(workload, "EVAL"))
+        recorder = Recorder(
+            config.log,
+            workload.curves,
+            global_batch,
+            workload.efficiency,
+            outlets,
+            debugger,
+            saved.get("recorder", {}),
+        )
+        cadence = Cadence.of(config.checkpoint, self._length)
+        saver = Saver(config.checkpoint, cadence, self._peers, keeps_best=self._keeps_best)
+        stack.callback(saver.wait)
+
+        def save(done: int) -> None:
+            saver.wait()  # so that only one copy of the state is ever on the host
+            host_state = {
+                "recorder": recorder.state(),
+                "best": {**vars(best)},
+                "debug": debugger.state(),
+                "repeatability": saved["repeatability"],
+            }
+            checkpoint = Checkpoint(done, workload.runner.export(), host_state)
+            if writer:
+                metrics_file.sync()
+                saver.save(writer, checkpoint, best.steps_done)
+            for tracker in trackers if config.log.histograms else ():
+                if isinstance(tracker, TensorBoard):
+                    tracker.add_weights(named_weights(checkpoint.arrays), done - 1)
+
+        return Loop(
+            runner=workload.runner,
+            curves=workload.curves,
+            recorder=recorder,
+            debugger=debugger,
+            profiler=stack.enter_context(closing(Profiler(config.profile, writer))),
+            evaluate=partial(evaluate_into, "eval", evaluator, self._attempt)
+            if evaluator
+            else None,
+            evaluation_cadence=Cadence.of(config.eval, self._length),
+            evaluation_settings=config.eval,
+            best=best,
+            saver=saver,
+            save=save,
+            is_asked_to_stop=self._attempt.check_in,
+        )
+
+    def _batches(
+        self, done: int, end: int, loop: Loop
+    ) -> Generator[tuple[range, Batch], None, None]:
+        workload = self._workload
+        size = workload.plan.layout.batch.device_iterations
+        breaks = loop.evaluation_cadence, loop.saver.cadence, loop.debugger, loop.profiler
+        return workload.batches(host_calls(done, end, size, *breaks))

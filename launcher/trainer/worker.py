@@ -1,0 +1,115 @@
+"""A worker's side of a JAX task. It keeps the last data set and program for the next run."""
+
+import gc
+from pathlib import Path
+
+import jax
+from jax.extend.backend import clear_backends
+
+from launcher.config.targets import users_code_files
+from launcher.errors import InputError, refuse
+from launcher.experiment.run import RunFolder
+from launcher.trainer import dry_runs
+from launcher.trainer.data.task_data import data_for_shapes
+from launcher.trainer.debug.tensor_space import tensor_bytes
+from launcher.trainer.inference import run_inference
+from launcher.trainer.memory_check import MemoryCheck, check_for_an_ipu
+from launcher.trainer.onnx.export_command import export_run
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.runners.ipu.driver import require_sdk
+from launcher.trainer.runners.ipu.program import IpuProgram
+from launcher.trainer.runners.xla.devices import configure_jax
+from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.trainer.subfolders import running
+from launcher.trainer.tracing import as_called, mesh_of, trace
+from launcher.trainer.training import Training
+from launcher.trainer.workload import TrainingWorkload, Workload, Workloads
+from launcher.workers.attempt import Attempt, Ending
+from launcher.workers.process_group import Peers
+from launcher.workers.requests import Export, MemoryReport, Reply
+
+
+class JaxWork:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._is_configured = False
+        self._workloads = Workloads(peers)
+        self._workload: Workload | None = None
+
+    def measure_memory(self, plan: RunPlan) -> MemoryReport:
+        self._configure(plan, is_offline=True)
+        is_ipu = plan.layout.machine.platform == "ipu"
+        return check_for_an_ipu(plan) if is_ipu else MemoryCheck(plan).report()
+
+    def require_devices(self, plan: RunPlan) -> None:
+        """JAX's own are looked for when a run is loaded."""
+        if plan.program.ipu and plan.layout.machine.platform == "ipu":
+            require_sdk(plan.program.ipu.python)
+
+    def export(self, plan: RunPlan, request: Export) -> None:
+        jax.config.update("jax_platforms", "cpu")
+        export_run(plan, request)
+
+    def trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
+        self._configure(plan, is_offline=False)
+        data = data_for_shapes(plan, run)
+        _, traced, _ = trace(as_called(plan, data), data, mesh_of(plan))
+        return Reply(
+            code_files=users_code_files(),
+            checkpoint_bytes=_checkpoint_bytes(traced),
+            tensor_bytes=tensor_bytes(plan, traced),
+        )
+
+    def load(self, plan: RunPlan, rebuild_cache: bool, run: RunFolder | None) -> Reply:
+        self._configure(plan, is_offline=False)
+        self._workload, problems = None, []
+        gc.collect()  # the last run's state must leave the devices before the next one's comes
+        try:
+            rebuilds = rebuild_cache and self._peers.is_leader
+            self._workload = self._workloads.load(plan, rebuilds, run)
+        except InputError as error:
+            problems = error.problems
+        # A problem that only one rank has must stop them all.
+        refuse(problem for found in self._peers.all_gather(problems) for problem in found)
+        workload = self._workload
+        assert workload is not None
+        return Reply(
+            data={"examples": len(workload.data.main), "prepared": workload.data.cache.entries},
+            code_files=users_code_files(),
+            checkpoint_bytes=_checkpoint_bytes(workload.traced),
+            tensor_bytes=tensor_bytes(workload.plan, workload.traced, workload),
+        )
+
+    def run(self, attempt: Attempt) -> Ending:
+        assert self._workload is not None
+        return run_workload(self._workload, attempt)
+
+    def _configure(self, plan: RunPlan, is_offline: bool) -> None:
+        if not self._is_configured:
+            # Under a user's mpiexec this process has also planned, which runs their own schedule.
+            clear_backends()
+            cache_dir = Path(str(plan.config.cache_dir))
+            configure_jax(plan.layout.machine, cache_dir, self._peers, is_offline)
+            self._is_configured = True
+
+
+def _checkpoint_bytes(traced: TracedProgram | IpuProgram) -> int:
+    if traced.program.update_rule is None:
+        return 0
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(traced.plain_shapes))
+
+
+def run_workload(workload: Workload, attempt: Attempt) -> Ending:
+    with running(workload, attempt.writer, "reports"):
+        return _run(workload, attempt)
+
+
+def _run(workload: Workload, attempt: Attempt) -> Ending:
+    infeed = workload.plan.config.infeed
+    if infeed.skip_enqueue:
+        return dry_runs.compile_only(workload)
+    if not isinstance(workload, TrainingWorkload):
+        return run_inference(workload, attempt)
+    if infeed.benchmark_only:
+        return dry_runs.measure_input(workload, attempt.check_in)
+    return Training(workload, attempt).run()

@@ -1,1 +1,0 @@
-"""The worker and the one loop: data order, logging, evaluation and checkpoints."""

@@ -1,0 +1,1 @@
+"""The worker processes that check and run points, and the pool that watches over them."""

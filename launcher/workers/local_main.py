@@ -1,0 +1,60 @@
+"""A local worker's main program. It serves the launcher's socket, and dies when that closes."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from launcher.workers.allocator import keep_freed_memory
+from launcher.workers.keeper import keep_this_process
+from launcher.workers.process_group import Peers
+from launcher.workers.signals import PAUSE_SIGNAL, WARNING_SIGNALS
+from launcher.workers.socket_group import SocketPeers
+from launcher.workers.worker import Worker
+
+
+def requests_from(connection: Connection) -> Iterator[Any]:
+    """A thread listens all the time, so that the process ends with the socket even when busy."""
+
+    def listen() -> None:
+        try:
+            while True:
+                requests.put(connection.recv())
+        except (EOFError, OSError):
+            # The launcher is done with us, or was killed. Files are safe to leave at any moment.
+            os._exit(0)
+
+    requests: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=listen, daemon=True).start()
+    return iter(requests.get, None)
+
+
+def main() -> None:
+    keep_freed_memory()
+    rank, size, *descriptors = map(int, sys.argv[1:])
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)  # or a child could hide our death
+    # The launcher learns of our end only once all that a task has started is gone too.
+    keep_this_process(hold_open=descriptors[:1])
+    connection: Connection = Connection(descriptors[0])
+    links: list[Connection] = [Connection(descriptor) for descriptor in descriptors[1:]]
+    requests = requests_from(connection)
+
+    half = len(links) // 2
+    worker = Worker(SocketPeers(rank, size, links[:half], links[half:]) if links else Peers())
+    signal.signal(PAUSE_SIGNAL, lambda number, frame: worker.note_signal(number))
+    for number in WARNING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [PAUSE_SIGNAL, *WARNING_SIGNALS])
+    for request in requests:
+        reply = worker.serve(request)
+        sys.stdout.flush()
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""A place for one worker, which stays warm for as long as it suits the requests."""
+
+import math
+import signal
+from collections.abc import Callable
+
+from launcher.config.schema import Config
+from launcher.trainer.plan.planning import make_plan
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.workers.allocation import Share
+from launcher.workers.requests import Reply, Request, Train, Worker
+from launcher.workers.signals import DUMP_SIGNAL
+from launcher.workers.worker_process import WorkerProcess
+
+StartWorker = Callable[[RunPlan, Share], Worker]
+
+# A script's worker stops a stalled script itself, with SIGTERM first. It is ended from here only
+# if it has not even begun to do so.
+EXTRA_SECONDS_FOR_A_SCRIPT = 15.0
+
+
+class Slot:
+    """One thread asks, and the main thread watches over it with `tick`, `stop` and `kill`."""
+
+    def __init__(self, share: Share, start_worker: StartWorker) -> None:
+        self._share, self._start_worker = share, start_worker
+        self._worker: Worker | None = None
+        self._setup: object = None
+        self.training: Train | None = None
+        self._progress: object = None
+        self._stalled_seconds = 0.0
+        self._is_hung = False
+        self._limit_seconds = math.inf
+
+    def ask(self, request: Request) -> Reply:
+        plan = make_plan(request.config)
+        if self._worker is None or self._setup != _setup(plan, request):
+            self.close()
+            share = self._share.with_environment(request.origin.environment)
+            self._worker, self._setup = self._start_worker(plan, share), _setup(plan, request)
+        self._progress, self._is_hung = None, False
+        extra = EXTRA_SECONDS_FOR_A_SCRIPT if plan.is_script else 0
+        self._limit_seconds = stall_limit(request.config)[0] + extra
+        self.training = request if isinstance(request, Train) else None
+        reply = self._worker.ask(request)
+        self.training = None
+        if reply.death or reply.is_spent or self._is_hung:
+            self.close()
+        if reply.death and self._is_hung:
+            return Reply(death=describe_stall(request.config))
+        return reply
+
+    def tick(self, seconds: float) -> None:
+        """Time is counted in ticks, so that a sweep that was suspended does not look hung."""
+        training, worker = self.training, self._worker
+        if training is None or worker is None:
+            return
+        progress, limit = training.folder.last_progress(), self._limit_seconds
+        if progress != self._progress and not self._is_hung:
+            self._progress, self._stalled_seconds = progress, 0.0
+        self._stalled_seconds += seconds
+        if self._stalled_seconds > limit + 1:
+            worker.kill()
+        elif self._stalled_seconds > limit and not self._is_hung:
+            self._is_hung = True
+            if isinstance(worker, WorkerProcess):
+                worker.send_signal(DUMP_SIGNAL)
+
+    def stop(self, number: signal.Signals) -> None:
+        if worker := self._worker:
+            worker.send_signal(number)
+
+    def kill(self) -> None:
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+
+def describe_stall(config: Config) -> str:
+    limit, key = stall_limit(config)
+    return f"it hung: no progress in {key}={limit:g}"
+
+
+def stall_limit(config: Config) -> tuple[float, str]:
+    """In seconds, and the key that says so."""
+    rule = config.debug.rules.stalled
+    return min(
+        (config.cluster.stall_seconds or math.inf, "cluster.stall_seconds"),
+        (rule.seconds if rule.action == "stop" else math.inf, "debug.rules.stalled.seconds"),
+    )
+
+
+def _setup(plan: RunPlan, request: Request) -> object:
+    """What a process can settle only once."""
+    machine, config = plan.layout.machine, plan.config
+    devices = machine.platform, machine.hosts, machine.devices_per_host
+    return devices, config.cache_dir, config.cluster.kind, request.origin.code_key

@@ -1,0 +1,74 @@
+"""A worker on this machine, seen from the launcher."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from launcher.errors import describe_exit
+from launcher.workers.allocation import Share
+from launcher.workers.requests import Reply, Request
+from launcher.workers.signals import PAUSE_SIGNAL, STOP_SIGNALS, WARNING_SIGNALS
+
+MAIN = "launcher.workers.local_main"
+HELD_SIGNALS = (*STOP_SIGNALS, *WARNING_SIGNALS, PAUSE_SIGNAL)
+MAX_CLOSING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place among its peers. The first half of the connections carries values."""
+
+    rank: int
+    size: int
+    connections: Sequence[Connection]
+
+
+class WorkerProcess:
+    """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
+
+    def __init__(self, share: Share, seat: Seat | None = None, main: str = MAIN) -> None:
+        self._connection, theirs = Pipe()
+        # -P keeps the working directory from hiding a library behind a file of the user's.
+        command = [sys.executable, "-P", "-m", main]
+        descriptors = [each.fileno() for each in [theirs, *(seat.connections if seat else ())]]
+        command += map(str, [*((seat.rank, seat.size) if seat else (0, 1)), *descriptors])
+        # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
+        try:
+            with share.for_children() as environment:
+                self._process = subprocess.Popen(command, pass_fds=descriptors, env=environment)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+
+    def ask(self, request: Request) -> Reply:
+        return self.exchange(request)
+
+    def exchange(self, request: object) -> Any:
+        """A worker that dies gives a `Reply` which says so."""
+        try:
+            self._connection.send(request)
+            return self._connection.recv()
+        except (EOFError, OSError):
+            return Reply(death=describe_exit("the worker", self._process.wait()))
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        # The worker's keeper holds the socket open until all that the worker started is gone.
+        with suppress(EOFError, OSError):
+            while self._connection.poll(MAX_CLOSING_SECONDS):
+                self._connection.recv_bytes()
+        self._connection.close()
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def kill(self) -> None:
+        self._process.kill()
