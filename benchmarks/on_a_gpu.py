@@ -22,9 +22,9 @@ def true_peak(*words):
     from launcher.experiment.origin import Origin
     from launcher.launch.points import Planner
     from launcher.trainer.workload import Workloads
-    from launcher.workers.process_group import Peers
+    from launcher.workers.process_group import ProcessGroup
 
-    workload = Workloads(Peers()).load(Planner(Origin(str(Path.cwd()))).plan(words))
+    workload = Workloads(ProcessGroup()).load(Planner(Origin(str(Path.cwd()))).plan(words))
     workload.initialize()
     for _, batch in workload.batches(range(n, n + 1) for n in range(3)):
         jax.block_until_ready(workload.runner.advance(batch, [1e-4], [1]))

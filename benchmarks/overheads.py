@@ -51,11 +51,11 @@ def bare_steps(words):
     from launcher.launch.points import Planner
     from launcher.trainer.runners.xla.devices import configure_jax
     from launcher.trainer.workload import Workloads
-    from launcher.workers.process_group import Peers
+    from launcher.workers.process_group import ProcessGroup
 
     plan = Planner(Origin(str(Path.cwd()))).plan(words)
-    configure_jax(plan.layout.machine, Path(plan.config.cache_dir), Peers(), False)
-    workload = Workloads(Peers()).load(plan)
+    configure_jax(plan.layout.machine, Path(plan.config.cache_dir), ProcessGroup(), False)
+    workload = Workloads(ProcessGroup()).load(plan)
     workload.initialize()
     batch = workload.feeder.deliver(workload.build(range(1)))
     batch = jax.device_put(batch, workload.traced.by_blocks)

@@ -25,7 +25,7 @@ from launcher.experiment.run import RunFolder, Stop
 from launcher.launch.launch import Launch
 from launcher.launch.points import Planner
 from launcher.launch.versions import Versions
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Train
 
 ROOT = Path(__file__).parents[1]
@@ -122,7 +122,7 @@ def data_problems(*overrides):
 def workload(*overrides):
     from launcher.trainer.workload import Workloads
 
-    return Workloads(Peers()).load(plan(*overrides))
+    return Workloads(ProcessGroup()).load(plan(*overrides))
 
 
 def train(*overrides, folder=None, stop=lambda: None):
@@ -144,7 +144,7 @@ def train(*overrides, folder=None, stop=lambda: None):
     def signalled():
         return Stop("cancelled", reason) if (reason := stop()) else None
 
-    attempt = Attempt(Train(loaded.plan.config, origin, folder), Peers(), signalled)
+    attempt = Attempt(Train(loaded.plan.config, origin, folder), ProcessGroup(), signalled)
     attempt.run(functools.partial(run_workload, loaded))
     return folder
 

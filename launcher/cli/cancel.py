@@ -33,11 +33,11 @@ def main(words: Sequence[str]) -> int:
             run.request_stop(STOP)
         # Waiting jobs go at once, and the others when their runs have saved.
         needless = [] if queued.problems else _needless_jobs(queued, is_whole)
-        cancel_jobs(job for job in needless if queued.sightings[job.ticket].state == "pending")
+        cancel_jobs(job for job in needless if queued.job_statuses[job.ticket].state == "pending")
         waiting = _wait_for_saves(active)
         # A job that is still saving ends by itself, and its scheduler would cut the save short.
         saving = {run.recorded_status().job for run in waiting}
-        started = (job for job in needless if queued.sightings[job.ticket].state != "pending")
+        started = (job for job in needless if queued.job_statuses[job.ticket].state != "pending")
         cancel_jobs(job for job in started if job.ticket not in saving)
 
     print(count_states(run.status() for run in active) if active else "No run was left to cancel.")

@@ -9,7 +9,7 @@ from launcher.cli.tables import console, number, table
 from launcher.cli.watching import current_results
 from launcher.config.goals import is_script
 from launcher.config.pretrained import MANIFEST
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.metrics import read_metrics, series
@@ -49,18 +49,18 @@ def main(words: Sequence[str]) -> int:
             number(r.metric(ranking.metric)) if ranking.metric in r.status.metrics else "",
             " ".join(sorted(folder.name for folder in kept[r.run])) or "none",
             " ".join(folder.name for folder in doomed[r.run]),
-            spell_bytes(sizes[r.run]),
+            format_bytes(sizes[r.run]),
         ]
         for r in ended
         if r.run in doomed
     )
     console.print(table(["run", ranking.metric, "keeps", "drops", "frees"], rows))
-    if not (arguments.yes or _is_confirmed(spell_bytes(sum(sizes.values())))):
+    if not (arguments.yes or _is_confirmed(format_bytes(sum(sizes.values())))):
         print("Nothing was deleted. Add --yes to drop these without being asked.")
         return 0
     for run, folders in doomed.items():
         _drop(run, folders)
-    print(f"Freed {spell_bytes(sum(sizes.values()))}.")
+    print(f"Freed {format_bytes(sum(sizes.values()))}.")
     return 0
 
 

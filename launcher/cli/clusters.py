@@ -13,7 +13,7 @@ from launcher.errors import InputError, RunError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.lease import Lease
 from launcher.experiment.snapshot import Selection
-from launcher.launch.cluster import Cluster, Work
+from launcher.launch.cluster import Cluster, PendingRuns
 from launcher.launch.launch import Launch, train_request
 from launcher.launch.submission import Submission
 from launcher.workers.pool import Pool
@@ -27,7 +27,7 @@ def cluster_for(settings: ClusterSettings) -> Cluster:
 class Attended:
     """The `Cluster` of local and mpi."""
 
-    def preview(self, work: Work, experiment: Experiment) -> list[str]:
+    def preview(self, work: PendingRuns, experiment: Experiment) -> list[str]:
         commands = []
         for point in work.points:
             if isinstance(settings := point.config.cluster, Mpi):
@@ -36,10 +36,10 @@ class Attended:
                 commands.append(shlex.join([*mpiexec, *rank]) + "\n")
         return commands
 
-    def open_pool(self, work: Work) -> Pool:
+    def open_pool(self, work: PendingRuns) -> Pool:
         return make_pool([point.plan for point in [*work.points, *work.probes]], work.size)
 
-    def start(self, launch: Launch, work: Work, pool: Pool) -> int:
+    def start(self, launch: Launch, work: PendingRuns, pool: Pool) -> int:
         if not work.is_one_run:
             points = [*work.points, *work.probes]
             selections = launch.select_code(points, Selection.for_this_machine)
@@ -56,7 +56,7 @@ class Attended:
                 raise
 
     def _train(
-        self, experiment: Experiment, work: Work, pool: Pool, deletion: "_DeletionWatcher"
+        self, experiment: Experiment, work: PendingRuns, pool: Pool, deletion: "_DeletionWatcher"
     ) -> int:
         waiting, search, is_sweep = iter(work.points), work.search, not work.is_one_run
 

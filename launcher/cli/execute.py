@@ -11,7 +11,7 @@ from launcher.cli.watching import wait_for_jobs
 from launcher.config.cluster import Queue
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
-from launcher.launch.cluster import Work
+from launcher.launch.cluster import PendingRuns
 from launcher.launch.launch import Launch
 from launcher.launch.memory import points_that_fit
 from launcher.launch.points import Point
@@ -19,7 +19,9 @@ from launcher.launch.resuming import changes_to_queued
 from launcher.workers.pool import Pool
 
 
-def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, list[RunFolder]]:
+def execute(
+    launch: Launch, work: PendingRuns, asked: Sequence[Point]
+) -> tuple[int, list[RunFolder]]:
     """Return the exit status, and the runs that the command stands for."""
     work = work.with_points(launch.versions.assign)
     deciding = [*work.points, *work.probes, *asked, *(work.search.probes if work.search else ())]
@@ -62,7 +64,7 @@ def execute(launch: Launch, work: Work, asked: Sequence[Point]) -> tuple[int, li
     return (128 + signal if is_cut_short else 0 if is_done else 1), runs
 
 
-def _checked(launch: Launch, pool: Pool, work: Work) -> Work:
+def _checked(launch: Launch, pool: Pool, work: PendingRuns) -> PendingRuns:
     if work.probes:
         probes = launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
         points_that_fit(launch, probes)

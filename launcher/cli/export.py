@@ -13,11 +13,11 @@ from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Export
 from launcher.workers.worker_process import WorkerProcess
 
-MOST_ROWS = 65_536
+MAX_ROWS = 65_536
 
 
 def main(words: Sequence[str]) -> int:
@@ -33,8 +33,8 @@ def main(words: Sequence[str]) -> int:
 
     experiment, runs = Experiment.find(arguments.folder)
     follow_move(experiment)
-    if not 0 < arguments.batch_size <= MOST_ROWS:
-        raise InputError(f"--batch-size={arguments.batch_size}: should be 1 to {MOST_ROWS:,}")
+    if not 0 < arguments.batch_size <= MAX_ROWS:
+        raise InputError(f"--batch-size={arguments.batch_size}: should be 1 to {MAX_ROWS:,}")
     if arguments.output and len(runs) != 1:
         raise InputError(f"--output: names one file for {len(runs)} runs; name one run's folder")
     if arguments.output and arguments.output.suffix.lower() != ".onnx":
@@ -77,7 +77,7 @@ def _weights_of(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
 
 
 def _export(origin: Origin, requests: Sequence[Export]) -> None:
-    with closing(WorkerProcess(Share().with_environment(origin.environment))) as worker:
+    with closing(WorkerProcess(Allocation().with_environment(origin.environment))) as worker:
         for request in requests:
             reply = worker.ask(request)
             refuse(reply.problems)

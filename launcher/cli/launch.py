@@ -18,7 +18,7 @@ from launcher.cli.arguments import (
     origin_of,
 )
 from launcher.cli.main import COMMANDS
-from launcher.cli.planning import Asked, plan_command
+from launcher.cli.planning import PlannedCommand, plan_command
 from launcher.cli.workers import joined_hosts
 from launcher.clusters.tracking import Queued, track
 from launcher.config.cluster import Queue
@@ -31,7 +31,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.search_record import SearchRecord
-from launcher.launch.cluster import Work
+from launcher.launch.cluster import PendingRuns
 from launcher.launch.launch import Launch
 from launcher.launch.points import Planner, Point
 from launcher.launch.resuming import matched_with_runs, sort_out, stored_points, to_restart
@@ -83,7 +83,7 @@ class Options:
 
 
 def launch(
-    planner: Planner, asked: Asked, command: Sequence[str], options: Options | None = None
+    planner: Planner, asked: PlannedCommand, command: Sequence[str], options: Options | None = None
 ) -> tuple[int, list[RunFolder]]:
     from launcher.cli.execute import execute
 
@@ -113,12 +113,12 @@ def launch(
     start = Launch(
         command, output_dir, experiment, versions, options.skip_invalid, problems, replaced
     )
-    return execute(start, Work(to_run, kept, search, queued), points)
+    return execute(start, PendingRuns(to_run, kept, search, queued), points)
 
 
 def _launch_and_resume(
     planner: Planner,
-    asked: Asked,
+    asked: PlannedCommand,
     command: Sequence[str],
     options: Options,
     stages: Sequence[Sequence[str]],

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
-from launcher.cli.workers import joined_peers, joined_ranks
+from launcher.cli.workers import joined_group, joined_ranks
 from launcher.errors import InputError, RunError, disk_fault
 from launcher.tuning.address import without_password
 from launcher.wording import counted
@@ -80,9 +80,9 @@ def _with_search_path_as_flags(words: Sequence[str]) -> list[str]:
 @contextmanager
 def _leading() -> Iterator[bool]:
     """Under the user's own mpiexec, rank 0 carries the command out and the others serve it."""
-    if (peers := joined_peers()) is None or (ranks := joined_ranks()) is None:
+    if (process_group := joined_group()) is None or (ranks := joined_ranks()) is None:
         yield True
-    elif peers.is_leader:
+    elif process_group.is_leader:
         try:
             yield True
         finally:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.cli.arguments import config_parser, origin_of
-from launcher.cli.planning import Asked, plan_command, print_left_out
+from launcher.cli.planning import PlannedCommand, plan_command, print_left_out
 from launcher.cli.workers import joined_hosts
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
@@ -47,15 +47,15 @@ def main(words: Sequence[str]) -> int:
     return 0
 
 
-def _show_what_is_sent(planner: Planner, asked: Asked) -> None:
+def _show_what_is_sent(planner: Planner, asked: PlannedCommand) -> None:
     from launcher.cli.clusters import cluster_for
-    from launcher.launch.cluster import Work
+    from launcher.launch.cluster import PendingRuns
 
-    config, work = asked.planned.points[0].config, Work(asked.planned.points)
+    config, work = asked.planned.points[0].config, PendingRuns(asked.planned.points)
     if asked.is_search:
         from launcher.launch.search import Search
 
-        work = Work([], search=Search(planner, asked.sweep, asked.planned.points, None))
+        work = PendingRuns([], search=Search(planner, asked.sweep, asked.planned.points, None))
     folder = Path(config.output_dir)
     experiment = Experiment(folder / config.name) if config.name else Experiment.if_made_now(folder)
     texts = cluster_for(config.cluster).preview(work, experiment)

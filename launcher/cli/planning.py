@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from launcher.config.sweep import (
-    MOST_POINTS,
+    MAX_POINTS,
     Sweep,
     declared_sweeps,
     option_axes,
@@ -19,11 +19,11 @@ from launcher.launch.points import Planned, Planner
 from launcher.launch.problems import Problems
 from launcher.wording import counted
 
-MOST_LISTED = 50
+MAX_LISTED = 50
 
 
 @dataclass(frozen=True)
-class Asked:
+class PlannedCommand:
     """For a search, the planned points are only probes of its space."""
 
     sweep: Sweep
@@ -31,7 +31,7 @@ class Asked:
     is_search: bool
 
 
-def plan_command(planner: Planner, arguments: argparse.Namespace) -> Asked:
+def plan_command(planner: Planner, arguments: argparse.Namespace) -> PlannedCommand:
     composer = planner.composer
     lines, is_multirun = with_declared_sweep(composer, arguments.overrides)
     is_zipped = arguments.zip or arguments.zip_keys
@@ -61,17 +61,17 @@ def plan_command(planner: Planner, arguments: argparse.Namespace) -> Asked:
     if planned.problems and not (arguments.skip_invalid and planned.points):
         raise InputError(*planned.problems.describe())
     print_warnings(w for point in planned.points for w in point.plan.remarks.warnings)
-    return Asked(sweep, planned, is_search)
+    return PlannedCommand(sweep, planned, is_search)
 
 
 def _grids(
     sweeps: Sequence[Sweep], zipped: Sequence[Sequence[str]]
 ) -> list[tuple[Sweep, tuple[str, ...]]]:
     all_points = ((sweep, chosen) for sweep in sweeps for chosen in sweep.grid(zipped))
-    points = list(itertools.islice(all_points, MOST_POINTS + 1))
-    if len(points) > MOST_POINTS:
+    points = list(itertools.islice(all_points, MAX_POINTS + 1))
+    if len(points) > MAX_POINTS:
         raise InputError(
-            f"-m: the options' sweeps together pass the limit of {MOST_POINTS:,} points; "
+            f"-m: the options' sweeps together pass the limit of {MAX_POINTS:,} points; "
             "sweep fewer values"
         )
     return points
@@ -113,7 +113,7 @@ def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:
 def print_left_out(problems: Problems) -> None:
     if points := problems.points:
         lines = [f"left out {counted(len(points), 'invalid point')}:"]
-        lines += [f"  {' '.join(point)}" for point in points[:MOST_LISTED]]
-        lines += [f"  and {len(points) - MOST_LISTED:,} more"] if points[MOST_LISTED:] else []
+        lines += [f"  {' '.join(point)}" for point in points[:MAX_LISTED]]
+        lines += [f"  and {len(points) - MAX_LISTED:,} more"] if points[MAX_LISTED:] else []
         lines += ["because:", *(f"  {problem}" for problem in problems.describe())]
         print("\n".join(lines), file=sys.stderr)

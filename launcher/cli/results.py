@@ -8,7 +8,7 @@ from typing import Any
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
 from launcher.cli.summary import print_ranked
 from launcher.cli.watching import current_results
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import Ranking, choose_ranking, metric_names, over_seeds
@@ -82,5 +82,5 @@ def _as_cell(value: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     if value is None or type(value) in (int, float):
         return value
-    text = spell(value)
+    text = format_value(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -16,7 +16,7 @@ from launcher.experiment.folder import SET_ASIDE, Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.search_record import SearchRecord
-from launcher.launch.cluster import Work
+from launcher.launch.cluster import PendingRuns
 from launcher.launch.launch import Launch
 from launcher.launch.points import Planner
 from launcher.launch.resuming import CHANGEABLE, Changes, amended_point, sort_out, swept_keys_among
@@ -61,7 +61,7 @@ def resume(words: Sequence[str], stop_after_steps: int | None = None) -> int:
         raise InputError(f"{arguments.folder}: has no runs; launch some")
     versions = Versions(experiment, like, arguments.adopt, is_resume=True)
     launch = Launch(["launcher", "resume", *words], experiment.path, experiment, versions)
-    return execute(launch, Work(to_run, kept, search, queued), points)[0]
+    return execute(launch, PendingRuns(to_run, kept, search, queued), points)[0]
 
 
 @functools.cache

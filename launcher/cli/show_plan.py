@@ -12,11 +12,11 @@ from launcher.apps.script.command import script_command
 from launcher.cli.chart import chart
 from launcher.config.schema import kind_of
 from launcher.config.task import ScriptSettings
-from launcher.config.values import spell, spell_bytes
+from launcher.config.values import format_bytes, format_value
 from launcher.experiment.naming import run_name
 from launcher.trainer.debug.collections import plan_collections
 from launcher.trainer.plan.optimizer import coefficients
-from launcher.trainer.plan.placement import Spot
+from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
 from launcher.wording import counted
@@ -54,7 +54,8 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
 
 def describe_memory(memory: MemoryReport) -> str:
     peak, limit, host = map(
-        spell_bytes, (memory.peak_memory_bytes, memory.memory_limit_bytes, memory.host_memory_bytes)
+        format_bytes,
+        (memory.peak_memory_bytes, memory.memory_limit_bytes, memory.host_memory_bytes),
     )
     text = f"{'at least ' * memory.is_lower_bound}{peak} of {limit} per device"
     text += "" if memory.is_compiled else "; lowered and checked, and with no SDK not compiled"
@@ -65,7 +66,7 @@ def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:
     names = ", ".join(each.name for each in plan_collections(plan.config.debug))
     if memory is None:
         return f"{names}; --compile estimates their size"
-    return f"{names}; about {spell_bytes(memory.tensor_bytes)} on disk"
+    return f"{names}; about {format_bytes(memory.tensor_bytes)} on disk"
 
 
 def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
@@ -76,7 +77,7 @@ def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
         yield "processes", str(machine.hosts)
         return
     if files := config.task.arguments.get("eval_files" if plan.is_inference else "train_files"):
-        yield "data", spell(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
+        yield "data", format_value(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
     if config.task.init_from:
         yield "weights", config.task.init_from
     yield from _inference(plan) if plan.is_inference else _training(plan)
@@ -105,7 +106,7 @@ def _training(plan: RunPlan) -> Iterator[tuple[str, str]]:
     yield "length", counted(train.steps, "step") if train.steps else f"{train.epochs:g} epochs"
     name = getattr(optimizer, "target", kind_of(optimizer))
     numbers = (f"{name} {value:g}" for name, value in coefficients(optimizer).items())
-    yield "optimizer", ", ".join([name, *numbers, f"clip_norm {spell(optimizer.clip_norm)}"])
+    yield "optimizer", ", ".join([name, *numbers, f"clip_norm {format_value(optimizer.clip_norm)}"])
 
 
 def _devices(plan: RunPlan) -> str:
@@ -133,13 +134,13 @@ def _batch_table(plan: RunPlan) -> Table:
 
 def _placement_table(plan: RunPlan) -> Table:
     placement, stages = plan.layout.placement, plan.hyperparameters.stages
-    held = [(spot, name) for name, spot in placement.parts.items()]
-    for spot, group in itertools.groupby(enumerate(placement.layers), key=lambda each: each[1]):
+    held = [(location, name) for name, location in placement.parts.items()]
+    for location, group in itertools.groupby(enumerate(placement.layers), key=lambda each: each[1]):
         first, *rest = (index for index, _ in group)
-        held.append((spot, f"layers {first}-{rest[-1]}" if rest else f"layer {first}"))
-    is_pipeline, used = plan.layout.mode == "pipeline", {spot.device for spot, _ in held}
+        held.append((location, f"layers {first}-{rest[-1]}" if rest else f"layer {first}"))
+    is_pipeline, used = plan.layout.mode == "pipeline", {location.device for location, _ in held}
     idle = (device for device in range(placement.devices) if device not in used)
-    held += [(Spot(device, device if is_pipeline else 0), "nothing") for device in idle]
+    held += [(Location(device, device if is_pipeline else 0), "nothing") for device in idle]
     before = plan.config.task.parts.before if plan.config.task.parts else ()
     held.sort(key=lambda each: (each[1] not in before, not each[1].startswith("layer")))
     held.sort(
@@ -151,11 +152,11 @@ def _placement_table(plan: RunPlan) -> Table:
         n for n in ("momentum", "dampening") if len({s.coefficients.get(n) for s in stages}) > 1
     ]
     table = _table("phase" if is_phased else "stage", "device", "holds", "rate factor", *scaled)
-    for spot, names in itertools.groupby(held, key=lambda each: each[0]):
-        values = stages[spot.stage]
+    for location, names in itertools.groupby(held, key=lambda each: each[0]):
+        values = stages[location.stage]
         table.add_row(
-            str(spot.phase if is_phased else spot.stage),
-            str(spot.device),
+            str(location.phase if is_phased else location.stage),
+            str(location.device),
             ", ".join(name for _, name in names),
             *(f"{x:.4g}" for x in (values.rate_factor, *(values.coefficients[n] for n in scaled))),
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from launcher.cli.planning import Asked
+from launcher.cli.planning import PlannedCommand
 from launcher.cli.show_plan import describe_memory
 from launcher.cli.tables import cell, console, table
 from launcher.config.sweep import key_of
@@ -10,10 +10,10 @@ from launcher.launch.points import Point
 from launcher.wording import counted
 from launcher.workers.requests import MemoryReport
 
-MOST_ROWS = 100
+MAX_ROWS = 100
 
 
-def show_sweep(asked: Asked, memory: Mapping[str, MemoryReport]) -> None:
+def show_sweep(asked: PlannedCommand, memory: Mapping[str, MemoryReport]) -> None:
     points = asked.planned.points
     keys = dict.fromkeys(point.plan.program.key for point in points if not point.plan.is_script)
     programs = {key: str(number) for number, key in enumerate(keys, 1)}
@@ -32,10 +32,10 @@ def show_sweep(asked: Asked, memory: Mapping[str, MemoryReport]) -> None:
 
     headings = [*swept, "program", "devices", "global batch"]
     console.print(
-        table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MOST_ROWS]))
+        table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MAX_ROWS]))
     )
-    if points[MOST_ROWS:]:
-        print(f"and {len(points) - MOST_ROWS:,} more; --json prints them all")
+    if points[MAX_ROWS:]:
+        print(f"and {len(points) - MAX_ROWS:,} more; --json prints them all")
     for note in dict.fromkeys(note for point in points for note in point.plan.notes):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     if asked.is_search:

@@ -12,7 +12,7 @@ from launcher.cli.tables import cell, console, table
 from launcher.errors import InputError
 from launcher.trainer.debug.trial import SavedTensor, Trial
 
-MOST_CHARTS = 12
+MAX_CHARTS = 12
 Found = tuple[SavedTensor, str, list[int]]
 
 
@@ -90,9 +90,9 @@ def print_values(found: Sequence[Found]) -> None:
 
 
 def plot(found: Sequence[Found], reduction: str) -> None:
-    if len(found) > MOST_CHARTS:
+    if len(found) > MAX_CHARTS:
         raise InputError(
-            f"--plot: would draw {len(found)} charts; give a pattern for up to {MOST_CHARTS}"
+            f"--plot: would draw {len(found)} charts; give a pattern for up to {MAX_CHARTS}"
         )
     drawn = 0
     for tensor, mode, _ in found:

@@ -19,8 +19,8 @@ from launcher.experiment.ranking import choose_ranking
 from launcher.experiment.results import Result
 
 REFRESH_SECONDS = 1.0
-MOST_REASONS = 10
-MOST_URGENT_FIRST = ["running", "failed", "lost", "cancelled", "pending", "finished", "pruned"]
+MAX_REASONS = 10
+STATES_BY_URGENCY = ["running", "failed", "lost", "cancelled", "pending", "finished", "pruned"]
 
 
 def main(words: Sequence[str]) -> int:
@@ -33,9 +33,9 @@ def main(words: Sequence[str]) -> int:
     results, is_active = _look(arguments.folder, queued := tracker.look())
     if arguments.json:
         for result in results:
-            sighting = queued.sightings.get(result.status.job or "")
+            job_status = queued.job_statuses.get(result.status.job or "")
             own: dict[str, object] = {"run": result.run.path.name, "folder": str(result.run.path)}
-            own["job_id"] = sighting.id if sighting else None
+            own["job_id"] = job_status.id if job_status else None
             print(
                 to_json(own | {"settings": result.settings} | dataclasses.asdict(result.status)),
                 end="",
@@ -56,8 +56,8 @@ def main(words: Sequence[str]) -> int:
 
 def _holds(queued: Queued) -> list[str]:
     lines = queued.hold_advice()
-    if more := len(lines[MOST_REASONS:]):
-        lines[MOST_REASONS:] = [f"and {more:,} more are held; --json gives the command for each"]
+    if more := len(lines[MAX_REASONS:]):
+        lines[MAX_REASONS:] = [f"and {more:,} more are held; --json gives the command for each"]
     return lines
 
 
@@ -73,7 +73,7 @@ def _look(folder: Path, queued: Queued) -> tuple[list[Result], bool]:
 
 
 def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int) -> Group:
-    ordered = sorted(results, key=lambda result: MOST_URGENT_FIRST.index(result.status.state))
+    ordered = sorted(results, key=lambda result: STATES_BY_URGENCY.index(result.status.state))
     metrics = dict.fromkeys(["loss", choose_ranking(results, None, None).metric])
     shown = [name for name in metrics if any(name in each.status.metrics for each in results)]
     footer = count_states(result.status for result in results)
@@ -86,8 +86,8 @@ def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int)
         footer += "; resume to continue the lost runs"
     told_apart = {None, *queued.hold_advice()}
     waits = Counter(r.status.reason for r in pending if r.status.reason not in told_apart)
-    footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MOST_REASONS))
+    footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MAX_REASONS))
     footer += "".join(f"\nin {array.settings.kind} as {array.id}" for array in queued.arrays)
     notes = dict.fromkeys(f"note: {note}" for result in results for note in result.status.notes)
-    remarks = [*reasons(results, MOST_REASONS), *list(notes)[:MOST_REASONS]]
+    remarks = [*reasons(results, MAX_REASONS), *list(notes)[:MAX_REASONS]]
     return Group(runs_table(ordered[:most], shown), *remarks, footer)

@@ -15,7 +15,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
-from launcher.cli.planning import Asked
+from launcher.cli.planning import PlannedCommand
 from launcher.config.hiding import by_reference
 from launcher.config.interpolation import unresolved
 from launcher.config.overrides import typed_spellings
@@ -80,7 +80,7 @@ def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
             place = {"output_dir": str(folder.parent), "name": folder.name}
             plan = make_plan(point.config.model_copy(update=place), remarks=point.plan.remarks)
             point = dataclasses.replace(point, plan=plan)
-        asked = Asked(sweep, Planned([point]), is_search=False)
+        asked = PlannedCommand(sweep, Planned([point]), is_search=False)
         status, (run,) = launch(planner, asked, ["launcher", *overrides])
     except InputError as error:
         print(f"launcher: {error}", file=sys.stderr)

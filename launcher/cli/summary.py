@@ -12,7 +12,7 @@ from launcher.experiment.run import RunFolder, describe
 from launcher.experiment.run_result import BEST_STEPS, result_status
 from launcher.experiment.search_record import SearchRecord
 
-MOST_ROWS = 20
+MAX_ROWS = 20
 
 SHOWN = (
     "loss",
@@ -57,7 +57,7 @@ def print_run_summary(folder: RunFolder) -> None:
 def print_sweep_summary(experiment: Experiment, runs: Sequence[RunFolder]) -> None:
     results = read_results(runs)
     ranking = choose_ranking(results, None, None)
-    print_ranked(results, ranking, [], MOST_ROWS)
+    print_ranked(results, ranking, [], MAX_ROWS)
     search = SearchRecord.read(experiment)
     for problem in dict.fromkeys(
         p for trial in (search.trials if search else ()) for p in trial.problems

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.experiment.ranking import OverSeeds, Ranking
 from launcher.experiment.results import Result
 from launcher.experiment.run import State, Status, describe
@@ -23,7 +23,7 @@ def number(value: float | None) -> str:
 
 
 def cell(value: Any) -> str:
-    text = f"{value:.6g}" if isinstance(value, float) else spell(value)
+    text = f"{value:.6g}" if isinstance(value, float) else format_value(value)
     return text if text.isprintable() else repr(text)
 
 

@@ -8,8 +8,8 @@ from launcher.clusters.mpi.job import MpiJob
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.workers.allocation import Share, share_out
-from launcher.workers.mpi_group import MpiPeers, is_under_mpiexec
+from launcher.workers.allocation import Allocation, allocate
+from launcher.workers.mpi_group import MpiGroup, is_under_mpiexec
 from launcher.workers.pool import Pool
 from launcher.workers.requests import Worker
 from launcher.workers.worker_process import WorkerProcess
@@ -19,48 +19,48 @@ if TYPE_CHECKING:
 
 
 @functools.cache
-def joined_peers() -> MpiPeers | None:
-    return MpiPeers() if is_under_mpiexec() else None
+def joined_group() -> MpiGroup | None:
+    return MpiGroup() if is_under_mpiexec() else None
 
 
 @functools.cache
 def joined_ranks() -> "Ranks | None":
-    if (peers := joined_peers()) is None:
+    if (process_group := joined_group()) is None:
         return None
     from launcher.workers.mpi_main import Ranks
 
-    return Ranks(peers)
+    return Ranks(process_group)
 
 
 def joined_hosts() -> int | None:
-    return peers.size if (peers := joined_peers()) else None
+    return process_group.size if (process_group := joined_group()) else None
 
 
 def make_pool(plans: Sequence[RunPlan], runs: int) -> Pool:
     """For so many runs, whose plans are like these."""
     workers = getattr(plans[0].config.cluster, "workers", 1)
-    if workers > 1 and joined_peers():
+    if workers > 1 and joined_group():
         raise InputError("cluster.workers: under mpiexec the ranks are one worker; leave it out")
     machines = (plan.layout.machine for plan in plans)
     gpus = max(each.devices_requested if each.platform == "gpu" else 0 for each in machines)
     # Shares stay the same size however few runs are left, so that a resume changes no result.
-    return Pool(share_out(workers, gpus)[:runs], start_worker)
+    return Pool(allocate(workers, gpus)[:runs], start_worker)
 
 
-def start_worker(plan: RunPlan, share: Share) -> Worker:
+def start_worker(plan: RunPlan, allocation: Allocation) -> Worker:
     machine, cluster = plan.layout.machine, plan.config.cluster
-    if (peers := joined_peers()) and (ranks := joined_ranks()):
-        if machine.hosts != peers.size:
+    if (process_group := joined_group()) and (ranks := joined_ranks()):
+        if machine.hosts != process_group.size:
             raise InputError(
-                f"hardware.hosts={machine.hosts}: mpiexec started {peers.size} processes, and each "
-                f"is one host; use -n {machine.hosts}, or hardware.hosts={peers.size}"
+                f"hardware.hosts={machine.hosts}: mpiexec started {process_group.size} processes, and each "
+                f"is one host; use -n {machine.hosts}, or hardware.hosts={process_group.size}"
             )
         return ranks
     if isinstance(cluster, Mpi):
-        return MpiJob(cluster, machine.hosts, share)
+        return MpiJob(cluster, machine.hosts, allocation)
     if machine.hosts > 1 and machine.platform != "cpu" and not plan.is_script:
         raise InputError(
             f"cluster=local: starts one process, and the hardware has {machine.hosts} hosts; use "
             "another cluster, or hardware.simulate=true"
         )
-    return WorkerProcess(share)
+    return WorkerProcess(allocation)

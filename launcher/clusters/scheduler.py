@@ -16,7 +16,7 @@ ANSWER_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Sighting:
+class JobStatus:
     """A job as its scheduler sees it. If it has ended, `state` is for the runs that it left."""
 
     state: State
@@ -41,7 +41,7 @@ class Scheduler(Protocol):
     def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
         """Return its id. `earlier` holds the jobs that it may have to wait for."""
 
-    def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+    def look(self, arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
         """By ticket, in as few calls for many jobs as for one. An unknown job is left out."""
 
     def cancel(self, jobs: Sequence[Job]) -> None: ...

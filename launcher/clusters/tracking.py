@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from launcher.clusters.job_script import TERMINATED
 from launcher.clusters.registry import scheduler_for
-from launcher.clusters.scheduler import Scheduler, Sighting, read_log
+from launcher.clusters.scheduler import JobStatus, Scheduler, read_log
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, JobArray, job_arrays
@@ -22,7 +22,7 @@ class Queued:
     """The jobs that have not ended, by ticket."""
 
     jobs: dict[str, Job] = field(default_factory=dict)
-    sightings: dict[str, Sighting] = field(default_factory=dict)  # none if asking has failed
+    job_statuses: dict[str, JobStatus] = field(default_factory=dict)  # none if asking has failed
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -37,7 +37,7 @@ class Queued:
     @property
     def is_stuck(self) -> bool:
         """Whether there are jobs, and all are held."""
-        return 0 < sum(each.is_held for each in self.sightings.values()) == len(self.jobs)
+        return 0 < sum(each.is_held for each in self.job_statuses.values()) == len(self.jobs)
 
     def will_run(self, run: RunFolder) -> bool:
         """A run that was stopped only by a signal goes on if its job is started again."""
@@ -48,29 +48,29 @@ class Queued:
 
     def status_of(self, run: RunFolder, status: Status) -> Status:
         """The run's own status, unless its job is waiting to start."""
-        sighting = self.sightings.get(status.job or "")
-        if sighting and sighting.state == "pending" and self.will_run(run):
-            reason = f"queued: {sighting.reason}" if sighting.reason else "queued"
-            if sighting.is_held:
-                reason = _hold_advice(self.jobs[str(status.job)], sighting)
+        job_status = self.job_statuses.get(status.job or "")
+        if job_status and job_status.state == "pending" and self.will_run(run):
+            reason = f"queued: {job_status.reason}" if job_status.reason else "queued"
+            if job_status.is_held:
+                reason = _hold_advice(self.jobs[str(status.job)], job_status)
             return dataclasses.replace(status, state="pending", reason=reason)
         return status
 
     def hold_advice(self) -> list[str]:
         """A line for each held job, also for one of a search that has no run at present."""
         held = (
-            (self.jobs[ticket], each) for ticket, each in self.sightings.items() if each.is_held
+            (self.jobs[ticket], each) for ticket, each in self.job_statuses.items() if each.is_held
         )
-        return [_hold_advice(job, sighting) for job, sighting in held]
+        return [_hold_advice(job, job_status) for job, job_status in held]
 
 
-def _hold_advice(job: Job, sighting: Sighting) -> str:
+def _hold_advice(job: Job, job_status: JobStatus) -> str:
     """Cancelling and resuming replaces the job, and disturbs no other if it has only one run."""
     experiment, names = job.array.experiment, job.array.runs[job.index]
     is_single = len(names) == 1 and not job.array.is_search
     folder = shlex.quote(str(experiment.run(names[0]).path if is_single else experiment.path))
-    command = sighting.release or f"launcher cancel {folder} && launcher resume {folder}"
-    return f"job {sighting.id} is held and needs action: {sighting.reason}; type {command}"
+    command = job_status.release or f"launcher cancel {folder} && launcher resume {folder}"
+    return f"job {job_status.id} is held and needs action: {job_status.reason}; type {command}"
 
 
 def track(experiment: Experiment) -> Queued:
@@ -103,38 +103,38 @@ def cancel_jobs(jobs: Iterable[Job]) -> None:
         scheduler.cancel([job for job in jobs if job.array.name in names])
 
 
-def _take_note(array: JobArray, seen: dict[str, Sighting], queued: Queued) -> None:
+def _take_note(array: JobArray, seen: dict[str, JobStatus], queued: Queued) -> None:
     is_sent = array.id is not None
     sighted = next((seen[job.ticket] for job in array.jobs if job.ticket in seen), None)
     if sighted and not is_sent:  # the launcher was killed before it could note the id
         array = dataclasses.replace(array, id=sighted.id.partition("_")[0])
     is_settled = is_sent
     for job in array.jobs:
-        sighting = seen.get(job.ticket) or (_after_it_has_gone(job) if is_sent else None)
-        if sighting and sighting.state in ACTIVE:
-            queued.jobs[job.ticket], queued.sightings[job.ticket] = job, sighting
+        job_status = seen.get(job.ticket) or (_after_it_has_gone(job) if is_sent else None)
+        if job_status and job_status.state in ACTIVE:
+            queued.jobs[job.ticket], queued.job_statuses[job.ticket] = job, job_status
             is_settled = False
-        elif sighting:
-            is_settled &= _record_end(job, sighting)
+        elif job_status:
+            is_settled &= _record_end(job, job_status)
     if is_settled:
         with suppress(OSError):  # the folder may be a colleague's
             array.ended_file.touch()
 
 
-def _after_it_has_gone(job: Job) -> Sighting:
+def _after_it_has_gone(job: Job) -> JobStatus:
     status = job.exit_status()
     if status in (None, 0):
-        return Sighting("lost", "its job is gone, and left no word")
+        return JobStatus("lost", "its job is gone, and left no word")
     if status == TERMINATED:
-        return Sighting("cancelled", "its job was stopped by SIGTERM")
-    return Sighting("failed", f"its job exited with status {status}")
+        return JobStatus("cancelled", "its job was stopped by SIGTERM")
+    return JobStatus("failed", f"its job exited with status {status}")
 
 
-def _record_end(job: Job, sighting: Sighting) -> bool:
+def _record_end(job: Job, job_status: JobStatus) -> bool:
     """Return whether no run of the job is left open."""
-    is_settled, reason = True, sighting.reason
+    is_settled, reason = True, job_status.reason
     # A run takes any SIGTERM for a cancel, and only the scheduler knows why one was sent.
-    knows_better = bool(sighting.id) and sighting.state != "cancelled"
+    knows_better = bool(job_status.id) and job_status.state != "cancelled"
 
     def is_open(run: RunFolder) -> bool:
         state = run.recorded_status().state
@@ -142,12 +142,12 @@ def _record_end(job: Job, sighting: Sighting) -> bool:
         return state in ACTIVE or (was_signalled and knows_better)
 
     for run in filter(is_open, runs_of(job)):
-        if sighting.state == "failed" and (last := _last_words(job)):
-            reason = f"{sighting.reason}; its log ends: {last[:300]}"
+        if job_status.state == "failed" and (last := _last_words(job)):
+            reason = f"{job_status.reason}; its log ends: {last[:300]}"
         try:
             with run.take() as writer:
                 if writer.status.job == job.ticket and is_open(run):
-                    writer.update(state=sighting.state, reason=reason)
+                    writer.update(state=job_status.state, reason=reason)
         except (InputError, OSError):  # on another host, its owner does not look dead yet
             is_settled = False
     return is_settled

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.config.hiding import with_earlier_references
 from launcher.config.interpolation import escaped
 from launcher.config.overrides import put, value_at
-from launcher.config.values import Values, leaves, map_leaves, spell
+from launcher.config.values import Values, format_value, leaves, map_leaves
 
 INTERPOLATION = re.compile(r"(?<!\\)\$\{(?!secret:\w+\})")
 
@@ -20,7 +20,7 @@ def interpolations_in(values: Values) -> dict[str, Any]:
     return {
         key: copy.deepcopy(value)
         for key, value in leaves(values if "${" in repr(values) else {})
-        if isinstance(value, str | list) and INTERPOLATION.search(spell(value))
+        if isinstance(value, str | list) and INTERPOLATION.search(format_value(value))
     }
 
 
@@ -52,7 +52,7 @@ def carry(
         elif new is None or not _freezes_to(old, stored, working_dir):
             put(amended, key, escaped(stored))
             problems.append(
-                f"{key}={spell(text)}: follows a key that you change, and cannot be worked out "
+                f"{key}={format_value(text)}: follows a key that you change, and cannot be worked out "
                 f"again; give its value too, as {key}=VALUE"
             )
         else:
@@ -61,7 +61,7 @@ def carry(
 
 
 def _names_a_changed_key(text: Any, frozen: Values, after: Values) -> bool:
-    keys = re.findall(r"\$\{([\w.]+)\}", spell(text))
+    keys = re.findall(r"\$\{([\w.]+)\}", format_value(text))
     return any(value_at(after, key) not in (..., value_at(frozen, key)) for key in keys)
 
 

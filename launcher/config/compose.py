@@ -19,7 +19,7 @@ from launcher.config.hiding import Hider, with_earlier_references
 from launcher.config.interpolation import Resolver
 from launcher.config.late_values import misplaced, pass_secrets_to_jobs
 from launcher.config.override_lines import without_secrets
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.resolvers import load_users_resolvers
 from launcher.config.run_values import JOB_NUMBER, RunValues
 from launcher.config.schema import KINDS, OWN, kind_of
@@ -87,11 +87,11 @@ class Composer:
         self,
         lines: Sequence[str],
         problems: list[str],
-        remarks: Remarks | None = None,
+        remarks: PlanNotes | None = None,
         run_values: RunValues | None = None,
     ) -> Values:
         """`run_values` answers `${hydra:job.num}` and its like, in place of the lines."""
-        remarks, lines = remarks or Remarks(), [*map(without_secrets, lines)]
+        remarks, lines = remarks or PlanNotes(), [*map(without_secrets, lines)]
         values = self.merge(lines, problems, remarks)[1]
         run_values = run_values or RunValues.of(lines)
         remarks.interpolations = interpolations_in(values)
@@ -100,7 +100,7 @@ class Composer:
         return _with_late_values_checked(resolved, problems)
 
     def merge(
-        self, lines: Sequence[str], problems: list[str], remarks: Remarks
+        self, lines: Sequence[str], problems: list[str], remarks: PlanNotes
     ) -> tuple[list[str], Values]:
         """The choices of options, and the values: files, then any preset, then overrides."""
         choices, overrides = self._sort(lines, problems)
@@ -195,13 +195,13 @@ class Composer:
         lines: Sequence[str],
         problems: list[str],
         interpolations: Mapping[str, Any] = {},
-        remarks: Remarks | None = None,
+        remarks: PlanNotes | None = None,
     ) -> Values:
         """Override a frozen config. Only the groups that are chosen anew are read from files.
 
         `interpolations` are those that it was resolved from. The overrides reach through them.
         """
-        remarks = remarks or Remarks()
+        remarks = remarks or PlanNotes()
         choices, overrides = self._sort(lines, problems)
         values = with_interpolations(frozen, interpolations)
         if choices:

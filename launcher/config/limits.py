@@ -10,27 +10,27 @@ from typing import Any
 
 import yaml
 
-from launcher.config.values import Values, leaves, spell_bytes
+from launcher.config.values import Values, format_bytes, leaves
 from launcher.errors import InputError
 
-MOST_BYTES = 2**20
-MOST_LEVELS = 32
-MOST_VALUES = 20_000
+MAX_BYTES = 2**20
+MAX_LEVELS = 32
+MAX_VALUES = 20_000
 # The leading dots and the key of ${a.b}, ${..b}, ${a[0]} and ${oc.select:a.b,1}.
 REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[},]")
 
 
 def refuse_if_large(file: Path) -> None:
-    if file.is_file() and (size := file.stat().st_size) > MOST_BYTES:
+    if file.is_file() and (size := file.stat().st_size) > MAX_BYTES:
         raise InputError(
             f"{file}: has {size:,} bytes, and a file of settings may have "
-            f"{spell_bytes(MOST_BYTES)}; keep data in files of its own"
+            f"{format_bytes(MAX_BYTES)}; keep data in files of its own"
         )
 
 
 def refuse_if_deep(content: Any, source: object) -> None:
     level = [content]
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(MAX_LEVELS + 1):
         level = [
             x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
         ]
@@ -61,7 +61,7 @@ def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
         if isinstance(event, yaml.AliasEvent):
             values, levels = sizes.get(event.anchor, (1, 0))
             is_circular = any(each.anchor == event.anchor for each in unfinished)
-            total += MOST_VALUES if is_circular else values
+            total += MAX_VALUES if is_circular else values
         elif isinstance(event, yaml.ScalarEvent) and "${" in event.value:
             levels = bracket_levels(event.value)
         elif isinstance(event, yaml.CollectionStartEvent):
@@ -73,11 +73,11 @@ def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
         total += 1
         if unfinished:
             unfinished[-1].levels = max(unfinished[-1].levels, levels + 1)
-        if len(unfinished) + levels > MOST_LEVELS:
+        if len(unfinished) + levels > MAX_LEVELS:
             raise too_deep(source)
-        if total > MOST_VALUES:
+        if total > MAX_VALUES:
             raise InputError(
-                f"{source}: has over {MOST_VALUES:,} values; keep data in its own files"
+                f"{source}: has over {MAX_VALUES:,} values; keep data in its own files"
             )
 
 
@@ -100,15 +100,15 @@ def refuse_if_tangled(values: Values) -> None:
         # A row longer than its keys is a circle. That is left to OmegaConf, which says so.
         while level and depth < len(met):
             total, depth = total + len(level), depth + 1
-            if depth > MOST_LEVELS or total > MOST_VALUES:
+            if depth > MAX_LEVELS or total > MAX_VALUES:
                 raise InputError(
-                    f"{key}={texts[key]}: interpolations may lead through {MOST_LEVELS} keys in a "
-                    f"row, and {MOST_VALUES:,} in all; write some of the values out"
+                    f"{key}={texts[key]}: interpolations may lead through {MAX_LEVELS} keys in a "
+                    f"row, and {MAX_VALUES:,} in all; write some of the values out"
                 )
             following = itertools.chain.from_iterable(map(sources, level))
-            level = list(itertools.islice(following, MOST_VALUES))
+            level = list(itertools.islice(following, MAX_VALUES))
             met.update(level)
 
 
 def too_deep(source: object) -> InputError:
-    return InputError(f"{source}: is nested more than {MOST_LEVELS} levels deep; flatten it")
+    return InputError(f"{source}: is nested more than {MAX_LEVELS} levels deep; flatten it")

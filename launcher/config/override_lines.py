@@ -14,7 +14,7 @@ from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from launcher.config.hiding import Hider
-from launcher.config.limits import MOST_LEVELS, bracket_levels
+from launcher.config.limits import MAX_LEVELS, bracket_levels
 from launcher.config.secrets import REFERENCE, is_secret_name
 from launcher.config.typed_text import TypedFloat, TypedInt, TypedNumber
 from launcher.config.values import map_leaves
@@ -84,7 +84,7 @@ def without_secrets(line: str, source: str = "") -> str:
 
 def _parsed(line: str) -> Override | None:
     try:
-        return parse_line(line, True) if bracket_levels(line) <= MOST_LEVELS else None
+        return parse_line(line, True) if bracket_levels(line) <= MAX_LEVELS else None
     except HydraException:
         return None
 

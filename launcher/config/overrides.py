@@ -20,7 +20,7 @@ from hydra.errors import HydraException
 
 from launcher.config.fields import Settings
 from launcher.config.inputs import is_path_key
-from launcher.config.limits import MOST_LEVELS, bracket_levels, too_deep
+from launcher.config.limits import MAX_LEVELS, bracket_levels, too_deep
 from launcher.config.override_lines import key_of, parse_line
 from launcher.config.schema import KINDS, OWN, kind_of
 from launcher.config.sections import BatchSettings, EvalSettings, TrainSettings
@@ -69,7 +69,7 @@ def _keeps_text(key: str) -> bool:
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
     overrides = []
     for line in lines:
-        if bracket_levels(line) > MOST_LEVELS:
+        if bracket_levels(line) > MAX_LEVELS:
             problems += too_deep(line.partition("=")[0][:60]).problems
             continue
         try:

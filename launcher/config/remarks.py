@@ -7,7 +7,7 @@ from launcher.config.schema import Config
 
 
 @dataclass
-class Remarks:
+class PlanNotes:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     missing_files: list[str] = field(default_factory=list)

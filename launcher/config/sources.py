@@ -25,7 +25,7 @@ from launcher.config.hiding import Hider, has_secrets
 from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
 from launcher.config.override_lines import parse_line, without_secrets
 from launcher.config.typed_text import mark, text_of, value_of
-from launcher.config.values import Values, is_under, lookup, map_leaves, spell
+from launcher.config.values import Values, format_value, is_under, lookup, map_leaves
 from launcher.errors import InputError, refuse
 
 CLOCK = re.compile(r"\d+(:\d+)+")
@@ -232,7 +232,8 @@ def read_flat_yaml(file: Path) -> dict[str, str]:
     with _explaining(file):
         content = yaml.load(text, yaml.CBaseLoader) or {}
     return {
-        key: spell(x).strip("[]") if isinstance(x, list) else spell(x) for key, x in content.items()
+        key: format_value(x).strip("[]") if isinstance(x, list) else format_value(x)
+        for key, x in content.items()
     }
 
 

@@ -17,7 +17,7 @@ from launcher.config.override_lines import key_of, without_secrets
 from launcher.config.typed_text import value_of
 from launcher.errors import InputError, nearest, refuse
 
-MOST_POINTS = 100_000
+MAX_POINTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,10 @@ class Sweep:
         refuse(self._search_problems())
         groups = self._groups(zipped)
         sizes = [group[0].size for group in groups]
-        if (count := math.prod(sizes)) > MOST_POINTS:
+        if (count := math.prod(sizes)) > MAX_POINTS:
             raise InputError(
                 f"-m: {' x '.join(map(str, sizes))} makes {count:,} points, past the limit of "
-                f"{MOST_POINTS:,}; sweep fewer values, or sample them with search.trials=N"
+                f"{MAX_POINTS:,}; sweep fewer values, or sample them with search.trials=N"
             )
         group_of = {axis.line: n for n, group in enumerate(groups) for axis in group}
         for indices in itertools.product(*map(range, sizes)):
@@ -206,7 +206,7 @@ def _axis(composer: Composer, line: str, override: Override) -> Axis:
         values = Interval(low, high, is_whole=all(isinstance(end, int) for end in ends))
     elif isinstance(sweep, RangeSweep):
         values = steps = _steps(line, sweep)
-        if sweep.shuffle and steps.size <= MOST_POINTS:
+        if sweep.shuffle and steps.size <= MAX_POINTS:
             values = tuple(steps[n] for n in random.sample(range(steps.size), steps.size))
     else:
         values = tuple(override.sweep_string_iterator())

@@ -13,7 +13,7 @@ from typing import Any
 
 from launcher.config.schema import OWN
 from launcher.config.secrets import masked, revealed
-from launcher.config.values import leaves, spell
+from launcher.config.values import format_value, leaves
 from launcher.errors import InputError, RunError, nearest, refuse
 from launcher.wording import first_line
 
@@ -107,7 +107,7 @@ def _argument_problems(
         for name in arguments:
             if name not in names:
                 advice = f"did you mean {key}.{nearest(name, names)}?" if names else "remove it"
-                value = masked(spell(arguments[name]))
+                value = masked(format_value(arguments[name]))
                 yield f"{key}.{name}={value}: {target} takes no such argument; {advice}"
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in arguments:

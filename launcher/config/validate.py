@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from launcher.config.fields import SHAPE_TAGS, broken_rule
 from launcher.config.schema import KINDS, OWN, Config, kind_of
-from launcher.config.values import Values, leaves, spell
+from launcher.config.values import Values, format_value, leaves
 from launcher.errors import InputError, nearest
 
 # What other programs call our keys.
@@ -74,23 +74,23 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
     match error["type"]:
         case "extra_forbidden" | "invalid_key":
             for full_key, item in leaves({key: value}):
-                yield f"{full_key}={spell(item)}: {_unknown_key(full_key, values, known)}"
+                yield f"{full_key}={format_value(item)}: {_unknown_key(full_key, values, known)}"
         case "missing":
             yield f"{key}: is missing; give it a value"
         case "union_tag_invalid" | "union_tag_not_found":
             yield _unknown_kind(key, value)
         case "dict_type" if key.endswith("table"):
-            yield f"{key}={spell(value)}: should be a mapping, as in '{key}={{0:1e-4,100:1e-3}}'"
+            yield f"{key}={format_value(value)}: should be a mapping, as in '{key}={{0:1e-4,100:1e-3}}'"
         case "model_type":
-            yield f"{key}={spell(value)}: is a section; set its keys one by one, as {key}.KEY=VALUE"
+            yield f"{key}={format_value(value)}: is a section; set its keys one by one, as {key}.KEY=VALUE"
         case _:
             rule = broken_rule(error)
             if "[key]" in error["loc"]:
-                yield f"{key.removesuffix(f'.{path[-1]}')}: the key {spell(value)} {rule}"
+                yield f"{key.removesuffix(f'.{path[-1]}')}: the key {format_value(value)} {rule}"
             elif key.startswith("cluster.env") and "=" in str(value):
                 yield f"{key}={str(value).partition('=')[0]}=...: {rule}"  # it may be a secret
             else:
-                yield f"{key}={spell(value)}: {rule}"
+                yield f"{key}={format_value(value)}: {rule}"
 
 
 def _unknown_kind(group: str, section: Any) -> str:
@@ -102,7 +102,7 @@ def _unknown_kind(group: str, section: Any) -> str:
             f"{group}: your option's file does not say what it builds on; start it with "
             f"'defaults: [{kinds[0]}, _self_]', or another of the built-in options"
         )
-    kind = spell(section.get("kind") if isinstance(section, dict) else section)
+    kind = format_value(section.get("kind") if isinstance(section, dict) else section)
     return f"{group}.kind={kind}: should be one of {', '.join(kinds)}"
 
 

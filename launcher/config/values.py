@@ -60,15 +60,15 @@ def is_under(key: str, *sections: str) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as one would type it in an override."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{format_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(spell(item) for item in value) + "]"
+        return "[" + ",".join(format_value(item) for item in value) + "]"
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
-def spell_bytes(size: int) -> str:
+def format_bytes(size: int) -> str:
     power = min(max((size.bit_length() - 1) // 10, 1), 4)
     return f"{size / 1024**power:,.2f} {' KMGT'[power]}iB"

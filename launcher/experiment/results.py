@@ -14,7 +14,7 @@ from launcher.config.hiding import Hider
 from launcher.config.override_lines import without_secrets
 from launcher.config.schema import KINDS, OWN, kind_of
 from launcher.config.sweep import key_of
-from launcher.config.values import Values, is_under, leaves, lookup, spell
+from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.experiment.files import to_json
 from launcher.experiment.fingerprints import describe_input
 from launcher.experiment.folder import Experiment
@@ -38,7 +38,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        words = (f"{key}={spell(value)}" for key, value in self.settings.items())
+        words = (f"{key}={format_value(value)}" for key, value in self.settings.items())
         return " ".join(words) or self.run.path.name
 
     def metric(self, name: str) -> float | None:

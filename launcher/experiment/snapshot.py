@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from launcher.config.cluster import SnapshotSettings
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import InputError, refuse
 from launcher.experiment.fingerprints import file_digest
 from launcher.experiment.folder import ExperimentWriter
@@ -230,8 +230,8 @@ def _refuse_too_large(files: Collection[Path], root: Path, megabytes: float) -> 
         top = file.relative_to(root).parts[0] if root in file.parents else str(file.parent)
         sizes[top] += file.stat().st_size
     if sizes.total() > megabytes * 1e6:
-        largest = ", ".join(f"{name} ({spell_bytes(size)})" for name, size in sizes.most_common(3))
+        largest = ", ".join(f"{name} ({format_bytes(size)})" for name, size in sizes.most_common(3))
         raise InputError(
             f"cluster.snapshot.max_megabytes={megabytes:g}: the code in {root} takes "
-            f"{spell_bytes(sizes.total())}, most of it in {largest}; {way_out}, or raise the limit"
+            f"{format_bytes(sizes.total())}, most of it in {largest}; {way_out}, or raise the limit"
         )

@@ -10,7 +10,7 @@ from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import JobArray, Resources, array_name, next_array_number
 from launcher.experiment.origin import Origin
-from launcher.launch.cluster import Work
+from launcher.launch.cluster import PendingRuns
 from launcher.launch.points import Point, by_program
 
 Runs = list[Sequence[str]]
@@ -19,7 +19,7 @@ USUAL_MAX_ARRAY_SIZE = 1001  # Slurm's default
 
 
 def arrange(
-    work: Work, experiment: Experiment, pinned: Mapping[str, object]
+    work: PendingRuns, experiment: Experiment, pinned: Mapping[str, object]
 ) -> list[tuple[JobArray, Origin]]:
     """Each array, and the code that it runs. `pinned` fills in the settings that are null."""
     numbers, arrays = itertools.count(next_array_number(experiment)), []
@@ -36,7 +36,7 @@ def arrange(
     return arrays
 
 
-def _groups(work: Work) -> Iterator[tuple[Point, Runs, bool]]:
+def _groups(work: PendingRuns) -> Iterator[tuple[Point, Runs, bool]]:
     """A point of the group, the runs of each of its jobs, and whether these draw trials."""
     groups: dict[object, list[Point]] = {}
     for point in by_program(work.points):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.config.schema import Config
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import RunError
 from launcher.experiment.run import RunFolder
 from launcher.launch.points import Point
@@ -78,6 +78,6 @@ def disk_warnings(output_dir: Path, needed: int) -> Iterator[str]:
     existing = next(folder for folder in (output_dir, *output_dir.parents) if folder.exists())
     if needed > (free := shutil.disk_usage(existing).free):
         yield (
-            f"the checkpoints and saved tensors will take at least {spell_bytes(needed)}, and "
-            f"{existing} has {spell_bytes(free)} free; keep fewer, or set another output_dir"
+            f"the checkpoints and saved tensors will take at least {format_bytes(needed)}, and "
+            f"{existing} has {format_bytes(free)} free; keep fewer, or set another output_dir"
         )

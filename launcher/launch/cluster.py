@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Work:
+class PendingRuns:
     points: Sequence[Point]  # to be run
     kept: Sequence[RunFolder] = ()  # asked for too, and left as they are
     search: "Search | None" = None
@@ -43,7 +43,7 @@ class Work:
     def is_one_run(self) -> bool:
         return self.search is None and len(self.points) + len(self.kept) == 1
 
-    def with_points(self, change: Callable[[Sequence[Point]], Sequence[Point]]) -> "Work":
+    def with_points(self, change: Callable[[Sequence[Point]], Sequence[Point]]) -> "PendingRuns":
         """The work with its points changed, and likewise those that stand for a search's trials."""
         changed = change([*self.points, *self.probes])
         if self.search and self.probes:
@@ -52,7 +52,7 @@ class Work:
 
     def with_snapshots(
         self, selections: Mapping[Origin, Selection], writer: ExperimentWriter
-    ) -> "Work":
+    ) -> "PendingRuns":
         frozen = {old: old.with_snapshot(each.copy(writer)) for old, each in selections.items()}
         return self.with_points(lambda xs: [x.moved(frozen.get(x.origin, x.origin)) for x in xs])
 
@@ -65,11 +65,11 @@ class Work:
 
 
 class Cluster(Protocol):
-    def preview(self, work: Work, experiment: Experiment) -> list[str]:
+    def preview(self, work: PendingRuns, experiment: Experiment) -> list[str]:
         """The scripts, manifests or commands that would start the work. No scheduler is asked."""
 
-    def open_pool(self, work: Work) -> Pool:
+    def open_pool(self, work: PendingRuns) -> Pool:
         """Workers on this machine, to check the points in. What is quick to refuse comes first."""
 
-    def start(self, launch: Launch, work: Work, pool: Pool) -> int:
+    def start(self, launch: Launch, work: PendingRuns, pool: Pool) -> int:
         """Freeze checked work, and run or submit it. Return the signal that stopped it, or 0."""

@@ -13,7 +13,7 @@ from launcher.config.cluster import Queue
 from launcher.config.compose import Composer
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.run_values import JOB_NUMBER, RunValues
 from launcher.config.schema import Config
 from launcher.config.secrets import missing_secrets, references
@@ -117,7 +117,7 @@ class Planner:
 
     def plan(self, overrides: Sequence[str], run_values: RunValues | None = None) -> RunPlan:
         problems: list[str] = []
-        remarks = Remarks()
+        remarks = PlanNotes()
         try:
             values = self.composer.compose(overrides, problems, remarks, run_values)
             if lookup(values, "cluster.kind") != "kubernetes":  # its pods read a Secret
@@ -137,7 +137,7 @@ class Planner:
         """For a frozen config, of which these keys have been changed."""
         if "debug.config" in typed:
             self._follow_hook_file(values, lookup(values, "debug.config"), typed, problems)
-        return self._plan_values(values, problems, Remarks(typed=set(typed)), is_frozen=True)
+        return self._plan_values(values, problems, PlanNotes(typed=set(typed)), is_frozen=True)
 
     def _open_golden_layouts(self, db: str | None, version: int | str) -> "GoldenLayouts":
         address = address_of(db, self.origin.working_dir)
@@ -157,7 +157,7 @@ class Planner:
             return []
 
     def _plan_values(
-        self, values: Values, problems: list[str], remarks: Remarks, is_frozen: bool = False
+        self, values: Values, problems: list[str], remarks: PlanNotes, is_frozen: bool = False
     ) -> RunPlan:
         may_be_missing = remarks.from_preset if self._is_only_looking else ()
         remarks.missing_files = self.paths.freeze(values, problems, may_be_missing)
@@ -274,7 +274,7 @@ def _with_all_secrets(points: list[Point]) -> list[Point]:
     return [*map(with_all, points)]
 
 
-def _complete_task(values: Values, problems: list[str], remarks: Remarks) -> None:
+def _complete_task(values: Values, problems: list[str], remarks: PlanNotes) -> None:
     source = lookup(values, "task.init_from")
     is_refused = any(problem.startswith("task.init_from") for problem in problems)
     is_there = not is_refused and source not in remarks.missing_files

@@ -8,8 +8,8 @@ from launcher.wording import counted
 # The lines that a sweep chose for a point.
 Chosen = tuple[str, ...]
 
-MOST_PROBLEMS = 40
-MOST_NAMED = 8
+MAX_PROBLEMS = 40
+MAX_NAMED = 8
 
 
 class Problems:
@@ -34,7 +34,7 @@ class Problems:
     def describe(self) -> list[str]:
         if len(self._all) == 1 and not any(self._all):
             return list(self._having)
-        shown = list(self._having.items())[:MOST_PROBLEMS]
+        shown = list(self._having.items())[:MAX_PROBLEMS]
         texts = [f"{problem}\n    in {self._name(list(points))}" for problem, points in shown]
         more = len(self._having) - len(shown)
         return [*texts, f"and {more:,} more problems"] if more else texts
@@ -45,6 +45,6 @@ class Problems:
         common = [line for line in points[0] if all(line in point for point in points)]
         if len(points) > 1 and len(points) == sum(set(common) <= set(p) for p in self._all):
             return f"the {len(points):,} points with {' '.join(common)}"
-        named = "; ".join(" ".join(point) for point in points[:MOST_NAMED])
-        more = f"; and {len(points) - MOST_NAMED:,} more" if points[MOST_NAMED:] else ""
+        named = "; ".join(" ".join(point) for point in points[:MAX_NAMED])
+        more = f"; and {len(points) - MAX_NAMED:,} more" if points[MAX_NAMED:] else ""
         return f"{counted(len(points), 'point')}: {named}{more}"

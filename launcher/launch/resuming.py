@@ -9,11 +9,11 @@ from typing import Any
 from launcher.clusters.tracking import Queued
 from launcher.config.carrying import interpolations_in
 from launcher.config.hiding import Hider
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config
 from launcher.config.sweep import key_of
 from launcher.config.validate import parse_config
-from launcher.config.values import is_under, leaves, lookup, spell
+from launcher.config.values import format_value, is_under, leaves, lookup
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import INCIDENTAL_KEYS, config_hash
@@ -142,7 +142,7 @@ def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
             for key, value in leaves(point.config.to_values()):
                 if _differ(value, sent.get(key)) and not is_under(key, *OF_THE_COMMAND):
                     yield (
-                        f"{key}={spell(value)}: does not reach runs that are queued or running; "
+                        f"{key}={format_value(value)}: does not reach runs that are queued or running; "
                         "cancel them, and then resume"
                     )
                     return
@@ -178,7 +178,7 @@ def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
         values["batch"] |= {"global_size": size, "accumulation": None}
     overrides = [*_kept_debug_lines(before.config, provenance.overrides, overrides), *overrides]
     problems: list[str] = []
-    remarks, interpolations = Remarks(), _interpolations(planner, provenance)
+    remarks, interpolations = PlanNotes(), _interpolations(planner, provenance)
     amended = planner.composer.amend(values, overrides, problems, interpolations, remarks)
     if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
         amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
@@ -196,7 +196,7 @@ def _interpolations(planner: Planner, provenance: Provenance) -> Mapping[str, An
     if provenance.interpolations is not None:
         return provenance.interpolations
     try:
-        return interpolations_in(planner.composer.merge(provenance.overrides, [], Remarks())[1])
+        return interpolations_in(planner.composer.merge(provenance.overrides, [], PlanNotes())[1])
     except InputError:  # its YAML files are gone
         pairs = (line.partition("=")[::2] for line in provenance.overrides if "${" in line)
         return {key_of(key): text for key, text in pairs}
@@ -268,16 +268,16 @@ def _forbidden_changes(
     for key in new | {key: None for key in old if is_under(key, *ARGUMENTS)}:
         if not _differ(old.get(key), value := new.get(key)) or is_under(key, *free):
             continue
-        was = spell(Hider().in_value(old.get(key), key))
+        was = format_value(Hider().in_value(old.get(key), key))
         if before.is_script and is_under(key, *ARGUMENTS):
             if not adopt and value != {}:
                 yield (
-                    f"{key}={spell(value)}: was {was}; add --adopt to go on from "
+                    f"{key}={format_value(value)}: was {was}; add --adopt to go on from "
                     "the script's checkpoint with other arguments, or launch a new run"
                 )
         else:
             yield (
-                f"{key}={spell(value)}: was {was}, and a resume may change only "
+                f"{key}={format_value(value)}: was {was}, and a resume may change only "
                 "the cluster, hardware, layout, logging, debugging, checkpoints or length; "
                 "launch a new run"
             )

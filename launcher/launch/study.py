@@ -17,7 +17,7 @@ from launcher.config.sections import SearchSettings
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
-MOST_DRAWS = 50
+MAX_DRAWS = 50
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Study:
         """The sampler's choice, and then random ones, for when that has been tried already."""
         seeds = random.Random(f"{self.settings.seed} {len(self.outcomes)}")
         study = self._build()
-        for number in range(MOST_DRAWS):
+        for number in range(MAX_DRAWS):
             seed = seeds.getrandbits(32)
             if number == 0 and self.settings.sampler == "tpe":
                 startup = self.settings.startup_trials

@@ -16,10 +16,10 @@ from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.origin import Origin
 from launcher.experiment.snapshot import Selection, Uses
 from launcher.launch.arrays import arrange
-from launcher.launch.cluster import Work
+from launcher.launch.cluster import PendingRuns
 from launcher.launch.launch import Launch
 from launcher.wording import counted
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.pool import Pool
 from launcher.workers.requests import Reply, Request
 from launcher.workers.worker_process import WorkerProcess
@@ -31,11 +31,11 @@ class Submission:
         self._pinned: Mapping[str, object] = {}
         self._awaited: list[Job] = []
 
-    def preview(self, work: Work, experiment: Experiment) -> list[str]:
+    def preview(self, work: PendingRuns, experiment: Experiment) -> list[str]:
         arrays = (array for array, _ in arrange(work, experiment, {}))
         return [scheduler_for(array.settings).render(array) for array in arrays]
 
-    def open_pool(self, work: Work) -> Pool:
+    def open_pool(self, work: PendingRuns) -> Pool:
         settings = self._settings
         refuse(
             f"cluster.env={name}: no such variable is set in this shell; export it"
@@ -45,9 +45,9 @@ class Submission:
         self._pinned = scheduler_for(settings).pin()
         if isinstance(settings, Slurm) and settings.after:
             self._awaited = _unfinished_jobs(settings.after)
-        return Pool([Share()], lambda plan, share: _Rehearsal(share))
+        return Pool([Allocation()], lambda plan, allocation: _Rehearsal(allocation))
 
-    def start(self, launch: Launch, work: Work, pool: Pool) -> int:
+    def start(self, launch: Launch, work: PendingRuns, pool: Pool) -> int:
         points = [*work.points, *work.probes]
         selections = launch.select_code(points, self._select)
         trial = [array for array, _ in arrange(work, launch.planned_experiment, self._pinned)]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.values import spell
+from launcher.config.values import format_value
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 62, 500, 12, 262
-MOST_POINTS_PER_LINE = 300
-MOST_LABELS = 8
+MAX_POINTS_PER_LINE = 300
+MAX_LABELS = 8
 LABEL_LENGTH = 14
 
 
@@ -66,15 +66,15 @@ class NumberScale:
 
 class NameScale:
     def __init__(self, values: Sequence[Any], start: float, end: float) -> None:
-        names = sorted(set(map(spell, values)))
+        names = sorted(set(map(format_value, values)))
         width = (end - start) / len(names)
         self._places = {name: round(start + (n + 0.5) * width, 1) for n, name in enumerate(names)}
 
     def __call__(self, value: Any) -> float:
-        return self._places[spell(value)]
+        return self._places[format_value(value)]
 
     def ticks(self) -> list[tuple[float, str]]:
-        labelled = list(self._places.items())[:: math.ceil(len(self._places) / MOST_LABELS)]
+        labelled = list(self._places.items())[:: math.ceil(len(self._places) / MAX_LABELS)]
         return [(x, n if len(n) <= LABEL_LENGTH else f"…{n[-LABEL_LENGTH:]}") for n, x in labelled]
 
 
@@ -101,9 +101,9 @@ def lay_out(title: str, x_title: str, series: Sequence[Series]) -> Chart | None:
 def _thinned(points: Sequence[tuple[Any, float]]) -> list[tuple[Any, float]]:
     """Each stretch keeps its lowest and highest point, so that a spike stays in sight."""
     finite = [point for point in points if math.isfinite(point[1])]
-    if len(finite) <= MOST_POINTS_PER_LINE:
+    if len(finite) <= MAX_POINTS_PER_LINE:
         return finite
-    size, kept = math.ceil(2 * len(finite) / MOST_POINTS_PER_LINE), {finite[0], finite[-1]}
+    size, kept = math.ceil(2 * len(finite) / MAX_POINTS_PER_LINE), {finite[0], finite[-1]}
     for start in range(0, len(finite), size):
         stretch = sorted(finite[start : start + size], key=lambda point: point[1])
         kept |= {stretch[0], stretch[-1]}

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from launcher.config.goals import is_script
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import read_metrics, series
 from launcher.experiment.ranking import Ranking, metric_names, over_seeds
@@ -18,8 +18,8 @@ from launcher.report.charts import Chart, Series, lay_out
 from launcher.report.norms import has_tensors, norm_charts
 
 # More lines than this in one chart show nothing, and make the page slow.
-MOST_CURVES = 50
-MOST_NORMS = 8
+MAX_CURVES = 50
+MAX_NORMS = 8
 
 
 def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) -> str:
@@ -49,18 +49,18 @@ def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) 
             )
         ),
         groups=over_seeds(results, ranking),
-        curves=list(filter(None, _curves(ranked[:MOST_CURVES], ranking))),
-        most_curves=MOST_CURVES,
+        curves=list(filter(None, _curves(ranked[:MAX_CURVES], ranking))),
+        most_curves=MAX_CURVES,
         effects=list(filter(None, _effects(ranked, ranking))),
         findings=[(each, finding) for each in ranked for finding in each.status.findings],
-        norms=[(each, list(norm_charts(each.run))) for each in debugged[:MOST_NORMS]],
+        norms=[(each, list(norm_charts(each.run))) for each in debugged[:MAX_NORMS]],
         runs_with_tensors=len(debugged),
         frame=charts,
     )
 
 
 def _shown(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else spell(value)
+    return f"{value:.5g}" if isinstance(value, float) else format_value(value)
 
 
 def _curves(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | None]:
@@ -92,7 +92,7 @@ def _effects(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | No
 
 def _as_numbers(settings: list[Any]) -> list[Any]:
     """A script's 0.10 is kept as text. It is drawn as a number, unless 0.1 is swept beside it."""
-    texts = list(map(spell, settings))
+    texts = list(map(format_value, settings))
     try:
         numbers = [float(x) if isinstance(x, str) else x for x in settings]
         is_faithful = all(map(math.isfinite, numbers)) and len(set(numbers)) == len(set(texts))

@@ -11,7 +11,7 @@ from launcher.errors import refuse
 from launcher.tasks.protocol import Workspace
 from launcher.wording import counted
 
-MOST_LISTED = 10
+MAX_LISTED = 10
 
 
 class Faults:
@@ -31,7 +31,7 @@ class Faults:
         tally = counted(count, f"faulty {self._noun}")
         if not self._skip_invalid:
             way_out = f"task: {tally} in all; task.skip_invalid=true goes on without"
-            refuse([*self._problems[:MOST_LISTED], way_out])
+            refuse([*self._problems[:MAX_LISTED], way_out])
         yield f"left out {tally}; the first: {self._problems[0]}"
 
 

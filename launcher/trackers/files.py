@@ -17,7 +17,7 @@ from launcher.trackers.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
 
-Outlet = Callable[[Line], None]
+MetricsSink = Callable[[Line], None]
 
 
 class MetricsFile:

@@ -19,7 +19,7 @@ from launcher.tasks.protocol import Example, Results, Task
 from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.splits import Split
 from launcher.trainer.plan.layout import Layout
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 
 def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
@@ -58,7 +58,7 @@ class Evaluator:
     size: int
     batcher: Batcher
     layout: Layout
-    peers: Peers
+    process_group: ProcessGroup
     build_ahead: Callable[..., Iterator[Any]]
     run: Callable[[Blocks], Any]
     watch: Watch = lambda blocks, losses: None
@@ -79,11 +79,13 @@ class Evaluator:
                 yield example, decoded
 
         stream = Results(results(), folder, is_rehearsal)
-        scores = self.split.task.score(stream) if self.peers.is_leader else {}
+        scores = self.split.task.score(stream) if self.process_group.is_leader else {}
         for _ in stream:  # the losses need every row, even if the task reads none
             pass
         merged = {**tally.means(), **scores}
-        return self.peers.broadcast({name: _as_number(name, x) for name, x in merged.items()})
+        return self.process_group.broadcast(
+            {name: _as_number(name, x) for name, x in merged.items()}
+        )
 
     def rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
         """On the leader, each example rejoined with its outputs, in the order of the data."""
@@ -93,8 +95,11 @@ class Evaluator:
         build = functools.partial(self.batcher.for_evaluation, self.split)
         for indices, (own_examples, blocks) in self.build_ahead(build, batches):
             leaves, form = jax.tree.flatten(self.run(blocks))
-            examples, tally = ChainMap(*self.peers.gather(own_examples)), Tally(self.split.task)
-            for place, index in enumerate(indices if self.peers.is_leader else ()):
+            examples, tally = (
+                ChainMap(*self.process_group.gather(own_examples)),
+                Tally(self.split.task),
+            )
+            for place, index in enumerate(indices if self.process_group.is_leader else ()):
                 one_pass, row = divmod(place, layout.batch.rows_per_pass)
                 own = [leaf[one_pass, columns[row]] for leaf in leaves]
                 losses, decoded = jax.tree.unflatten(form, own)

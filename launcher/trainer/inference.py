@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from launcher.experiment.metrics import Line
-from launcher.trackers.files import MetricsFile, Outlet, open_trackers
+from launcher.trackers.files import MetricsFile, MetricsSink, open_trackers
 from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler, write_memory_report
@@ -100,11 +100,11 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
     introduce(workload, writer)
     workload.initialize()
     with ExitStack() as stack, suppress(Stopped):
-        outlets: list[Outlet] = []
+        sinks: list[MetricsSink] = []
         if writer:
             writer.update(steps=config.inference.passes, steps_done=0, metrics={})
-            outlets = [stack.enter_context(closing(MetricsFile(writer, 0)))]
-            outlets += open_trackers(stack, config.log, writer, 0)
+            sinks = [stack.enter_context(closing(MetricsFile(writer, 0)))]
+            sinks += open_trackers(stack, config.log, writer, 0)
         write_memory_report(workload, writer)
         profiler = stack.enter_context(closing(Profiler(config.profile, writer)))
         inference = Inference(
@@ -112,8 +112,8 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
         )
         for done, figures in enumerate(inference.passes("eval"), 1):
             logger.info("pass %d/%d  %s", done, config.inference.passes, _in_words(figures))
-            for outlet in outlets:
-                outlet({"step": done - 1, **figures})
+            for sink in sinks:
+                sink({"step": done - 1, **figures})
             if writer:
                 writer.update(steps_done=done, metrics={"step": done - 1, **figures})
     if done < config.inference.passes:
@@ -130,7 +130,7 @@ def validate(
     state = training.runner.export()
     training.runner.release()
     weights = {name: x for name, x in state.items() if name.startswith(("trained.", "frozen."))}
-    validation.runner.restore(attempt.peers.broadcast(weights))
+    validation.runner.restore(attempt.process_group.broadcast(weights))
     said = training.data.cache.notes
     add_notes(
         attempt.writer, (f"validation: {x}" for x in validation.data.cache.notes if x not in said)

@@ -10,7 +10,7 @@ from launcher.trainer.checkpoints.saver import Saver
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler
 from launcher.trainer.evaluation import BestSoFar
-from launcher.trainer.plan.schedules import Curves
+from launcher.trainer.plan.schedules import Schedules
 from launcher.trainer.recorder import Recorder
 from launcher.trainer.runners.protocol import Batch, Runner
 from launcher.trainer.timetable import Cadence
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loop:
     runner: Runner
-    curves: Curves
+    curves: Schedules
     recorder: Recorder
     debugger: Debugger
     profiler: Profiler

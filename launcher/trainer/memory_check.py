@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import InputError, RunError
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.debug.tensor_space import tensor_bytes
@@ -39,7 +39,7 @@ class MemoryCheck:
         needed, limit = report.peak_memory_bytes, report.memory_limit_bytes
         raise InputError(
             f"batch.micro={self._plan.layout.batch.micro}: the step needs {needed:,} bytes "
-            f"({spell_bytes(needed)}) per device, and {limit:,} ({spell_bytes(limit)}) are "
+            f"({format_bytes(needed)}) per device, and {limit:,} ({format_bytes(limit)}) are "
             f"available; {self._way_out(report)}"
         )
 

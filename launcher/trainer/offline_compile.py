@@ -12,7 +12,7 @@ from launcher.experiment.origin import Origin
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Compile, MemoryReport
 from launcher.workers.worker_process import WorkerProcess
 
@@ -52,7 +52,7 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
             # Triton's matrix products need autotuning, and so a GPU.
             flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_triton_gemm=false"
             environment |= OFFLINE_GPU | {"XLA_FLAGS": flags.strip()}
-        with closing(WorkerProcess(Share(environment=environment))) as worker:
+        with closing(WorkerProcess(Allocation(environment=environment))) as worker:
             reply = worker.ask(Compile(plan.config, origin))
     if reply.death:
         raise RunError(f"{reply.death} while compiling")

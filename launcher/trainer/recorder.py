@@ -13,7 +13,7 @@ from launcher.errors import Diverged
 from launcher.experiment.metrics import Line
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.evaluation import mean_losses
-from launcher.trainer.plan.schedules import SMALLEST_DYNAMIC_SCALE, Curves
+from launcher.trainer.plan.schedules import SMALLEST_DYNAMIC_SCALE, Schedules
 from launcher.trainer.runners.protocol import StepResults
 
 
@@ -23,15 +23,15 @@ class Recorder:
     def __init__(
         self,
         settings: LogSettings,
-        curves: Curves,
+        curves: Schedules,
         global_batch: int,
         efficiency: Callable[[float], Line],
-        outlets: Sequence[Callable[[Line], None]],
+        sinks: Sequence[Callable[[Line], None]],
         debugger: Debugger,
         saved: Mapping[str, Any],
     ) -> None:
         self._settings, self._curves, self._global_batch = settings, curves, global_batch
-        self._efficiency, self._outlets, self._debugger = efficiency, outlets, debugger
+        self._efficiency, self._sinks, self._debugger = efficiency, sinks, debugger
         self._window: deque[Any] = deque(saved.get("window", ()), maxlen=settings.window)
         self._skipped_steps: int = saved.get("skipped_steps", 0)
         self.latest: Line = saved.get("latest", {})
@@ -89,8 +89,8 @@ class Recorder:
     def _send(self, line: Line, scores: Mapping[str, float] | None) -> None:
         line = line | {f"eval_{name}": score for name, score in (scores or {}).items()}
         self.latest |= line
-        for outlet in self._outlets:
-            outlet(line)
+        for sink in self._sinks:
+            sink(line)
 
     def _absorb(self, step: int, result: StepResults) -> None:
         has_finite_loss = math.isfinite(sum(result.loss_sums.values()))

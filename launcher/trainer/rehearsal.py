@@ -12,17 +12,21 @@ import numpy as np
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.trainer.evaluation import Evaluator, metric_name
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 
-def rehearse_evaluation(config: Config, evaluator: Evaluator, output_shapes: Any) -> None:
+def dry_run_evaluation(config: Config, evaluator: Evaluator, output_shapes: Any) -> None:
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output_shapes)
     # Scoring needs all rows, so this process plays every host.
     batcher = evaluator.batcher.for_hosts(range(evaluator.layout.machine.hosts))
     size = min(evaluator.size, evaluator.layout.batch.global_size)
     batcher.for_evaluation(evaluator.split, range(size))
     alone = dataclasses.replace(
-        evaluator, size=size, batcher=batcher, peers=Peers(), run=lambda blocks: blank
+        evaluator,
+        size=size,
+        batcher=batcher,
+        process_group=ProcessGroup(),
+        run=lambda blocks: blank,
     )
     try:
         with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.experiment.metrics import Line
 from launcher.experiment.run_result import scores_after
-from launcher.trackers.files import MetricsFile, Outlet, StatusFile, open_trackers
+from launcher.trackers.files import MetricsFile, MetricsSink, StatusFile, open_trackers
 from launcher.trackers.tensorboard import TensorBoard, Tracker
 from launcher.trainer.checkpoints import repeatability
 from launcher.trainer.checkpoints import store as checkpoints
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 class Training:
     def __init__(self, workload: TrainingWorkload, attempt: Attempt) -> None:
         self._workload, self._attempt = workload, attempt
-        self._peers, self._writer = attempt.peers, attempt.writer
+        self._process_group, self._writer = attempt.process_group, attempt.writer
         self._config, self._length = workload.plan.config, workload.curves.length
         self._keeps_best = self._config.checkpoint.keeps_best(self._config.eval)
 
@@ -104,12 +104,14 @@ class Training:
         assert best.steps_done is not None
         writer, evaluator = self._writer, self._workload.evaluator
         checkpoint = checkpoints.read_if_sound(writer, best.steps_done) if writer else None
-        if (checkpoint := self._peers.broadcast(checkpoint)) is None:
+        if (checkpoint := self._process_group.broadcast(checkpoint)) is None:
             return False
         logger.info("the result is the best checkpoint, after %d steps", best.steps_done)
         self._workload.runner.restore(checkpoint.arrays)
         # The files that the task wrote in the last evaluation are of other weights.
-        has_files = self._peers.broadcast(bool(writer and (writer.folder.path / "eval").exists()))
+        has_files = self._process_group.broadcast(
+            bool(writer and (writer.folder.path / "eval").exists())
+        )
         if evaluator and has_files:
             evaluate_into("eval", evaluator, self._attempt)
         return True
@@ -125,7 +127,9 @@ class Training:
 
     def _restore(self) -> tuple[int, dict[str, Any]]:
         runner, writer = self._workload.runner, self._writer
-        checkpoint = self._peers.broadcast(checkpoints.read_newest(writer) if writer else None)
+        checkpoint = self._process_group.broadcast(
+            checkpoints.read_newest(writer) if writer else None
+        )
         if checkpoint is None:
             self._workload.initialize()
             return self._workload.first_step, {}
@@ -161,11 +165,11 @@ class Training:
         display = ProgressDisplay(
             done, self._length.steps, global_batch, has_bar=writer is not None
         )
-        outlets: list[Outlet] = [stack.enter_context(closing(display)), *trackers]
+        sinks: list[MetricsSink] = [stack.enter_context(closing(display)), *trackers]
         if writer:
             first = first_step_to_log(done, saved.get("recorder", {}))
             metrics_file = stack.enter_context(closing(MetricsFile(writer, first)))
-            outlets += [metrics_file, status_file := StatusFile(writer)]
+            sinks += [metrics_file, status_file := StatusFile(writer)]
             stack.callback(status_file.flush)
         debugger = Debugger(stack, workload, self._attempt, done, saved.get("debug", {}))
         if evaluator:
@@ -175,12 +179,12 @@ class Training:
             workload.curves,
             global_batch,
             workload.efficiency,
-            outlets,
+            sinks,
             debugger,
             saved.get("recorder", {}),
         )
         cadence = Cadence.of(config.checkpoint, self._length)
-        saver = Saver(config.checkpoint, cadence, self._peers, keeps_best=self._keeps_best)
+        saver = Saver(config.checkpoint, cadence, self._process_group, keeps_best=self._keeps_best)
         stack.callback(saver.wait)
 
         def save(done: int) -> None:

@@ -25,15 +25,15 @@ from launcher.trainer.tracing import as_called, mesh_of, trace
 from launcher.trainer.training import Training
 from launcher.trainer.workload import TrainingWorkload, Workload, Workloads
 from launcher.workers.attempt import Attempt, Ending
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Export, MemoryReport, Reply
 
 
-class JaxWork:
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+class TrainerWorker:
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self._process_group = process_group
         self._is_configured = False
-        self._workloads = Workloads(peers)
+        self._workloads = Workloads(process_group)
         self._workload: Workload | None = None
 
     def measure_memory(self, plan: RunPlan) -> MemoryReport:
@@ -65,12 +65,12 @@ class JaxWork:
         self._workload, problems = None, []
         gc.collect()  # the last run's state must leave the devices before the next one's comes
         try:
-            rebuilds = rebuild_cache and self._peers.is_leader
+            rebuilds = rebuild_cache and self._process_group.is_leader
             self._workload = self._workloads.load(plan, rebuilds, run)
         except InputError as error:
             problems = error.problems
         # A problem that only one rank has must stop them all.
-        refuse(problem for found in self._peers.all_gather(problems) for problem in found)
+        refuse(problem for found in self._process_group.all_gather(problems) for problem in found)
         workload = self._workload
         assert workload is not None
         return Reply(
@@ -89,7 +89,7 @@ class JaxWork:
             # Under a user's mpiexec this process has also planned, which runs their own schedule.
             clear_backends()
             cache_dir = Path(str(plan.config.cache_dir))
-            configure_jax(plan.layout.machine, cache_dir, self._peers, is_offline)
+            configure_jax(plan.layout.machine, cache_dir, self._process_group, is_offline)
             self._is_configured = True
 
 

@@ -9,7 +9,7 @@ import jax
 from launcher.config.targets import blaming
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.run import RunFolder
-from launcher.trainer.checkpoints.pretrained_weights import FirstWeights
+from launcher.trainer.checkpoints.pretrained_weights import PretrainedWeights
 from launcher.trainer.config.schedule import OwnSchedule
 from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.feeder import Feeder
@@ -20,15 +20,15 @@ from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.evaluation import Evaluator
 from launcher.trainer.onnx.exporting import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.trainer.plan.schedules import Curves, Length
-from launcher.trainer.rehearsal import rehearse_evaluation
+from launcher.trainer.plan.schedules import Length, Schedules
+from launcher.trainer.rehearsal import dry_run_evaluation
 from launcher.trainer.runners.ipu.program import IpuProgram
 from launcher.trainer.runners.ipu.runner import IpuRunner
 from launcher.trainer.runners.protocol import Batch, Runner
 from launcher.trainer.runners.xla.runner import XlaRunner
 from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.trainer.tracing import Traced, as_called, mesh_of, tensors_of, trace
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -43,21 +43,21 @@ class Workload:
     runner: Runner
     feeder: Feeder
     evaluator: Evaluator | None
-    first_weights: FirstWeights | None
+    pretrained_weights: PretrainedWeights | None
 
     def tensors(self, mode: Mode) -> list[Tensor]:
         return tensors_of(self.plan, self.traced, mode)
 
     def initialize(self) -> None:
-        if self.plan.config.task.init_from and self.first_weights is None:
+        if self.plan.config.task.init_from and self.pretrained_weights is None:
             raise RunError("its checkpoints were removed while it was starting; resume it again")
-        self.runner.initialize(self.first_weights.loaded if self.first_weights else {})
+        self.runner.initialize(self.pretrained_weights.loaded if self.pretrained_weights else {})
 
 
 @dataclass(frozen=True)
 class TrainingWorkload(Workload):
     order: DataOrder
-    curves: Curves
+    curves: Schedules
     validation: Workload | None
 
     @property
@@ -87,8 +87,8 @@ class TrainingWorkload(Workload):
 class Workloads:
     """Runs that follow each other share their prepared data, and their program if they can."""
 
-    def __init__(self, peers: Peers, recalled: Mapping[str, bytes] = {}) -> None:
-        self._peers, self._recalled = peers, recalled
+    def __init__(self, process_group: ProcessGroup, recalled: Mapping[str, bytes] = {}) -> None:
+        self._process_group, self._recalled = process_group, recalled
         self._data: dict[object, TaskData] = {}
         self._traced: dict[str, Traced] = {}
         self._of_validations: Workloads | None = None
@@ -106,10 +106,12 @@ class Workloads:
         if (program := plan.program.key) not in self._traced:
             self._traced = {program: trace(plan, data, mesh)}
         if plan.is_inference:
-            return _assemble(plan, data, *self._traced[program], 1.0, self._peers)
+            return _assemble(plan, data, *self._traced[program], 1.0, self._process_group)
 
         order, curves = _order_and_curves(plan, data)
-        workload = _assemble(plan, data, *self._traced[program], curves.loss_scale(0), self._peers)
+        workload = _assemble(
+            plan, data, *self._traced[program], curves.loss_scale(0), self._process_group
+        )
         validation = self._validation(workload, plan.validation, rebuild_cache, resumed)
         training = TrainingWorkload(
             **vars(workload), order=order, curves=curves, validation=validation
@@ -124,7 +126,7 @@ class Workloads:
         if plan is None:
             return None
         self._of_validations = self._of_validations or Workloads(
-            self._peers, training.data.cache.kept
+            self._process_group, training.data.cache.kept
         )
         try:
             validation = self._of_validations.load(plan, rebuild_cache, run)
@@ -138,7 +140,7 @@ class Workloads:
         return validation
 
 
-def _order_and_curves(plan: RunPlan, data: TaskData) -> tuple[DataOrder, Curves]:
+def _order_and_curves(plan: RunPlan, data: TaskData) -> tuple[DataOrder, Schedules]:
     config, examples, size = plan.config, len(data.main), plan.layout.batch.global_size
     length = Length.for_data(config.train, examples, size)
     refuse(_data_problems(plan, data, length))
@@ -162,17 +164,17 @@ def _assemble(
     traced: TracedProgram | IpuProgram,
     exporter: Exporter,
     first_scale: float,
-    peers: Peers,
+    process_group: ProcessGroup,
 ) -> Workload:
-    config, first_weights, evaluator = plan.config, None, None
+    config, pretrained_weights, evaluator = plan.config, None, None
     runner: Runner = (
         IpuRunner(traced, plan)
         if isinstance(traced, IpuProgram)
-        else XlaRunner(traced, plan.hyperparameters, first_scale, peers)
+        else XlaRunner(traced, plan.hyperparameters, first_scale, process_group)
     )
-    feeder = Feeder(config.infeed, runner, peers)
+    feeder = Feeder(config.infeed, runner, process_group)
     if data.imported:
-        first_weights = FirstWeights.match(*data.imported, traced.parameters, config.task)
+        pretrained_weights = PretrainedWeights.match(*data.imported, traced.parameters, config.task)
     if (held_out := data.held_out) is not None:
         size = min(len(held_out), config.eval.max_examples or len(held_out))
         evaluator = Evaluator(
@@ -180,14 +182,16 @@ def _assemble(
             size,
             batcher,
             plan.layout,
-            peers,
+            process_group,
             feeder.build_ahead,
             lambda blocks: runner.evaluate(feeder.deliver(blocks)),
         )
-        if peers.is_leader:
+        if process_group.is_leader:
             with blaming(f"task._target_={config.task.target}"):
-                rehearse_evaluation(config, evaluator, traced.report_shapes)
-    return Workload(plan, data, batcher, traced, exporter, runner, feeder, evaluator, first_weights)
+                dry_run_evaluation(config, evaluator, traced.report_shapes)
+    return Workload(
+        plan, data, batcher, traced, exporter, runner, feeder, evaluator, pretrained_weights
+    )
 
 
 def _data_problems(plan: RunPlan, data: TaskData, length: Length) -> Iterator[str]:

@@ -21,7 +21,7 @@ from launcher.tuning.spaces import space_of
 from launcher.tuning.tables import config, job, kernel, result
 from launcher.tuning.trials import Outcome
 
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 
 # What each of MITuna's steps asks for. Applicability is worked out while jobs are loaded.
 GOALS = ("none", "compile", "find", "perf")
@@ -172,5 +172,5 @@ def _update(claim: Claim, values: dict[str, Any]) -> sa.Update:
 
 
 def _failed(message: str, may_retry: bool) -> dict[str, Any]:
-    again = sa.case((job.c.attempts < MOST_ATTEMPTS, "new"), else_="errored")
+    again = sa.case((job.c.attempts < MAX_ATTEMPTS, "new"), else_="errored")
     return {"state": again if may_retry else "errored", "claim": None, "message": message}

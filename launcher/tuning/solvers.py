@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.errors import InputError, nearest
 
 Params = Mapping[str, Any]
@@ -53,7 +53,7 @@ class Space:
 
 
 def as_overrides(params: Params) -> str:
-    return " ".join(f"{key}={spell(value)}" for key, value in params.items())
+    return " ".join(f"{key}={format_value(value)}" for key, value in params.items())
 
 
 def named(names: str) -> list[Solver]:

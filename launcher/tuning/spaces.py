@@ -15,7 +15,7 @@ from launcher.tuning.solvers import AS_GIVEN, Params, Solver, Space
 
 MICRO, REPLICAS, ITERATIONS = "batch.micro", "batch.replicas", "batch.device_iterations"
 RECOMPUTE, STAGES = "execution_mode.recompute", "execution_mode.stages"
-MOST_TAPS = 256  # each is an operation of its own
+MAX_TAPS = 256  # each is an operation of its own
 PASSES_PER_STAGE = 4
 
 
@@ -57,8 +57,8 @@ def _for_convolution(problem: Convolution, solver: Solver) -> Space | None:
     is_dense = {*problem.along("conv_stride"), *problem.along("dilation")} == {1}
     taps = problem.fil_d * problem.fil_h * problem.fil_w
     applies = {
-        "Im2col": taps <= MOST_TAPS,
-        "ShiftedMatmuls": taps <= MOST_TAPS,
+        "Im2col": taps <= MAX_TAPS,
+        "ShiftedMatmuls": taps <= MAX_TAPS,
         "Fft": is_dense and problem.precision == "float32",
         "Winograd": is_dense and window == (3, 3) and not is_whole,
     }

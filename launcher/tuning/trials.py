@@ -9,7 +9,7 @@ from launcher.tuning.environment import Environment, here
 from launcher.tuning.problems import Problem, Training
 from launcher.tuning.problems.training import laid_out
 from launcher.tuning.solvers import Params
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply
 from launcher.workers.worker_process import WorkerProcess
 
@@ -77,6 +77,6 @@ class Measurer:
     def _ask(self, setup: object, request: Trial | str) -> Outcome | Environment:
         if self._process is None or setup != self._setup:
             self.close()
-            self._process, self._setup = WorkerProcess(Share(), main=MAIN), setup
+            self._process, self._setup = WorkerProcess(Allocation(), main=MAIN), setup
         answer = self._process.exchange(request)
         return Outcome("died", answer.death) if isinstance(answer, Reply) else answer

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from launcher.errors import InputError
 from launcher.tuning.climbing import climb
 from launcher.tuning.database import Database
-from launcher.tuning.jobs import MOST_ATTEMPTS, Claim, Queue
+from launcher.tuning.jobs import MAX_ATTEMPTS, Claim, Queue
 from launcher.tuning.kernel_db import KernelDatabase
 from launcher.tuning.problems import Problem, Training, stored_problem
 from launcher.tuning.sessions import Session
@@ -70,7 +70,7 @@ class TuningWorker:
         message = str(outcome.message)
         if is_overdue:
             self.queue.fail(claim, f"it took over --job_seconds {self.job_seconds:g}", False)
-        elif "SIGKILL" in message and claim.attempts == MOST_ATTEMPTS:
+        elif "SIGKILL" in message and claim.attempts == MAX_ATTEMPTS:
             self.queue.finish(claim, {}, Outcome("out_of_memory", message))
         else:
             self.queue.fail(claim, message, may_retry=outcome.kind != "refused")

@@ -11,14 +11,14 @@ from launcher.errors import InputError
 
 
 @dataclass(frozen=True)
-class Share:
+class Allocation:
     """With no cores named, it is the whole machine."""
 
     cores: Sequence[int] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    def with_environment(self, more: Mapping[str, str]) -> "Share":
-        return Share(self.cores, {**self.environment, **more})
+    def with_environment(self, more: Mapping[str, str]) -> "Allocation":
+        return Allocation(self.cores, {**self.environment, **more})
 
     @contextmanager
     def for_children(self) -> Iterator[dict[str, str]]:
@@ -31,25 +31,25 @@ class Share:
             os.sched_setaffinity(0, own)
 
 
-def share_out(workers: int, gpus_each: int) -> list[Share]:
+def allocate(workers: int, gpus_each: int) -> list[Allocation]:
     """All get equally many cores, since a result's last bits depend on their number."""
     if workers == 1:
-        return [Share()]
+        return [Allocation()]
     cores, gpus = sorted(os.sched_getaffinity(0)), _visible_gpus() if gpus_each else []
     if len(gpus) < workers * gpus_each:
         raise InputError(
             f"cluster.workers={workers}: with {gpus_each} each they need {workers * gpus_each} "
             f"GPUs, and {len(gpus)} are visible; use cluster.workers={len(gpus) // gpus_each or 1}"
         )
-    size, shares = max(len(cores) // workers, 1), []
+    size, allocations = max(len(cores) // workers, 1), []
     for number in range(workers):
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(size))}
         if gpus_each:
             own = gpus[number * gpus_each : (number + 1) * gpus_each]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
         first = number * size % len(cores)
-        shares.append(Share(cores[first : first + size], environment))
-    return shares
+        allocations.append(Allocation(cores[first : first + size], environment))
+    return allocations
 
 
 def _visible_gpus() -> list[str]:

@@ -22,7 +22,7 @@ from launcher.experiment.run_inputs import changed_inputs
 from launcher.wording import first_line
 from launcher.workers.display import file_handler, logging_to, output_to
 from launcher.workers.masked_log import masking
-from launcher.workers.process_group import Group, Peers
+from launcher.workers.process_group import DistributedGroup, ProcessGroup
 from launcher.workers.requests import Train
 from launcher.workers.signals import DUMP_SIGNAL
 from launcher.workers.watchdog import watching_for_a_stall
@@ -41,7 +41,7 @@ class Attempt:
     """Of several processes, only the leader has a writer."""
 
     request: Train
-    peers: Peers
+    process_group: ProcessGroup
     signalled_stop: Callable[[], Stop | None]
     writer: RunWriter | None = None
     log: IO[str] | None = None
@@ -52,9 +52,9 @@ class Attempt:
     def run(self, work: Callable[["Attempt"], Ending]) -> None:
         """Raises a `RunError` only if another process has the run. Else status.json tells."""
         folder = self.request.folder
-        if not self.peers.is_leader:
-            if self.peers.broadcast(False):
-                rank_log = open_growing(folder.rank_log_file(self.peers.rank))
+        if not self.process_group.is_leader:
+            if self.process_group.broadcast(False):
+                rank_log = open_growing(folder.rank_log_file(self.process_group.rank))
                 with self._logging_to(rank_log):
                     self._work_or_explain(work)
             return
@@ -62,11 +62,13 @@ class Attempt:
         try:
             self.writer = folder.take(self.request.config.cluster.lease_seconds)
         except (InputError, OSError) as error:
-            self.peers.broadcast(False)
+            self.process_group.broadcast(False)
             raise RunError(disk_fault(error) or str(error)) from None
         with self.writer as writer:
             # While it waited for its turn, the run may have been cancelled, or done by another.
-            if self.peers.broadcast(writer.status.state in ACTIVE and self._has_its_inputs(writer)):
+            if self.process_group.broadcast(
+                writer.status.state in ACTIVE and self._has_its_inputs(writer)
+            ):
                 self._lead(writer, work)
 
     @property
@@ -76,7 +78,7 @@ class Attempt:
     def is_asked_to_stop(self) -> bool:
         """All processes get the same answer."""
         is_lost = self.writer is not None and self.writer.is_lost
-        return self.peers.any(is_lost or self.stop() is not None)
+        return self.process_group.any(is_lost or self.stop() is not None)
 
     def check_in(self) -> bool:
         """After a piece of work: note the progress, and learn whether to stop."""
@@ -135,8 +137,8 @@ class Attempt:
 
     def _lead(self, writer: RunWriter, work: Callable[["Attempt"], Ending]) -> None:
         started = time.monotonic()
-        if isinstance(self.peers, Group):
-            self.peers.record_failure = lambda report: _record_failure(writer, report)
+        if isinstance(self.process_group, DistributedGroup):
+            self.process_group.record_failure = lambda report: _record_failure(writer, report)
         try:
             self._spare_room = writer.scratch()
             self._spare_room.write_bytes(os.urandom(SPARE_BYTES))
@@ -179,12 +181,12 @@ class Attempt:
         except Exception as error:
             return self._explain(error)
         if ending["state"] == "cancelled":
-            stop = next(filter(None, self.peers.all_gather(self.stop())), None)
+            stop = next(filter(None, self.process_group.all_gather(self.stop())), None)
             ending |= vars(stop) if stop else {}
         return ending
 
     def _explain(self, error: Exception) -> Ending:
-        peers, writer = self.peers, self.writer
+        process_group, writer = self.process_group, self.writer
         if self._spare_room:
             with suppress(OSError):
                 self._spare_room.unlink()
@@ -198,11 +200,11 @@ class Attempt:
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
         reason, report = masked(reason), masked(report)
         # Every rank sees a divergence at once. Anything else leaves the others waiting.
-        is_alone = isinstance(peers, Group) and not isinstance(error, Diverged)
+        is_alone = isinstance(process_group, DistributedGroup) and not isinstance(error, Diverged)
         if writer is None or not (is_alone or writer.is_lost):
             logger.error("%s", report, extra={"is_for_file": is_plain or writer is None})
-        if isinstance(peers, Group) and is_alone:
-            peers.fail(report)
+        if isinstance(process_group, DistributedGroup) and is_alone:
+            process_group.fail(report)
         return {"state": "failed", "reason": reason}
 
 

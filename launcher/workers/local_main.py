@@ -11,9 +11,9 @@ from typing import Any
 
 from launcher.workers.allocator import keep_freed_memory
 from launcher.workers.keeper import keep_this_process
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from launcher.workers.signals import PAUSE_SIGNAL, WARNING_SIGNALS
-from launcher.workers.socket_group import SocketPeers
+from launcher.workers.socket_group import SocketGroup
 from launcher.workers.worker import Worker
 
 
@@ -45,7 +45,9 @@ def main() -> None:
     requests = requests_from(connection)
 
     half = len(links) // 2
-    worker = Worker(SocketPeers(rank, size, links[:half], links[half:]) if links else Peers())
+    worker = Worker(
+        SocketGroup(rank, size, links[:half], links[half:]) if links else ProcessGroup()
+    )
     signal.signal(PAUSE_SIGNAL, lambda number, frame: worker.note_signal(number))
     for number in WARNING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

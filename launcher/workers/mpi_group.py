@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from launcher.errors import InputError, needs_extra
-from launcher.workers.process_group import SECONDS_TO_REPORT, Group, Value
+from launcher.workers.process_group import SECONDS_TO_REPORT, DistributedGroup, Value
 
 # Set by the mpiexec of MPICH and Intel MPI, and by that of Open MPI.
 OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
@@ -21,7 +21,7 @@ MISSING_EXTRA = f"cluster: MPI {needs_extra('mpi')}"
 POLL_SECONDS = 0.1
 
 
-class MpiPeers(Group):
+class MpiGroup(DistributedGroup):
     def __init__(self) -> None:
         _choose_library()
         try:

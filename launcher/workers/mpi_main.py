@@ -14,7 +14,7 @@ from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.workers.allocator import keep_freed_memory
 from launcher.workers.keeper import keep_this_process
-from launcher.workers.mpi_group import MpiPeers
+from launcher.workers.mpi_group import MpiGroup
 from launcher.workers.requests import Reply, Request, Train
 from launcher.workers.worker import Worker
 
@@ -22,12 +22,12 @@ from launcher.workers.worker import Worker
 class Ranks:
     """To the launcher on rank 0, this is a worker like any other."""
 
-    def __init__(self, peers: MpiPeers) -> None:
+    def __init__(self, process_group: MpiGroup) -> None:
         keep_this_process()
-        self._peers, self._worker = peers, Worker(peers)
+        self._process_group, self._worker = process_group, Worker(process_group)
 
     def ask(self, request: Request) -> Reply:
-        return self._serve(self._peers.broadcast(request))
+        return self._serve(self._process_group.broadcast(request))
 
     def send_signal(self, number: int) -> None:
         self._worker.note_signal(number)
@@ -40,18 +40,18 @@ class Ranks:
 
     def follow(self) -> None:
         """What the other ranks do, until rank 0 dismisses them."""
-        while request := self._peers.broadcast(None):
+        while request := self._process_group.broadcast(None):
             self._serve(request)
 
     def dismiss(self) -> None:
-        self._peers.broadcast(None)
-        self._peers.leave()
+        self._process_group.broadcast(None)
+        self._process_group.leave()
 
     def _serve(self, request: Request) -> Reply:
         try:
             reply = self._worker.serve(request)
         except BaseException as error:
-            self._peers.fail(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
+            self._process_group.fail(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
         return reply
 
 
@@ -64,9 +64,9 @@ def _obey(ranks: Ranks) -> NoReturn:
 
 def main() -> None:
     keep_freed_memory()
-    peers = MpiPeers()
-    ranks = Ranks(peers)
-    if not peers.is_leader:
+    process_group = MpiGroup()
+    ranks = Ranks(process_group)
+    if not process_group.is_leader:
         ranks.follow()
         return
     threading.Thread(target=_obey, args=(ranks,), daemon=True).start()

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Protocol, Self
 
 from launcher.experiment.run import PAUSE
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Check, Reply, Request, Train
 from launcher.workers.signals import PAUSE_SIGNAL, handling_stop_signals
 from launcher.workers.slot import Slot, StartWorker
@@ -23,9 +23,9 @@ class Watcher(Protocol):
 
 
 class Pool:
-    def __init__(self, shares: Sequence[Share], start_worker: StartWorker) -> None:
-        self._slots = [Slot(share, start_worker) for share in shares]
-        self._threads = ThreadPoolExecutor(len(shares), thread_name_prefix="slot")
+    def __init__(self, allocations: Sequence[Allocation], start_worker: StartWorker) -> None:
+        self._slots = [Slot(allocation, start_worker) for allocation in allocations]
+        self._threads = ThreadPoolExecutor(len(allocations), thread_name_prefix="slot")
         self._busy: dict[Future[Reply], tuple[Slot, Request]] = {}
         self._signals: list[signal.Signals] = []
         self._waited_seconds = 0.0

@@ -12,7 +12,7 @@ LOOPBACK = "127.0.0.1"
 SECONDS_TO_REPORT = 20
 
 
-class Peers:
+class ProcessGroup:
     """One process on its own. With several, all must make the same calls in the same order."""
 
     rank, size = 0, 1
@@ -35,7 +35,7 @@ class Peers:
     def any(self, flag: bool) -> bool:
         return any(self.all_gather(flag))
 
-    def meeting_point(self) -> tuple[str, int]:
+    def rendezvous_address(self) -> tuple[str, int]:
         """The leader's address, which is loopback if all are on one machine, and a free port."""
         names = self.all_gather(own_address())
         with socket.socket() as probe:
@@ -49,7 +49,7 @@ class Peers:
         return names[: self.rank].count(names[self.rank])
 
 
-class Group(Peers):
+class DistributedGroup(ProcessGroup):
     """Several processes."""
 
     def __init__(self, rank: int, size: int) -> None:

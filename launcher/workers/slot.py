@@ -7,12 +7,12 @@ from collections.abc import Callable
 from launcher.config.schema import Config
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request, Train, Worker
 from launcher.workers.signals import DUMP_SIGNAL
 from launcher.workers.worker_process import WorkerProcess
 
-StartWorker = Callable[[RunPlan, Share], Worker]
+StartWorker = Callable[[RunPlan, Allocation], Worker]
 
 # A script's worker stops a stalled script itself, with SIGTERM first. It is ended from here only
 # if it has not even begun to do so.
@@ -22,8 +22,8 @@ EXTRA_SECONDS_FOR_A_SCRIPT = 15.0
 class Slot:
     """One thread asks, and the main thread watches over it with `tick`, `stop` and `kill`."""
 
-    def __init__(self, share: Share, start_worker: StartWorker) -> None:
-        self._share, self._start_worker = share, start_worker
+    def __init__(self, allocation: Allocation, start_worker: StartWorker) -> None:
+        self._allocation, self._start_worker = allocation, start_worker
         self._worker: Worker | None = None
         self._setup: object = None
         self.training: Train | None = None
@@ -36,8 +36,8 @@ class Slot:
         plan = make_plan(request.config)
         if self._worker is None or self._setup != _setup(plan, request):
             self.close()
-            share = self._share.with_environment(request.origin.environment)
-            self._worker, self._setup = self._start_worker(plan, share), _setup(plan, request)
+            allocation = self._allocation.with_environment(request.origin.environment)
+            self._worker, self._setup = self._start_worker(plan, allocation), _setup(plan, request)
         self._progress, self._is_hung = None, False
         extra = EXTRA_SECONDS_FOR_A_SCRIPT if plan.is_script else 0
         self._limit_seconds = stall_limit(request.config)[0] + extra

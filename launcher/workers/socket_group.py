@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, cast
 
-from launcher.workers.process_group import SECONDS_TO_REPORT, Group, Value
+from launcher.workers.process_group import SECONDS_TO_REPORT, DistributedGroup, Value
 
 # The status of a process that ends only because another has.
 LEFT_ALONE = 76
@@ -15,7 +15,7 @@ LEFT_ALONE = 76
 SECONDS_FOR_A_DEATH_TO_SHOW = 1.0
 
 
-class SocketPeers(Group):
+class SocketGroup(DistributedGroup):
     """The leader has a connection of each kind to every other rank, and these have one to it."""
 
     def __init__(

@@ -6,27 +6,27 @@ import signal
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from launcher.apps.script.worker import ScriptWork
+from launcher.apps.script.worker import ScriptWorker
 from launcher.config.cluster import Queue
 from launcher.errors import InputError, RunError, require_extra
 from launcher.experiment.run import PAUSE, Stop
-from launcher.trainer.checkpoints.quiet_failures import hide_echoes_of_failed_saves
+from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_errors
 from launcher.trainer.plan.planning import make_plan
 from launcher.workers.attempt import Attempt
 from launcher.workers.display import ConsoleHandler, logging_to
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Check, Compile, Export, Reply, Request, Train
 from launcher.workers.signals import PAUSE_SIGNAL, handle_stop_signals
 
 if TYPE_CHECKING:
-    from launcher.trainer.worker import JaxWork
+    from launcher.trainer.worker import TrainerWorker
 
 
 class Worker:
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self._process_group = process_group
         self._stop: Stop | None = None
-        hide_echoes_of_failed_saves()
+        silence_repeats_of_save_errors()
         handle_stop_signals(self.note_signal)
 
     def note_signal(self, number: int) -> None:
@@ -37,7 +37,7 @@ class Worker:
         os.environ.update(request.secrets)
         request.origin.enter()
         is_quiet = isinstance(request, Compile) or (isinstance(request, Train) and request.is_quiet)
-        is_shown, level = self._peers.is_leader and not is_quiet, request.config.log.level
+        is_shown, level = self._process_group.is_leader and not is_quiet, request.config.log.level
         try:
             with logging_to(ConsoleHandler(), level) if is_shown else nullcontext():
                 return self._answer(request)
@@ -47,10 +47,10 @@ class Worker:
             return Reply(failure=str(error))
 
     @functools.cached_property
-    def _jax_work(self) -> "JaxWork":
-        from launcher.trainer.worker import JaxWork  # a script's worker does without JAX
+    def _jax_work(self) -> "TrainerWorker":
+        from launcher.trainer.worker import TrainerWorker  # a script's worker does without JAX
 
-        return JaxWork(self._peers)
+        return TrainerWorker(self._process_group)
 
     def _answer(self, request: Request) -> Reply:
         plan, cluster = make_plan(request.config), request.config.cluster
@@ -68,16 +68,16 @@ class Worker:
             return self._jax_work.trace_on_shapes(plan, request.folder)
         assert isinstance(request, Check | Train)
         rebuild_cache = isinstance(request, Check) and request.rebuild_cache
-        work: ScriptWork | JaxWork
+        work: ScriptWorker | TrainerWorker
         if plan.is_script:
-            work = ScriptWork(request)
+            work = ScriptWorker(request)
             checked = work.load(plan, rebuild_cache)
         else:
             work = self._jax_work
             checked = work.load(plan, rebuild_cache, request.folder)
         if not isinstance(request, Train):
             return checked
-        attempt = Attempt(request, self._peers, lambda: self._stop)
+        attempt = Attempt(request, self._process_group, lambda: self._stop)
         try:
             attempt.run(work.run)
         finally:

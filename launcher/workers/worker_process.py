@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from launcher.errors import describe_exit
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request
 from launcher.workers.signals import PAUSE_SIGNAL, STOP_SIGNALS, WARNING_SIGNALS
 
@@ -21,7 +21,7 @@ MAX_CLOSING_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Seat:
+class GroupMember:
     """A worker's place among its peers. The first half of the connections carries values."""
 
     rank: int
@@ -32,16 +32,18 @@ class Seat:
 class WorkerProcess:
     """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
 
-    def __init__(self, share: Share, seat: Seat | None = None, main: str = MAIN) -> None:
+    def __init__(
+        self, allocation: Allocation, member: GroupMember | None = None, main: str = MAIN
+    ) -> None:
         self._connection, theirs = Pipe()
         # -P keeps the working directory from hiding a library behind a file of the user's.
         command = [sys.executable, "-P", "-m", main]
-        descriptors = [each.fileno() for each in [theirs, *(seat.connections if seat else ())]]
-        command += map(str, [*((seat.rank, seat.size) if seat else (0, 1)), *descriptors])
+        descriptors = [each.fileno() for each in [theirs, *(member.connections if member else ())]]
+        command += map(str, [*((member.rank, member.size) if member else (0, 1)), *descriptors])
         # Signals stay blocked until the worker can take them, so an early Ctrl-C dumps no trace.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
         try:
-            with share.for_children() as environment:
+            with allocation.for_children() as environment:
                 self._process = subprocess.Popen(command, pass_fds=descriptors, env=environment)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -70,8 +70,8 @@ def assert_planned_as(plan, expected):
     assert found["layer_devices"] == expected["layer_ipu"]
     assert found["layer_stages"] == expected.get("layer_stage", [0] * len(expected["layer_ipu"]))
     for block in expected["blocks"].keys() - {"output"}:
-        spot, part = expected["blocks"][block], parts[PART_NAMES[block]]
-        assert (part["device"], part["stage"]) == (spot["ipu"], spot.get("stage", 0))
+        location, part = expected["blocks"][block], parts[PART_NAMES[block]]
+        assert (part["device"], part["stage"]) == (location["ipu"], location.get("stage", 0))
     assert parameter_count(plan) == expected["parameter_count"]
 
 

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from launcher.apps.script.command import command_to_run, script_command
 from launcher.config.overrides import typed_spellings
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.sweep import read_sweep
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
@@ -215,7 +215,7 @@ def test_a_resume_reaches_through_interpolations_and_leaves_the_rest_frozen(monk
         *("task.args.twice=x${task.args.n}", "task.args.place=${oc.env:PLACE}"),
     )
     monkeypatch.setenv("PLACE", "there")
-    stored, remarks = first.remarks.interpolations, Remarks()
+    stored, remarks = first.remarks.interpolations, PlanNotes()
     longer = amended(first.config, "train.steps=900", interpolations=stored, remarks=remarks)
     assert script_command(longer.task) == ["echo", "900", "--n=900", "--twice=x900", "--place=here"]
     assert remarks.carried == {"task.command", "task.args.n", "task.args.twice"}

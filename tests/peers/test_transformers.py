@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from launcher.tasks.preparing import Faults
 from launcher.tasks.squad.questions import read_questions, write_questions
 from launcher.tasks.squad.scores import scores_of
-from launcher.trainer.checkpoints.pretrained_weights import FirstWeights
+from launcher.trainer.checkpoints.pretrained_weights import PretrainedWeights
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import Parameters
 from launcher.trainer.runners.protocol import Batch
@@ -77,7 +77,7 @@ def test_logits_and_gradients_match(name, task, factors, recorded):
     )
     data, program = prepared_task(*words), plan(*words).program
     parameters = Parameters(data.task, program.task)
-    first = FirstWeights.match(*data.imported, parameters, program.task)
+    first = PretrainedWeights.match(*data.imported, parameters, program.task)
     assert first.new == []
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), parameters.shapes)
     model, example = Model(data.task, parameters, program, training=False), example_for(data.task)

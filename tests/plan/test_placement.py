@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.trainer.plan.stage_scaling import weight_stages
 from tests.helpers import oracle, plan, problems
 
@@ -48,7 +48,7 @@ def case_and_overrides(name):
         )
         keys["execution_mode.momentum_offset"] = options["pipeline_momentum_scaling_offset"]
         keys["execution_mode.dampening_offset"] = options["pipeline_dampening_scaling_offset"]
-    overrides = [f"{key}={spell(value)}" for key, value in keys.items()]
+    overrides = [f"{key}={format_value(value)}" for key, value in keys.items()]
     if options["task"] == "SQUAD":
         overrides += ["task=squad"]
     return case, options, overrides
@@ -77,9 +77,9 @@ def test_stages_and_scaling_equal_the_oracle(name):
     assert found["layer_devices"] == expected["layer_ipu"]
     assert found["layer_stages"] == expected.get("layer_stage", [0] * options["num_layers"])
     assert len(found["stages"]) == expected.get("forward_stages_declared", 1)
-    for block, spot in expected["blocks"].items():
+    for block, location in expected["blocks"].items():
         part = found["parts"][PART_NAMES[block]]
-        assert (part["device"], part["stage"]) == (spot["ipu"], spot.get("stage", 0))
+        assert (part["device"], part["stage"]) == (location["ipu"], location.get("stage", 0))
 
     def values(stage, factor=1):
         row = found["stages"][str(stage)]

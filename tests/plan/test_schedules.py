@@ -1,7 +1,7 @@
 import optax
 import pytest
 
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.trainer.plan.schedules import Length
 from tests.helpers import column, lines, oracle, plan, problems, train
 
@@ -37,7 +37,7 @@ def test_logged_tables_equal_the_bert_oracle(name):
     for prefix, section in (("lr", "schedule"), ("ls", "schedule.loss_scale")):
         for unit in ("step", "epoch"):
             if table := options[f"{prefix}_schedule_by_{unit}"]:
-                overrides += [f"{section}.table={spell(table)}", f"{section}.unit={unit}"]
+                overrides += [f"{section}.table={format_value(table)}", f"{section}.unit={unit}"]
 
     start = expected["start_epoch"]
     folder = train(*overrides, f"train.epochs={start}") if start else None

@@ -15,7 +15,7 @@ from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.launch.arrays import arrange
-from launcher.launch.cluster import Work
+from launcher.launch.cluster import PendingRuns
 from launcher.launch.points import Planner
 from tests.helpers import asked, launcher, plan, problems, script
 from tests.queues.common import put_on_path
@@ -24,7 +24,7 @@ SLURM = ("cluster=slurm", "task.data=generated")
 
 
 def arrays(*words):
-    work = Work(asked(*SLURM, *words).planned.points)
+    work = PendingRuns(asked(*SLURM, *words).planned.points)
     return [array for array, _ in arrange(work, Experiment(Path("/x")), {})]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from launcher.errors import InputError
 from launcher.launch.checking import disk_warnings
-from launcher.workers.allocation import share_out
+from launcher.workers.allocation import allocate
 from tests.helpers import (
     LINE,
     OWN_CONF,
@@ -141,9 +141,9 @@ def test_workers_get_their_own_cores():
 
 def test_workers_get_their_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,9")
-    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in share_out(2, 2)] == ["4,5", "6,7"]
+    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in allocate(2, 2)] == ["4,5", "6,7"]
     with pytest.raises(InputError, match=r"need 6 GPUs, and 5 are visible; use cluster.workers=2"):
-        share_out(3, 2)
+        allocate(3, 2)
 
 
 @pytest.mark.parametrize("how", ["cancel", "ctrl-c"])

@@ -39,7 +39,7 @@ def test_a_run_can_start_from_anothers_model_alone():
 
 def test_parameters_that_are_one_bare_array_are_read_back():
     folder = train("task=fields", *SHORT, "checkpoint.keep_last=0")
-    loaded = workload("task=fields", f"task.init_from={folder.path}").first_weights
+    loaded = workload("task=fields", f"task.init_from={folder.path}").pretrained_weights
     assert loaded.source == folder.model_file and loaded.loaded[""] < 0
 
 

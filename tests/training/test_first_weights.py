@@ -63,9 +63,9 @@ def test_packed_and_standard_float16_are_told_apart():
 
 def test_graphcores_pretraining_reaches_both_tasks():
     write_onnx("model.onnx", tensors := graphcore_tensors())
-    whole = workload(*GRAPHCORE, "task.init_from=model.onnx").first_weights
+    whole = workload(*GRAPHCORE, "task.init_from=model.onnx").pretrained_weights
     assert (len(whole.loaded), whole.new, whole.left_over) == (len(tensors), [], [])
-    tuned = workload(*GRAPHCORE, "task=squad", "task.init_from=model.onnx").first_weights
+    tuned = workload(*GRAPHCORE, "task=squad", "task.init_from=model.onnx").pretrained_weights
     assert np.array_equal(
         tuned.loaded["word_embedding.table"], tensors["Embedding/Embedding_Dict"].T
     )
@@ -172,7 +172,7 @@ def test_bad_weights_are_named():
         "model.onnx: its layers.0.ff_in.kernel has shape [16, 3], and the model needs [16, 64]"
         in (data_problems(*words))
     )
-    spared = workload(*words, "task.init_except=layers.*").first_weights
+    spared = workload(*words, "task.init_except=layers.*").pretrained_weights
     assert (list(spared.loaded), spared.left_over) == (
         ["input_embedding.norm.bias"],
         ["layers.0.ff_in.kernel"],

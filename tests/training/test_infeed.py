@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 
-from launcher.config.values import leaves, spell
+from launcher.config.values import format_value, leaves
 from launcher.errors import InputError
 from launcher.trainer.data.prefetch import prefetched
 from launcher.trainer.runners.xla.runner import XlaRunner
@@ -44,7 +44,7 @@ def overrides_for(options):
         f"infeed.parallelism={options['tpu_infeed_parallelism']}",
         f"hardware.hosts={options['hosts']}",
         f"hardware.devices_per_host={options['cores_per_host']}",
-        f"hardware.assignment={spell(options['assignment'])}",
+        f"hardware.assignment={format_value(options['assignment'])}",
         f"batch.micro={options['batch_per_replica']}",
         "train.shuffle=false",
     ]
@@ -71,11 +71,9 @@ def test_planned_and_delivered_rows_equal_the_oracle(name):
     batch = loaded.feeder.deliver(blocks)
     numbers = batch.fields["ids" if options["presharded"] else "id"]
     arrived = {}
-    for shard, is_real in zip(
-        numbers.addressable_shards, batch.is_real.addressable_shards, strict=True
-    ):
+    for shard, mask in zip(numbers.addressable_shards, batch.mask.addressable_shards, strict=True):
         core = divmod(shard.device.id, options["cores_per_host"])
-        arrived[core] = np.asarray(shard.data)[np.asarray(is_real.data)].tolist()
+        arrived[core] = np.asarray(shard.data)[np.asarray(mask.data)].tolist()
 
     producers = [producer["host"] for producer in expected["producers"]]
     for enqueue in expected["enqueues"]:
@@ -150,7 +148,7 @@ def test_fields_are_dropped_passed_through_and_looked_up_as_in_the_oracle():
     loaded = workload(
         "task=fields",
         "task._target_=own_tasks.Filtered",
-        f"task.passthrough={spell(passthrough)}",
+        f"task.passthrough={format_value(passthrough)}",
         "batch.micro=4",
     )
     examples, blocks = loaded.batcher.for_evaluation(loaded.data.main, range(4))

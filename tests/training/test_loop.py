@@ -14,7 +14,7 @@ from launcher.trainer import training
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.saver import Saver
 from launcher.trainer.timetable import Cadence
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from tests.helpers import (
     SMALL_BERT,
     assert_same_bits,
@@ -96,7 +96,7 @@ def test_checkpoints_are_saved_and_kept_as_asked(overrides, kept):
 def test_a_save_is_due_by_the_clock():
     time = SimpleNamespace(seconds=0)
     saver = Saver(
-        CheckpointSettings(every_minutes=2), Cadence((), 99), Peers(), lambda: time.seconds
+        CheckpointSettings(every_minutes=2), Cadence((), 99), ProcessGroup(), lambda: time.seconds
     )
     time.seconds = 119
     assert not saver.is_due(1, is_best=False, is_stopping=False)

@@ -18,7 +18,7 @@ from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.worker import run_workload
 from launcher.trainer.workload import Workloads
 from launcher.workers.attempt import Attempt
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Export, Train
 from tests.helpers import (
     OWN_CONF,
@@ -88,10 +88,10 @@ def resume(run, steps):
     """As a worker does, from the frozen config. Returns the entries of the prepared data."""
     config = run.config()
     config = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
-    loaded = Workloads(Peers()).load(make_plan(config), run=run)
+    loaded = Workloads(ProcessGroup()).load(make_plan(config), run=run)
     with run.take() as writer:
         writer.freeze(loaded.plan, run.provenance())
-    attempt = Attempt(Train(config, Origin(str(Path.cwd())), run), Peers(), lambda: None)
+    attempt = Attempt(Train(config, Origin(str(Path.cwd())), run), ProcessGroup(), lambda: None)
     attempt.run(lambda attempt: run_workload(loaded, attempt))
     assert run.status().state == "finished", run.status().reason
     return loaded.data.cache.entries

@@ -15,12 +15,12 @@ import pytest
 
 from launcher.apps.script import supervisor as script_supervisor
 from launcher.apps.script.supervisor import Silence, last_exception
-from launcher.apps.script.worker import ScriptWork
+from launcher.apps.script.worker import ScriptWorker
 from launcher.errors import RunError
 from launcher.trainer.plan.planning import make_plan
 from launcher.workers.attempt import Attempt
 from launcher.workers.keeper import Keeper, new_mark
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Train
 from tests.helpers import LINE, are_gone, frozen_run, launcher, only_run, script, started, wait_for
 
@@ -58,9 +58,9 @@ def workers_and_scripts(count):
 def run_here(run):
     """One attempt, with this process as the worker."""
     request = Train(run.config(), run.provenance().origin, run)
-    work = ScriptWork(request)
+    work = ScriptWorker(request)
     work.load(make_plan(request.config), False)
-    Attempt(request, Peers(), lambda: None).run(work.run)
+    Attempt(request, ProcessGroup(), lambda: None).run(work.run)
     return run.status()
 
 

@@ -9,7 +9,7 @@ from launcher.config.run_values import with_folder
 from launcher.config.secrets import as_from_variables, missing_secrets, revealed
 from launcher.config.task import ScriptSettings
 from launcher.config.typed_text import Bare, as_typed
-from launcher.config.values import leaves, map_leaves, spell
+from launcher.config.values import format_value, leaves, map_leaves
 from launcher.errors import refuse
 
 
@@ -59,9 +59,9 @@ def _as_flags(key: str, value: Any) -> Iterator[str]:
     if value is True:
         yield flag
     elif isinstance(value, list):
-        yield from (flag, *map(spell, value))
+        yield from (flag, *map(format_value, value))
     elif value is not None and value is not False:
-        yield f"{flag}={spell(value)}"
+        yield f"{flag}={format_value(value)}"
 
 
 def _as_override(key: str, value: Any) -> Iterator[str]:
@@ -74,7 +74,7 @@ def _for_hydra(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_for_hydra(item)}" for key, item in value.items()) + "}"
     if isinstance(value, Bare) or not isinstance(value, str):
-        return spell(value)
+        return format_value(value)
     # In Hydra's grammar a backslash is special only before a quote, and in OmegaConf's before ${.
     text = re.sub(r"(\\*)\$\{(?!secret:\w+\})", r"\1\1\\${", value)
     text = as_from_variables(re.sub(r"(\\+)(?=\$\{secret:\w+\})", r"\1\1", text))

@@ -38,9 +38,9 @@ class Supervisor:
     def __init__(
         self, attempt: Attempt, keeper: Keeper, metrics: ScriptMetrics, grace_seconds: float
     ) -> None:
-        self._attempt, self._peers, self._keeper = attempt, attempt.peers, keeper
+        self._attempt, self._process_group, self._keeper = attempt, attempt.process_group, keeper
         self._metrics, self._grace_seconds = metrics, grace_seconds
-        request, rank = attempt.request, attempt.peers.rank
+        request, rank = attempt.request, attempt.process_group.rank
         self._log_file = request.folder.rank_log_file(rank) if rank else request.folder.log_file
         self._log_start = self._log_size()
         is_shown = attempt.writer and not request.is_quiet
@@ -51,10 +51,10 @@ class Supervisor:
         self._silence = Silence(request.folder.path, limit, shortest / SCANS_PER_LIMIT)
 
     def watch(self, processes: Processes) -> Ending:
-        attempt, peers = self._attempt, self._peers
+        attempt, process_group = self._attempt, self._process_group
         while (codes := self._look(processes)) is not None:
             # A scheduler signals the program too, which may have saved and left with status 0.
-            if set(codes.values()) == {0} and not peers.any(attempt.is_signalled):
+            if set(codes.values()) == {0} and not process_group.any(attempt.is_signalled):
                 return {"state": "finished"}
             if attempt.is_asked_to_stop():
                 self._stop(processes)
@@ -63,9 +63,9 @@ class Supervisor:
                 rank, code = failed[0]
                 subject = f"rank {rank} of the script" if len(codes) > 1 else "the script"
                 own = self._exception(code) if rank in processes else ""
-                quote = "".join(peers.all_gather(own and f": {own}"))
+                quote = "".join(process_group.all_gather(own and f": {own}"))
                 return {"state": "failed", "reason": describe_exit(subject, code) + quote}
-            if peers.any(self._silence.is_too_long):
+            if process_group.any(self._silence.is_too_long):
                 self._stop(processes)
                 return {"state": "failed", "reason": describe_stall(attempt.request.config)}
             time.sleep(POLL_SECONDS)
@@ -76,7 +76,7 @@ class Supervisor:
         writer = self._attempt.writer
         codes = {rank: process.poll() for rank, process in processes.items()}
         own = codes, self._log_size(), writer is not None and writer.is_lost
-        all_codes, log_sizes, losses = zip(*self._peers.all_gather(own), strict=True)
+        all_codes, log_sizes, losses = zip(*self._process_group.all_gather(own), strict=True)
         if any(losses):
             return None
         self._keeper.keep_alive()
@@ -105,7 +105,7 @@ class Supervisor:
                 if not is_passed_on:
                     signal_marked(self._keeper.mark, signal.SIGTERM)
                 is_passed_on, is_running = True, bool(marked_processes(self._keeper.mark))
-            if not self._peers.any(is_running and time.monotonic() < deadline):
+            if not self._process_group.any(is_running and time.monotonic() < deadline):
                 return
             time.sleep(POLL_SECONDS)
 

@@ -26,7 +26,7 @@ CODE_ENDINGS = (".py", ".sh")
 MARK_FILE = ".processes"
 
 
-class ScriptWork:
+class ScriptWorker:
     def __init__(self, request: Request) -> None:
         self._origin, cluster = request.origin, request.config.cluster
         # Before a job, only Slurm with nothing set up promises the programs that are here.
@@ -85,10 +85,14 @@ class ScriptWork:
 
     def _variables(self, attempt: Attempt, metrics: ScriptMetrics) -> list[dict[str, str]]:
         """For each process to start here: one under MPI, and otherwise one for every host."""
-        peers, folder = attempt.peers, attempt.request.folder
-        (address, port), local_rank = peers.meeting_point(), peers.local_rank()
+        process_group, folder = attempt.process_group, attempt.request.folder
+        (address, port), local_rank = process_group.rendezvous_address(), process_group.local_rank()
         (folder.path / "checkpoints").mkdir(exist_ok=True)
-        ranks = [(peers.rank, local_rank)] if peers.size > 1 else enumerate(range(self._hosts))
+        ranks = (
+            [(process_group.rank, local_rank)]
+            if process_group.size > 1
+            else enumerate(range(self._hosts))
+        )
         return [
             {
                 "LAUNCHER_RUN_DIR": str(folder.path),
@@ -111,7 +115,7 @@ def _sole_keeper(attempt: Attempt) -> Iterator[Keeper]:
     """A keeper for this attempt's processes, once none of an earlier attempt's is left."""
     writer, folder = attempt.writer, attempt.request.folder.path
     shared = (_earlier_mark(folder), new_mark(), writer.token_file) if writer else None
-    earlier, mark, token = attempt.peers.broadcast(shared) or (None, 0, Path())
+    earlier, mark, token = attempt.process_group.broadcast(shared) or (None, 0, Path())
     if earlier:
         if left := kill_marked(earlier):
             raise RunError(

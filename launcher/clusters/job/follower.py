@@ -3,19 +3,19 @@
 import sys
 
 from launcher.clusters.job.hosts import tell
-from launcher.clusters.job.rendezvous import knock
+from launcher.clusters.job.rendezvous import join_rendezvous
 from launcher.clusters.job_script import START_AGAIN
 from launcher.clusters.tracking import runs_of
 from launcher.experiment.jobs import Job
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request
 from launcher.workers.signals import handle_stop_signals
-from launcher.workers.worker_process import Seat, WorkerProcess
+from launcher.workers.worker_process import GroupMember, WorkerProcess
 
 
 def follow(job: Job, rank: int) -> int:
     """Return the leader's exit status, so that a scheduler sees the same from every host."""
-    leader, connect = knock(job, rank)
+    leader, connect = join_rendezvous(job, rank)
     worker: WorkerProcess | None = None
 
     def pass_on(number: int) -> None:
@@ -28,12 +28,12 @@ def follow(job: Job, rank: int) -> int:
             message = leader.recv()
         except (EOFError, OSError):
             return _after_losing_the_leader(job, rank)
-        if isinstance(message, Share):
+        if isinstance(message, Allocation):
             with connect() as values:
                 leader.recv()  # the leader admits one kind of connection at a time
                 with connect() as alarms:
                     worker = WorkerProcess(
-                        message, Seat(rank, job.array.resources.hosts, [values, alarms])
+                        message, GroupMember(rank, job.array.resources.hosts, [values, alarms])
                     )
         elif isinstance(message, Request) and worker:
             reply = worker.ask(message)

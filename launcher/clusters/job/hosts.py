@@ -5,26 +5,26 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from launcher.clusters.job.rendezvous import Door
-from launcher.workers.allocation import Share
+from launcher.clusters.job.rendezvous import Rendezvous
+from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request
 from launcher.workers.socket_group import LEFT_ALONE
-from launcher.workers.worker_process import Seat, WorkerProcess
+from launcher.workers.worker_process import GroupMember, WorkerProcess
 
 REPLY_SECONDS, CLOSING_SECONDS = 60.0, 10.0
 SILENT_HOST = "its host has stopped answering"
 
 
 class WorkerGroup(WorkerProcess):
-    """The other hosts are sent a `Share` to start a worker, `Request`s, and None to close it."""
+    """The other hosts are sent a `Allocation` to start a worker, `Request`s, and None to close it."""
 
-    def __init__(self, door: Door, share: Share) -> None:
-        self._links = door.links
+    def __init__(self, rendezvous: Rendezvous, allocation: Allocation) -> None:
+        self._links = rendezvous.links
         connections = []
         for _ in ("values", "alarms"):
-            tell(self._links, share)
-            connections += door.admit()
-        super().__init__(share, Seat(0, len(self._links) + 1, connections))
+            tell(self._links, allocation)
+            connections += rendezvous.admit()
+        super().__init__(allocation, GroupMember(0, len(self._links) + 1, connections))
         for connection in connections:
             connection.close()
 

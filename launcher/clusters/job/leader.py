@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from launcher.clusters.job.faults import is_machine_fault
 from launcher.clusters.job.hosts import WorkerGroup, tell
-from launcher.clusters.job.rendezvous import Door
+from launcher.clusters.job.rendezvous import Rendezvous
 from launcher.clusters.job_script import RUN_FAILED, START_AGAIN, TERMINATED
 from launcher.clusters.tracking import runs_of
 from launcher.config.cluster import Slurm
@@ -19,7 +19,7 @@ from launcher.experiment.jobs import Job
 from launcher.experiment.run import ENDED, RunFolder, RunWriter
 from launcher.experiment.search_record import SearchRecord
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.pool import Pool, Watcher
 from launcher.workers.requests import Train, Worker
 from launcher.workers.signals import PAUSE_SIGNAL, WARNING_SIGNALS
@@ -34,16 +34,16 @@ SHARE_FOR_SAVING = 0.85
 
 def lead(job: Job) -> int:
     job.array.ended_file.unlink(missing_ok=True)
-    door = Door(job) if job.array.resources.hosts > 1 else None
+    rendezvous = Rendezvous(job) if job.array.resources.hosts > 1 else None
 
-    def start_worker(plan: RunPlan, share: Share) -> Worker:
-        return WorkerGroup(door, share) if door else WorkerProcess(share)
+    def start_worker(plan: RunPlan, allocation: Allocation) -> Worker:
+        return WorkerGroup(rendezvous, allocation) if rendezvous else WorkerProcess(allocation)
 
-    with Pool([Share()], start_worker) as pool:
+    with Pool([Allocation()], start_worker) as pool:
         status = Leader(job, pool).work()
     if status == START_AGAIN:
         (job.folder / "again").touch()
-    tell(door.links if door else (), status)
+    tell(rendezvous.links if rendezvous else (), status)
     return status
 
 

@@ -22,7 +22,7 @@ MEETING_SECONDS = 1800
 POLL_SECONDS = 0.2
 
 
-class Door:
+class Rendezvous:
     """The leader's side. Only who can read the job's folder as this user has the key."""
 
     def __init__(self, job: Job) -> None:
@@ -58,7 +58,7 @@ class Door:
         return [links[rank] for rank in sorted(links)]
 
 
-def knock(job: Job, rank: int) -> tuple[Connection, Callable[[], Connection]]:
+def join_rendezvous(job: Job, rank: int) -> tuple[Connection, Callable[[], Connection]]:
     """Another host's side. Return its connection to the leader, and a way to make more."""
 
     def connect() -> Connection:

@@ -18,7 +18,7 @@ from launcher.clusters.kubernetes.jobset import (
     jobset,
     jobset_name,
 )
-from launcher.clusters.scheduler import Sighting, call
+from launcher.clusters.scheduler import JobStatus, call
 from launcher.config.cluster import Kubernetes
 from launcher.errors import InputError, refuse
 from launcher.experiment.jobs import Job, JobArray
@@ -85,7 +85,7 @@ class KubernetesScheduler:
         self._create(manifests)
         return array.name
 
-    def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+    def look(self, arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
         by_name = {array.name: array for array in arrays}
         selector = f"--selector={ARRAY_LABEL} in ({','.join(by_name)})"
 
@@ -176,19 +176,21 @@ def _outside_the_volume(settings: Kubernetes, paths: Sequence[Path]) -> Iterator
             )
 
 
-def _sighting(item: Manifest, pods: Sequence[Manifest]) -> Sighting:
+def _sighting(item: Manifest, pods: Sequence[Manifest]) -> JobStatus:
     name, status = item["metadata"]["name"], item.get("status", {})
     # Conditions that no longer hold stay in the list.
     holding = {c["type"]: c for c in status.get("conditions", ()) if c["status"] == "True"}
     troubles = "; ".join(dict.fromkeys(trouble for pod in pods for trouble in _troubles(pod)))
     if "Failed" in holding:
         reason = troubles or holding["Failed"]["message"]
-        return Sighting("failed", f"JobSet {name} failed: {reason}", name)
+        return JobStatus("failed", f"JobSet {name} failed: {reason}", name)
     if "Completed" in holding:
-        return Sighting("lost", f"JobSet {name} ended without a word", name)
+        return JobStatus("lost", f"JobSet {name} ended without a word", name)
     if any(pod.get("phase") == "Running" for pod in pods):
-        return Sighting("running", "", name)
-    return Sighting("pending", "waiting in its queue" if "Suspended" in holding else troubles, name)
+        return JobStatus("running", "", name)
+    return JobStatus(
+        "pending", "waiting in its queue" if "Suspended" in holding else troubles, name
+    )
 
 
 def _troubles(pod: Manifest) -> Iterator[str]:

@@ -12,7 +12,7 @@ from launcher.config.cluster import Mpi
 from launcher.errors import InputError
 from launcher.experiment.run import ACTIVE
 from launcher.wording import last_line
-from launcher.workers.allocation import Share
+from launcher.workers.allocation import Allocation
 from launcher.workers.mpi_group import MISSING_EXTRA
 from launcher.workers.requests import Reply, Request, Train
 from launcher.workers.worker_process import WorkerProcess
@@ -42,14 +42,14 @@ def rank_command(request: Train) -> list[str]:
 class MpiJob:
     """A worker whose training is an MPI job. A check takes only one process, on the CPU."""
 
-    def __init__(self, settings: Mpi, processes: int, share: Share) -> None:
+    def __init__(self, settings: Mpi, processes: int, allocation: Allocation) -> None:
         self._command = mpiexec_command(settings, processes)
-        self._share = share.with_environment({} if settings.mpiexec else LOOPBACK_ONLY)
+        self._allocation = allocation.with_environment({} if settings.mpiexec else LOOPBACK_ONLY)
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, request: Request) -> Reply:
         if not isinstance(request, Train):
-            with contextlib.closing(WorkerProcess(self._share)) as worker:
+            with contextlib.closing(WorkerProcess(self._allocation)) as worker:
                 return worker.ask(request.simulated())
         errors = request.folder.path / "log-mpiexec.txt"
         with errors.open("ab") as stream:
@@ -59,7 +59,7 @@ class MpiJob:
                 stdin=subprocess.PIPE,
                 stderr=stream,
                 bufsize=0,
-                env={**os.environ, **self._share.environment},
+                env={**os.environ, **self._allocation.environment},
                 start_new_session=True,
             )
         code = self._process.wait()

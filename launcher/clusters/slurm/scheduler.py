@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.clusters.job_script import TERMINATED
-from launcher.clusters.scheduler import Sighting, call, read_log
+from launcher.clusters.scheduler import JobStatus, call, read_log
 from launcher.clusters.slurm.batch_script import batch_script
 from launcher.config.cluster import Slurm
 from launcher.errors import InputError, describe_exit
@@ -96,7 +96,7 @@ class SlurmScheduler:
         # A site's wrapper may print a banner first, and a federation adds ";cluster".
         return _sbatch(array, options, array.folder).split()[-1].partition(";")[0]
 
-    def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+    def look(self, arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
         seen = _listed(arrays)
         jobs = (job for array in arrays if array.id for job in array.jobs)
         seen |= _accounted([job for job in jobs if job.ticket not in seen])
@@ -136,7 +136,7 @@ def _id(job: Job) -> str:
     return f"{job.array.id}_{job.index}"
 
 
-def _listed(arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+def _listed(arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
     by_name = {array.name: array for array in arrays}
     options = ["--array", "--noheader", "--all", "--states=all", f"--Format={COLUMNS}"]
     lines = _ask("squeue", *options, f"--name={','.join(by_name)}").splitlines()
@@ -175,35 +175,35 @@ def _exit_code(text: str) -> int:
     return -(int(status) & 0x7F) or int(status) >> 8
 
 
-def _sighting(id: str, state: str, code: int, why: str) -> Sighting:
+def _sighting(id: str, state: str, code: int, why: str) -> JobStatus:
     why = "" if why == "None" else why
     if state == "FAILED" and code == NO_OUTPUT_FILE:
         reason = f"Slurm job {id} could not open its log; is output_dir shared with the nodes?"
-        return Sighting("failed", reason, id)
+        return JobStatus("failed", reason, id)
     if state == "FAILED" and code == TERMINATED:
-        return Sighting("cancelled", f"Slurm job {id} was stopped by SIGTERM", id)
+        return JobStatus("cancelled", f"Slurm job {id} was stopped by SIGTERM", id)
     if state == "FAILED":
-        return Sighting("failed", describe_exit(f"Slurm job {id}", code), id)
+        return JobStatus("failed", describe_exit(f"Slurm job {id}", code), id)
     if state in ENDINGS:
         outcome, reason = ENDINGS[state]
         reason += ", since an earlier experiment failed" if why.startswith("Dependency") else ""
-        return Sighting(outcome, f"Slurm job {id}: {reason}", id)
+        return JobStatus(outcome, f"Slurm job {id}: {reason}", id)
     if state in STARTED:
-        return Sighting("running", "", id)
+        return JobStatus("running", "", id)
     if state in HELD or HELD_REASON.search(why):
         return _held(id, why or state)
-    return Sighting("pending", why, id)
+    return JobStatus("pending", why, id)
 
 
-def _held(id: str, why: str) -> Sighting:
+def _held(id: str, why: str) -> JobStatus:
     if re.fullmatch(r"JobHoldMax\w*Requeue", why):
         why = f"it was requeued as often as Slurm allows ({why})"
     # Other holds may take an administrator to release, and a new job does not.
     release = f"scontrol release {id}" if why == "JobHeldUser" else ""
-    return Sighting("pending", why, id, is_held=True, release=release)
+    return JobStatus("pending", why, id, is_held=True, release=release)
 
 
-def _accounted(jobs: Sequence[Job]) -> dict[str, Sighting]:
+def _accounted(jobs: Sequence[Job]) -> dict[str, JobStatus]:
     """squeue forgets a job after some minutes. Accounting, where there is any, does not."""
     tickets = {_id(job): job.ticket for job in jobs}
     ids, seen = ",".join({str(job.array.id) for job in jobs}), {}

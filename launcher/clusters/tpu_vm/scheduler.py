@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.clusters.job_script import START_AGAIN, job_command, set_up_lines
-from launcher.clusters.scheduler import Sighting, call, read_log
+from launcher.clusters.scheduler import JobStatus, call, read_log
 from launcher.errors import InputError, refuse
 from launcher.experiment.jobs import Job, JobArray, Resources
 from launcher.experiment.mounts import PUBLISH_EVERY_SECONDS
 
 CALLS_AT_ONCE = 16
-MOST_PATHS_CHECKED = 50
+MAX_PATHS_CHECKED = 50
 
 TEMPLATE = """\
 #!/bin/bash
@@ -75,7 +75,7 @@ class TpuVmScheduler:
             )
         refuse(self._mismatches(arrays[0].resources, self._describe()))
         there = (next(each for each in (p, *p.parents) if each.exists()) for p in paths)
-        samples = [*{path.parent: str(path) for path in there}.values()][:MOST_PATHS_CHECKED]
+        samples = [*{path.parent: str(path) for path in there}.values()][:MAX_PATHS_CHECKED]
         look = f'for path in {shlex.join(samples)}; do [ -e "$path" ] || echo "missing $path"; done'
         report = self._ssh("all", f"{look}; {RUNNING_JOB} | sed 's/^/busy /'")
         advice = {
@@ -96,7 +96,7 @@ class TpuVmScheduler:
             raise
         return self.slice
 
-    def look(self, arrays: Sequence[JobArray]) -> dict[str, Sighting]:
+    def look(self, arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
         try:
             state = self._describe()["state"]
         except InputError as error:
@@ -104,9 +104,9 @@ class TpuVmScheduler:
                 raise
             state = "deleted"
         if state != "READY":
-            lost = Sighting("lost", f"the slice {self.slice} is {state.lower()}", self.slice)
+            lost = JobStatus("lost", f"the slice {self.slice} is {state.lower()}", self.slice)
             return {array.jobs[0].ticket: lost for array in arrays if array.id}
-        names, running = self._ssh("0", RUNNING_JOB).split(), Sighting("running", "", self.slice)
+        names, running = self._ssh("0", RUNNING_JOB).split(), JobStatus("running", "", self.slice)
         return {array.jobs[0].ticket: running for array in arrays if array.name in names}
 
     def cancel(self, jobs: Sequence[Job]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 
 # The rarest words are forgotten beyond this, which bounds the memory on any corpus.
-MOST_WORDS = 200_000
+MAX_WORDS = 200_000
 
 Pair = tuple[str, str]
 
@@ -51,9 +51,9 @@ def _count_words(texts: Iterable[str], tokenization: Tokenization) -> dict[str, 
             for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(normal):
                 if len(word) <= longest:
                     words[word] += count
-            if len(words) > 2 * MOST_WORDS:
-                words = Counter(_commonest(words, MOST_WORDS))
-    return _commonest(words, MOST_WORDS)
+            if len(words) > 2 * MAX_WORDS:
+                words = Counter(_commonest(words, MAX_WORDS))
+    return _commonest(words, MAX_WORDS)
 
 
 def _count_chunks(texts: Iterable[str]) -> Iterator[Counter[str]]:
@@ -61,7 +61,7 @@ def _count_chunks(texts: Iterable[str]) -> Iterator[Counter[str]]:
     chunks: Counter[str] = Counter()
     for text in texts:
         chunks.update(text.split())
-        if len(chunks) > MOST_WORDS:
+        if len(chunks) > MAX_WORDS:
             yield chunks
             chunks = Counter()
     yield chunks

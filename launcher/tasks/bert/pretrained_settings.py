@@ -16,7 +16,7 @@ from launcher.config.fields import listed
 from launcher.config.json_files import read_json_object
 from launcher.config.schema import KINDS, kind_of
 from launcher.config.task import BuiltInTask
-from launcher.config.values import Values, is_under, leaves, lookup, spell, store
+from launcher.config.values import Values, format_value, is_under, leaves, lookup, store
 from launcher.errors import InputError
 from launcher.tasks.bert import tokenizer
 from launcher.tasks.bert.settings import DATA_VERSION, BertSettings, TokenizerSettings
@@ -107,10 +107,12 @@ def _follow(
             continue
         if own == lookup(defaults, key) and not is_under(f"task.{key}", *chosen):
             store(task, key, value)
-            shown = f" ({', '.join(value)})" if isinstance(value, dict) else f"={spell(value)}"
+            shown = (
+                f" ({', '.join(value)})" if isinstance(value, dict) else f"={format_value(value)}"
+            )
             taken.append(f"task.{key}{shown}")
         elif key not in FREE and value is not None:
-            kept.append(f"task.{key}={spell(own)[:80]} (there {spell(value)[:80]})")
+            kept.append(f"task.{key}={format_value(own)[:80]} (there {format_value(value)[:80]})")
     notes = {f"taken from {origin}": taken, f"unlike in {origin}": kept}
     return [f"{title}: {', '.join(keys)}" for title, keys in notes.items() if keys]
 

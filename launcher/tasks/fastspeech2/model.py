@@ -19,8 +19,8 @@ from launcher.tasks.fastspeech2.settings import (
 from launcher.tasks.layers import ACTIVATIONS, Attention, Dense, LayerNorm, random_kernel
 
 
-def masked(x: jax.Array, is_real: jax.Array) -> jax.Array:
-    return jnp.where(is_real.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
+def masked(x: jax.Array, mask: jax.Array) -> jax.Array:
+    return jnp.where(mask.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
 
 
 def with_positions(x_LH: jax.Array, is_real_L: jax.Array) -> jax.Array:

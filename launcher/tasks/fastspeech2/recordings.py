@@ -26,7 +26,7 @@ SYMBOLS = [
     *(vowel + stress for vowel in VOWELS.split() for stress in ("", "0", "1", "2")),
 ]
 IDS = {symbol: id for id, symbol in enumerate(SYMBOLS)} | dict.fromkeys(["", "SP"], 1)
-MOST_SECONDS_APART = 0.1
+MAX_SECONDS_APART = 0.1
 TOUCHING = 1e-6  # seconds
 LOGGED_EVERY = 100
 
@@ -58,7 +58,7 @@ def _utterance(id: str, files: Files, num_mels: int) -> dict[str, np.ndarray]:
     except RuntimeError as error:
         raise InputError(f"{wav}: cannot be read as sound ({error}); copy it again") from None
     seconds = len(sound) / audio.SAMPLE_RATE
-    if abs(ends[-1] - seconds) > MOST_SECONDS_APART or len(sound) < audio.FFT_SIZE:
+    if abs(ends[-1] - seconds) > MAX_SECONDS_APART or len(sound) < audio.FFT_SIZE:
         raise InputError(
             f"{grid}: its phones last {ends[-1]:.2f} s, and {wav.name} {seconds:.2f} s; align again"
         )

@@ -194,8 +194,8 @@ class FastSpeech2(Task):
     def losses(self, prediction: Carry, example: Example) -> dict[str, jax.Array]:
         """Means over the utterance's own real tokens and frames, so all utterances weigh alike."""
 
-        def mean(errors: jax.Array, is_real: jax.Array) -> jax.Array:
-            return masked(errors, is_real).sum() / jnp.maximum(is_real.sum(), 1)
+        def mean(errors: jax.Array, mask: jax.Array) -> jax.Array:
+            return masked(errors, mask).sum() / jnp.maximum(mask.sum(), 1)
 
         targets = {
             "duration": jnp.log1p(example["durations"]),

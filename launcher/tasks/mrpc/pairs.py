@@ -12,7 +12,7 @@ from launcher.tasks.text_files import read_lines
 UNLABELLED = -1
 LABEL, INDEX, FIRST, SECOND = "quality", "index", "#1 string", "#2 string"
 USUAL_COLUMNS = [LABEL, "#1 id", "#2 id", FIRST, SECOND]
-MOST_TITLE_ROWS = 10
+MAX_TITLE_ROWS = 10
 LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1}
 QUOTED = re.compile(r'"([^"]|"")*"')
 
@@ -67,7 +67,7 @@ Rows = list[tuple[int, list[str]]]
 
 def _split_header(file: Path, rows: Rows) -> tuple[list[str], Rows]:
     """The columns' names, and the rows below them. What stands above a header is a title."""
-    for place, (_, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
+    for place, (_, cells) in enumerate(rows[:MAX_TITLE_ROWS]):
         if {FIRST, SECOND} <= set(names := [cell.lower() for cell in cells]):
             return "\t".join(names).rstrip().split("\t"), rows[place + 1 :]
         if len(cells) == len(USUAL_COLUMNS) and cells[0] in LABELS:

@@ -15,7 +15,7 @@ from launcher.config import pretrained, remote
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.tasks.protocol import Task
-from launcher.trainer.checkpoints import pretrained_weights as first_weights
+from launcher.trainer.checkpoints import pretrained_weights as pretrained_weights
 from launcher.trainer.checkpoints.weight_files import Tensors, read_weights
 from launcher.trainer.data.cache import DataCache
 
@@ -41,10 +41,10 @@ def import_and_keep(task: Task, tensors: Tensors, cache: DataCache) -> Tensors:
 def companions(run: RunFolder, source: str) -> dict[str, str]:
     """The vocabulary and statistics that the run took from its source, by the task's key."""
     if _is_self_contained(run):
-        return first_weights.companions_in(run.path / FOLDER)
+        return pretrained_weights.companions_in(run.path / FOLDER)
     # An older run has only what its task chose to keep.
     path = _if_still_here(source)
-    return first_weights.companions_in(pretrained.home_of(path) if path else run.path)
+    return pretrained_weights.companions_in(pretrained.home_of(path) if path else run.path)
 
 
 def import_again(task: Task, run: RunFolder, source: str, cache: DataCache) -> None:
@@ -52,11 +52,13 @@ def import_again(task: Task, run: RunFolder, source: str, cache: DataCache) -> N
     if (run.path / TENSORS).is_file():
         task.import_weights(read_weights(run.path / TENSORS))
     elif not _has_own_import(task):
-        if host_tables := first_weights.kept_weights(run):
+        if host_tables := pretrained_weights.kept_weights(run):
             task.import_weights(host_tables)
     elif not _is_self_contained(run):
         try:
-            tensors = first_weights.read_tensors(first_weights.local_copy(source, cache))[1]
+            tensors = pretrained_weights.read_tensors(pretrained_weights.local_copy(source, cache))[
+                1
+            ]
         except (InputError, OSError):
             cache.note("task.init_from: is gone, so the task's import_weights was not called again")
         else:
@@ -70,7 +72,7 @@ def recall_download(run: RunFolder, source: str, cache: DataCache) -> None:
 
 
 def record(run: RunFolder) -> dict[str, Any]:
-    file = run.path / first_weights.RECORD
+    file = run.path / pretrained_weights.RECORD
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 

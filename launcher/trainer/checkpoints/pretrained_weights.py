@@ -23,8 +23,8 @@ from launcher.wording import first_line
 
 FORMAT_VERSION = 1
 RECORD = "init_from.json"
-MOST_PROBLEMS = 5
-MOST_NAMED = 4
+MAX_PROBLEMS = 5
+MAX_NAMED = 4
 
 # A task's key that is left null takes the file which lies with the weights.
 COMPANIONS = {"vocab_file": pretrained.VOCABULARIES, "stats_file": ("stats.json",)}
@@ -83,7 +83,7 @@ def named_weights(state: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.nda
 
 
 @dataclass(frozen=True)
-class FirstWeights:
+class PretrainedWeights:
     source: Path
     loaded: Tensors
     new: list[str]
@@ -92,7 +92,7 @@ class FirstWeights:
     @classmethod
     def match(
         cls, source: Path, tensors: Tensors, parameters: Parameters, settings: TaskSettings
-    ) -> "FirstWeights":
+    ) -> "PretrainedWeights":
         refuse(parameters.unmatched("task.init_except", settings.init_except))
         shapes = parameters.named_shapes()
         loaded = {
@@ -110,8 +110,8 @@ class FirstWeights:
             for name, tensor in loaded.items()
             for problem in _tensor_problems(name, tensor, shapes[name])
         ]
-        more = len(problems) - MOST_PROBLEMS
-        refuse(problems[:MOST_PROBLEMS] + [f"task.init_from: and {more} more like it"] * (more > 0))
+        more = len(problems) - MAX_PROBLEMS
+        refuse(problems[:MAX_PROBLEMS] + [f"task.init_from: and {more} more like it"] * (more > 0))
         new, left_over = ([x for x in names if x not in loaded] for names in (shapes, tensors))
         return cls(source, loaded, new, sorted(left_over))
 
@@ -151,6 +151,6 @@ def _tensor_problems(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> I
 def _summary(names: Iterable[str]) -> str:
     """With the layers' numbers as *, and a module's tensors as one."""
     kinds = list(dict.fromkeys(re.sub(r"(?<=[._])\d+(?=[./])", "*", name) for name in names))
-    if len(kinds) > MOST_NAMED:
+    if len(kinds) > MAX_NAMED:
         kinds = list(dict.fromkeys(re.sub(r"(?<=[./]).*", "*", kind) for kind in kinds))
-    return ", ".join(kinds[:MOST_NAMED] + ["..."] * (len(kinds) > MOST_NAMED))
+    return ", ".join(kinds[:MAX_NAMED] + ["..."] * (len(kinds) > MAX_NAMED))

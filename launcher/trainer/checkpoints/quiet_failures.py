@@ -4,7 +4,7 @@ import logging
 import sys
 
 
-def hide_echoes_of_failed_saves() -> None:
+def silence_repeats_of_save_errors() -> None:
     logging.raiseExceptions = False  # the log may be on the same full disk
     logging.getLogger("absl").addFilter(_is_news)
     show = sys.unraisablehook

@@ -14,7 +14,7 @@ from launcher.experiment.run import RunWriter
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.store import Checkpoint
 from launcher.trainer.timetable import Cadence
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +24,12 @@ class Saver:
         self,
         settings: CheckpointSettings,
         cadence: Cadence,
-        peers: Peers,
+        process_group: ProcessGroup,
         clock: Callable[[], float] = time.monotonic,
         keeps_best: bool = False,
     ) -> None:
         self._settings, self.cadence = settings, cadence
-        self._peers, self._keeps_best = peers, keeps_best
+        self._process_group, self._keeps_best = process_group, keeps_best
         self._clock, self._last_save = clock, clock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -37,7 +37,7 @@ class Saver:
     @property
     def can_rescue(self) -> bool:
         """A save needs all processes, and after one's error the others may be waiting elsewhere."""
-        return self._settings.keep_last > 0 and self._peers.size == 1
+        return self._settings.keep_last > 0 and self._process_group.size == 1
 
     def is_due(self, done: int, is_best: bool, is_stopping: bool) -> bool:
         if self._writing is not None and self._writing.done():
@@ -45,7 +45,9 @@ class Saver:
         if is_best and self._keeps_best:
             return True
         minutes = (self._clock() - self._last_save) / 60
-        is_old = self._peers.broadcast(minutes >= (self._settings.every_minutes or math.inf))
+        is_old = self._process_group.broadcast(
+            minutes >= (self._settings.every_minutes or math.inf)
+        )
         return self._settings.keep_last > 0 and (is_stopping or is_old or self.cadence.is_due(done))
 
     def save(self, writer: RunWriter, checkpoint: Checkpoint, best: int | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from launcher.config.overrides import assign, settle_alternatives
 from launcher.config.schema import Config
 from launcher.config.validate import parse_config
-from launcher.config.values import Values, is_under, leaves, lookup, spell
+from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.errors import refuse
 from launcher.trainer.config.hardware import PHASED_KEYS
 
@@ -51,6 +51,6 @@ def _forbidden(changes: Values) -> Iterator[str]:
     for key, value in leaves(changes):
         if not may_change(key):
             yield (
-                f"{key}={spell(value)}: cannot differ from the training; change only the held-out "
+                f"{key}={format_value(value)}: cannot differ from the training; change only the held-out "
                 "data, batch, layout, precision, inference keys or eval.max_examples"
             )

@@ -103,7 +103,7 @@ class Batcher:
         return route(self._task, own, self._passthrough)
 
     def _blocks(
-        self, plan: InfeedPlan, row: Callable[[int], Routed], keys: np.ndarray, is_real: np.ndarray
+        self, plan: InfeedPlan, row: Callable[[int], Routed], keys: np.ndarray, mask: np.ndarray
     ) -> Blocks:
         batch, blocks = self._layout.batch, {}
         for producer in set(plan.producers) & set(self._hosts):
@@ -111,7 +111,7 @@ class Batcher:
             for start in range(0, batch.global_size, batch.rows_per_pass):
                 places = [start + place for place in plan.places(producer)]
                 rows = [row(place) for place in places]
-                passes.append(self._batch(plan, rows, keys[places], is_real[places]))
+                passes.append(self._batch(plan, rows, keys[places], mask[places]))
             built = _stacked(passes)
             for enqueue in plan.enqueues:
                 if enqueue.producer == producer:
@@ -120,15 +120,13 @@ class Batcher:
                     )
         return blocks
 
-    def _batch(self, plan: InfeedPlan, rows: list[Routed], keys: np.ndarray, is_real: Any) -> Batch:
+    def _batch(self, plan: InfeedPlan, rows: list[Routed], keys: np.ndarray, mask: Any) -> Batch:
         counts = [self._task.counts(row.on_host) for row in rows]
         by_loss = {
             name: np.array([each[name] for each in counts], np.float32)
             for name in self._count_names
         }
-        return Batch(
-            self._fields(plan, [row.fed for row in rows]), by_loss, keys, np.array(is_real)
-        )
+        return Batch(self._fields(plan, [row.fed for row in rows]), by_loss, keys, np.array(mask))
 
     def _fields(self, plan: InfeedPlan, examples: list[Example]) -> Example:
         if not overrides(self._task, "collate"):

@@ -8,12 +8,14 @@ from launcher.trainer.config.layout import InfeedSettings
 from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.data.prefetch import Result, prefetched
 from launcher.trainer.runners.protocol import Batch, Runner
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 
 class Feeder:
-    def __init__(self, settings: InfeedSettings, runner: Runner, peers: Peers) -> None:
-        self._settings, self._runner, self._peers = settings, runner, peers
+    def __init__(
+        self, settings: InfeedSettings, runner: Runner, process_group: ProcessGroup
+    ) -> None:
+        self._settings, self._runner, self._process_group = settings, runner, process_group
         self._started: float | None = None
         self._waited = 0.0
 
@@ -21,7 +23,9 @@ class Feeder:
         if self._settings.kind in ("single_host", "partitioned"):
             # Only one process has built anything, so the others get their blocks from it.
             blocks = {
-                core: x for built in self._peers.all_gather(blocks) for core, x in built.items()
+                core: x
+                for built in self._process_group.all_gather(blocks)
+                for core, x in built.items()
             }
         return self._runner.place(blocks)
 

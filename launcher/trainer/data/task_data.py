@@ -11,7 +11,7 @@ from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.tasks.protocol import Task, overrides
 from launcher.trainer.checkpoints import kept_source
-from launcher.trainer.checkpoints import pretrained_weights as first_weights
+from launcher.trainer.checkpoints import pretrained_weights as pretrained_weights
 from launcher.trainer.checkpoints.weight_files import Tensors
 from launcher.trainer.data.cache import DataCache
 from launcher.trainer.data.downloads import with_local_copies
@@ -54,15 +54,15 @@ def load_data(
         kept_source.recall_download(resumed, source, cache)
         companions = kept_source.companions(resumed, source)
     elif source:
-        path = first_weights.local_copy(source, cache)
-        companions = first_weights.companions_in(pretrained.home_of(path))
+        path = pretrained_weights.local_copy(source, cache)
+        companions = pretrained_weights.companions_in(pretrained.home_of(path))
         kept_source.keep_companions(_wanted(companions, settings), cache)
     task = _make_task(settings, cache, companions)
     with blaming(f"task._target_={settings.target}"):
         if source and resumed:
             kept_source.import_again(task, resumed, source, cache)
         elif path:
-            read, tensors = first_weights.read_tensors(path)
+            read, tensors = pretrained_weights.read_tensors(path)
             imported = read, kept_source.import_and_keep(task, tensors, cache)
         return TaskData(task, cache, *_splits(task, plan, cache, settings.is_generated), imported)
 
@@ -77,7 +77,7 @@ def data_for_shapes(plan: RunPlan, run: RunFolder | None = None) -> TaskData:
     if settings.init_from and run:
         companions = kept_source.companions(run, settings.init_from)
     elif path.is_absolute() and pretrained.is_here(path):
-        companions = first_weights.companions_in(pretrained.home_of(path))
+        companions = pretrained_weights.companions_in(pretrained.home_of(path))
     task = _make_task(settings, cache, companions)
     is_generated = settings.is_generated or overrides(task, "generate")
     with blaming(f"task._target_={settings.target}"):

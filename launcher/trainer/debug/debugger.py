@@ -17,7 +17,13 @@ from launcher.trainer.debug.post_mortem import find_operation
 from launcher.trainer.debug.rules import FINITENESS, Rules, first_not_finite
 from launcher.trainer.debug.selection import Selection
 from launcher.trainer.debug.store import SavedStep
-from launcher.trainer.debug.tensors import Reading, Readings, Tensor, Wish, host_tensors
+from launcher.trainer.debug.tensors import (
+    Readings,
+    Tensor,
+    TensorRequest,
+    TensorSummary,
+    host_tensors,
+)
 from launcher.trainer.debug.writers import TensorOutlets
 from launcher.trainer.evaluation import Watch, mean_losses
 from launcher.trainer.notes import add_notes
@@ -53,15 +59,15 @@ class Debugger:
         self._is_on = settings.saves or self._rules.has_looks or settings.float_checks
         self._looks = Steps(settings.every_steps, end=NO_END if self._rules.has_looks else 0)
         self._measured: dict[int, Readings] = {}
-        self._outlets: TensorOutlets | None = None
+        self._sinks: TensorOutlets | None = None
         self.stop_reason: str | None = None
         if writer := attempt.writer:
             # Steps that are done again are judged again. A stall was no fault of its step.
             kept = [x for x in writer.status.findings if x["step"] < done or x["rule"] == "stalled"]
             writer.update(findings=kept)
             if settings.saves:
-                outlets = TensorOutlets(config, writer, sum(self._counts.values()))
-                self._outlets = stack.enter_context(closing(outlets))
+                sinks = TensorOutlets(config, writer, sum(self._counts.values()))
+                self._sinks = stack.enter_context(closing(sinks))
 
     @property
     def is_stopping(self) -> bool:
@@ -106,7 +112,7 @@ class Debugger:
         logger.info("step %d is not finite; looking for the cause", step)
         due = selection.due(step)
         due = {tensor: [*due.get(tensor, ()), DIVERGENCE] for tensor in selection.tensors}
-        wishes = {x: selection.wish(own) | Wish(FINITENESS) for x, own in due.items()}
+        wishes = {x: selection.wish(own) | TensorRequest(FINITENESS) for x, own in due.items()}
         batch = workload.feeder.deliver(workload.build(workload.fed_at(step)))
         readings = _probe(workload, batch, wishes, (rate, result.loss_scale))
         numbers = {"learning_rate": rate, "loss_scale": result.loss_scale}
@@ -116,7 +122,9 @@ class Debugger:
         cause = first_not_finite(selection.tensors, readings)
         cause = cause or "no single tensor is at fault, so the gradients' norm has overflowed"
         if self._settings.float_checks:
-            cause += f"; {find_operation(workload, self._attempt.peers, step, result, readings)}"
+            cause += (
+                f"; {find_operation(workload, self._attempt.process_group, step, result, readings)}"
+            )
         finding = Finding(rule="non_finite", action="stop", step=step, message=cause)
         self._record(finding)
         raise Diverged(describe(finding))
@@ -157,7 +165,9 @@ class Debugger:
             add_notes(self._attempt.writer, selection.notes())
         return selection
 
-    def _wishes(self, selection: Selection, step: int, is_look: bool) -> dict[Tensor, Wish]:
+    def _wishes(
+        self, selection: Selection, step: int, is_look: bool
+    ) -> dict[Tensor, TensorRequest]:
         due = selection.due(step)
         return {
             tensor: selection.wish(due.get(tensor, ()))
@@ -174,12 +184,12 @@ class Debugger:
         self._counts[mode] += 1
         for name, tensor in host_tensors(numbers).items() if due else ():
             if tensor in due:
-                wish = selection.wish(due[tensor]) | Wish(FINITENESS)
+                wish = selection.wish(due[tensor]) | TensorRequest(FINITENESS)
                 readings = readings | {
-                    tensor.name: Reading.of(np.array(numbers[name], np.float32), wish)
+                    tensor.name: TensorSummary.of(np.array(numbers[name], np.float32), wish)
                 }
-        if self._outlets and due:
-            self._outlets.add(saved, selection, due, readings)
+        if self._sinks and due:
+            self._sinks.add(saved, selection, due, readings)
         return readings
 
     def _act_on(self, findings: Iterable[Finding]) -> None:
@@ -198,7 +208,7 @@ class Debugger:
 
 
 def _probe(
-    workload: Workload, batch: Batch, wishes: Mapping[Tensor, Wish], numbers: Any
+    workload: Workload, batch: Batch, wishes: Mapping[Tensor, TensorRequest], numbers: Any
 ) -> Readings:
     asked = {x.name: wish for x, wish in wishes.items() if wish and x.home not in ON_THE_HOST}
     return workload.runner.probe(batch, asked, numbers) if asked else {}

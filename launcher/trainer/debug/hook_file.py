@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from launcher.config.fields import broken_rule
 from launcher.config.json_files import read_settings
 from launcher.config.schema import kind_of
-from launcher.config.values import Values, is_under, lookup, spell, store
+from launcher.config.values import Values, format_value, is_under, lookup, store
 from launcher.errors import InputError, nearest, refuse
 from launcher.trainer.debug.settings import CollectionSettings, HookSettings, Saving, Timing
 
@@ -63,7 +63,7 @@ class HookFile:
         ]
         self.output_dir = content.get("LocalPath")
         if not isinstance(self.output_dir, str | None):
-            self._problems.append(f"LocalPath={spell(self.output_dir)}: should be a folder")
+            self._problems.append(f"LocalPath={format_value(self.output_dir)}: should be a folder")
         self.hook = self._parameters(content.get("HookParameters"), HookSettings, "HookParameters")
         self.collections: Values = {}
         for name, parameters in self._entries(content.get("CollectionConfigurations")):
@@ -88,7 +88,7 @@ class HookFile:
         flat = self._with_known_keys(given, [*plain, *by_mode, "dry_run"], place)
         if str(dry_run := flat.pop("dry_run", False)).lower() not in ("false", "0", "none"):
             self._problems.append(
-                f"{place}: dry_run={spell(dry_run)}: is not supported; use launcher plan --compile"
+                f"{place}: dry_run={format_value(dry_run)}: is not supported; use launcher plan --compile"
             )
         nested: Values = {}
         for key, value in flat.items():
@@ -100,7 +100,7 @@ class HookFile:
             for error in failure.errors():
                 key = ".".join(word for word in error["loc"] if isinstance(word, str))
                 rule = broken_rule(error)
-                self._problems.append(f"{place}: {key}={spell(error['input'])}: {rule}")
+                self._problems.append(f"{place}: {key}={format_value(error['input'])}: {rule}")
             return {}
 
     def _with_known_keys(self, given: Any, known: Collection[str], place: str) -> Values:

@@ -13,18 +13,22 @@ from launcher.trainer.runners.parameters import path_name
 from launcher.trainer.runners.protocol import Batch, StepResults
 from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.trainer.workload import TrainingWorkload
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
-MOST_EXAMPLES = 64
+MAX_EXAMPLES = 64
 
 
 def find_operation(
-    workload: TrainingWorkload, peers: Peers, step: int, result: StepResults, readings: Readings
+    workload: TrainingWorkload,
+    process_group: ProcessGroup,
+    step: int,
+    result: StepResults,
+    readings: Readings,
 ) -> str:
     """All processes must call it."""
     arrays, traced, found = workload.runner.export(), workload.traced, None
     assert isinstance(traced, TracedProgram)
-    if peers.is_leader:
+    if process_group.is_leader:
         state = jax.tree.map_with_path(lambda path, _: arrays[path_name(path)], traced.plain_shapes)
         rows, places = _global_batch(workload, step), _suspects_first(readings)
         examples = (jax.tree.map(lambda x, n=place: x[n : n + 1], rows) for place in places)
@@ -33,9 +37,11 @@ def find_operation(
             name: result.loss_scale / (count if is_mean and count else 1)
             for name, count in result.loss_counts.items()
         }
-        some = itertools.islice(examples, MOST_EXAMPLES)
+        some = itertools.islice(examples, MAX_EXAMPLES)
         found = failing_operation(traced.steps.training, state.trained, state.frozen, some, factors)
-    return peers.broadcast(found or f"none of up to {MOST_EXAMPLES} examples fails alone on a CPU")
+    return process_group.broadcast(
+        found or f"none of up to {MAX_EXAMPLES} examples fails alone on a CPU"
+    )
 
 
 def _global_batch(workload: TrainingWorkload, step: int) -> Batch:
@@ -46,7 +52,7 @@ def _global_batch(workload: TrainingWorkload, step: int) -> Batch:
     batcher = workload.batcher.for_hosts(range(layout.machine.hosts))
     blocks = batcher.for_training(workload.data.main, workload.order, workload.fed_at(step))
     rows = jax.tree.map(joined, *(blocks[x.host, x.ordinal] for x in layout.infeed.enqueues))
-    return jax.tree.map(lambda leaf: leaf[rows.is_real], rows)
+    return jax.tree.map(lambda leaf: leaf[rows.mask], rows)
 
 
 def _suspects_first(readings: Readings) -> list[int]:

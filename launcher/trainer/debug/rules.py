@@ -9,7 +9,7 @@ from typing import Any
 from launcher.experiment.run import Finding
 from launcher.trainer.debug.reductions import INFINITIES, NANS, UPDATE, ZEROS
 from launcher.trainer.debug.settings import DebugSettings
-from launcher.trainer.debug.tensors import Reading, Readings, Tensor, Wish
+from launcher.trainer.debug.tensors import Readings, Tensor, TensorRequest, TensorSummary
 
 PARAMETERS = ("weights", "biases")
 FINITENESS = frozenset([NANS, INFINITIES])
@@ -52,7 +52,7 @@ class Rules:
     def has_looks(self) -> bool:
         return not self._active.keys().isdisjoint([*NEEDS, "non_finite"])
 
-    def wish(self, tensor: Tensor, is_look: bool, is_saved: bool) -> Wish:
+    def wish(self, tensor: Tensor, is_look: bool, is_saved: bool) -> TensorRequest:
         """A look is a step at which the rules ask for figures, whether or not any are saved."""
         figures: set[str] = set()
         is_looked_at = is_look and tensor.home in (*PARAMETERS, "gradients")
@@ -60,7 +60,7 @@ class Rules:
             figures |= FINITENESS
         for name in self._active.keys() & NEEDS if is_look else ():
             figures |= NEEDS[name][1] if self._judges(name, tensor) else set()
-        return Wish(frozenset(() if self._is_ignored(tensor) else figures))
+        return TensorRequest(frozenset(() if self._is_ignored(tensor) else figures))
 
     def on_readings(
         self, step: int, tensors: Sequence[Tensor], readings: Readings
@@ -80,7 +80,7 @@ class Rules:
     def on_look(
         self, step: int, tensors: Sequence[Tensor], readings: Readings, rate: float
     ) -> Iterator[Finding]:
-        faults: dict[str, Callable[[Reading], str | None]] = {
+        faults: dict[str, Callable[[TensorSummary], str | None]] = {
             "vanishing_gradient": self._vanishing,
             "all_zero": self._all_zero,
         }
@@ -122,21 +122,21 @@ class Rules:
         message = f"the held-out loss is {held_out:.5g}, and the training loss {trained:.5g}"
         return self._fire("overfit", step, message)
 
-    def _vanishing(self, reading: Reading) -> str | None:
+    def _vanishing(self, reading: TensorSummary) -> str | None:
         is_tiny = (size := reading["abs_mean"]) < self._settings.vanishing_gradient.threshold
         return f"has a mean absolute value of {size:.3g}" if is_tiny else None
 
-    def _all_zero(self, reading: Reading) -> str | None:
+    def _all_zero(self, reading: TensorSummary) -> str | None:
         is_empty = (percent := 100 * reading[ZEROS]) >= self._settings.all_zero.percent
         return f"is {percent:.4g}% zeros" if is_empty else None
 
-    def _out_of_proportion(self, reading: Reading) -> str | None:
+    def _out_of_proportion(self, reading: TensorSummary) -> str | None:
         rule, size = self._settings.update_ratio, reading["l2_norm"]
         if size == 0 or rule.smallest <= (ratio := reading[UPDATE] / size) <= rule.largest:
             return None
         return f"gets an update of {ratio:.3g} times its norm"
 
-    def _unchanged(self, reading: Reading) -> str | None:
+    def _unchanged(self, reading: TensorSummary) -> str | None:
         return "is left as it was" if reading[UPDATE] == 0 else None
 
     def _judges(self, rule: str, tensor: Tensor) -> bool:

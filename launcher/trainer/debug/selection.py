@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from launcher.trainer.debug.collections import Collection, Mode, plan_collections
 from launcher.trainer.debug.settings import DebugSettings
 from launcher.trainer.debug.store import Entry
-from launcher.trainer.debug.tensors import Reading, Tensor, Wish
+from launcher.trainer.debug.tensors import Tensor, TensorRequest, TensorSummary
 
 ENTRY_BYTES, REDUCTION_BYTES = 60, 22  # beside the name, in a step's file
 
@@ -40,16 +40,16 @@ class Selection:
                 due.setdefault(tensor, []).append(collection)
         return due
 
-    def wish(self, collections: Sequence[Collection]) -> Wish:
+    def wish(self, collections: Sequence[Collection]) -> TensorRequest:
         """Histograms are made on the host."""
         needs_value = any(
             each.saves_value or (each.saves_histogram and self.has_tensorboard)
             for each in collections
         )
-        return Wish(frozenset(_reductions(collections)), needs_value)
+        return TensorRequest(frozenset(_reductions(collections)), needs_value)
 
     def entries(
-        self, tensor: Tensor, collections: Sequence[Collection], reading: Reading
+        self, tensor: Tensor, collections: Sequence[Collection], reading: TensorSummary
     ) -> Iterator[Entry]:
         is_apart = self._hook.include_workers == "all"
         for replica, own in (reading.by_replica() if is_apart else {0: reading}).items():

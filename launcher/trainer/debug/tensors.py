@@ -25,19 +25,19 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Wish:
+class TensorRequest:
     figures: frozenset[str] = frozenset()
     value: bool = False
 
-    def __or__(self, other: "Wish") -> "Wish":
-        return Wish(self.figures | other.figures, self.value or other.value)
+    def __or__(self, other: "TensorRequest") -> "TensorRequest":
+        return TensorRequest(self.figures | other.figures, self.value or other.value)
 
     def __bool__(self) -> bool:
         return bool(self.figures or self.value)
 
 
 @dataclass(frozen=True)
-class Reading:
+class TensorSummary:
     """An input or output has a figure for each example, and any other tensor has one."""
 
     pieces: Mapping[str, np.ndarray]
@@ -45,7 +45,7 @@ class Reading:
     replicas: np.ndarray | None = None  # which one each example ran on
 
     @classmethod
-    def of(cls, value: np.ndarray, wish: Wish) -> "Reading":
+    def of(cls, value: np.ndarray, wish: TensorRequest) -> "TensorSummary":
         return cls(figures.on_host(wish.figures, value), value if wish.value else None)
 
     def __getitem__(self, figure: str) -> float:
@@ -56,15 +56,15 @@ class Reading:
             return {0: self}
         return {int(n): self._rows(self.replicas == n) for n in np.unique(self.replicas)}
 
-    def _rows(self, chosen: np.ndarray) -> "Reading":
+    def _rows(self, chosen: np.ndarray) -> "TensorSummary":
         assert self.replicas is not None
         pieces = {name: each[chosen] for name, each in self.pieces.items()}
         value = None if self.value is None else self.value[chosen]
-        return Reading(pieces, value, self.replicas[chosen])
+        return TensorSummary(pieces, value, self.replicas[chosen])
 
 
-Wishes = Mapping[str, Wish]
-Readings = dict[str, Reading]
+Wishes = Mapping[str, TensorRequest]
+Readings = dict[str, TensorSummary]
 
 
 def parameter_name(name: str) -> str:

@@ -10,7 +10,7 @@ from launcher.trainer.workload import Workload
 
 logger = logging.getLogger(__name__)
 
-MOST_REASONS = 3
+MAX_REASONS = 3
 
 
 def export_model(workload: Workload, writer: RunWriter | None) -> None:
@@ -26,7 +26,7 @@ def export_model(workload: Workload, writer: RunWriter | None) -> None:
         scratch.mkdir()
         workload.exporter.write(weights, writer.folder.model_file, scratch)
     except Exception as error:
-        reason = "; ".join(str(error).splitlines()[:MOST_REASONS])
+        reason = "; ".join(str(error).splitlines()[:MAX_REASONS])
         warning = f"model.onnx was not written: {reason}"
         logger.warning("%s", warning)
         writer.add_notes(warning)

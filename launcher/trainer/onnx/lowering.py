@@ -16,9 +16,9 @@ from launcher.trainer.onnx.builder import Builder, Unsupported, constant
 from launcher.trainer.onnx.fused import fused
 from launcher.trainer.onnx.graph import Node, Value
 
-MOST_NODES = 500_000
+MAX_NODES = 500_000
 # A larger constant is left to the graph to compute, so that the file stays small.
-MOST_FOLDED_ELEMENTS = 4096
+MAX_FOLDED_ELEMENTS = 4096
 
 RULES = arithmetic.RULES | indexing.RULES | products.RULES
 # For constants, their rules need only NumPy, which unlike JAX compiles nothing.
@@ -69,9 +69,9 @@ class Lowering:
             inner = replace(context, scope=f"{context.scope}/{equation.source_info.name_stack}")
             results = self._lower(equation, [*map(read, equation.invars)], inner)
             known.update(zip(equation.outvars, results, strict=True))
-        if len(self.builder.nodes) > MOST_NODES:
+        if len(self.builder.nodes) > MAX_NODES:
             raise InputError(
-                f"task: {context.part} unrolls to more than {MOST_NODES:,} ONNX nodes; shorten "
+                f"task: {context.part} unrolls to more than {MAX_NODES:,} ONNX nodes; shorten "
                 "its scans"
             )
         return [*map(read, jaxpr.outvars)]
@@ -171,7 +171,7 @@ def _is_foldable(equation: Any, inputs: Sequence[Value]) -> bool:
     name = equation.primitive.name
     if name in SELF_FOLDING or name.startswith("random") or equation.effects:
         return False
-    is_small = all(math.prod(x.aval.shape) <= MOST_FOLDED_ELEMENTS for x in equation.outvars)
+    is_small = all(math.prod(x.aval.shape) <= MAX_FOLDED_ELEMENTS for x in equation.outvars)
     return all(x.constant is not None for x in inputs) and (is_small or name not in RULES)
 
 

@@ -15,7 +15,7 @@ IR_VERSION = 6  # the newest that PopART knows
 GRAPHCORE = "ai.graphcore"
 
 # Protobuf ends at 2 GiB, and the nodes need room too.
-MOST_INLINE_BYTES = 2_000_000_000
+MAX_INLINE_BYTES = 2_000_000_000
 PAGE_BYTES = 4096
 
 
@@ -77,7 +77,7 @@ def _described(values: Mapping[str, Value]) -> list[onnx.ValueInfoProto]:
 def _tensors(
     weights: Mapping[str, np.ndarray], inline: Collection[str], beside: Path
 ) -> Iterator[onnx.TensorProto]:
-    is_large = sum(array.nbytes for array in weights.values()) > MOST_INLINE_BYTES
+    is_large = sum(array.nbytes for array in weights.values()) > MAX_INLINE_BYTES
     beside.unlink(missing_ok=True)
     for name, array in weights.items():
         if not is_large or name in inline or array.nbytes < PAGE_BYTES:

@@ -8,7 +8,7 @@ from launcher.config.goals import evaluation_goal, goal_of
 from launcher.config.schema import TRAINING_KEYS, Config
 from launcher.config.sections import InferenceSettings, SearchSettings, TuningSettings
 from launcher.config.task import ScriptSettings
-from launcher.config.values import is_under, spell
+from launcher.config.values import format_value, is_under
 from launcher.trainer.config.layout import Staged
 from launcher.trainer.config.schedule import (
     DecayToEnd,
@@ -60,14 +60,16 @@ def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
 def unused(settings: Settings, section: str, names: list[str], reason: str) -> Iterator[str]:
     for name in names:
         if settings.differs_from_default(name) and getattr(settings, name) is not None:
-            value = spell(getattr(settings, name))
+            value = format_value(getattr(settings, name))
             yield f"{section}.{name}={value}: does nothing {reason}; change one of the two"
 
 
 def _one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:
     values = {name: getattr(settings, name) for name in names}
     given = [
-        f"{section}.{name}={spell(value)}" for name, value in values.items() if value is not None
+        f"{section}.{name}={format_value(value)}"
+        for name, value in values.items()
+        if value is not None
     ]
     if len(given) > 1:
         yield f"{' and '.join(given)}: are alternatives; keep one"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from launcher.config.schema import Config
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.errors import InputError, refuse
 from launcher.trainer.config import layout as modes
 from launcher.trainer.config.hardware import Ipu
@@ -29,7 +29,7 @@ from launcher.trainer.runners.ipu.rules import (
 FIRST_LAYER_IPU = 2
 PING_PONG_IPUS = 2
 DEFAULT_STAGES = 2
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,12 @@ def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
     is_partial = machine.platform == "tpu" and machine.hosts > 1 and cores * replicas < chips
     if is_partial and cores > 1 and replicas > 1:
         stages = next(each for each in divisors(chips) if each >= cores)
-        counts = [sum(spot.device == core for spot in placement.layers) for core in range(stages)]
-        padding = f"'execution_mode.layers_per_stage={spell(counts)}' and " * (stages > cores)
+        counts = [
+            sum(location.device == core for location in placement.layers) for core in range(stages)
+        ]
+        padding = f"'execution_mode.layers_per_stage={format_value(counts)}' and " * (
+            stages > cores
+        )
         yield (
             f"hardware: {replicas} replicas of {cores} stages use only part of the {chips} chips, "
             f"which cannot be compiled across hosts; use {padding}batch.replicas={chips // stages}"
@@ -118,8 +122,8 @@ def _place(config: Config) -> Placement:
                 "parts; add task.parts, or use replicated or fsdp"
             )
         return Placement()
-    if num_layers > MOST_LAYERS:
-        raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MOST_LAYERS}")
+    if num_layers > MAX_LAYERS:
+        raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MAX_LAYERS}")
     if isinstance(mode, modes.Phased):
         if not isinstance(ipu := config.hardware, Ipu):
             return place_in_phases(parts, num_layers, 1)

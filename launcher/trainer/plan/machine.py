@@ -12,8 +12,8 @@ from launcher.trainer.plan.gpu import MODELS, GpuModel
 from launcher.trainer.plan.tpu import GENERATIONS, Slice
 
 # More would take minutes to start, or is a slip of the finger.
-MOST_VIRTUAL_DEVICES = 1024
-MOST_DEVICES = 65_536
+MAX_VIRTUAL_DEVICES = 1024
+MAX_DEVICES = 65_536
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def plan_machine(settings: HardwareSettings, replicas: int, cores: int) -> Machi
 
 def _refuse_too_many(settings: HardwareSettings, devices: int) -> None:
     is_virtual = settings.simulate or settings.kind == "cpu"
-    if devices > (limit := MOST_VIRTUAL_DEVICES if is_virtual else MOST_DEVICES):
+    if devices > (limit := MAX_VIRTUAL_DEVICES if is_virtual else MAX_DEVICES):
         raise InputError(
             f"hardware: {devices:,} {'virtual ' if is_virtual else ''}devices are past the limit "
             f"of {limit:,}; lower batch.replicas or hardware.hosts"

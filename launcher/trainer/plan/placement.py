@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from launcher.config.task import Parts
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.errors import InputError
 from launcher.trainer.config.layout import Staged
 
 
 @dataclass(frozen=True)
-class Spot:
+class Location:
     device: int = 0
     stage: int = 0
     phase: int | None = None
@@ -19,19 +19,23 @@ class Spot:
 
 @dataclass(frozen=True)
 class Placement:
-    parts: Mapping[str, Spot] = field(default_factory=dict)
-    layers: Sequence[Spot] = ()
+    parts: Mapping[str, Location] = field(default_factory=dict)
+    layers: Sequence[Location] = ()
     devices: int = 1
 
     @property
     def stages(self) -> int:
-        return 1 + max((spot.stage for spot in [*self.parts.values(), *self.layers]), default=0)
+        return 1 + max(
+            (location.stage for location in [*self.parts.values(), *self.layers]), default=0
+        )
 
 
 def place_on_one_device(parts: Parts | None, num_layers: int) -> Placement:
     if parts is None:
         return Placement()
-    return Placement(dict.fromkeys([*parts.before, *parts.after], Spot()), [Spot()] * num_layers)
+    return Placement(
+        dict.fromkeys([*parts.before, *parts.after], Location()), [Location()] * num_layers
+    )
 
 
 def split_layers(settings: Staged, num_layers: int, default_stages: int) -> list[int]:
@@ -50,8 +54,8 @@ def split_layers(settings: Staged, num_layers: int, default_stages: int) -> list
     if sum(given) != num_layers:
         balanced = _balanced(num_layers, len(given) or 1)
         raise InputError(
-            f"execution_mode.layers_per_stage={spell(given)}: sums to {sum(given)}, but "
-            f"task.model.num_layers={num_layers}; use {spell(balanced)}, say"
+            f"execution_mode.layers_per_stage={format_value(given)}: sums to {sum(given)}, but "
+            f"task.model.num_layers={num_layers}; use {format_value(balanced)}, say"
         )
     return list(given)
 
@@ -73,27 +77,27 @@ def place_in_stages(
     """Without a pipeline the devices take turns, and all is one stage."""
     devices = first_device + len(counts)
     beside_stack = max(first_device - 1, 0) if is_ipu else 0
-    spots = {name: Spot(beside_stack, beside_stack) for name in parts.before}
-    spots[parts.before[0]] = Spot(0, 0)
+    locations = {name: Location(beside_stack, beside_stack) for name in parts.before}
+    locations[parts.before[0]] = Location(0, 0)
     layers = [
-        Spot(device, device)
+        Location(device, device)
         for device, count in enumerate(counts, start=first_device)
         for _ in range(count)
     ]
     if heads_return:
-        spots |= _heads_on_an_ipu(parts, spots, first_device, first_stage=devices)
+        locations |= _heads_on_an_ipu(parts, locations, first_device, first_stage=devices)
     else:
         # XLA gives the last device a copy of any tied weight, so nothing has to travel back.
-        spots |= dict.fromkeys(parts.after, Spot(devices - 1, devices - 1))
+        locations |= dict.fromkeys(parts.after, Location(devices - 1, devices - 1))
     if not is_pipeline:
-        spots = {name: Spot(spot.device) for name, spot in spots.items()}
-        layers = [Spot(spot.device) for spot in layers]
-    return Placement(spots, layers, devices)
+        locations = {name: Location(location.device) for name, location in locations.items()}
+        layers = [Location(location.device) for location in layers]
+    return Placement(locations, layers, devices)
 
 
 def _heads_on_an_ipu(
-    parts: Parts, before: Mapping[str, Spot], first_device: int, first_stage: int
-) -> dict[str, Spot]:
+    parts: Parts, before: Mapping[str, Location], first_device: int, first_stage: int
+) -> dict[str, Location]:
     """Graphcore's habit: the heads return to the embeddings' IPUs, which have memory to spare.
 
     A weight can be read on only one IPU, so a tied part goes to the IPU of the weight's owner.
@@ -103,9 +107,9 @@ def _heads_on_an_ipu(
     others = [name for name in parts.after if name not in final]
     final_stage = first_stage + (bool(others) and first_device != 1)
     return {
-        name: Spot(final[name], final_stage)
+        name: Location(final[name], final_stage)
         if name in final
-        else Spot(max(first_device - 1, 0), first_stage)
+        else Location(max(first_device - 1, 0), first_stage)
         for name in parts.after
     }
 
@@ -139,7 +143,7 @@ def place_in_phases(
                 f"reads, on different IPUs; use {num_layers + 1} layers, or another execution_mode"
             )
     return Placement(
-        {name: Spot(phase % devices, 0, phase) for name, phase in phases.items()},
-        [Spot(phase % devices, 0, phase) for phase in layers],
+        {name: Location(phase % devices, 0, phase) for name, phase in phases.items()},
+        [Location(phase % devices, 0, phase) for phase in layers],
         devices,
     )

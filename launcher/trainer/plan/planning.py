@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from launcher.clusters.checks import check_cluster
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config
 from launcher.errors import InputError, refuse
 from launcher.trainer.config.hardware import Ipu
@@ -31,11 +31,11 @@ POD_SIZES = (4, 16, 64, 128, 256)
 
 
 def make_plan(
-    config: Config, earlier_problems: Sequence[str] = (), remarks: Remarks | None = None
+    config: Config, earlier_problems: Sequence[str] = (), remarks: PlanNotes | None = None
 ) -> RunPlan:
     """Raise an `InputError` with the earlier problems and those found here, if there are any."""
     loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
-    remarks = remarks or Remarks()
+    remarks = remarks or PlanNotes()
     ipu = config.hardware if isinstance(config.hardware, Ipu) else None
     problems = [
         *check_config(config),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config, Precision
 from launcher.config.task import ScriptSettings, TaskSettings
 from launcher.trainer.config.hardware import Ipu
@@ -17,8 +17,8 @@ from launcher.trainer.plan.layout import Layout
 from launcher.trainer.plan.notes import notes_on
 from launcher.trainer.plan.optimizer import UpdateRule
 from launcher.trainer.plan.schedules import (
-    Curves,
     Length,
+    Schedules,
     learning_rate_curve,
     loss_scale_curve,
     sketched_length,
@@ -64,7 +64,7 @@ class RunPlan:
     program: Program
     hyperparameters: Hyperparameters
     loss_scale: LossScaleSettings
-    remarks: Remarks
+    remarks: PlanNotes
     validation: "RunPlan | None" = None
 
     @property
@@ -88,8 +88,8 @@ class RunPlan:
         layout = dataclasses.replace(self.layout, **changes)
         return dataclasses.replace(self, program=dataclasses.replace(self.program, layout=layout))
 
-    def curves(self, length: Length) -> Curves:
-        return Curves(
+    def curves(self, length: Length) -> Schedules:
+        return Schedules(
             length,
             learning_rate_curve(self.config.schedule, length),
             loss_scale_curve(self.loss_scale, length),
@@ -107,10 +107,10 @@ class RunPlan:
             "assignment": machine.assignment,
             "global_batch": layout.batch.global_size,
             "batch": vars(layout.batch),
-            "layer_devices": [spot.device for spot in placement.layers],
-            "layer_stages": [spot.stage for spot in placement.layers],
-            "layer_phases": [spot.phase for spot in placement.layers],
-            "parts": {name: vars(spot) for name, spot in placement.parts.items()},
+            "layer_devices": [location.device for location in placement.layers],
+            "layer_stages": [location.stage for location in placement.layers],
+            "layer_phases": [location.phase for location in placement.layers],
+            "parts": {name: vars(location) for name, location in placement.parts.items()},
             "idle_share": layout.idle_share,
             "stages": {
                 str(number): {

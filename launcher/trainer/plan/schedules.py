@@ -41,7 +41,7 @@ class Length:
 
 
 @dataclass(frozen=True)
-class Curves:
+class Schedules:
     """A run's two schedules, over its length."""
 
     length: Length

@@ -40,7 +40,7 @@ def _scaled(mode: Pipeline, stage: int, last: int, plain: Mapping[str, float]) -
 
 def weight_stages(parts: Parts | None, placement: Placement) -> dict[str, int]:
     """The stage whose values a part's weights get. A tied weight counts at its last reader."""
-    stages = {name: spot.stage for name, spot in placement.parts.items()}
+    stages = {name: location.stage for name, location in placement.parts.items()}
     for reader, owner in parts.ties.items() if parts else ():
         stages[owner] = max(stages[owner], stages[reader])
     return stages

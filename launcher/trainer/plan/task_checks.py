@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from launcher.config.schema import Config
 from launcher.config.task import LAYERS, TaskSettings
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.tasks.bert.settings import (
     RECORD_SLOTS,
     BertPretrainingSettings,
@@ -15,7 +15,7 @@ from launcher.tasks.bert.settings import (
 from launcher.tasks.fastspeech2.settings import FastSpeech2Settings
 from launcher.trainer.plan.checks import unused
 
-MOST_BUCKETS = 16  # each compiles the model once more
+MAX_BUCKETS = 16  # each compiles the model once more
 
 
 def check_task(config: Config) -> Iterator[str]:
@@ -33,7 +33,7 @@ def check_task(config: Config) -> Iterator[str]:
         yield from _bert(task)
     if buckets := getattr(config.execution_mode, "length_buckets", ()):
         yield from (
-            f"execution_mode.length_buckets={spell(buckets)}: {x}"
+            f"execution_mode.length_buckets={format_value(buckets)}: {x}"
             for x in _buckets(config, buckets)
         )
     if isinstance(task, BertPretrainingSettings):
@@ -50,8 +50,8 @@ def _buckets(config: Config, buckets: Sequence[int]) -> Iterator[str]:
         yield "is for squad and mrpc, with task.model.mask_padding=true; leave it out"
     elif config.hardware.kind == "ipu":
         yield "an IPU's graph has one length; leave it out"
-    elif max(buckets) >= task.sequence_length or len(buckets) > MOST_BUCKETS:
-        yield f"give up to {MOST_BUCKETS}, all below task.sequence_length={task.sequence_length}"
+    elif max(buckets) >= task.sequence_length or len(buckets) > MAX_BUCKETS:
+        yield f"give up to {MAX_BUCKETS}, all below task.sequence_length={task.sequence_length}"
 
 
 def check_parts(settings: TaskSettings) -> Iterator[str]:
@@ -60,18 +60,18 @@ def check_parts(settings: TaskSettings) -> Iterator[str]:
     names = [*parts.before, *parts.after]
     if not (parts.before and parts.after) or len({*names, LAYERS, "layer"}) != len(names) + 2:
         yield (
-            f"task.parts: before and after each need a part, and {spell(names)} must differ from "
+            f"task.parts: before and after each need a part, and {format_value(names)} must differ from "
             f"one another, from layer and from {LAYERS}"
         )
     for part, owner in parts.ties.items():
         if part not in parts.after or owner not in parts.before:
             yield (
-                f"task.parts.ties.{part}={owner}: should tie one of {spell(parts.after)} to one "
-                f"of {spell(parts.before)}"
+                f"task.parts.ties.{part}={owner}: should tie one of {format_value(parts.after)} to one "
+                f"of {format_value(parts.before)}"
             )
     if type(settings.num_layers) is not int or settings.num_layers < 1:
         yield (
-            f"task.model.num_layers={spell(settings.num_layers)}: a task with parts gives its "
+            f"task.model.num_layers={format_value(settings.num_layers)}: a task with parts gives its "
             "number of layers here; use 1 or more"
         )
 

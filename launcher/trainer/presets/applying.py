@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from launcher.config.overrides import settle_alternatives
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.values import Values, is_under, store
 from launcher.trainer.presets.fitting import Situation, has_key
 from launcher.trainer.presets.preset import Preset
@@ -18,7 +18,7 @@ def apply_preset(
     files: Values,
     changed_groups: Iterable[str],
     override: Callable[[Values], None],
-    remarks: Remarks,
+    remarks: PlanNotes,
 ) -> Values:
     """`override` applies the command line. It is only tried here, to see what it would change."""
 

@@ -6,14 +6,14 @@ import yaml
 
 from launcher.config.compose import Composer
 from launcher.config.overrides import TABLES
-from launcher.config.remarks import Remarks
+from launcher.config.remarks import PlanNotes
 from launcher.config.values import Values, is_under, store
 from launcher.tasks.bert.pretrained_settings import OF_THE_WEIGHTS
 
 
 def as_experiment(composer: Composer, lines: Sequence[str]) -> str:
     """For lines that are known to be sound."""
-    choices, values = composer.merge(lines, [], remarks := Remarks())
+    choices, values = composer.merge(lines, [], remarks := PlanNotes())
     files = composer.merge_files(choices, [])
     for key in [*remarks.from_preset, *remarks.typed] if values["task"]["init_from"] else ():
         if key.startswith("task.") and is_under(key.removeprefix("task."), *OF_THE_WEIGHTS):

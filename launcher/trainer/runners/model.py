@@ -125,7 +125,7 @@ class Model:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """This micro batch's share of what is minimised, and its plain loss sums."""
         sums = {
-            name: jnp.where(batch.is_real, loss, 0).sum()
+            name: jnp.where(batch.mask, loss, 0).sum()
             for name, loss in self.losses(prediction, batch).items()
         }
         return jnp.stack([factors[name] * total for name, total in sums.items()]).sum(), sums

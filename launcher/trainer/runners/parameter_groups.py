@@ -1,4 +1,4 @@
-"""From the plan's patterns and per-stage values to one `Tuning` per part."""
+"""From the plan's patterns and per-stage values to one `ParameterGroup` per part."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from launcher.trainer.plan.stage_scaling import weight_stages
 from launcher.trainer.runners.parameters import Arrays, Parameters
 
 
-class Tuning(NamedTuple):
+class ParameterGroup(NamedTuple):
     """The hyperparameters of one part or layer."""
 
     coefficients: dict[str, Any]
@@ -21,10 +21,12 @@ class Tuning(NamedTuple):
     is_trained: Arrays
 
 
-Tunings = dict[str, Tuning]
+ParameterGroups = dict[str, ParameterGroup]
 
 
-def make_tunings(program: Program, hyper: Hyperparameters, parameters: Parameters) -> Tunings:
+def make_parameter_groups(
+    program: Program, hyper: Hyperparameters, parameters: Parameters
+) -> ParameterGroups:
     """In the stack's tuning, every number has one entry per layer."""
     refuse(
         [
@@ -34,7 +36,7 @@ def make_tunings(program: Program, hyper: Hyperparameters, parameters: Parameter
     )
     placement = program.layout.placement
     stages = weight_stages(program.task.parts, placement)
-    layer_stages = [spot.stage for spot in placement.layers]
+    layer_stages = [location.stage for location in placement.layers]
     return {
         part: _tuning(
             hyper,
@@ -53,7 +55,7 @@ def _tuning(
     part: str,
     names: list[str],
     stage: int | Sequence[int],
-) -> Tuning:
+) -> ParameterGroup:
     def at_stage(values: list[float]) -> np.ndarray:
         return np.array(values, np.float32)[stage]
 
@@ -70,7 +72,7 @@ def _tuning(
         is_matrix = parameters.shapes[part][name].ndim - np.ndim(stage) >= 2
         return np.full(np.shape(stage), is_matrix and not name.endswith("bias"))
 
-    return Tuning(
+    return ParameterGroup(
         coefficients={
             name: at_stage([each.coefficients[name] for each in hyper.stages])
             for name in hyper.stages[0].coefficients

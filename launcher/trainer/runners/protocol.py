@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     fields: Any
     counts: dict[str, Any]  # by loss name; a loss that is absent counts 1 per example
     keys: Any  # two random words per example, from which its dropout masks follow
-    is_real: Any  # false for the rows that fill up the last evaluation batch
+    mask: Any  # false for the rows that fill up the last evaluation batch
 
 
 class StepResults(NamedTuple):

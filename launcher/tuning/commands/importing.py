@@ -20,7 +20,7 @@ from launcher.tuning.database import Database, add_missing
 from launcher.tuning.lines import LineReader
 from launcher.tuning.problems import Training
 
-MOST_LISTED = 100
+MAX_LISTED = 100
 OF_A_MODEL = ("framework", "fw_version", "model", "md_version")
 OF_LINES = ("file_name", "driver", "config_type", "batches", "command", "gpu_count", "batchsize")
 # The flags that each action reads. Without one, the lines are imported.
@@ -110,8 +110,8 @@ def _import(arguments: argparse.Namespace, is_only_linking: bool) -> None:
         print(f"New benchmarks added: {counts.benchmarks}")
     if counts.unknown:
         print(f"Passed over, as they were never imported: {counts.unknown}")
-    more = [f"and {len(bad) - MOST_LISTED:,} more"] if bad[MOST_LISTED:] else []
-    refuse([*bad[:MOST_LISTED], *more])
+    more = [f"and {len(bad) - MAX_LISTED:,} more"] if bad[MAX_LISTED:] else []
+    refuse([*bad[:MAX_LISTED], *more])
 
 
 def _occurrence(connection: Connection, arguments: argparse.Namespace) -> Occurrence | None:

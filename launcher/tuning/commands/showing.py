@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from launcher.cli.tables import cell, console, table
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.experiment.files import to_json
 from launcher.tuning.database import Database
 from launcher.tuning.problems import stored_problem
@@ -40,7 +40,7 @@ def status(arguments: argparse.Namespace) -> int:
 def print_jobs(connection: Connection, session: int, conditions: Sequence[Any]) -> None:
     def row(each: Record) -> list[str]:
         time = "" if each["milliseconds"] is None else f"{each['milliseconds']:.4g}"
-        workspace = "" if each["workspace"] is None else spell_bytes(each["workspace"])
+        workspace = "" if each["workspace"] is None else format_bytes(each["workspace"])
         remarks = " ".join(filter(None, [each["params"], each["message"]]))
         return [each["solver"], each["state"], time, workspace, cell(remarks)]
 

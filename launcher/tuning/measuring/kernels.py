@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from jax.experimental import serialize_executable
 
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import InputError
 from launcher.tuning.measuring import batch_norms, convolutions
 from launcher.tuning.measuring.timing import median_milliseconds
@@ -35,7 +35,7 @@ def measure_kernel(trial: Trial, problem: Convolution | BatchNorm) -> Outcome:
     workspace = compiled.memory_analysis().temp_size_in_bytes
     on_host = REFERENCE_BYTES * sum(x.size for x in shapes) + workspace * (device.platform == "cpu")
     if on_host > psutil.virtual_memory().available:
-        return Outcome("out_of_memory", f"it needs {spell_bytes(on_host)}")
+        return Outcome("out_of_memory", f"it needs {format_bytes(on_host)}")
     if trial.until == "compiled":
         return Outcome("done")
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from launcher.config.targets import allow_imports_from
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import InputError
 from launcher.trainer.evaluation import mean_losses
 from launcher.trainer.runners.protocol import StepResults
@@ -22,7 +22,7 @@ from launcher.tuning.measuring.timing import median_milliseconds
 from launcher.tuning.problems import Training
 from launcher.tuning.problems.training import laid_out
 from launcher.tuning.trials import Outcome, Trial
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 CHECKED_STEPS = 3
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
@@ -41,8 +41,10 @@ class LayoutMeasurer:
         if self._workloads is None:
             with suppress(OSError):  # a task may open relative paths of its own
                 os.chdir(problem.origin.start_dir)
-            configure_jax(plan.layout.machine, Path(str(plan.config.cache_dir)), Peers(), False)
-            self._workloads = Workloads(Peers())
+            configure_jax(
+                plan.layout.machine, Path(str(plan.config.cache_dir)), ProcessGroup(), False
+            )
+            self._workloads = Workloads(ProcessGroup())
         gc.collect()  # the last layout's state must leave the devices first
         workload = self._workloads.load(plan)
         traced = workload.traced
@@ -50,7 +52,7 @@ class LayoutMeasurer:
         memory = traced.compiled("train").memory_analysis()
         needed, limit = traced.peak_bytes(memory), memory_limit(plan.layout.machine, traced.mesh)
         if needed > limit:
-            return Outcome("out_of_memory", f"it needs {spell_bytes(needed)} per device")
+            return Outcome("out_of_memory", f"it needs {format_bytes(needed)} per device")
         if trial.until == "compiled":
             return Outcome("done")
 

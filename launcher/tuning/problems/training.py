@@ -91,7 +91,11 @@ def identity_of(plan: RunPlan) -> object:
     """It leaves out the layout, paths, and all that reaches the device as a number."""
     config, layout, rule = plan.config, plan.layout, plan.program.update_rule
     task = leaves(config.task.model_dump(mode="json", exclude_defaults=True))
-    placed = [spot.device for spot in layout.placement.layers], layout.mode, layout.batch.replicas
+    placed = (
+        [location.device for location in layout.placement.layers],
+        layout.mode,
+        layout.batch.replicas,
+    )
     return {
         "task": {
             k: v for k, v in task if not (is_path_key(k) or k in ("init_from", "init_except"))

@@ -136,12 +136,14 @@ def check_placement(model, ipus, is_pipeline=False, phases=None):
     for weight in model.graph.initializer:
         readers = {marks[x.output[0]]["__ipu_number"] for x in nodes if weight.name in x.input}
         require(len(readers) == 1, f"{weight.name} is read on {len(readers)} IPUs")
-    spots = {(own[key], own["__ipu_number"]) for own in marks.values()}
+    locations = {(own[key], own["__ipu_number"]) for own in marks.values()}
     if phases:
-        require(all(phase < phases and ipu == phase % 2 for phase, ipu in spots), "phases")
+        require(all(phase < phases and ipu == phase % 2 for phase, ipu in locations), "phases")
         return 1
-    require(sorted(stage for stage, _ in spots) == [*range(len(spots))], f"stages: {spots}")
-    require(len({ipu for _, ipu in spots}) > 1, "a pipeline on one IPU")
+    require(
+        sorted(stage for stage, _ in locations) == [*range(len(locations))], f"stages: {locations}"
+    )
+    require(len({ipu for _, ipu in locations}) > 1, "a pipeline on one IPU")
     last = [marks[value.name][key] for value in model.graph.output]
-    require(min(last) == len(spots) - 1, "the loss is not on the last stage")
-    return len(spots)
+    require(min(last) == len(locations) - 1, "the loss is not on the last stage")
+    return len(locations)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.config.values import spell
+from launcher.config.values import format_value
 from launcher.errors import InputError, RunError, describe_exit
 from launcher.trainer.runners.ipu.popart_driver.wire import receive, send
 
@@ -40,7 +40,10 @@ class Driver:
     def __init__(self, python: Sequence[str] | None, folder: Path, log: Path) -> None:
         if python is None:
             raise InputError(f"hardware.python=null: an IPU needs Graphcore's PopART; {WAY_OUT}")
-        self._log, subject = log, f"hardware.python={spell(python if python[1:] else python[0])}"
+        self._log, subject = (
+            log,
+            f"hardware.python={format_value(python if python[1:] else python[0])}",
+        )
         ours, theirs = socket.socketpair()
         command = [*python, "-c", BOOTSTRAP, str(Path(__file__).parent), str(theirs.fileno())]
         with ours, theirs, log.open("ab") as output:

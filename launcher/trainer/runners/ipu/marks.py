@@ -10,7 +10,7 @@ from launcher.errors import InputError, refuse
 from launcher.tasks.bert.sliced import PHASE_SCOPE
 from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.onnx.graph import Graph, Node, Value
-from launcher.trainer.plan.placement import Spot
+from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.graphs import RESULTS
 from launcher.trainer.runners.ipu.rules import memory_proportions
@@ -21,26 +21,26 @@ VIEWS = ("Cast", "Reshape", "Transpose")
 RESERVED = re.compile(r"___|[lL]ossScaling(Ratio)?_")
 
 
-def spots_of(graph: Graph, program: Program) -> dict[Node, Spot]:
+def spots_of(graph: Graph, program: Program) -> dict[Node, Location]:
     placement = program.layout.placement
-    spots = {**placement.parts, **{f"{LAYERS}.{n}": x for n, x in enumerate(placement.layers)}}
+    locations = {**placement.parts, **{f"{LAYERS}.{n}": x for n, x in enumerate(placement.layers)}}
 
-    def spot_of(node: Node) -> Spot:
-        spot = spots.get(node.part, Spot())
+    def spot_of(node: Node) -> Location:
+        location = locations.get(node.part, Location())
         offset = re.search(rf"{re.escape(PHASE_SCOPE)}(\d+)", node.scope)
-        if offset is None or spot.phase is None:
-            return spot
-        phase = spot.phase + int(offset[1])
-        return Spot(phase % placement.devices, 0, phase)
+        if offset is None or location.phase is None:
+            return location
+        phase = location.phase + int(offset[1])
+        return Location(phase % placement.devices, 0, phase)
 
     found = {node: spot_of(node) for node in graph.nodes if node.part != RESULTS}
     # The loss belongs with whatever runs last.
-    spots[RESULTS] = max([*found.values()][::-1], key=_moment, default=Spot())
-    return {node: found.get(node, spots[RESULTS]) for node in graph.nodes}
+    locations[RESULTS] = max([*found.values()][::-1], key=_moment, default=Location())
+    return {node: found.get(node, locations[RESULTS]) for node in graph.nodes}
 
 
-def _moment(spot: Spot) -> tuple[int, int]:
-    return spot.stage, spot.phase or 0
+def _moment(location: Location) -> tuple[int, int]:
+    return location.stage, location.phase or 0
 
 
 def check_graph(graph: Graph, program: Program) -> None:
@@ -53,11 +53,11 @@ def check_graph(graph: Graph, program: Program) -> None:
     refuse(_backward_flows(spots_of(graph, program)))
 
 
-def _backward_flows(spots: dict[Node, Spot]) -> Iterator[str]:
-    makers = {node.output: node for node in spots}
-    for node, spot in spots.items():
+def _backward_flows(locations: dict[Node, Location]) -> Iterator[str]:
+    makers = {node.output: node for node in locations}
+    for node, location in locations.items():
         for maker in (makers[value] for value in node.inputs if value in makers):
-            if _moment(spots[maker]) > _moment(spot):
+            if _moment(locations[maker]) > _moment(location):
                 yield (
                     f"task.parts: {node.part} reads what {maker.part} computes, and an IPU "
                     "pipeline runs the tied parts last; make them one part, or use "
@@ -68,18 +68,20 @@ def _backward_flows(spots: dict[Node, Spot]) -> Iterator[str]:
 def marked(graph: Graph, program: Program, mode: str) -> Graph:
     """`mode` is the session's, which has no pipeline if its calls are too short for one."""
     assert program.ipu is not None
-    spots, weights = spots_of(graph, program), _views_of_weights(graph)
-    stages = sorted({spot.stage for spot in spots.values()})  # a part may compute nothing
+    locations, weights = spots_of(graph, program), _views_of_weights(graph)
+    stages = sorted(
+        {location.stage for location in locations.values()}
+    )  # a part may compute nothing
     proportions = memory_proportions(program.ipu, program.layout.placement)
     nodes = []
-    for node, spot in spots.items():
-        marks: dict[str, Any] = {} if mode == "replicated" else {"__ipu_number": spot.device}
+    for node, location in locations.items():
+        marks: dict[str, Any] = {} if mode == "replicated" else {"__ipu_number": location.device}
         if mode == "pipeline":
-            marks["__pipeline_stage"] = stages.index(spot.stage)
+            marks["__pipeline_stage"] = stages.index(location.stage)
         if mode == "phased":
-            marks["__execution_phase"] = spot.phase
-        if node.op in TAKE_A_PROPORTION and spot.device in proportions:
-            marks["__available_memory"] = proportions[spot.device]
+            marks["__execution_phase"] = location.phase
+        if node.op in TAKE_A_PROPORTION and location.device in proportions:
+            marks["__available_memory"] = proportions[location.device]
         if node.op == "MatMul" and (weight := weights.get(node.inputs[1])):
             marks |= _serialization(node, weight, program, program.ipu)
         nodes.append(replace(node, attributes=node.attributes | marks))

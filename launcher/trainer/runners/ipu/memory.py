@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from launcher.trainer.onnx.graph import Graph, Value
-from launcher.trainer.plan.placement import Spot
+from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.ipu.marks import spots_of
 
@@ -17,20 +17,22 @@ def least_bytes(graph: Graph, trained: Collection[str], program: Program) -> dic
     """By IPU: the weights, what training keeps for them, and the largest product's result."""
     assert program.ipu is not None
     # A phase has the IPU to itself, and all stages on one IPU share it.
-    held: defaultdict[Spot, set[Value]] = defaultdict(set)
-    largest: Counter[Spot] = Counter()
-    for node, spot in spots_of(graph, program).items():
-        spot = Spot(spot.device, 0, spot.phase)
-        held[spot].update(node.inputs)
+    held: defaultdict[Location, set[Value]] = defaultdict(set)
+    largest: Counter[Location] = Counter()
+    for node, location in spots_of(graph, program).items():
+        location = Location(location.device, 0, location.phase)
+        held[location].update(node.inputs)
         if node.op in ("MatMul", "Conv"):
-            largest[spot] = max(largest[spot], _bytes(node.output) // program.ipu.batch_slices)
+            largest[location] = max(
+                largest[location], _bytes(node.output) // program.ipu.batch_slices
+            )
 
     by_ipu: Counter[int] = Counter()
-    for spot, values in held.items():
+    for location, values in held.items():
         weights = {name: value for name, value in graph.weights.items() if value in values}
-        total = largest[spot] + sum(map(_bytes, weights.values()))
+        total = largest[location] + sum(map(_bytes, weights.values()))
         total += sum(_training_bytes(x, program) for name, x in weights.items() if name in trained)
-        by_ipu[spot.device] = max(by_ipu[spot.device], total)
+        by_ipu[location.device] = max(by_ipu[location.device], total)
     return by_ipu
 
 

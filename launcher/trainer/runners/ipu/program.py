@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.config.values import spell_bytes
+from launcher.config.values import format_bytes
 from launcher.errors import InputError, refuse
 from launcher.tasks.protocol import Task
 from launcher.trainer.debug.catalog import StateTensor, state_tensors
@@ -22,7 +22,7 @@ from launcher.trainer.runners.ipu.memory import CHIP_BYTES, least_bytes
 from launcher.trainer.runners.ipu.model import IpuModel
 from launcher.trainer.runners.ipu.weights import Source, in_pieces, sources_of, with_float32_weights
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameter_groups import make_tunings
+from launcher.trainer.runners.parameter_groups import make_parameter_groups
 from launcher.trainer.runners.parameters import Parameters
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.steps import first_state
@@ -50,7 +50,7 @@ class IpuProgram:
         model = Model(task, parameters, program, training=bool(program.update_rule))
         self.flops_per_example, self.loss_names = flops_and_losses(model, example)
         self.first_state = jax.jit(functools.partial(first_state, program, parameters))
-        start = np.uint32(0), np.float32(1), make_tunings(program, hyper, parameters)
+        start = np.uint32(0), np.float32(1), make_parameter_groups(program, hyper, parameters)
         self.plain_shapes = self.first_state.eval_shape(*start)
 
         self.training = self._lower_training() if program.update_rule else None
@@ -59,8 +59,8 @@ class IpuProgram:
         self.least_bytes = least_bytes(main.graph, main.trained, program)
         self.chip_bytes = CHIP_BYTES[program.ipu.model_version or "ipu2"]
         refuse(
-            f"hardware: IPU {ipu} needs at least {needed:,} bytes ({spell_bytes(needed)}), and has "
-            f"{spell_bytes(self.chip_bytes)}; give it fewer layers with execution_mode=pipeline, "
+            f"hardware: IPU {ipu} needs at least {needed:,} bytes ({format_bytes(needed)}), and has "
+            f"{format_bytes(self.chip_bytes)}; give it fewer layers with execution_mode=pipeline, "
             "lower batch.micro, or use execution_mode.offload_optimizer=true or phased"
             for ipu, needed in sorted(self.least_bytes.items())
             if needed > self.chip_bytes

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from launcher.config.schema import Config
 from launcher.config.sections import BatchSettings
-from launcher.config.values import lookup, spell
+from launcher.config.values import format_value, lookup
 from launcher.tasks.bert.settings import BertSettings
 from launcher.trainer.config.hardware import PHASED_KEYS, SLICING_KEYS, Ipu
 from launcher.trainer.config.layout import Pipeline
@@ -14,7 +14,7 @@ from launcher.trainer.plan.checks import unused
 from launcher.trainer.plan.machine import next_power_of_two
 from launcher.trainer.plan.placement import Placement
 
-FEWEST_IO_TILES = 32
+MIN_IO_TILES = 32
 # PopART cannot skip a step that overflows, so the scale stays well below a dynamic one's start.
 HALF_PRECISION_LOSS_SCALE = 128.0
 
@@ -41,7 +41,7 @@ def memory_proportions(ipu: Ipu, placement: Placement) -> dict[int, float]:
     if len(given) == 1:
         return dict.fromkeys(devices, given[0])
     if len(given) != len(devices):
-        devices = sorted({spot.device for spot in placement.layers})
+        devices = sorted({location.device for location in placement.layers})
     return dict(zip(devices, given, strict=True)) if len(given) == len(devices) else {}
 
 
@@ -124,8 +124,8 @@ def _phases(ipu: Ipu, config: Config) -> Iterator[str]:
             f"hardware.attention_slices={ipu.attention_slices}: needs "
             "hardware.feed_forward_slices too; set that to 2 or more"
         )
-    if ipu.io_tiles and (ipu.io_tiles % 2 or ipu.io_tiles < FEWEST_IO_TILES):
-        yield f"hardware.io_tiles={ipu.io_tiles}: use 0, or an even {FEWEST_IO_TILES} or more"
+    if ipu.io_tiles and (ipu.io_tiles % 2 or ipu.io_tiles < MIN_IO_TILES):
+        yield f"hardware.io_tiles={ipu.io_tiles}: use 0, or an even {MIN_IO_TILES} or more"
 
 
 def check_ipu_layout(
@@ -145,7 +145,7 @@ def check_ipu_layout(
         )
     if ipu.memory_proportion and not memory_proportions(ipu, placement):
         yield (
-            f"hardware.memory_proportion={spell(ipu.memory_proportion)}: a replica has "
+            f"hardware.memory_proportion={format_value(ipu.memory_proportion)}: a replica has "
             f"{placement.devices} IPUs; give one number, or one for each"
         )
     if config.execution_mode.kind == "pipeline":
@@ -154,18 +154,18 @@ def check_ipu_layout(
 
 
 def _stages(config: Config, placement: Placement) -> Iterator[str]:
-    spots = {*placement.parts.values(), *placement.layers}
+    locations = {*placement.parts.values(), *placement.layers}
     if placement.devices == 1:
         yield (
             "execution_mode=pipeline: PopART needs two IPUs for one, and this has 1; raise "
             "execution_mode.stages, or use execution_mode=replicated"
         )
-    if empty := set(range(placement.stages)) - {spot.stage for spot in spots}:
+    if empty := set(range(placement.stages)) - {location.stage for location in locations}:
         yield (
             f"execution_mode: stage {min(empty)} holds nothing, and PopART allows no gap; lower "
             "execution_mode.first_layer_device, or have no 0 in execution_mode.layers_per_stage"
         )
-    elif len(spots) > placement.stages:
+    elif len(locations) > placement.stages:
         yield (
             "task.parts.ties: their weights are on different IPUs, and the last stage can be on "
             "only one; set execution_mode.first_layer_device=1"

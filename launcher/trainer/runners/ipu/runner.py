@@ -14,14 +14,14 @@ import jax
 import numpy as np
 
 from launcher.errors import RunError
-from launcher.trainer.debug.tensors import Reading, Readings, Wishes
+from launcher.trainer.debug.tensors import Readings, TensorSummary, Wishes
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.runners.graphs import by_path
 from launcher.trainer.runners.ipu.driver import Driver, OutOfMemory
 from launcher.trainer.runners.ipu.program import BATCH, FACTORS, LOSS_SUMS, REPORT, IpuProgram
 from launcher.trainer.runners.ipu.sessions import SCORING, SINGLE_STEPS, TRAINING, Session
 from launcher.trainer.runners.ipu.state import HostState
-from launcher.trainer.runners.parameter_groups import make_tunings
+from launcher.trainer.runners.parameter_groups import make_parameter_groups
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
 from launcher.trainer.runners.xla.state import named_arrays, refuse_other_shapes, with_given_weights
 
@@ -43,7 +43,9 @@ class IpuRunner:
     def __init__(self, lowered: IpuProgram, plan: RunPlan) -> None:
         assert plan.program.ipu is not None
         self._lowered, self._plan, self._python = lowered, plan, plan.program.ipu.python
-        self._tunings = make_tunings(plan.program, plan.hyperparameters, lowered.parameters)
+        self._tunings = make_parameter_groups(
+            plan.program, plan.hyperparameters, lowered.parameters
+        )
         self._state: HostState
         self._driver: Driver | None = None
         self._opened: set[str] = set()
@@ -103,12 +105,12 @@ class IpuRunner:
         is_whole = steps == self._plan.layout.batch.device_iterations
         session = self._load(TRAINING if is_whole else SINGLE_STEPS)
         counts = np.stack(
-            [(batch.is_real * batch.counts.get(name, 1.0)).sum(axis=(1, 2, 3)) for name in names], 1
+            [(batch.mask * batch.counts.get(name, 1.0)).sum(axis=(1, 2, 3)) for name in names], 1
         )
         is_mean = self._plan.hyperparameters.mean_reduction & (counts > 0)
         factors = (1 / np.where(is_mean, counts, 1)).astype(np.float32)[:, None, None]
         inputs = by_path(batch, BATCH)
-        inputs[FACTORS] = np.broadcast_to(factors, (*batch.is_real.shape[:3], len(names)))
+        inputs[FACTORS] = np.broadcast_to(factors, (*batch.mask.shape[:3], len(names)))
 
         calls = []
         for first in range(0, steps, session.steps_per_call):
@@ -152,7 +154,7 @@ class IpuRunner:
             place = self._lowered.state_tensors[name]
             array = self._state.arrays[place.key]
             own = array if place.layer is None else array[place.layer]
-            readings[name] = Reading.of(np.array(own), wish)
+            readings[name] = TensorSummary.of(np.array(own), wish)
         return readings
 
     def _session(self, name: str) -> Session:

@@ -8,7 +8,7 @@ import numpy as np
 from launcher.trainer.plan.optimizer import UpdateRule
 from launcher.trainer.runners.ipu.program import IpuGraph
 from launcher.trainer.runners.ipu.weights import Source
-from launcher.trainer.runners.parameter_groups import Tunings
+from launcher.trainer.runners.parameter_groups import ParameterGroups
 
 # Ours, and PopART's.
 COEFFICIENTS = {
@@ -30,7 +30,7 @@ class HostState:
     """What it gives are views, so writing to them changes the state."""
 
     def __init__(
-        self, arrays: Mapping[str, np.ndarray], rule: UpdateRule | None, tunings: Tunings
+        self, arrays: Mapping[str, np.ndarray], rule: UpdateRule | None, tunings: ParameterGroups
     ) -> None:
         self.arrays = {name: np.array(array) for name, array in arrays.items()}
         self._rule, self._tunings = rule, tunings

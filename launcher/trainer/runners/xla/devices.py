@@ -22,13 +22,15 @@ from launcher.trainer.runners.xla.compile_cache import use_compile_cache
 from launcher.trainer.runners.xla.gpus import describe_gpus
 from launcher.trainer.runners.xla.modes.mode import CORE, REPLICA
 from launcher.wording import first_line
-from launcher.workers.process_group import LOOPBACK, Peers
+from launcher.workers.process_group import LOOPBACK, ProcessGroup
 
 # Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
 PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu", "ipu": "cpu"}
 
 
-def configure_jax(machine: Machine, cache_dir: Path, peers: Peers, is_offline: bool) -> None:
+def configure_jax(
+    machine: Machine, cache_dir: Path, process_group: ProcessGroup, is_offline: bool
+) -> None:
     """Once per process, before any JAX operation. Offline, named devices are only described."""
     if machine.platform == "tpu" and importlib.util.find_spec("libtpu") is None:
         raise InputError(f"hardware: a TPU {needs_extra('tpu')}")
@@ -37,19 +39,19 @@ def configure_jax(machine: Machine, cache_dir: Path, peers: Peers, is_offline: b
     platform = "cpu" if is_offline and machine.is_described else machine.platform
     jax.config.update("jax_platforms", PLATFORMS[platform])
     if machine.platform == "cpu":
-        devices = machine.hosts * machine.devices_per_host // peers.size
+        devices = machine.hosts * machine.devices_per_host // process_group.size
         jax.config.update("jax_num_cpu_devices", devices)
     if not is_offline:  # a cached program no longer knows how much memory it needs
         use_compile_cache(cache_dir / "xla")
-    if peers.size > 1:
-        _connect(machine, peers)
+    if process_group.size > 1:
+        _connect(machine, process_group)
 
 
-def _connect(machine: Machine, peers: Peers) -> None:
-    host, port = peers.meeting_point()
+def _connect(machine: Machine, process_group: ProcessGroup) -> None:
+    host, port = process_group.rendezvous_address()
     is_one_machine = host == LOOPBACK
     # Processes that share a machine share out its GPUs.
-    first = peers.local_rank() * machine.devices_per_host
+    first = process_group.local_rank() * machine.devices_per_host
     gpus = list(range(first, first + machine.devices_per_host))
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
@@ -57,8 +59,8 @@ def _connect(machine: Machine, peers: Peers) -> None:
     jax.distributed.initialize(
         coordinator_address=f"{host}:{port}",
         coordinator_bind_address=f"{LOOPBACK}:{port}" if is_one_machine else None,
-        num_processes=peers.size,
-        process_id=peers.rank,
+        num_processes=process_group.size,
+        process_id=process_group.rank,
         local_device_ids=gpus if machine.platform == "gpu" else None,
         cluster_detection_method="deactivate",
     )

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
 from launcher.trainer.debug import reductions as figures
-from launcher.trainer.debug.tensors import Tensor, Wish, Wishes, output_name
+from launcher.trainer.debug.tensors import Tensor, TensorRequest, Wishes, output_name
 from launcher.trainer.runners.graphs import by_path
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import WHOLE, Arrays, Weights, merge
@@ -55,7 +55,7 @@ class ForwardProbe:
 
         def on_a_device(weights: Weights, blocks: Batch) -> Any:
             rows = self._steps.replicas_rows(blocks)
-            return jax.lax.map(lambda micro: self._one_pass(weights, micro), rows), rows.is_real
+            return jax.lax.map(lambda micro: self._one_pass(weights, micro), rows), rows.mask
 
         weights, steps = merge(state.trained, state.frozen), self._steps
         mapped = steps.on_each_device(on_a_device, (steps.specs(weights), BLOCKS), P(None, REPLICA))
@@ -80,8 +80,10 @@ class ForwardProbe:
         """A scan treats all layers alike, so each gives the figures that any is asked for."""
         leaves, depth = jax.tree.leaves(carry), range(self._model.parameters.num_layers)
         names = [[output_name(f"{LAYERS}.{i}", n) for i in depth] for n in range(len(leaves))]
-        wishes = [[self._wishes.get(name, Wish()) for name in own] for own in names]
-        shared = [Wish(frozenset().union(*(wish.figures for wish in own))) for own in wishes]
+        wishes = [[self._wishes.get(name, TensorRequest()) for name in own] for own in names]
+        shared = [
+            TensorRequest(frozenset().union(*(wish.figures for wish in own))) for own in wishes
+        ]
         # Values are large, so only the wanted ones get a slot. The others' slot is out of range.
         is_kept = np.array([[wish.value for wish in own] for own in wishes])
         slots = np.where(is_kept, is_kept.cumsum(axis=1) - 1, len(depth))
@@ -110,7 +112,7 @@ class ForwardProbe:
         }
 
 
-def _measure(rows: jax.Array, wish: Wish) -> Measured:
+def _measure(rows: jax.Array, wish: TensorRequest) -> Measured:
     of_rows = jax.vmap(lambda row: figures.of_piece(jnp, wish.figures, row.astype(jnp.float32)))
     return of_rows(rows), rows if wish.value else None
 

@@ -14,7 +14,7 @@ from launcher.config.schema import OWN
 from launcher.config.targets import blaming, import_targets, instantiate
 from launcher.errors import InputError
 from launcher.trainer.plan.optimizer import UpdateRule
-from launcher.trainer.runners.parameter_groups import Tuning
+from launcher.trainer.runners.parameter_groups import ParameterGroup
 from launcher.trainer.runners.parameters import Arrays
 
 
@@ -24,12 +24,14 @@ def import_optimizer(rule: UpdateRule) -> None:
         import_targets("optimizer", {OWN: rule.target, **rule.arguments})
 
 
-def make_optimizer(rule: UpdateRule, rate: Any, tuning: Tuning) -> optax.GradientTransformation:
+def make_optimizer(
+    rule: UpdateRule, rate: Any, tuning: ParameterGroup
+) -> optax.GradientTransformation:
     # The links' names become names in checkpoints, so they must stay as they are.
     return optax.named_chain(*_links(rule, rate, tuning), ("factors", _scale_each(tuning)))
 
 
-def _links(rule: UpdateRule, rate: Any, tuning: Tuning) -> list[tuple[str, Any]]:
+def _links(rule: UpdateRule, rate: Any, tuning: ParameterGroup) -> list[tuple[str, Any]]:
     if rule.target is not None:
         return [("own", _own(rule.target, {"learning_rate": rate, **rule.arguments}))]
 
@@ -76,7 +78,7 @@ def _own(target: str, arguments: dict[str, Any]) -> optax.GradientTransformation
     return optax.GradientTransformation(init, update)
 
 
-def _scale_each(tuning: Tuning) -> optax.GradientTransformation:
+def _scale_each(tuning: ParameterGroup) -> optax.GradientTransformation:
     def scale(updates: Arrays, _: Arrays) -> Arrays:
         factors, is_trained = tuning.rate_factors, tuning.is_trained
         return {n: jnp.where(is_trained[n], factors[n] * step, 0) for n, step in updates.items()}
@@ -84,7 +86,7 @@ def _scale_each(tuning: Tuning) -> optax.GradientTransformation:
     return optax.stateless(scale)
 
 
-def _add_decay(tuning: Tuning) -> optax.GradientTransformation:
+def _add_decay(tuning: ParameterGroup) -> optax.GradientTransformation:
     def add(updates: Arrays, params: Arrays) -> Arrays:
         decay, is_decayed = tuning.coefficients["weight_decay"], tuning.is_decayed
         return {n: step + decay * is_decayed[n] * params[n] for n, step in updates.items()}

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from launcher.trainer.debug import reductions as figures
 from launcher.trainer.debug.catalog import StateTensor, state_tensors
 from launcher.trainer.debug.reductions import UPDATE
-from launcher.trainer.debug.tensors import Reading, Readings, Tensor, Wish, Wishes
+from launcher.trainer.debug.tensors import Readings, Tensor, TensorRequest, TensorSummary, Wishes
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.parameters import Arrays, Weights, path_name
 from launcher.trainer.runners.protocol import Batch
@@ -70,7 +70,7 @@ class Probes:
         self,
         state: State,
         batch: Batch,
-        wishes: Mapping[StateTensor, Wish],
+        wishes: Mapping[StateTensor, TensorRequest],
         step: Any,
         gather: Gather,
     ) -> Readings:
@@ -93,7 +93,7 @@ class Probes:
                 value = value if each.layer is None else value[each.layer]
                 value = value / scale if each.tensor.home == "gradients" else value
             pieces = {name: values[slot] for name, values in reduced[each.key].items()}
-            readings[each.tensor.name] = Reading(pieces, value)
+            readings[each.tensor.name] = TensorSummary(pieces, value)
         return readings
 
     def _step_on_the_side(
@@ -132,18 +132,18 @@ class Probes:
         return reduced, scale
 
     def _of_rows(self, state: State, batch: Batch, wishes: Any, is_training: bool) -> Readings:
-        measured, is_real = jax.device_get(self._forward(wishes, is_training, state, batch))
+        measured, mask = jax.device_get(self._forward(wishes, is_training, state, batch))
         layout = self._program.layout
         infeed = layout.infeed if is_training else layout.evaluation_infeed
         columns = np.argsort(infeed.places_by_replica(layout.machine.assignment))
 
         def in_order(array: np.ndarray) -> np.ndarray:
             """One row for each real example of the global batch."""
-            return array[:, columns][is_real[:, columns]]
+            return array[:, columns][mask[:, columns]]
 
-        replicas = in_order(np.indices(is_real.shape)[1] // layout.batch.micro)
+        replicas = in_order(np.indices(mask.shape)[1] // layout.batch.micro)
         ordered = jax.tree.map(in_order, measured).items()
-        return {name: Reading(pieces, value, replicas) for name, (pieces, value) in ordered}
+        return {name: TensorSummary(pieces, value, replicas) for name, (pieces, value) in ordered}
 
     def _outputs(self, wishes: Any, is_training: bool, state: State, batch: Batch) -> Any:
         model = self._steps.training if is_training else self._steps.scoring

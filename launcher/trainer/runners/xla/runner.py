@@ -24,14 +24,18 @@ from launcher.trainer.runners.xla.state import (
 from launcher.trainer.runners.xla.steps import Live
 from launcher.trainer.runners.xla.storage import put
 from launcher.trainer.runners.xla.traced import TracedProgram
-from launcher.workers.process_group import Peers
+from launcher.workers.process_group import ProcessGroup
 
 
 class XlaRunner:
     def __init__(
-        self, traced: TracedProgram, hyper: Hyperparameters, first_scale: float, peers: Peers
+        self,
+        traced: TracedProgram,
+        hyper: Hyperparameters,
+        first_scale: float,
+        process_group: ProcessGroup,
     ) -> None:
-        self._traced, self._storage, self._peers = traced, traced.storage, peers
+        self._traced, self._storage, self._process_group = traced, traced.storage, process_group
         self._layout = traced.program.layout
         self._start = np.uint32(hyper.seed), np.float32(first_scale), traced.tunings(hyper)
         self._arguments = traced.arguments(hyper)
@@ -72,7 +76,7 @@ class XlaRunner:
         traced, first = self._traced, next(iter(blocks.values()))
         if traced.mesh.size == 1 and self._layout.machine.platform == "cpu":
             return first  # the step reads it where it is, for a tenth of the cost of a transfer
-        leading, rows = first.is_real.shape[:2], self._layout.infeed.block_rows
+        leading, rows = first.mask.shape[:2], self._layout.infeed.block_rows
 
         def block_for(core: Core, device: Any) -> Batch:
             if core in blocks:
@@ -111,8 +115,8 @@ class XlaRunner:
 
     def _gather(self, part: str | None, array: jax.Array) -> np.ndarray | None:
         own = [(s.index, np.asarray(s.data)) for s in array.addressable_shards if not s.replica_id]
-        gathered = self._peers.gather(own)
-        if not self._peers.is_leader:
+        gathered = self._process_group.gather(own)
+        if not self._process_group.is_leader:
             return None
         whole = np.empty(array.shape, array.dtype)  # a true copy: the next step reuses the buffers
         for index, shard in (each for shards in gathered for each in shards):

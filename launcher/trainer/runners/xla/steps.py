@@ -13,7 +13,7 @@ from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.plan.schedules import SMALLEST_DYNAMIC_SCALE
 from launcher.trainer.runners.flops import flops_and_losses
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameter_groups import Tunings
+from launcher.trainer.runners.parameter_groups import ParameterGroups
 from launcher.trainer.runners.parameters import Parameters, Weights, merge
 from launcher.trainer.runners.protocol import Batch, StepResults
 from launcher.trainer.runners.xla.loss_scale import DynamicScale
@@ -29,7 +29,7 @@ BLOCKS = P(None, (REPLICA, CORE))
 class Hyper(NamedTuple):
     """A run's hyperparameters, as arguments of the train step."""
 
-    tunings: Tunings
+    tunings: ParameterGroups
     clip_norm: Any
     mean_reduction: Any
     growth_interval: Any
@@ -43,7 +43,7 @@ class Live(NamedTuple):
 
 
 def first_state(
-    program: Program, parameters: Parameters, seed: Any, first_scale: Any, tunings: Tunings
+    program: Program, parameters: Parameters, seed: Any, first_scale: Any, tunings: ParameterGroups
 ) -> State:
     """The plain state, which does not depend on the layout."""
     trained, frozen = parameters.split(parameters.init(jax.random.key(seed)))
@@ -102,7 +102,7 @@ class Steps:
             scale = state.loss_scale.scale
         # Counts are those of the whole global batch, so no layout takes a mean of means.
         counts = {
-            name: jnp.where(batch.is_real, batch.counts.get(name, 1.0), 0.0).sum()
+            name: jnp.where(batch.mask, batch.counts.get(name, 1.0), 0.0).sum()
             for name in self.loss_names
         }
         factors = {
@@ -123,7 +123,7 @@ class Steps:
             loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
         ipu, rounding_key = self._program.ipu, None
         if ipu and ipu.stochastic_rounding:  # a key that is the step's own, in any layout
-            rounding_key = jnp.where(batch.is_real[..., None], batch.keys, 0).sum(axis=(0, 1))
+            rounding_key = jnp.where(batch.mask[..., None], batch.keys, 0).sum(axis=(0, 1))
         trained, optimizer = updater.update(
             state, gradients, hyper.tunings, rate, factor, is_applied, rounding_key
         )

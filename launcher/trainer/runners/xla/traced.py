@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from launcher.tasks.protocol import Task
 from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
-from launcher.trainer.runners.parameter_groups import Tunings, make_tunings
+from launcher.trainer.runners.parameter_groups import ParameterGroups, make_parameter_groups
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.devices import peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
@@ -74,8 +74,8 @@ class TracedProgram:
         is_wide = self.program.precision == "float32"
         return jax.default_matmul_precision("float32" if is_wide else None)
 
-    def tunings(self, hyper: Hyperparameters) -> Tunings:
-        return make_tunings(self.program, hyper, self.parameters)
+    def tunings(self, hyper: Hyperparameters) -> ParameterGroups:
+        return make_parameter_groups(self.program, hyper, self.parameters)
 
     def arguments(self, hyper: Hyperparameters) -> Hyper:
         return Hyper(

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from launcher.config.task import LAYERS
 from launcher.trainer.plan.optimizer import UpdateRule
-from launcher.trainer.runners.parameter_groups import Tuning, Tunings
+from launcher.trainer.runners.parameter_groups import ParameterGroup, ParameterGroups
 from launcher.trainer.runners.parameters import Arrays, Weights
 from launcher.trainer.runners.xla.by_layer import ByLayer
 from launcher.trainer.runners.xla.memory import to_host
@@ -19,8 +19,8 @@ from launcher.trainer.runners.xla.rounding import round_stochastically
 from launcher.trainer.runners.xla.state import State
 
 
-def init_optimizer(rule: UpdateRule, trained: Weights, tunings: Tunings) -> dict[str, Any]:
-    def init(arrays: Arrays, tuning: Tuning) -> Any:
+def init_optimizer(rule: UpdateRule, trained: Weights, tunings: ParameterGroups) -> dict[str, Any]:
+    def init(arrays: Arrays, tuning: ParameterGroup) -> Any:
         return make_optimizer(rule, jnp.zeros(()), tuning).init(arrays)
 
     return {
@@ -35,8 +35,8 @@ class Updater(ByLayer):
         super().__init__(mode, mesh)
         self._rule = rule
 
-    def gradient_norm(self, gradients: Weights, scale: Any, tunings: Tunings) -> jax.Array:
-        def square(scale: Any, arrays: Arrays, tuning: Tuning) -> jax.Array:
+    def gradient_norm(self, gradients: Weights, scale: Any, tunings: ParameterGroups) -> jax.Array:
+        def square(scale: Any, arrays: Arrays, tuning: ParameterGroup) -> jax.Array:
             unscaled = optax.tree.scale(1 / scale, self.fetched(arrays))
             return optax.tree.norm(_trained_only(unscaled, tuning), squared=True)
 
@@ -48,7 +48,7 @@ class Updater(ByLayer):
         return jnp.sqrt(sum(squares))
 
     def update(
-        self, state: State, gradients: Weights, tunings: Tunings, *numbers: Any
+        self, state: State, gradients: Weights, tunings: ParameterGroups, *numbers: Any
     ) -> tuple[Weights, dict[str, Any]]:
         """`numbers`: the rate, a factor on the gradients, whether to apply them, and a key for
         rounding at random (or None).
@@ -60,7 +60,7 @@ class Updater(ByLayer):
             )
         return trained, optimizer
 
-    def _update(self, numbers: Any, stored: Any, tuning: Tuning) -> tuple[Arrays, Any]:
+    def _update(self, numbers: Any, stored: Any, tuning: ParameterGroup) -> tuple[Arrays, Any]:
         rate, factor, is_applied, rounding_key = numbers
         arrays, memory, gradients = self.fetched(stored)
         gradients = _trained_only(optax.tree.scale(factor, gradients), tuning)
@@ -77,5 +77,5 @@ class Updater(ByLayer):
         )
 
 
-def _trained_only(gradients: Arrays, tuning: Tuning) -> Arrays:
+def _trained_only(gradients: Arrays, tuning: ParameterGroup) -> Arrays:
     return {name: jnp.where(tuning.is_trained[name], x, 0) for name, x in gradients.items()}

@@ -29,7 +29,7 @@ class Replicated(Mode):
         if buckets := self.layout.length_buckets:
             zeros = optax.tree.zeros_like((trained, factors))
             gradients, sums = over_buckets(lambda *each: add_pass(*each)[0], zeros, batch, buckets)
-        elif len(batch.is_real) == 1:  # which needs no second copy of the gradients
+        elif len(batch.mask) == 1:  # which needs no second copy of the gradients
             gradients, sums = one_pass(trained, jax.tree.map(lambda leaf: leaf[0], batch))
         else:
             zeros = optax.tree.zeros_like((trained, factors))

@@ -69,7 +69,7 @@ class Pipeline(Mode):
     def __init__(self, layout: Layout, parameters: Parameters) -> None:
         super().__init__(layout, parameters)
         self._cores = layout.placement.devices
-        devices = np.array([spot.device for spot in layout.placement.layers])
+        devices = np.array([location.device for location in layout.placement.layers])
         slots = np.full((self._cores, np.bincount(devices).max()), PADDING)
         for core in range(self._cores):
             (own,) = np.nonzero(devices == core)
@@ -83,7 +83,7 @@ class Pipeline(Mode):
         self, model: Model, trained: Weights, frozen: Weights, batch: Batch, factors: ByLoss
     ) -> tuple[Weights, ByLoss]:
         core, last = jax.lax.axis_index(CORE), self._cores - 1
-        timing = Timing.of(self.layout.schedule, len(batch.is_real), self._cores)
+        timing = Timing.of(self.layout.schedule, len(batch.mask), self._cores)
         ends = Ends(model, without_layers(trained), without_layers(frozen))
         # Cast once, or every micro batch in flight would keep its own cast copy.
         layers, frozen_layers = cast_floats((trained[LAYERS], frozen[LAYERS]), model.dtype)
@@ -129,7 +129,7 @@ class Pipeline(Mode):
 
     def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
         core, last = jax.lax.axis_index(CORE), self._cores - 1
-        timing = Timing.of("grouped", len(batch.is_real), self._cores)
+        timing = Timing.of("grouped", len(batch.mask), self._cores)
 
         def forward(carry: Any, micro: Batch) -> Any:
             entered = self._entered(model, weights, carry, micro)
