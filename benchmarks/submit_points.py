@@ -8,7 +8,7 @@ from pathlib import Path
 from timing import LAUNCHER, hydra_composing, measure
 
 sys.path.append(str(Path(__file__).absolute().parents[1]))
-from tests.queues.servers import run, slurm_cluster
+from tests.clusters.servers import run, slurm_cluster
 
 AXES = {
     "optimizer": ["adamw", "sgd"],

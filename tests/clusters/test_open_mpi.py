@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.clusters.servers import require, succeeds
 from tests.helpers import command, only_run, script
-from tests.queues.servers import require, succeeds
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tests.clusters.common import files_holding
 from tests.config.buckets import serving
 from tests.helpers import launcher, only_run
-from tests.queues.common import files_holding
 
 TASK = """
 import json, pathlib, launcher, jax.numpy as jnp

@@ -15,14 +15,14 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.main import COMMANDS, run
+from tests.clusters import servers
+from tests.clusters.common import put_on_path
+from tests.clusters.tpu_slice import recorded_slice
 from tests.config.buckets import VARIABLES, serving
 from tests.helpers import ROOT, SMALL_SPEECH, TINY_BERT, needs, runs_of
-from tests.ipu.common import stand_in_command
 from tests.manual.inputs import write_inputs
 from tests.manual.pages import PAGES, blocks, commands
-from tests.queues import servers
-from tests.queues.common import put_on_path
-from tests.queues.tpu_slice import recorded_slice
+from tests.trainer.runners.ipu.common import stand_in_command
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,8 @@ import pytest
 from launcher.cli.main import run
 from launcher.tuning.address import address_of
 from launcher.tuning.database import Database
+from tests.clusters.servers import free_ports, scratch_with_variables, succeeds
 from tests.helpers import wait_for
-from tests.queues.servers import free_ports, scratch_with_variables, succeeds
 from tests.tuning.common import PASSWORD
 
 

@@ -17,8 +17,8 @@ from launcher.experiment.origin import Origin
 from launcher.launch.arrays import arrange
 from launcher.launch.cluster import PendingRuns
 from launcher.launch.points import Planner
+from tests.clusters.common import put_on_path
 from tests.helpers import asked, launcher, plan, problems, script
-from tests.queues.common import put_on_path
 
 SLURM = ("cluster=slurm", "task.data=generated")
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.clusters.common import COUNTER, NASTY, TOKEN, files_holding, status_of
+from tests.clusters.tpu_slice import SLICE, describe, preempt, recorded_slice
 from tests.helpers import column, launcher, only_run, runs_of, script, wait_for
-from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, status_of
-from tests.queues.tpu_slice import SLICE, describe, preempt, recorded_slice
 
 pytestmark = pytest.mark.slow
 

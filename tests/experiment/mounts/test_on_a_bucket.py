@@ -13,6 +13,9 @@ from launcher.experiment import mounts
 from launcher.experiment.files import Tail
 from launcher.experiment.lease import Lease, LeaseHeld, live_owner
 from launcher.experiment.run import RunFolder, Stop
+from tests.clusters.common import COUNTER
+from tests.clusters.tpu_slice import recorded_slice
+from tests.experiment.mounts.bucket import BUCKET, FOR_EVER, mounted, throttled
 from tests.helpers import (
     LINE,
     assert_same_bits,
@@ -24,9 +27,6 @@ from tests.helpers import (
     train,
     wait_for,
 )
-from tests.mounts.bucket import BUCKET, FOR_EVER, mounted, throttled
-from tests.queues.common import COUNTER
-from tests.queues.tpu_slice import recorded_slice
 
 LONG_AGO = (1e6, 1e6)
 

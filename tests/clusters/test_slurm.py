@@ -16,6 +16,16 @@ import pytest
 from launcher.cli import cancel
 from launcher.clusters.tracking import track
 from launcher.experiment.folder import Experiment
+from tests.clusters.common import (
+    COUNTER,
+    NASTY,
+    TOKEN,
+    files_holding,
+    put_on_path,
+    quoted,
+    status_of,
+)
+from tests.clusters.servers import run, slurm_cluster
 from tests.helpers import (
     LINE,
     OWN_CONF,
@@ -32,16 +42,6 @@ from tests.helpers import (
     train,
     wait_for,
 )
-from tests.queues.common import (
-    COUNTER,
-    NASTY,
-    TOKEN,
-    files_holding,
-    put_on_path,
-    quoted,
-    status_of,
-)
-from tests.queues.servers import run, slurm_cluster
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from launcher.trainer.plan.stage_scaling import weight_stages
 from launcher.trainer.presets import bert_options, fastspeech2
 from launcher.trainer.runners.parameters import Parameters
 from tests.helpers import ROOT, column, composer, launcher, oracle, problems, shared, train
-from tests.plan.test_placement import PART_NAMES
+from tests.trainer.plan.test_placement import PART_NAMES
 
 BERT_PRESETS = [
     *("demo", "demo_pingpong", "mlm_nsp_base_128_inference", "mlm_nsp_large_384_inference"),

@@ -6,7 +6,7 @@ import pytest
 from launcher import create_trial
 from launcher.launch.resuming import amended_point
 from tests.helpers import LINE, STACK, column, frozen_run, launcher, only_run, planner, train
-from tests.ipu.common import stand_in
+from tests.trainer.runners.ipu.common import stand_in
 
 NAN = (*STACK, "task.fault=log", "train.shuffle=false", "batch.global_size=8")
 

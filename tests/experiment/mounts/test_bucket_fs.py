@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.mounts.bucket import FOR_EVER, mounted, throttled
+from tests.experiment.mounts.bucket import FOR_EVER, mounted, throttled
 
 STALE = os.strerror(errno.ESTALE)
 

@@ -18,8 +18,8 @@ from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MO
 from launcher.trainer.runners.xla.devices import described_mesh, find_mesh, peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options
 from launcher.workers.requests import MemoryReport, Reply
+from tests.clusters.common import put_on_path
 from tests.helpers import LINE, OWN_CONF, asked, launcher, plan, problems, runs_of, script, workload
-from tests.queues.common import put_on_path
 
 NEW, OLD = FRACTION_VARIABLES
 H100_BYTES = 84_942_979_072

@@ -6,7 +6,7 @@ import pytest
 
 from launcher.errors import InputError
 from tests.helpers import SMALL_BERT, oracle, saved_arrays, train, workload
-from tests.plan.test_schedules import fastspeech2_overrides
+from tests.trainer.plan.test_schedules import fastspeech2_overrides
 
 RNG = np.random.default_rng(0)
 START = {"kernel": RNG.normal(size=(2, 3)).tolist(), "bias": [0.0, 0.0, 0.0]}

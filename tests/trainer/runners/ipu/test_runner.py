@@ -23,7 +23,7 @@ from tests.helpers import (
     saved_arrays,
     train,
 )
-from tests.ipu.common import TASKS, recorded_sessions, stand_in
+from tests.trainer.runners.ipu.common import TASKS, recorded_sessions, stand_in
 
 pytestmark = pytest.mark.slow
 

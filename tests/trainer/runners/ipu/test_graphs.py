@@ -16,7 +16,7 @@ from launcher.trainer.runners.ipu.sessions import TRAINING, Session
 from launcher.trainer.runners.ipu.weights import sources_of
 from launcher.trainer.runners.model import Model
 from tests.helpers import LINE, SMALL_BERT, STACK, data_problems, oracle, workload
-from tests.ipu.common import TASKS, outputs_and_gradients
+from tests.trainer.runners.ipu.common import TASKS, outputs_and_gradients
 
 PIPELINE = ("hardware=ipu_pod4", "execution_mode=pipeline", "batch.micro=2")
 PHASED = ("hardware=ipu_pod4", "execution_mode=phased", "batch.micro=2")

@@ -13,9 +13,9 @@ import psutil
 import pytest
 import yaml
 
+from tests.clusters.common import COUNTER, NASTY, TOKEN, files_holding, quoted, status_of
+from tests.clusters.servers import create, create_volume, daemon, kubernetes_api, run, succeeds
 from tests.helpers import column, launcher, only_run, script, states, wait_for
-from tests.queues.common import COUNTER, NASTY, TOKEN, files_holding, quoted, status_of
-from tests.queues.servers import create, create_volume, daemon, kubernetes_api, run, succeeds
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from launcher.trainer.onnx import saving
 from launcher.trainer.onnx.graph import Graph, Node, Value
 from launcher.trainer.onnx.lowering import Lowering
 from tests.helpers import oracle
-from tests.ipu.common import outputs_and_gradients
+from tests.trainer.runners.ipu.common import outputs_and_gradients
 
 RNG = np.random.default_rng(0)
 W = RNG.uniform(-0.9, 0.9, (3, 4, 6)).astype(np.float32)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from launcher.trainer import inference
+from tests.clusters.common import files_holding
 from tests.helpers import (
     LINE,
     SMALL_BERT,
@@ -21,7 +22,6 @@ from tests.helpers import (
     train,
     workload,
 )
-from tests.queues.common import files_holding
 
 SCORING = (*SMALL_BERT, "inference.enabled=true", "task.generated_examples=21", "batch.micro=2")
 

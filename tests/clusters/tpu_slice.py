@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from tests.queues.common import put_on_path
+from tests.clusters.common import put_on_path
 
 SLICE = Path(".slice")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.clusters.servers import require
 from tests.helpers import needs, wait_for
-from tests.queues.servers import require
 
 BUCKET = Path(".bucket")
 FOR_EVER = 1e9  # how long gcsfuse caches on large machines, unless it is told otherwise
