@@ -1,9 +1,10 @@
 """Writes keys.md: the types come from the schemas, and the defaults and comments from conf/."""
 
+import functools
 import re
 from pathlib import Path
 
-from launcher.config.schema import KINDS, OWN, Config
+from launcher.config.schema import OWN, kinds, root_app
 from launcher.config.sources import built_in_conf
 
 LINE = re.compile(r"( *)([\w]+): *(.*?)(?:  # (.*))?")
@@ -39,14 +40,28 @@ def find(node, path, schema):
     return find(inner, path[1:], schema) if inner is not None else next(filter(None, found), None)
 
 
-def rows(file, prefix, schema):
+def type_of(key):
+    """A group's keys are in the schemas of its options."""
+    group, *rest = key
+    options = kinds()[group].values() if group in kinds() else [root_app().schema]
+    schemas = (json_schema(option) for option in options)
+    found = ((find(each, rest if group in kinds() else key, each), each) for each in schemas)
+    return next((described(node, schema) for node, schema in found if node is not None), "")
+
+
+@functools.cache
+def json_schema(settings):
+    return settings.model_json_schema()
+
+
+def rows(file, prefix):
     path = []
     for line in file.read_text().splitlines():
         if found := LINE.fullmatch(line):
             indent, name, default, comment = found.groups()
             path = [*path[: len(indent) // 2], name]
             if comment and name not in ("kind", OWN):
-                kind = described(find(schema, [*prefix, *path], schema) or {}, schema)
+                kind = type_of([*prefix, *path])
                 cells = (
                     f"`{'.'.join([*prefix, *path])}`",
                     kind,
@@ -57,17 +72,17 @@ def rows(file, prefix, schema):
 
 
 def reference():
-    conf, schema = built_in_conf(), Config.model_json_schema()
+    conf = built_in_conf()
     lines = [
         "# Keys",
         "",
         "`python docs/keys.py` writes this page. An option lists only what it adds or changes.",
         "Counts and seeds must be below 2^31.",
     ]
-    groups = [*KINDS, "task/model", "debug"]
+    groups = [*kinds(), "task/model", "debug"]
     options = ((group, file) for group in groups for file in sorted(conf.glob(f"{group}/*.yaml")))
     for group, file in [("", conf / "config.yaml"), *options]:
-        if found := list(rows(file, group.split("/") if group else [], schema)):
+        if found := list(rows(file, group.split("/") if group else [])):
             title = f"`{group}={file.stem}`" if group else "In every run"
             lines += [
                 "",

@@ -8,6 +8,22 @@ import signal
 from collections.abc import Iterable
 
 
+class Problem(str):
+    """The text of a problem, with the config keys that it is about. The first is its subject."""
+
+    keys: tuple[str, ...]
+
+    def __new__(cls, text: str, *keys: str) -> "Problem":
+        problem = super().__new__(cls, text)
+        problem.keys = keys
+        return problem
+
+
+def keys_of(problem: str) -> tuple[str, ...]:
+    """There are none for a problem with a file, or one that the user's code has raised."""
+    return problem.keys if isinstance(problem, Problem) else ()
+
+
 class InputError(Exception):
     """A bad config or input file. The command prints every problem and exits with status 2.
 

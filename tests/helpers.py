@@ -18,13 +18,13 @@ import pytest
 from launcher.cli.arguments import config_parser
 from launcher.cli.planning import plan_command
 from launcher.config import pretrained
-from launcher.config.compose import Composer
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder, Stop
 from launcher.launch.launch import Launch
 from launcher.launch.points import Planner
 from launcher.launch.versions import Versions
+from launcher.trainer.config.compose import TrainerComposer
 from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Train
 
@@ -87,7 +87,7 @@ def oracle(name):
 
 @functools.cache
 def composer():
-    return Composer(CONFIG_DIRS)
+    return TrainerComposer(CONFIG_DIRS)
 
 
 def planner():
@@ -144,7 +144,7 @@ def train(*overrides, folder=None, stop=lambda: None):
     def signalled():
         return Stop("cancelled", reason) if (reason := stop()) else None
 
-    attempt = Attempt(Train(loaded.plan.config, origin, folder), ProcessGroup(), signalled)
+    attempt = Attempt(Train(loaded.plan, origin, folder), ProcessGroup(), signalled)
     attempt.run(functools.partial(run_workload, loaded))
     return folder
 

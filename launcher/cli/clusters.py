@@ -31,13 +31,13 @@ class Attended:
         commands = []
         for point in work.points:
             if isinstance(settings := point.config.cluster, Mpi):
-                mpiexec = mpiexec_command(settings, point.plan.layout.machine.hosts)
+                mpiexec = mpiexec_command(settings, point.spec.resources.hosts)
                 rank = rank_command(train_request(experiment, point, not work.is_one_run))
                 commands.append(shlex.join([*mpiexec, *rank]) + "\n")
         return commands
 
     def open_pool(self, work: PendingRuns) -> Pool:
-        return make_pool([point.plan for point in [*work.points, *work.probes]], work.size)
+        return make_pool([point.spec for point in [*work.points, *work.probes]], work.size)
 
     def start(self, launch: Launch, work: PendingRuns, pool: Pool) -> int:
         if not work.is_one_run:

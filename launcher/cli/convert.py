@@ -25,11 +25,11 @@ def main(words: Sequence[str]) -> int:
 
     planner = Planner(Origin(str(Path.cwd())), is_only_looking=True)
     lines = [f"preset={as_text(arguments.preset)}", *arguments.overrides]
-    plan = planner.plan(lines)
-    print_warnings(plan.remarks.warnings)
-    for note in plan.remarks.notes:
+    spec = planner.plan(lines)
+    print_warnings(spec.remarks.warnings)
+    for note in spec.remarks.notes:
         print(f"note: {note}", file=sys.stderr)
-    hardware = plan.config.hardware
+    hardware = spec.config.hardware
     is_pod = isinstance(hardware, Ipu) and not hardware.model_version
     if is_pod and not any(line.startswith("hardware") for line in arguments.overrides):
         lines.append(f"hardware=ipu_pod{hardware.devices_per_host}")

@@ -13,7 +13,6 @@ from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.launch.cluster import PendingRuns
 from launcher.launch.launch import Launch
-from launcher.launch.memory import points_that_fit
 from launcher.launch.points import Point
 from launcher.launch.resuming import changes_to_queued
 from launcher.workers.pool import Pool
@@ -66,9 +65,8 @@ def execute(
 
 def _checked(launch: Launch, pool: Pool, work: PendingRuns) -> PendingRuns:
     if work.probes:
-        probes = launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
-        points_that_fit(launch, probes)
-    points = points_that_fit(launch, launch.check(pool, work.points)) if work.points else []
+        launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
+    points = launch.check(pool, work.points) if work.points else []
     print_left_out(launch.problems)
     print_warnings(launch.warnings())
     work = dataclasses.replace(work, points=points)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from launcher.apps.protocol import plan_stored
 from launcher.cli.arguments import count, folder_parser
-from launcher.config.task import ScriptSettings
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
+from launcher.trainer.requests import Export
 from launcher.workers.allocation import Allocation
-from launcher.workers.requests import Export
 from launcher.workers.worker_process import WorkerProcess
 
 MAX_ROWS = 65_536
@@ -46,7 +46,9 @@ def main(words: Sequence[str]) -> int:
             target = (arguments.output or run.model_file).absolute()
             weights = _weights_of(run, arguments.step, is_in_place=not arguments.output)
             origin = run.provenance().origin
-            requests.append(Export(run.config(), origin, weights, target, arguments.batch_size))
+            requests.append(
+                Export(plan_stored(run.config()), origin, weights, target, arguments.batch_size)
+            )
         except InputError as error:
             problems += error.problems
     if not requests:
@@ -59,8 +61,8 @@ def main(words: Sequence[str]) -> int:
 
 
 def _weights_of(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
-    if isinstance(run.config().task, ScriptSettings):
-        raise InputError(f"{run.path}: a script's model is its own; export it from there")
+    if not plan_stored(run.config()).has_step_checkpoints:
+        raise InputError(f"{run.path}: its program saves its own model; export it from there")
     if is_in_place:
         run.refuse_if_live()
     saved, result = run.saved_steps(), result_weights(run)

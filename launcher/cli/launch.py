@@ -22,8 +22,9 @@ from launcher.cli.planning import PlannedCommand, plan_command
 from launcher.cli.workers import joined_hosts
 from launcher.clusters.tracking import Queued, track
 from launcher.config.cluster import Queue
-from launcher.config.compose import GROUPS, Composer
+from launcher.config.compose import Composer
 from launcher.config.run_values import JOB_NUMBER
+from launcher.config.schema import Config
 from launcher.config.sweep import key_of
 from launcher.config.values import lookup
 from launcher.errors import InputError, nearest
@@ -36,7 +37,6 @@ from launcher.launch.launch import Launch
 from launcher.launch.points import Planner, Point
 from launcher.launch.resuming import matched_with_runs, sort_out, stored_points, to_restart
 from launcher.launch.versions import Versions
-from launcher.trainer.plan.run_plan import RunPlan
 
 HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
@@ -63,7 +63,7 @@ def main(words: Sequence[str]) -> int:
     _refuse_mistyped_command(arguments.overrides)
     asked = plan_command(planner, arguments)
     if is_only_looking:
-        configs = (_as_yaml(point.plan, arguments.package) for point in asked.planned.points)
+        configs = (_as_yaml(point.config, arguments.package) for point in asked.planned.points)
         print("---\n".join(configs), end="")
         return 0
     options = Options(arguments.adopt, arguments.skip_invalid, arguments.failed, arguments.restart)
@@ -138,14 +138,14 @@ def _launch_and_resume(
     for (_, overrides), stop, next_stop in zip(stages, stops, [*stops[1:], None], strict=True):
         if status and not (status == 1 and stop in run.saved_steps()):
             break
-        adopt = ["--adopt"] if point.plan.is_script else []  # for changes to its arguments
+        adopt = ["--adopt"] if not point.spec.has_step_checkpoints else []  # for its arguments
         status = resume([str(run.path), *shlex.split(overrides), *adopt], next_stop)
     return status
 
 
 def _stop_of(steps: str, point: Point) -> int | None:
-    if steps != "end" and (point.plan.is_script or not steps.isdecimal()):
-        allowed = "end, for a script" if point.plan.is_script else "a number of steps, or end"
+    if steps != "end" and (not point.spec.has_step_checkpoints or not steps.isdecimal()):
+        allowed = "a number of steps, or end" if point.spec.has_step_checkpoints else "end"
         raise InputError(f"--resume-at {steps}: should be {allowed}")
     return None if steps == "end" else int(steps)
 
@@ -182,14 +182,14 @@ def _overview(composer: Composer) -> str:
     lines = ["", "commands (each has its own --help):"]
     lines += [f"  {name:<16}{purpose}" for name, purpose in COMMANDS.items()]
     lines += ["", "config groups (choose with group=option; --cfg job shows every key):"]
-    lines += [f"  {group:<16}{', '.join(composer.options(group))}" for group in GROUPS]
+    lines += [f"  {group:<16}{', '.join(composer.options(group))}" for group in composer.groups()]
     lines += ["", "examples:", "  launcher schedule=piecewise 'schedule.table={0:1e-4,100:1e-3}'"]
     lines += ["  launcher -m schedule.learning_rate=3e-4,1e-3 'seed=range(3)' cluster.workers=2"]
     return "\n".join(lines)
 
 
-def _as_yaml(plan: RunPlan, package: str | None) -> str:
-    values = plan.config.to_values()
+def _as_yaml(config: Config, package: str | None) -> str:
+    values = config.to_values()
     shown = lookup(values, package, ...) if package else values
     if shown is ...:
         raise InputError(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.planning import PlannedCommand, plan_command, print_left_out
@@ -10,7 +11,6 @@ from launcher.cli.workers import joined_hosts
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.launch.points import Planned, Planner
-from launcher.workers.requests import MemoryReport
 
 
 def main(words: Sequence[str]) -> int:
@@ -27,21 +27,22 @@ def main(words: Sequence[str]) -> int:
     planner = Planner(origin_of(arguments), joined_hosts(), is_only_looking=True)
     asked = plan_command(planner, arguments)
     planned = asked.planned
-    memory = _compile(planned, arguments.skip_invalid) if arguments.compile else {}
+    memory = _compile(planner, planned, arguments.skip_invalid) if arguments.compile else {}
     print_left_out(planned.problems)
     if arguments.json:
         for point in planned.points:
-            report = memory.get(point.plan.program.key)
-            own = {"run": point.name, "swept": point.swept, "program": point.plan.program.key}
-            print(json.dumps(own | point.plan.to_json() | (vars(report) if report else {})))
+            report = memory.get(point.spec.program_key)
+            own = {"run": point.name, "swept": point.swept, "program": point.spec.program_key}
+            print(json.dumps(own | point.spec.to_json() | (vars(report) if report else {})))
     elif asked.sweep.axes:
         from launcher.cli.show_sweep import show_sweep
 
         show_sweep(asked, memory)
     else:
-        from launcher.cli.show_plan import show_plan
+        from rich.console import Console
 
-        show_plan(planned.points[0].plan, next(iter(memory.values()), None))
+        console, spec = Console(highlight=False, markup=False, emoji=False), planned.points[0].spec
+        planner.apps.named(spec.app).show(spec, console, memory.get(spec.program_key))
     if not arguments.json and planned.points[0].config.cluster.kind != "local":
         _show_what_is_sent(planner, asked)
     return 0
@@ -63,15 +64,17 @@ def _show_what_is_sent(planner: Planner, asked: PlannedCommand) -> None:
         print(f"\n==> {config.cluster.kind}: {number} of {len(texts)} <==\n{text}", end="")
 
 
-def _compile(planned: Planned, skip_invalid: bool) -> dict[str, MemoryReport]:
-    """Each program once. The points that do not fit are dropped."""
-    from launcher.launch.memory import MemoryChecks
-
-    checks, fitting = MemoryChecks(), []
+def _compile(planner: Planner, planned: Planned, skip_invalid: bool) -> dict[str | None, Any]:
+    """The memory report of each program, by its key. The points that do not fit are dropped."""
+    reports, fitting = {}, []
     for point in planned.points:
-        planned.problems.add(point.swept, problems := checks.problems(point))
-        fitting += [] if problems else [point]
+        try:
+            app = planner.apps.named(point.spec.app)
+            reports[point.spec.program_key] = app.compile(point.spec, point.origin)
+            fitting.append(point)
+        except InputError as error:
+            planned.problems.add(point.swept, error.problems)
     if len(fitting) < len(planned.points) and not (skip_invalid and fitting):
         raise InputError(*planned.problems.describe())
     planned.points = fitting
-    return checks.reports
+    return reports

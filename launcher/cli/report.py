@@ -10,6 +10,7 @@ from launcher.experiment.files import write_atomically
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import choose_ranking
 from launcher.report.page import render
+from launcher.trainer.debug.norms import norm_charts
 
 
 def main(words: Sequence[str]) -> int:
@@ -22,7 +23,8 @@ def main(words: Sequence[str]) -> int:
 
     experiment, runs = Experiment.find(arguments.folder)
     results = current_results(experiment, runs)
-    page = render(experiment, results, choose_ranking(results, arguments.sort, arguments.goal))
+    ranking = choose_ranking(results, arguments.sort, arguments.goal)
+    page = render(experiment, results, ranking, norm_charts)
     file = (arguments.output or arguments.folder / "report.html").absolute()
     try:
         write_atomically(file, page)

@@ -11,6 +11,8 @@ from launcher.cli.execute import execute
 from launcher.cli.planning import require_optuna
 from launcher.cli.workers import joined_hosts
 from launcher.clusters.tracking import track
+from launcher.config.fields import Key
+from launcher.config.schema import keys_with
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import SET_ASIDE, Experiment
 from launcher.experiment.origin import Origin
@@ -19,7 +21,7 @@ from launcher.experiment.search_record import SearchRecord
 from launcher.launch.cluster import PendingRuns
 from launcher.launch.launch import Launch
 from launcher.launch.points import Planner
-from launcher.launch.resuming import CHANGEABLE, Changes, amended_point, sort_out, swept_keys_among
+from launcher.launch.resuming import Changes, amended_point, sort_out, swept_keys_among
 from launcher.launch.versions import Versions
 
 if TYPE_CHECKING:
@@ -32,7 +34,9 @@ def main(words: Sequence[str]) -> int:
 
 def resume(words: Sequence[str], stop_after_steps: int | None = None) -> int:
     parser = folder_parser("resume", "Continue what is unfinished, from its newest checkpoint.")
-    parser.add_argument("overrides", nargs="*", help=f"changes to {', '.join(CHANGEABLE)}")
+    parser.add_argument(
+        "overrides", nargs="*", help=f"changes to {', '.join(keys_with(Key.RESUMABLE))}"
+    )
     add_continuing_flags(parser)
     arguments = parser.parse_intermixed_args(words)
 

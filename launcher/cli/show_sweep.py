@@ -3,40 +3,36 @@
 from collections.abc import Mapping
 
 from launcher.cli.planning import PlannedCommand
-from launcher.cli.show_plan import describe_memory
 from launcher.cli.tables import cell, console, table
 from launcher.config.sweep import key_of
 from launcher.launch.points import Point
 from launcher.wording import counted
-from launcher.workers.requests import MemoryReport
 
 MAX_ROWS = 100
 
 
-def show_sweep(asked: PlannedCommand, memory: Mapping[str, MemoryReport]) -> None:
+def show_sweep(asked: PlannedCommand, memory: Mapping[str | None, object]) -> None:
     points = asked.planned.points
-    keys = dict.fromkeys(point.plan.program.key for point in points if not point.plan.is_script)
+    keys = dict.fromkeys(filter(None, (point.spec.program_key for point in points)))
     programs = {key: str(number) for number, key in enumerate(keys, 1)}
     swept = dict.fromkeys(key_of(line) for point in points for line in point.swept)
 
+    columns = dict.fromkeys(name for point in points[:MAX_ROWS] for name in point.spec.summary())
+
     def row(point: Point) -> list[str]:
-        layout, key = point.plan.layout, point.plan.program.key
+        summary, key = point.spec.summary(), point.spec.program_key
         chosen = {key_of(line): line.partition("=")[2] for line in point.swept}
         cells = [cell(chosen[name]) if name in chosen else "" for name in swept]
-        cells += [
-            programs.get(key, ""),
-            str(layout.machine.devices_needed),
-            str(layout.batch.global_size),
-        ]
-        return [*cells, *([describe_memory(memory[key])] if memory else []), point.name]
+        cells += [programs.get(key or "", ""), *(summary.get(name, "") for name in columns)]
+        return [*cells, *([str(memory[key])] if memory else []), point.name]
 
-    headings = [*swept, "program", "devices", "global batch"]
+    headings = [*swept, "program", *columns]
     console.print(
         table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MAX_ROWS]))
     )
     if points[MAX_ROWS:]:
         print(f"and {len(points) - MAX_ROWS:,} more; --json prints them all")
-    for note in dict.fromkeys(note for point in points for note in point.plan.notes):
+    for note in dict.fromkeys(note for point in points for note in point.spec.notes):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     if asked.is_search:
         trials = points[0].config.search.trials

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from launcher.cli.chart import chart
 from launcher.cli.tables import cell, console, table
 from launcher.errors import InputError
+from launcher.trainer.chart import chart
 from launcher.trainer.debug.trial import SavedTensor, Trial
 
 MAX_CHARTS = 12

@@ -28,7 +28,6 @@ from launcher.experiment.origin import Origin
 from launcher.experiment.ranking import default_objective
 from launcher.experiment.run_result import result_status
 from launcher.launch.points import Planned, Planner, with_search_path
-from launcher.trainer.plan.planning import make_plan
 
 # It makes Hydra raise its errors, instead of printing them and exiting with status 1.
 FULL_ERRORS = "HYDRA_FULL_ERROR"
@@ -78,8 +77,8 @@ def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
         _refuse_other_direction(settings.sweeper.get("direction"), point.config.to_values())
         if point.config.name is None:
             place = {"output_dir": str(folder.parent), "name": folder.name}
-            plan = make_plan(point.config.model_copy(update=place), remarks=point.plan.remarks)
-            point = dataclasses.replace(point, plan=plan)
+            spec = dataclasses.replace(point.spec, config=point.config.model_copy(update=place))
+            point = dataclasses.replace(point, spec=spec)
         asked = PlannedCommand(sweep, Planned([point]), is_search=False)
         status, (run,) = launch(planner, asked, ["launcher", *overrides])
     except InputError as error:

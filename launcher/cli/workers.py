@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from launcher.clusters.mpi.job import MpiJob
 from launcher.config.cluster import Mpi
 from launcher.errors import InputError
-from launcher.trainer.plan.run_plan import RunPlan
+from launcher.experiment.spec import RunSpec
 from launcher.workers.allocation import Allocation, allocate
 from launcher.workers.mpi_group import MpiGroup, is_under_mpiexec
 from launcher.workers.pool import Pool
@@ -15,7 +15,7 @@ from launcher.workers.requests import Worker
 from launcher.workers.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
-    from launcher.workers.mpi_main import Ranks
+    from launcher.clusters.mpi.ranks import Ranks
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def joined_group() -> MpiGroup | None:
 def joined_ranks() -> "Ranks | None":
     if (process_group := joined_group()) is None:
         return None
-    from launcher.workers.mpi_main import Ranks
+    from launcher.clusters.mpi.ranks import Ranks
 
     return Ranks(process_group)
 
@@ -36,31 +36,31 @@ def joined_hosts() -> int | None:
     return process_group.size if (process_group := joined_group()) else None
 
 
-def make_pool(plans: Sequence[RunPlan], runs: int) -> Pool:
+def make_pool(specs: Sequence[RunSpec], runs: int) -> Pool:
     """For so many runs, whose plans are like these."""
-    workers = getattr(plans[0].config.cluster, "workers", 1)
+    workers = getattr(specs[0].config.cluster, "workers", 1)
     if workers > 1 and joined_group():
         raise InputError("cluster.workers: under mpiexec the ranks are one worker; leave it out")
-    machines = (plan.layout.machine for plan in plans)
-    gpus = max(each.devices_requested if each.platform == "gpu" else 0 for each in machines)
+    needs = (spec.resources for spec in specs)
+    gpus = max(x.hosts * x.devices_per_host if x.devices == "gpu" else 0 for x in needs)
     # Shares stay the same size however few runs are left, so that a resume changes no result.
     return Pool(allocate(workers, gpus)[:runs], start_worker)
 
 
-def start_worker(plan: RunPlan, allocation: Allocation) -> Worker:
-    machine, cluster = plan.layout.machine, plan.config.cluster
+def start_worker(spec: RunSpec, allocation: Allocation) -> Worker:
+    resources, cluster = spec.resources, spec.config.cluster
     if (process_group := joined_group()) and (ranks := joined_ranks()):
-        if machine.hosts != process_group.size:
+        if resources.hosts != process_group.size:
             raise InputError(
-                f"hardware.hosts={machine.hosts}: mpiexec started {process_group.size} processes, and each "
-                f"is one host; use -n {machine.hosts}, or hardware.hosts={process_group.size}"
+                f"hardware.hosts={resources.hosts}: mpiexec started {process_group.size} processes, and each "
+                f"is one host; use -n {resources.hosts}, or hardware.hosts={process_group.size}"
             )
         return ranks
     if isinstance(cluster, Mpi):
-        return MpiJob(cluster, machine.hosts, allocation)
-    if machine.hosts > 1 and machine.platform != "cpu" and not plan.is_script:
+        return MpiJob(cluster, resources.hosts, allocation)
+    if resources.hosts > 1 and resources.devices != "cpu" and not spec.starts_own_ranks:
         raise InputError(
-            f"cluster=local: starts one process, and the hardware has {machine.hosts} hosts; use "
+            f"cluster=local: starts one process, and the hardware has {resources.hosts} hosts; use "
             "another cluster, or hardware.simulate=true"
         )
     return WorkerProcess(allocation)

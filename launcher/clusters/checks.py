@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.config.cluster import Kubernetes, Local, Mpi, Queue, Slurm, TpuVm, time_in_seconds
+from launcher.config.cluster import Kubernetes, Local, Mpi, Slurm, TpuVm, time_in_seconds
+from launcher.config.fields import unused
 from launcher.config.schema import Config
-from launcher.config.task import ScriptSettings
-from launcher.trainer.plan.checks import unused
 
 
 def check_cluster(config: Config) -> Iterator[str]:
@@ -16,10 +15,6 @@ def check_cluster(config: Config) -> Iterator[str]:
         yield from unused(cluster, "cluster", ["arguments"], "without cluster.mpiexec")
     if isinstance(cluster, Local) and cluster.workers > 1 and devices == "tpu":
         yield "cluster.workers: one process takes a whole TPU host; use cluster.workers=1"
-    if isinstance(cluster, Queue):
-        yield from _demo_data(config, cluster)
-        if isinstance(config.task, ScriptSettings):
-            yield from unused(cluster, "cluster", ["prepare_data"], "with task=script")
     if isinstance(cluster, Slurm | Kubernetes):
         if hardware.kind != "gpu":
             yield from unused(cluster, "cluster", ["gpu_type"], "without hardware=gpu")
@@ -31,18 +26,6 @@ def check_cluster(config: Config) -> Iterator[str]:
         yield from _kubernetes(config, cluster)
     if isinstance(cluster, TpuVm) and hardware.kind != "tpu":
         yield "cluster=tpu_vm: hardware must describe the slice; add hardware=tpu_v5e_16, say"
-
-
-def _demo_data(config: Config, cluster: Queue) -> Iterator[str]:
-    task = config.task
-    has_no_files = task.data == "files" and getattr(task, "train_files", ...) is None
-    if config.inference.enabled and getattr(task, "eval_files", None):
-        return
-    if has_no_files and not cluster.demo_data:
-        yield (
-            "task.train_files=null: the job would spend its allocation on demo data; name your "
-            "files, or ask for it with cluster.demo_data=true or task.data=generated"
-        )
 
 
 def _slurm(config: Config, cluster: Slurm) -> Iterator[str]:

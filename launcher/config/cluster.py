@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
-from launcher.config.fields import Count, Index, Positive, Settings, Text, Texts, Words, listed
+from launcher.config.fields import Count, Index, Key, Positive, Settings, Text, Texts, Words, listed
 
 SEARCH_WORKERS = 4
 
@@ -99,14 +99,14 @@ Labels = dict[Text, Annotated[Text, BeforeValidator(_as_text)]]
 
 
 class ClusterSettings(Settings):
-    kind: str
+    kind: Annotated[str, Key.WHOLE_SWEEP]
     lease_seconds: Annotated[Positive, Field(ge=1)] = 30.0
     stall_seconds: Annotated[Positive, Field(ge=1)] | None = 3600.0
 
 
 class Local(ClusterSettings):
     kind: Literal["local"]
-    workers: Annotated[Count, Field(le=1024)] = 1
+    workers: Annotated[Count, Field(le=1024), Key.WHOLE_SWEEP] = 1
 
 
 class Mpi(ClusterSettings):
@@ -125,23 +125,23 @@ class SnapshotSettings(Settings):
 class Queue(ClusterSettings):
     """A cluster whose jobs go on after the launcher has returned."""
 
-    wait: bool = False
-    setup: Texts = ()
+    wait: Annotated[bool, Key.WHOLE_SWEEP | Key.OF_THE_COMMAND] = False
+    setup: Annotated[Texts, Key.WHOLE_SWEEP] = ()
     python: Text | None = None
-    env: Annotated[tuple[VariableName, ...], BeforeValidator(listed)] = ()
+    env: Annotated[tuple[VariableName, ...], BeforeValidator(listed), Key.WHOLE_SWEEP] = ()
     max_retries: Index = 3
     demo_data: bool = False
-    prepare_data: bool = True
+    prepare_data: Annotated[bool, Key.WHOLE_SWEEP | Key.TRAINER_ONLY] = True
     check_memory: bool = True
-    snapshot: SnapshotSettings = SnapshotSettings.model_construct()
+    snapshot: Annotated[SnapshotSettings, Key.WHOLE_SWEEP] = SnapshotSettings.model_construct()
 
 
 class Slurm(Queue):
     kind: Literal["slurm"]
-    name: SlurmName | None = None
-    partition: SlurmName | None = None
-    account: SlurmName | None = None
-    qos: SlurmName | None = None
+    name: Annotated[SlurmName | None, Key.TEXT] = None
+    partition: Annotated[SlurmName | None, Key.TEXT] = None
+    account: Annotated[SlurmName | None, Key.TEXT] = None
+    qos: Annotated[SlurmName | None, Key.TEXT] = None
     time: Annotated[Text, AfterValidator(_time_limit)] | None = None
     warning_seconds: Annotated[Count, Field(le=65535)] | None = None
     cpus: Count | None = None
@@ -154,11 +154,11 @@ class Slurm(Queue):
         tuple[Annotated[Text, AfterValidator(_sbatch_option)], ...], BeforeValidator(listed)
     ] = ()
     inherit_env: bool = True
-    max_parallel: Count | None = None
+    max_parallel: Annotated[Count | None, Key.WHOLE_SWEEP] = None
     points_per_job: Count = 1
     search_workers: Count = SEARCH_WORKERS
     max_array_size: Count | None = None
-    after: Text | None = None
+    after: Annotated[Text | None, Key.WHOLE_SWEEP | Key.PATH] = None
 
     @property
     def seconds_of_warning(self) -> int:
@@ -169,10 +169,10 @@ class Kubernetes(Queue):
     kind: Literal["kubernetes"]
     image: Annotated[Text, _matching(r"[\w.:@/-]+", "should be an image, such as team/train:v1")]
     volume: CloudName
-    mount_path: Text | None = None
-    context: Text | None = None
-    namespace: CloudName | None = None
-    queue: CloudName | None = None
+    mount_path: Annotated[Text | None, Key.PATH] = None
+    context: Annotated[Text | None, Key.WHOLE_SWEEP] = None
+    namespace: Annotated[CloudName | None, Key.WHOLE_SWEEP] = None
+    queue: Annotated[CloudName | None, Key.TEXT] = None
     secret: CloudName = "launcher"
     service_account: CloudName | None = None
     cpus: Count | None = None
@@ -189,7 +189,7 @@ class Kubernetes(Queue):
 
 class TpuVm(Queue):
     kind: Literal["tpu_vm"]
-    slice: CloudName
-    zone: CloudName
-    project: CloudName | None = None
+    slice: Annotated[CloudName, Key.WHOLE_SWEEP]
+    zone: Annotated[CloudName, Key.WHOLE_SWEEP]
+    project: Annotated[CloudName | None, Key.WHOLE_SWEEP] = None
     ssh_flags: Texts = ()

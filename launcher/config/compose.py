@@ -22,17 +22,11 @@ from launcher.config.override_lines import without_secrets
 from launcher.config.remarks import PlanNotes
 from launcher.config.resolvers import load_users_resolvers
 from launcher.config.run_values import JOB_NUMBER, RunValues
-from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.schema import OWN, kind_of, kinds
 from launcher.config.sources import explaining_hydra, make_loader, noting_files_in
 from launcher.config.typed_text import marked_for_scripts, settle, unsettle
-from launcher.config.values import Values, leaves, lookup, store
+from launcher.config.values import Values
 from launcher.errors import InputError, nearest, refuse
-from launcher.trainer.config import validation
-from launcher.trainer.presets import read_preset
-from launcher.trainer.presets.applying import apply_preset
-from launcher.trainer.presets.preset import Preset
-
-GROUPS = [*KINDS, "task/model", "debug", "experiment"]
 
 
 @dataclass(frozen=True)
@@ -41,16 +35,10 @@ class _Merged:
 
     pickled_values: bytes  # unpickling is the quickest way to a deep copy
     hydra: Any  # Hydra's own section, in the form that HydraConfig keeps
-    preset: str | None
 
 
-def _group_of(choice: str) -> str:
+def group_of(choice: str) -> str:
     return choice.partition("=")[0].lstrip("+~")
-
-
-def _is_choice_for_validation(override: Override) -> bool:
-    is_group = override.key_or_group in [f"validation.{group}" for group in validation.GROUPS]
-    return is_group and isinstance(override.value(), str)
 
 
 class Composer:
@@ -75,12 +63,10 @@ class Composer:
         self.files_read: set[Path] = set()
         self._loader = make_loader(self.config_dirs)
         self._config_name, self._working_dir = config_name, working_dir
-        self._presets: dict[Path, Preset] = {}
         self._merged: dict[tuple[str, ...], _Merged | InputError] = {}
         self._resolve = Resolver(self.config_dirs).resolve
         self._merged_secrets: dict[str, list[str]] = {}
         self.options = functools.cache(self._loader.repository.get_group_options)
-        self._keys_of_own_files = functools.cache(self._list_keys_of_own_files)
         self.is_group = functools.cache(self._loader.repository.group_exists)
 
     def compose(
@@ -102,83 +88,32 @@ class Composer:
     def merge(
         self, lines: Sequence[str], problems: list[str], remarks: PlanNotes
     ) -> tuple[list[str], Values]:
-        """The choices of options, and the values: files, then any preset, then overrides."""
+        """The choices of options, and the values: files, and then overrides."""
         choices, overrides = self._sort(lines, problems)
         remarks.typed = value_overrides.given_keys(overrides)
-        if "task/model" in (groups := [_group_of(choice) for choice in choices]):
-            remarks.typed.add("task.model")
+        remarks.typed |= {x.replace("/", ".") for x in map(group_of, choices) if "/" in x}
 
-        def override(values: Values, problems: list[str]) -> None:
-            unsettle(values.get("task"))
-            self._choose_for_validation(values, overrides, problems)
-            rest = [each for each in overrides if not _is_choice_for_validation(each)]
-            value_overrides.apply(values, rest, problems)
-
-        if (preset := self._preset(choices, overrides, problems)) is None:
-            values = self.merge_files(choices, problems)
-        else:
-            changed = [
-                group
-                for group, choice in zip(groups, choices, strict=True)
-                if choice != f"{group}={preset.choices.get(group)}"
-            ]
-            own = (f"{g}={option}" for g, option in preset.choices.items() if g not in groups)
-            choices = [*own, *choices]
-            files = self.merge_files(choices, problems)
-            if "hardware" not in groups:
-                files["hardware"]["devices_per_host"] = None  # the planner picks the pod
-            values = apply_preset(preset, files, changed, lambda x: override(x, []), remarks)
-        override(values, problems)
+        choices, values = self._overridden(choices, overrides, problems, remarks)
         _hide_secrets(values, Hider("merged", seen=self._merged_secrets))
         _settle(values)
-        if lookup(values, "task.init_from"):
-            remarks.written = self._keys_of_own_files(tuple(choices))
         return choices, values
 
-    def _list_keys_of_own_files(self, choices: tuple[str, ...]) -> set[str]:
-        """Those that a recipe or a user's file sets, even if only to their defaults."""
-        keys: set[str] = set()
-        listed = self._loader.compute_defaults_list(self._config_name, [*choices], RunMode.RUN)
-        for entry in listed.defaults:
-            loaded = self._loader.repository.load_config(path := str(entry.config_path))
-            if loaded and (loaded.provider == "command-line" or path.startswith("experiment/")):
-                content = cast(Values, OmegaConf.to_container(loaded.config))
-                keys |= {
-                    key for key, _ in leaves(content, f"{entry.package}." if entry.package else "")
-                }
-        return keys
+    def _overridden(
+        self,
+        choices: list[str],
+        overrides: Sequence[Override],
+        problems: list[str],
+        remarks: PlanNotes,
+    ) -> tuple[list[str], Values]:
+        """The options' files with the value overrides on top. An app may put more in between."""
+        values = self.merge_files(choices, problems)
+        unsettle(values.get("task"))
+        value_overrides.apply(values, overrides, problems)
+        return choices, values
 
-    def _preset(
-        self, choices: list[str], overrides: Sequence[Override], problems: list[str]
-    ) -> Preset | None:
-        typed = [each for each in overrides if each.key_or_group == "preset"]
-        if typed:
-            file = None if typed[-1].is_delete() else typed[-1].value()
-        else:
-            merged = self._merged_for(choices)
-            file = None if isinstance(merged, InputError) else merged.preset
-        if file is None:
-            return None
-        if (path := Path(self._working_dir, Path(str(file)).expanduser())) not in self._presets:
-            try:
-                self._presets[path] = read_preset(path)
-            except InputError as error:
-                raise InputError(*problems, *error.problems) from None
-        return self._presets[path]
-
-    def _choose_for_validation(
-        self, values: Values, overrides: Sequence[Override], problems: list[str]
-    ) -> None:
-        """An option's name, as in validation.execution_mode=fsdp, becomes that option's keys."""
-        for override in filter(_is_choice_for_validation, overrides):
-            values["validation"] = values.get("validation") or {}
-            store(values, override.key_or_group, override.value())
-        for group in validation.GROUPS:
-            if isinstance(option := lookup(values, f"validation.{group}"), str):
-                unknown: list[str] = []
-                chosen = self.merge_files(self._sort([f"{group}={option}"], unknown)[0], problems)
-                values["validation"][group] = chosen[group]
-                problems += [f"validation.{problem}" for problem in unknown]
+    def groups(self) -> list[str]:
+        """Those that have a default option, for `--help` and for naming a mistyped option."""
+        return [*kinds(), "experiment"]
 
     def declared_sweep(self, lines: Sequence[str]) -> tuple[list[str], bool]:
         """The lines of `hydra.sweeper.params`, and whether `hydra.mode` is MULTIRUN."""
@@ -207,7 +142,7 @@ class Composer:
         if choices:
             fresh = self.merge_files(choices, problems)
             for choice in choices:
-                group = _group_of(choice).partition("/")[0]
+                group = group_of(choice).partition("/")[0]
                 if group not in fresh:
                     problems.append(f"{choice}: applies only to a new launch; leave it out")
                     continue
@@ -224,7 +159,7 @@ class Composer:
             for key, text in remarks.interpolations.items()
             if interpolations.get(key) == text
             and key not in typed
-            and key.partition(".")[0] not in map(_group_of, choices)
+            and key.partition(".")[0] not in map(group_of, choices)
         }:
             quietly = functools.partial(self._resolve, problems=[], run_values=RunValues())
             remarks.carried = carry(frozen, values, standing, quietly, self._working_dir, problems)
@@ -249,7 +184,7 @@ class Composer:
                     problems.append(f"{line}: should be a whole number, 0 or more")
             elif isinstance(override.value(), dict) or not self.is_group(group):
                 overrides.append(override)
-            elif override.is_delete() or override.package or group not in GROUPS:
+            elif override.is_delete() or override.package or group not in self.groups():
                 choices.append(line)
             else:
                 choices += self._choice(line, group, problems)
@@ -298,14 +233,14 @@ class Composer:
         names = [str(name) for name in composed if name != "hydra"]
         values = cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(composed, names)))
         values = marked_for_scripts(values)
-        for group, kinds in KINDS.items():
+        for group, known in kinds().items():
             # A user's own cosine.yaml need not repeat that its kind is cosine.
             section = values.get(group)
             is_plain = group != "task" and isinstance(section, dict) and OWN not in section
-            if is_plain and str(chosen.get(group)) in kinds:
+            if is_plain and str(chosen.get(group)) in known:
                 values[group].setdefault("kind", chosen[group])
         HydraConfig.instance().set_config(composed)
-        return _Merged(pickle.dumps(values), HydraConfig.instance().cfg, values.get("preset"))
+        return _Merged(pickle.dumps(values), HydraConfig.instance().cfg)
 
     def _load(self, choices: list[str]) -> Any:
         with explaining_hydra(), warnings.catch_warnings(), noting_files_in(self.files_read):

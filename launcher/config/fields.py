@@ -1,10 +1,37 @@
 """The building blocks of the schemas."""
 
+import enum
 import shlex
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 from pydantic_core import ErrorDetails
+
+from launcher.config.values import format_value
+from launcher.errors import Problem
+
+
+class Key(enum.Flag):
+    """What a key means beside its value, as in `Annotated[int, Key.RESUMABLE]`.
+
+    A mark on a section holds for all the keys in it.
+    """
+
+    INCIDENTAL = enum.auto()  # cannot change a result, so it is no part of a run's identity
+    RESUMABLE = enum.auto()  # a resume may change it
+    EXTENDS = enum.auto()  # a finished run goes on when a resume changes it
+    WHOLE_SWEEP = enum.auto()  # has one value for all the points of a sweep
+    OF_THE_COMMAND = enum.auto()  # steers the command that is typed, and not the runs
+    PATH = enum.auto()  # made absolute at launch
+    TEXT = enum.auto()  # stays text even if it looks like a number
+    TABLE = enum.auto()  # a mapping that an override replaces whole
+    ALTERNATIVE = enum.auto()  # one of its section's ways to say the same thing
+    ARGUMENT = enum.auto()  # passed on to the user's program as typed; --adopt may change it
+    TRAINER_ONLY = enum.auto()  # other apps refuse it
+    TRAINING_ONLY = enum.auto()  # inference does not read it
+    FOR_VALIDATION = enum.auto()  # the validation after training may change it ...
+    OF_THE_WEIGHTS = enum.auto()  # ... unless the trained weights or their process depend on it
 
 
 class Settings(BaseModel):
@@ -34,11 +61,28 @@ class TargetSettings(Settings):
 
     model_config = ConfigDict(extra="allow")
 
-    target: str = Field(alias="_target_", min_length=1)
+    target: Annotated[str, Key.OF_THE_WEIGHTS] = Field(alias="_target_", min_length=1)
 
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+def unused(settings: Settings, section: str, names: list[str], reason: str) -> Iterator[str]:
+    """A problem for each of these keys that is set, although it does nothing for this reason."""
+    for name in names:
+        if settings.differs_from_default(name) and getattr(settings, name) is not None:
+            key, value = f"{section}.{name}", format_value(getattr(settings, name))
+            yield Problem(f"{key}={value}: does nothing {reason}; change one of the two", key)
+
+
+def one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:
+    """A problem if more than one of these keys is set."""
+    given = {f"{section}.{name}": getattr(settings, name) for name in names}
+    given = {key: value for key, value in given.items() if value is not None}
+    if len(given) > 1:
+        pairs = " and ".join(f"{key}={format_value(value)}" for key, value in given.items())
+        yield Problem(f"{pairs}: are alternatives; keep one", *given)
 
 
 def broken_rule(error: ErrorDetails) -> str:

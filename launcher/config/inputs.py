@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import pretrained, remote
-from launcher.config.fields import listed
+from launcher.config.fields import Key, listed
+from launcher.config.schema import keys_with
 from launcher.config.values import Values, lookup, store
-from launcher.errors import InputError
+from launcher.errors import InputError, Problem
 
 MOUNT_ADVICE = (
     "must be a folder that all machines share; mount the bucket (with gcsfuse, say) and name "
@@ -30,7 +31,7 @@ class Paths:
     """Each glob is searched once, so all the points of a sweep get the same files."""
 
     def __init__(self, working_dir: str, found: Mapping[str, list[str]] | None = None) -> None:
-        self._working_dir = working_dir
+        self.working_dir = working_dir
         self.found = dict(found or {})
         self.spent_weights: set[str] = set()  # sources that a run no longer needs
         self._file_problems = functools.cache(_file_problems)
@@ -58,9 +59,11 @@ class Paths:
                         missing += absent
                         task[name] = self._all_absolute(value)
                     else:
-                        task[name] = self._frozen(key, value, problems)
+                        own: list[str] = []
+                        task[name] = self._frozen(key, value, own)
+                        problems += [Problem(each, key) for each in own]
                 except InputError as error:
-                    problems += [f"{key}={problem}" for problem in error.problems]
+                    problems += [Problem(f"{key}={each}", key) for each in error.problems]
         return list(dict.fromkeys(missing))
 
     def _absent(self, key: str, value: Any) -> list[str]:
@@ -74,7 +77,7 @@ class Paths:
         return pretrained.is_here(Path(self.absolute(path))) or bool(self._matches(path))
 
     def _is_hub_name(self, key: str, value: str) -> bool:
-        return key == "task.init_from" and pretrained.is_hub_name(value, self._working_dir)
+        return key == "task.init_from" and pretrained.is_hub_name(value, self.working_dir)
 
     def _all_absolute(self, value: str | list[str]) -> str | list[str]:
         return self.absolute(value) if isinstance(value, str) else sorted(map(self.absolute, value))
@@ -86,10 +89,10 @@ class Paths:
             shares_no_home = cluster.get("kind") in ("kubernetes", "tpu_vm")
             beside_runs = f"{values.get('output_dir')}/.cache"
             values["cache_dir"] = beside_runs if shares_no_home else f"{home}/launcher"
-        keys = ["output_dir", "cache_dir", "debug.output_dir", "debug.hook.tensorboard_dir"]
+        keys = keys_with(Key.PATH)
         addresses = [key for key in keys if remote.is_address(lookup(values, key))]
         problems += [f"{key}={lookup(values, key)}: {MOUNT_ADVICE}" for key in addresses[:1]]
-        for key in [*keys, "preset", "cluster.after", "cluster.mount_path"]:
+        for key in keys:
             if isinstance(path := lookup(values, key), str) and path:
                 store(values, key, self.absolute(path))
 
@@ -114,7 +117,7 @@ class Paths:
         if remote.is_address(path):
             return path
         # Links stay as they are: the same mount may resolve differently on another node.
-        return os.path.normpath(Path(self._working_dir, os.path.expanduser(path)))  # noqa: PTH111
+        return os.path.normpath(Path(self.working_dir, os.path.expanduser(path)))  # noqa: PTH111
 
     def _expand(self, key: str, patterns: list[str], problems: list[str]) -> list[str]:
         if not patterns or not all(patterns):
@@ -138,7 +141,7 @@ class Paths:
             return [path]
         # The glob module, unlike Path.glob, passes over hidden files such as .DS_Store.
         search = f"{glob.escape(path)}/**" if Path(path).is_dir() else os.path.expanduser(pattern)  # noqa: PTH111
-        found = glob.glob(search, root_dir=self._working_dir, recursive=True)  # noqa: PTH207
+        found = glob.glob(search, root_dir=self.working_dir, recursive=True)  # noqa: PTH207
         return [file for file in map(self.absolute, found) if Path(file).is_file()]
 
 

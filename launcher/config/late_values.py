@@ -7,7 +7,7 @@ from launcher.config.cluster import Queue
 from launcher.config.hiding import SHELL_LINES
 from launcher.config.inputs import is_path_key
 from launcher.config.run_values import PLACEHOLDER
-from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.schema import OWN, kind_of, kinds
 from launcher.config.secrets import REFERENCE, references
 from launcher.config.typed_text import SCRIPT_KEYS
 from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
@@ -33,14 +33,14 @@ def misplaced(values: Values) -> Iterator[str]:
 
 def _may_be_secret(values: Values, key: str) -> bool:
     group, name, *_ = *key.removeprefix("validation.").split("."), ""
-    if kind_of(values.get(group)) != OWN or OWN not in KINDS.get(group, {}):
+    if kind_of(values.get(group)) != OWN or OWN not in kinds().get(group, {}):
         return is_under(key, SHELL_LINES)
-    return name not in (OWN, *KINDS[group][OWN].model_fields) and not is_path_key(name)
+    return name not in (OWN, *kinds()[group][OWN].model_fields) and not is_path_key(name)
 
 
 def pass_secrets_to_jobs(values: Values) -> None:
     """Add the secrets' variables to a queue's `cluster.env`, and let its shell lines read them."""
-    schema = KINDS["cluster"].get(kind_of(values.get("cluster")))
+    schema = kinds()["cluster"].get(kind_of(values.get("cluster")))
     if not (schema and issubclass(schema, Queue)):
         return
     cluster, listed = values["cluster"], lookup(values, "cluster.env") or []

@@ -4,6 +4,7 @@ Hydra's own way stops at the first mistake, lets `+task.typo=1` through, and mer
 schedule table into the old one. Here the schemas judge the keys, afterwards and all at once.
 """
 
+import functools
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -17,53 +18,21 @@ from hydra.core.override_parser.types import (
     RangeSweep,
 )
 from hydra.errors import HydraException
+from pydantic.fields import FieldInfo
 
-from launcher.config.fields import Settings
+from launcher.config.fields import Key
 from launcher.config.inputs import is_path_key
 from launcher.config.limits import MAX_LEVELS, bracket_levels, too_deep
 from launcher.config.override_lines import key_of, parse_line
-from launcher.config.schema import KINDS, OWN, kind_of
-from launcher.config.sections import BatchSettings, EvalSettings, TrainSettings
+from launcher.config.schema import OWN, keys_with, kind_of, kinds, root_app
 from launcher.config.typed_text import AS_TYPED, SCRIPT_KEYS, marked_for_scripts, value_of
-from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
-from launcher.errors import InputError, nearest
-from launcher.trainer.config.layout import Staged
-from launcher.trainer.config.schedule import Decay
+from launcher.config.values import Values, is_under, leaves, map_leaves
+from launcher.errors import InputError, Problem, nearest
 from launcher.wording import first_line
-
-# Mappings that are one value: an override replaces them whole.
-TABLES = (
-    "schedule.table",
-    "schedule.loss_scale.table",
-    "optimizer.rate_factors",
-    "task.parts.ties",
-)
-
-# Text that may look like a number.
-NAMES = (
-    "name",
-    "preset",
-    "debug.config",
-    "task.init_from",
-    "cluster.name",
-    "cluster.account",
-    "cluster.partition",
-    "cluster.qos",
-    "cluster.queue",
-)
-
-# Ways to say the same thing, with the schema that knows their defaults.
-ALTERNATIVES: dict[str, tuple[type[Settings], list[str]]] = {
-    "train": (TrainSettings, ["steps", "epochs"]),
-    "eval": (EvalSettings, ["every_steps", "every_epochs"]),
-    "execution_mode": (Staged, ["layers_per_stage", "stages"]),
-    "batch": (BatchSettings, ["accumulation", "global_size"]),
-    "schedule": (Decay, ["warmup_steps", "warmup_epochs", "warmup_fraction"]),
-}
 
 
 def _keeps_text(key: str) -> bool:
-    return key in (*NAMES, "task") or is_path_key(key) or is_under(key, *SCRIPT_KEYS)
+    return key in (*keys_with(Key.TEXT), "task") or is_path_key(key) or is_under(key, *SCRIPT_KEYS)
 
 
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
@@ -130,7 +99,7 @@ def apply(
             for inner, value in below.items():
                 _keep_earlier(values, inner, value, setters[inner], override)
         except ValueError as error:
-            problems.append(f"{override.input_line}: {error}")
+            problems.append(Problem(f"{override.input_line}: {error}", key))
         if not override.is_delete():
             setters |= dict.fromkeys(given_keys([override]), override)
     settle_alternatives(values, given_keys(overrides))
@@ -189,8 +158,9 @@ def _apply_one(values: Values, override: Override) -> None:
             raise ValueError(f"{key} is {present}; leave the value out to delete it anyway")
         _delete(values, key, node, name)
         return
-    if key in (f"optimizer.{OWN}", f"schedule.{OWN}") and OWN not in node:
-        _keep_shared_keys(node, group=key.partition(".")[0])
+    group = key.removesuffix(f".{OWN}")
+    if group != "task" and OWN in kinds().get(group, ()) and key != group and OWN not in node:
+        _keep_shared_keys(node, group)
     elif _is_a_stranger_to_own_code(values, key) and not (
         override.is_add() or override.is_force_add()
     ):
@@ -200,7 +170,7 @@ def _apply_one(values: Values, override: Override) -> None:
 
 def _locate(values: Values, key: str, create: bool) -> tuple[Any, Any]:
     """The dict or list that holds a key, and the key's name or index in it."""
-    table = next((table for table in TABLES if key.startswith(f"{table}.")), None)
+    table = next((table for table in keys_with(Key.TABLE) if key.startswith(f"{table}.")), None)
     # A pattern in rate_factors has dots of its own.
     path = [*table.split("."), key[len(table) + 1 :]] if table else key.split(".")
     node: Any = values
@@ -231,17 +201,19 @@ def _locate(values: Values, key: str, create: bool) -> tuple[Any, Any]:
 
 def _delete(values: Values, key: str, node: Any, name: Any) -> None:
     group = key.partition(".")[0]
-    is_entry = key.startswith(tuple(f"{table}." for table in TABLES)) or isinstance(node, list)
+    is_entry = key.startswith(tuple(f"{table}." for table in keys_with(Key.TABLE))) or isinstance(
+        node, list
+    )
     if is_entry or _is_own_argument(values, group, key):
         del node[name]
     else:
         # Without the key, the schema's default would come back unasked.
-        node[name] = {} if key in TABLES and not key.endswith("table") else None
+        node[name] = {} if key in keys_with(Key.TABLE) and not key.endswith("table") else None
 
 
 def assign(node: Any, name: Any, key: str, value: Any) -> None:
     old = node[name] if isinstance(node, list) else node.get(name)
-    if isinstance(old, dict) and isinstance(value, dict) and key not in TABLES:
+    if isinstance(old, dict) and isinstance(value, dict) and key not in keys_with(Key.TABLE):
         for inner, item in value.items():
             assign(old, inner, f"{key}.{inner}", item)
     else:
@@ -250,18 +222,20 @@ def assign(node: Any, name: Any, key: str, value: Any) -> None:
 
 def _typed_value(override: Override) -> Any:
     key, value = override.key_or_group, override.value()
-    if isinstance(value, int | float) and (key in NAMES or is_path_key(key)):
+    if isinstance(value, int | float) and (key in keys_with(Key.TEXT) or is_path_key(key)):
         # Read as a number, name=1.10 would become "1.1".
         return str(override.input_line).partition("=")[2].strip()
     return marked_for_scripts(value, key)
 
 
 def _keep_shared_keys(section: Values, group: str) -> None:
-    shared = KINDS[group][OWN].model_fields
-    for name in set(section) - set(shared):
-        del section[name]
-    if section.get("warmup_fraction") == Decay.model_fields["warmup_fraction"].default:
-        section["warmup_fraction"] = None
+    """Drop what only the built-in option has, and the defaults that only it gives to shared keys."""
+    built_in, shared = kinds()[group].get(kind_of(section)), kinds()[group][OWN].model_fields
+    for name, value in list(section.items()):
+        if name not in shared:
+            del section[name]
+        elif built_in and value == built_in.model_fields[name].default:
+            section[name] = shared[name].default if _is_alternative(shared[name]) else value
 
 
 def _is_script_argument(values: Values, key: str) -> bool:
@@ -271,9 +245,9 @@ def _is_script_argument(values: Values, key: str) -> bool:
 def _is_own_argument(values: Values, group: str, key: str) -> bool:
     if _is_script_argument(values, key):
         return True
-    if group not in KINDS or key == group or kind_of(values.get(group)) != OWN:
+    if group not in kinds() or key == group or kind_of(values.get(group)) != OWN:
         return False
-    return key.split(".")[1] not in {OWN, *KINDS[group][OWN].model_fields}
+    return key.split(".")[1] not in {OWN, *kinds()[group][OWN].model_fields}
 
 
 def _is_a_stranger_to_own_code(values: Values, key: str) -> bool:
@@ -297,13 +271,25 @@ def given_keys(overrides: Sequence[Override]) -> set[str]:
 
 def settle_alternatives(values: Values, given: set[str]) -> None:
     """The command line beats a file, and a file beats the default. Equals are left to clash."""
-    for name, (schema, keys) in ALTERNATIVES.items():
-        defaults = {key: schema.model_fields[key].default for key in keys}
-        section = lookup(values, name)
-        if not isinstance(section, dict):
+    for name in dict.fromkeys(key.partition(".")[0] for key in keys_with(Key.ALTERNATIVE)):
+        if not isinstance(section := values.get(name), dict):
             continue
+        defaults = _defaults_of_alternatives(name, kind_of(section) if name in kinds() else "")
         present = [key for key in defaults if section.get(key) is not None]
         typed = [key for key in present if f"{name}.{key}" in given]
         chosen = typed or [key for key in present if section[key] != defaults[key]]
         if chosen:
             section.update({key: None for key in defaults if key not in chosen})
+
+
+@functools.cache
+def _defaults_of_alternatives(section: str, kind: str) -> Values:
+    schema = (
+        kinds()[section].get(kind) if kind else root_app().schema.model_fields[section].annotation
+    )
+    fields = schema.model_fields if schema else {}
+    return {name: field.default for name, field in fields.items() if _is_alternative(field)}
+
+
+def _is_alternative(field: FieldInfo) -> bool:
+    return any(isinstance(each, Key) and Key.ALTERNATIVE in each for each in field.metadata)

@@ -1,5 +1,6 @@
 """What composing a config has found out, beside its values and its problems."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,9 @@ class PlanNotes:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     missing_files: list[str] = field(default_factory=list)
+    may_be_missing: Collection[str] = ()  # the keys whose files need not exist, for `plan`
     typed: set[str] = field(default_factory=set)  # the keys that the command line has set
+    named: set[str] = field(default_factory=set)  # all before its equals signs, groups too
     written: set[str] = field(default_factory=set)  # those that a recipe or a user's file has
     untuned: Config | None = None  # the config before `tuning.golden` changed its layout
     # Each key that holds an interpolation, with its unresolved value.

@@ -1,85 +1,119 @@
-"""The whole config, and which schema each option of a group has."""
+"""The keys that the launch half reads, and how a section finds its schema.
+
+The apps add sections and kinds of tasks, and the clusters their own settings.
+"""
 
 import functools
-import operator
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Discriminator, Tag
+from pydantic import BeforeValidator
+from pydantic_core import PydanticCustomError, core_schema
 
-from launcher.config import cluster, task
-from launcher.config.fields import Index, Settings, Text, Texts
-from launcher.config.sections import (
-    BatchSettings,
-    CheckpointSettings,
-    EvalSettings,
-    InferenceSettings,
-    LogSettings,
-    SearchSettings,
-    TrainSettings,
-    TuningSettings,
-)
-from launcher.tasks.bert import settings as bert
-from launcher.tasks.fastspeech2 import settings as fastspeech2
-from launcher.trainer.config import hardware, layout, optimizer, schedule
-from launcher.trainer.debug.settings import DebugSettings, ProfileSettings
+from launcher import plugins
+from launcher.config import cluster
+from launcher.config.cluster import ClusterSettings
+from launcher.config.fields import Index, Key, Settings, Text, Texts
+from launcher.config.hardware import HardwareSettings
+from launcher.config.sections import EvalSettings, LogSettings, SearchSettings
+from launcher.config.task import TaskSettings
+from launcher.config.values import is_under
 
 # The kind of a section that names the user's own code in `_target_`.
 OWN = "_target_"
 
-BUILT_IN_TASKS = {
-    "launcher.tasks.bert_pretraining.BertPretraining": "bert_pretraining",
-    "launcher.tasks.squad.Squad": "squad",
-    "launcher.tasks.mrpc.Mrpc": "mrpc",
-    "launcher.tasks.fastspeech2.FastSpeech2": "fastspeech2",
-    "script": "script",
-}
+# The schema of each option of a group.
+Kinds = Mapping[str, type[Settings]]
 
-KINDS: dict[str, dict[str, type[Settings]]] = {
-    "task": {
-        "bert_pretraining": bert.BertPretrainingSettings,
-        "squad": bert.SquadSettings,
-        "mrpc": bert.MrpcSettings,
-        "fastspeech2": fastspeech2.FastSpeech2Settings,
-        "script": task.ScriptSettings,
-        OWN: task.TaskSettings,
-    },
-    "execution_mode": {
-        "replicated": layout.Replicated,
-        "sharded": layout.Sharded,
-        "pipeline": layout.Pipeline,
-        "phased": layout.Phased,
-        "fsdp": layout.Fsdp,
-    },
-    "schedule": {
-        "cosine": schedule.Cosine,
-        "constant": schedule.Constant,
-        "piecewise": schedule.Piecewise,
-        "exponential": schedule.Exponential,
-        "polynomial": schedule.Polynomial,
-        OWN: schedule.OwnSchedule,
-    },
-    "hardware": {
-        "cpu": hardware.Cpu,
-        "gpu": hardware.Gpu,
-        "tpu": hardware.Tpu,
-        "ipu": hardware.Ipu,
-    },
-    "optimizer": {
-        "adamw": optimizer.AdamW,
-        "adam": optimizer.Adam,
-        "sgd": optimizer.Sgd,
-        "lamb": optimizer.Lamb,
-        OWN: optimizer.OwnOptimizer,
-    },
-    "infeed": dict.fromkeys(get_args(layout.InfeedKind), layout.InfeedSettings),
-    "cluster": {
-        "local": cluster.Local,
-        "mpi": cluster.Mpi,
-        "slurm": cluster.Slurm,
-        "kubernetes": cluster.Kubernetes,
-        "tpu_vm": cluster.TpuVm,
-    },
-}
+
+class OneKindOf:
+    """Marks the field of a config group, whose section is checked by the schema of its kind."""
+
+    def __init__(self, group: str) -> None:
+        self._group = group
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_before_validator_function(
+            self._validated, core_schema.any_schema()
+        )
+
+    def _validated(self, section: Any) -> Settings:
+        if (schema := kinds()[self._group].get(kind_of(section))) is None:
+            raise PydanticCustomError("unknown_kind", "is of no known kind")
+        return schema.model_validate(section)
+
+
+# `~search` leaves None, and turns a section off.
+EMPTY_IF_DELETED = BeforeValidator(lambda section: section or {})
+# For how a run is carried out and watched, which any command may change.
+OPERATIONAL = Key.INCIDENTAL | Key.RESUMABLE
+
+
+class Config(Settings):
+    name: Annotated[Text | None, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.TEXT] = None
+    seed: Index = 0
+    output_dir: Annotated[Text, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.PATH] = "outputs"
+    cache_dir: Annotated[Text | None, OPERATIONAL | Key.PATH] = None
+    rebuild_cache: Annotated[bool, OPERATIONAL | Key.OF_THE_COMMAND] = False
+    ignore_changes: Annotated[Texts, OPERATIONAL] = ()
+
+    task: Annotated[TaskSettings, OneKindOf("task"), Key.FOR_VALIDATION]
+    hardware: Annotated[HardwareSettings, OneKindOf("hardware"), Key.RESUMABLE | Key.FOR_VALIDATION]
+    cluster: Annotated[ClusterSettings, OneKindOf("cluster"), OPERATIONAL]
+
+    eval: EvalSettings = EvalSettings.model_construct()
+    log: Annotated[LogSettings, OPERATIONAL] = LogSettings.model_construct()
+    search: Annotated[
+        SearchSettings, EMPTY_IF_DELETED, OPERATIONAL | Key.WHOLE_SWEEP | Key.OF_THE_COMMAND
+    ] = SearchSettings.model_construct()
+
+    @classmethod
+    def groups(cls) -> dict[str, Kinds]:
+        """The config groups whose options have schemas."""
+        tasks = {name: schema for app in _apps() for name, schema in app.tasks().items()}
+        clusters: Kinds = {
+            "local": cluster.Local,
+            "mpi": cluster.Mpi,
+            "slurm": cluster.Slurm,
+            "kubernetes": cluster.Kubernetes,
+            "tpu_vm": cluster.TpuVm,
+        }
+        return {"task": tasks, "cluster": clusters}
+
+    def stall_limit(self) -> tuple[float, str]:
+        """After how many seconds without progress a run is ended, and the key that says so."""
+        return self.cluster.stall_seconds or math.inf, "cluster.stall_seconds"
+
+    def stall_warning_seconds(self) -> float:
+        """After how many seconds without progress a run gets a warning."""
+        return math.inf
+
+    def to_values(self) -> dict[str, Any]:
+        """Plain dicts, lists and scalars, as in a YAML file."""
+        return _plain(self.model_dump())
+
+
+def _apps() -> list[Any]:
+    return [plugins.load(plugins.APPS, name) for name in plugins.entry_points(plugins.APPS)]
+
+
+@functools.cache
+def root_app() -> Any:
+    """The app that conf/ is written for. Every run has its sections, for a script to read too."""
+    return max(_apps(), key=lambda app: len(app.schema.model_fields))
+
+
+@functools.cache
+def kinds() -> dict[str, Kinds]:
+    return root_app().schema.groups()
+
+
+@functools.cache
+def built_in_targets() -> dict[str, str]:
+    """The name of each task that has a schema of its own, by its `_target_`."""
+    targets = {name: getattr(schema, "TARGET", None) for name, schema in kinds()["task"].items()}
+    return {target: name for name, target in targets.items() if target}
 
 
 def kind_of(section: Any) -> str:
@@ -89,85 +123,36 @@ def kind_of(section: Any) -> str:
     if not isinstance(section, dict):
         return ""
     if section.get(OWN) is not None:
-        return BUILT_IN_TASKS.get(str(section[OWN]), OWN)
+        return built_in_targets().get(str(section[OWN]), OWN)
     return str(section.get("kind"))
 
 
-def _one_of(group: str) -> Any:
-    tagged: list[Any] = [Annotated[schema, Tag(kind)] for kind, schema in KINDS[group].items()]
-    return Annotated[functools.reduce(operator.or_, tagged), Discriminator(kind_of)]
+@functools.cache
+def keys_with(mark: Key) -> tuple[str, ...]:
+    """The keys and sections that have this mark, under any option of their group."""
+    return tuple(dict.fromkeys(key for key, marks in _marked_keys() if marks & mark))
 
 
-if TYPE_CHECKING:
-    AnyTask = task.TaskSettings
-    AnyExecutionMode = layout.ModeSettings
-    AnySchedule = schedule.ScheduleSettings
-    AnyHardware = hardware.HardwareSettings
-    AnyOptimizer = optimizer.OptimizerSettings
-    AnyInfeed = layout.InfeedSettings
-    AnyCluster = cluster.ClusterSettings
-else:
-    AnyTask = _one_of("task")
-    AnyExecutionMode = _one_of("execution_mode")
-    AnySchedule = _one_of("schedule")
-    AnyHardware = _one_of("hardware")
-    AnyOptimizer = _one_of("optimizer")
-    AnyInfeed = _one_of("infeed")
-    AnyCluster = _one_of("cluster")
-
-Precision = Literal["float32", "bfloat16", "float16"]
+def has_mark(key: str, mark: Key) -> bool:
+    return is_under(key, *keys_with(mark))
 
 
-# What only training reads.
-TRAINING_KEYS = (
-    *("train", "optimizer", "schedule", "checkpoint", "validation", "log.every_steps"),
-    *("log.histograms", "debug.every_steps", "debug.float_checks"),
-    *("log.window", "eval.every_steps", "eval.every_epochs", "eval.patience", "eval.min_delta"),
-    *("task.frozen", "task.duplication_factor", "task.epochs_in_memory"),
-    *("execution_mode.scale_learning_rate", "execution_mode.learning_rate_offset"),
-    *("execution_mode.scale_momentum", "execution_mode.momentum_offset"),
-    *("execution_mode.dampening_offset", "execution_mode.length_buckets"),
-)
+@functools.cache
+def _marked_keys() -> list[tuple[str, Key]]:
+    def walk(schema: type[Settings], prefix: str) -> Iterator[tuple[str, Key]]:
+        for name, field in schema.model_fields.items():
+            key = prefix + (field.alias or name)
+            yield from ((key, each) for each in field.metadata if isinstance(each, Key))
+            below = kinds()[key].values() if key in kinds() else _sections_in(field.annotation)
+            for section in dict.fromkeys(below):
+                yield from walk(section, f"{key}.")
+
+    return list(walk(root_app().schema, ""))
 
 
-class Config(Settings):
-    name: Text | None = None
-    seed: Index = 0
-    precision: Precision = "float32"
-    output_dir: Text = "outputs"
-    cache_dir: Text | None = None
-    rebuild_cache: bool = False
-    export: bool = True
-    ignore_changes: Texts = ()
-    preset: Text | None = None
-
-    task: AnyTask
-    execution_mode: AnyExecutionMode
-    schedule: AnySchedule
-    hardware: AnyHardware
-    optimizer: AnyOptimizer
-    infeed: AnyInfeed
-    cluster: AnyCluster
-
-    batch: BatchSettings = BatchSettings.model_construct()
-    train: TrainSettings = TrainSettings.model_construct()
-    eval: EvalSettings = EvalSettings.model_construct()
-    inference: InferenceSettings = InferenceSettings.model_construct()
-    # Changes to this config, which config/validation.py applies. `~validation` turns it off.
-    validation: Annotated[dict[str, Any], BeforeValidator(lambda section: section or {})] = {}
-    log: LogSettings = LogSettings.model_construct()
-    checkpoint: CheckpointSettings = CheckpointSettings.model_construct()
-    debug: DebugSettings = DebugSettings.model_construct()
-    profile: ProfileSettings = ProfileSettings.model_construct()
-    tuning: TuningSettings = TuningSettings.model_construct()
-    # `~search` turns a recipe's search off, to run one of its points alone.
-    search: Annotated[SearchSettings, BeforeValidator(lambda section: section or {})] = (
-        SearchSettings.model_construct()
-    )
-
-    def to_values(self) -> dict[str, Any]:
-        """Plain dicts, lists and scalars, as in a YAML file."""
-        return _plain(self.model_dump())
+def _sections_in(annotation: Any) -> list[type[Settings]]:
+    options = get_args(annotation) if type(None) in get_args(annotation) else [annotation]
+    return [each for each in options if isinstance(each, type) and issubclass(each, Settings)]
 
 
 def _plain(value: Any) -> Any:

@@ -1,73 +1,33 @@
 """Schemas of the sections that are no groups."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from launcher.config.fields import Count, Index, NonNegative, Positive, Settings, Text
+from launcher.config.fields import Count, Index, Key, NonNegative, Settings, Text
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
 ]
 
 
-class BatchSettings(Settings):
-    micro: Count | None = None
-    accumulation: Count | None = None
-    replicas: Count | None = None
-    global_size: Count | None = None
-    device_iterations: Count = 1
-
-
-class TrainSettings(Settings):
-    steps: Count | None = 500
-    epochs: Positive | None = None
-    shuffle: bool = True
-    drop_remainder: bool = True
-
-
-class InferenceSettings(Settings):
-    enabled: bool = False
-    passes: Count = 1
-    low_latency: bool = False
-    realtime: bool = False
-
-
 class EvalSettings(Settings):
-    every_steps: Count | None = 250
-    every_epochs: Count | None = None
-    max_examples: Index | None = None
+    every_steps: Annotated[Count | None, Key.ALTERNATIVE | Key.TRAINING_ONLY] = 250
+    every_epochs: Annotated[Count | None, Key.ALTERNATIVE | Key.TRAINING_ONLY] = None
+    max_examples: Annotated[Index | None, Key.FOR_VALIDATION] = None
     metric: Text = "loss"
     goal: Literal["min", "max"] | None = None
-    patience: Count | None = None
-    min_delta: NonNegative = 0.0
+    patience: Annotated[Count | None, Key.TRAINING_ONLY] = None
+    min_delta: Annotated[NonNegative, Key.TRAINING_ONLY] = 0.0
 
 
 class LogSettings(Settings):
-    every_steps: Count = 10
-    window: Count = 1
+    every_steps: Annotated[Count, Key.TRAINING_ONLY] = 10
+    window: Annotated[Count, Key.TRAINING_ONLY] = 1
     level: LogLevel = "info"
     tensorboard: bool = True
-    histograms: bool = False
+    histograms: Annotated[bool, Key.TRAINING_ONLY | Key.TRAINER_ONLY] = False
     wandb: Text | None = None
-
-
-class CheckpointSettings(Settings):
-    every_steps: Count | None = None
-    every_epochs: Count | None = None
-    every_minutes: Positive | None = 10.0
-    keep_last: Index = 2
-    keep_best: bool = False
-
-    def keeps_best(self, evaluation: EvalSettings) -> bool:
-        """Whether the best checkpoint is kept, and is the run's result."""
-        return self.keep_best or evaluation.patience is not None
-
-
-def _golden_version(value: Any) -> Any:
-    if value not in (None, "latest") and not (type(value) is int and 0 <= value < 2**31):
-        raise ValueError("should be latest, or the number of a golden version")
-    return value
 
 
 class SearchSettings(Settings):
@@ -79,9 +39,3 @@ class SearchSettings(Settings):
     startup_trials: Index = 5
     prune: bool = False
     prune_after_steps: Index = 0
-
-
-class TuningSettings(Settings):
-    golden: Annotated[Any, AfterValidator(_golden_version)] = None
-    db: Text | None = None
-    arch: Text | None = None

@@ -8,9 +8,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher.config.fields import SHAPE_TAGS, broken_rule
-from launcher.config.schema import KINDS, OWN, Config, kind_of
+from launcher.config.schema import OWN, Config, kind_of, kinds, root_app
 from launcher.config.values import Values, format_value, leaves
-from launcher.errors import InputError, nearest
+from launcher.errors import InputError, Problem, nearest
 
 # What other programs call our keys.
 NICKNAMES = {
@@ -37,7 +37,7 @@ def validate(values: Values, problems: list[str]) -> Config | None:
     Planning goes on with that config, so that the user hears of its problems in the same go.
     """
     try:
-        return Config.model_validate(values)
+        return root_app().schema.model_validate(values)
     except ValidationError as failure:
         errors = failure.errors()
 
@@ -45,18 +45,18 @@ def validate(values: Values, problems: list[str]) -> Config | None:
     for error in errors:
         _discard(sound, _path(error))
     try:
-        config = Config.model_validate(sound)
+        config = root_app().schema.model_validate(sound)
     except ValidationError:
         config = None
     known = [key for key, _ in leaves(config.to_values() if config else sound)]
-    problems += [problem for error in errors for problem in _describe(error, values, known)]
+    for error in errors:
+        key = ".".join(map(str, _path(error)))
+        problems += [Problem(text, key) for text in _describe(error, values, known)]
     return config
 
 
 def _path(error: ErrorDetails) -> list[Any]:
-    path = [word for word in error["loc"] if word not in ("[key]", *SHAPE_TAGS)]
-    # Pydantic puts the kind of a group's section after the group.
-    return [path[0], *path[2:]] if path[0] in KINDS else path
+    return [word for word in error["loc"] if word not in ("[key]", *SHAPE_TAGS)]
 
 
 def _discard(node: Any, path: Sequence[Any]) -> None:
@@ -77,7 +77,7 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
                 yield f"{full_key}={format_value(item)}: {_unknown_key(full_key, values, known)}"
         case "missing":
             yield f"{key}: is missing; give it a value"
-        case "union_tag_invalid" | "union_tag_not_found":
+        case "unknown_kind":
             yield _unknown_kind(key, value)
         case "dict_type" if key.endswith("table"):
             yield f"{key}={format_value(value)}: should be a mapping, as in '{key}={{0:1e-4,100:1e-3}}'"
@@ -94,25 +94,29 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
 
 
 def _unknown_kind(group: str, section: Any) -> str:
-    kinds = [kind for kind in KINDS[group] if kind != OWN]
+    known = [kind for kind in kinds()[group] if kind != OWN]
     if group == "task":
         return f"task.{OWN}: is missing; name the task's class in its YAML file"
     if isinstance(section, dict) and "kind" not in section:
         return (
             f"{group}: your option's file does not say what it builds on; start it with "
-            f"'defaults: [{kinds[0]}, _self_]', or another of the built-in options"
+            f"'defaults: [{known[0]}, _self_]', or another of the built-in options"
         )
     kind = format_value(section.get("kind") if isinstance(section, dict) else section)
-    return f"{group}.kind={kind}: should be one of {', '.join(kinds)}"
+    return f"{group}.kind={kind}: should be one of {', '.join(known)}"
 
 
 def _unknown_key(key: str, values: Values, known: list[str]) -> str:
     group, _, rest = key.partition(".")
     name = rest.partition(".")[0]
-    owners = [kind for kind, schema in KINDS.get(group, {}).items() if name in schema.model_fields]
+    owners = [
+        kind for kind, schema in kinds().get(group, {}).items() if name in schema.model_fields
+    ]
     if owners and (chosen := kind_of(values[group])) not in owners:
         return f"{group}={chosen} has no such key; it belongs to {group}={' or '.join(owners)}"
     # Someone who types learning_rate=0.1 has the name right and the section wrong.
     word = key.rpartition(".")[2]
     same_name = [other for other in known if other.rpartition(".")[2] == NICKNAMES.get(word, word)]
-    return f"unknown key; did you mean {nearest(key, same_name or [*known, *KINDS, 'experiment'])}?"
+    return (
+        f"unknown key; did you mean {nearest(key, same_name or [*known, *kinds(), 'experiment'])}?"
+    )

@@ -21,7 +21,7 @@ from launcher.experiment.naming import hash_in
 from launcher.experiment.origin import Provenance
 from launcher.experiment.packages import Packages
 from launcher.experiment.run import RunFolder, Status, frozen_files
-from launcher.trainer.plan.run_plan import RunPlan
+from launcher.experiment.spec import RunSpec
 
 FORMAT_VERSION = 1
 RECORD = "experiment.json"
@@ -169,14 +169,14 @@ class ExperimentWriter:
         names = (f"{number}-{path.name}" for number in itertools.count(1))
         return path.rename(next(folder / name for name in names if not (folder / name).exists()))
 
-    def add_runs(self, runs: Iterable[tuple[str, RunPlan, Provenance, str | None]]) -> None:
+    def add_runs(self, runs: Iterable[tuple[str, RunSpec, Provenance, str | None]]) -> None:
         """All are built aside first, so that a launch that is killed leaves no half a sweep."""
         built = self.lease.scratch()
         built.mkdir()
-        for name, plan, provenance, job in runs:
-            status = {"status.json": Status(notes=list(plan.notes), job=job).to_text()}
+        for name, spec, provenance, job in runs:
+            status = {"status.json": Status(notes=list(spec.notes), job=job).to_text()}
             (built / name).mkdir()
-            for file, text in (status | frozen_files(plan, provenance)).items():
+            for file, text in (status | frozen_files(spec, provenance)).items():
                 (built / name / file).write_text(text, encoding="utf-8")
         (self.experiment.path / "runs").mkdir(exist_ok=True)
         for folder in list(built.iterdir()):

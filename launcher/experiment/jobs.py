@@ -16,33 +16,16 @@ from pathlib import Path
 from typing import Self, cast
 
 from launcher.config.cluster import Queue
-from launcher.config.schema import KINDS
+from launcher.config.hardware import Resources
+from launcher.config.schema import kinds
 from launcher.errors import InputError
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.folder import Experiment
 from launcher.experiment.mounts import read_shared
-from launcher.trainer.plan.machine import Machine
 
 FORMAT_VERSION = 1
 RECORD = "array.json"
 LONGEST_SLUG = 30  # Kubernetes allows 63 characters, with all that JobSet appends
-
-
-@dataclass(frozen=True)
-class Resources:
-    hosts: int
-    devices: str  # cpu, gpu or tpu
-    devices_per_host: int
-    generation: str | None  # of a TPU slice
-    topology: str | None
-
-    @classmethod
-    def of(cls, machine: Machine) -> Self:
-        # Virtual devices cost nothing, so plans that differ in them can share an array.
-        count = 0 if machine.platform == "cpu" else machine.devices_per_host
-        box = machine.slice
-        generation, topology = (box.generation, box.topology) if box else (None, None)
-        return cls(machine.hosts, machine.platform, count, generation, topology)
 
 
 @dataclass(frozen=True)
@@ -59,7 +42,7 @@ class JobArray:
     def read(cls, folder: Path) -> Self:
         try:
             record = read_versioned(folder / RECORD, FORMAT_VERSION)
-            schema = KINDS["cluster"][record["settings"]["kind"]]
+            schema = kinds()["cluster"][record["settings"]["kind"]]
             record["settings"] = cast(Queue, schema.model_validate(record["settings"]))
             record["resources"] = Resources(**record["resources"])
             return cls(folder, **record)

@@ -5,26 +5,10 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from launcher.config.schema import BUILT_IN_TASKS, Config
+from launcher.config.fields import Key
+from launcher.config.schema import Config, built_in_targets, has_mark, keys_with
 from launcher.config.sweep import key_of
-from launcher.config.values import is_under, lookup
-
-# These cannot change a result, so a command that differs only in them continues the same run.
-INCIDENTAL_KEYS = {
-    "name",
-    "output_dir",
-    "cache_dir",
-    "rebuild_cache",
-    "export",
-    "ignore_changes",
-    "cluster",
-    "log",
-    "checkpoint",
-    "search",
-    "debug",
-    "profile",
-    "tuning",
-}
+from launcher.config.values import lookup
 
 SLUG_LENGTH = 48
 
@@ -32,8 +16,8 @@ SLUG_LENGTH = 48
 def config_hash(config: Config, swept_keys: Iterable[str] = ()) -> str:
     # Without the defaults, a key that a later release adds leaves every hash as it was.
     values = config.model_dump(mode="json", exclude_defaults=True)
-    swept = {key: lookup(values, key, ...) for key in swept_keys if is_under(key, *INCIDENTAL_KEYS)}
-    values = {key: value for key, value in values.items() if key not in INCIDENTAL_KEYS}
+    swept = {key: lookup(values, key, ...) for key in swept_keys if has_mark(key, Key.INCIDENTAL)}
+    values = {key: value for key, value in values.items() if key not in keys_with(Key.INCIDENTAL)}
     values |= {key: value for key, value in swept.items() if value is not ...}
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
@@ -43,7 +27,7 @@ def run_name(config: Config, swept: Sequence[str] = ()) -> str:
     pairs = [line.partition("=")[::2] for line in swept]
     words = "-".join(f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in pairs)
     own_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
-    task = BUILT_IN_TASKS.get(config.task.target, own_name)
+    task = built_in_targets().get(config.task.target, own_name)
     return f"{_slug(words or task)}-{config_hash(config, map(key_of, swept))}"
 
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.cluster import SEARCH_WORKERS
+from launcher.config.fields import Key
 from launcher.config.hiding import Hider
 from launcher.config.override_lines import without_secrets
-from launcher.config.schema import KINDS, OWN, kind_of
+from launcher.config.schema import OWN, keys_with, kind_of, kinds
 from launcher.config.sweep import key_of
 from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.experiment.files import to_json
 from launcher.experiment.fingerprints import describe_input
 from launcher.experiment.folder import Experiment
-from launcher.experiment.naming import INCIDENTAL_KEYS
 from launcher.experiment.origin import Provenance
 from launcher.experiment.relocation import Move
 from launcher.experiment.run import RunFolder, Status
@@ -76,7 +76,7 @@ def read_results(runs: Sequence[RunFolder]) -> list[Result]:
     ]
     swept = {key_of(line) for result in results for line in result.provenance.swept}
     typed = dict.fromkeys(key_of(x) for result in results for x in result.provenance.overrides)
-    keys = [key for key in typed if key in swept or not is_under(key, *INCIDENTAL_KEYS)]
+    keys = [key for key in typed if key in swept or not is_under(key, *keys_with(Key.INCIDENTAL))]
     # Going by what was typed leaves out a key that only follows another, as a=${seed} does.
     keys = [key for key in keys if key in swept or len({_typed(r, key) for r in results}) > 1]
     keys += _edited_keys(results, keys)
@@ -110,15 +110,17 @@ def _edited_keys(results: Sequence[Result], keys: Sequence[str]) -> list[str]:
             ):
                 edited[key] = None
     return [
-        key for key in edited if not is_under(key, *keys, *INCIDENTAL_KEYS, "task.args_as_typed")
+        key
+        for key in edited
+        if not is_under(key, *keys, *keys_with(Key.INCIDENTAL), "task.args_as_typed")
     ]
 
 
 def _is_free_form(key: str, result: Result) -> bool:
     """Whether no schema has this key. If one has, a run lacks it only for being older."""
     section, name, *_ = [*key.split("."), ""]
-    is_own = section in KINDS and kind_of(result.config[section]) == OWN
-    return is_under(key, "task.args") or (is_own and name not in KINDS[section][OWN].model_fields)
+    is_own = section in kinds() and kind_of(result.config[section]) == OWN
+    return is_under(key, "task.args") or (is_own and name not in kinds()[section][OWN].model_fields)
 
 
 def _as_written(result: Result) -> dict[str, Any]:

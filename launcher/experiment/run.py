@@ -21,7 +21,7 @@ from launcher.experiment import origin
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.experiment.mounts import is_on_bucket, read_shared
-from launcher.trainer.plan.run_plan import RunPlan
+from launcher.experiment.spec import RunSpec
 
 STATUS_VERSION = 1
 PROGRESS_EVERY_SECONDS = 0.2
@@ -230,15 +230,16 @@ class RunWriter(Lease):
         self._note_every = PROGRESS_EVERY_SECONDS_ON_A_BUCKET if is_slow else PROGRESS_EVERY_SECONDS
         self._updating = threading.RLock()
 
-    def freeze(self, plan: RunPlan, provenance: origin.Provenance, job: str | None = None) -> None:
+    def freeze(self, spec: RunSpec, provenance: origin.Provenance, job: str | None = None) -> None:
         """Make the run ready for another attempt."""
         folder = self.folder
-        has_new_length = folder.saved_steps() and folder.config().train != plan.config.train
+        old, new = folder.config() if folder.saved_steps() else spec.config, spec.config
+        has_new_length = old.to_values().get("train") != new.to_values().get("train")
         notes = [NEW_LENGTH] if has_new_length or NEW_LENGTH in self.status.notes else []
-        for name, text in frozen_files(plan, provenance).items():
+        for name, text in frozen_files(spec, provenance).items():
             self.write(self.folder.path / name, text)
         self.folder.stop_file.unlink(missing_ok=True)
-        self.update(state="pending", reason=None, notes=[*plan.notes, *notes], job=job, faults=0)
+        self.update(state="pending", reason=None, notes=[*spec.notes, *notes], job=job, faults=0)
 
     def update(self, **changes: Any) -> None:
         with self._updating:
@@ -272,8 +273,8 @@ def _changed_at(file: Path) -> int:
         return 0
 
 
-def frozen_files(plan: RunPlan, provenance: origin.Provenance) -> dict[str, str]:
-    record = plan.to_json()
+def frozen_files(spec: RunSpec, provenance: origin.Provenance) -> dict[str, str]:
+    record = spec.to_json()
     config = yaml.dump(
         record["config"], Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
     )

@@ -1,27 +1,19 @@
-"""The files and folders that a run's config names, and whether they are still as recorded."""
+"""Telling a run's inputs from its outputs, and whether the inputs are still as recorded."""
 
-import glob
 import os
 import re
-import stat
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
 
 from launcher.config import remote
 from launcher.config.cluster import Queue
-from launcher.config.fields import listed
-from launcher.config.inputs import is_path_key
 from launcher.config.schema import Config
-from launcher.config.task import ScriptSettings
-from launcher.config.values import leaves
 from launcher.experiment.fingerprints import WEIGHTS, Fingerprints
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
-from launcher.experiment.project_files import is_source
 from launcher.experiment.run import RunFolder
+from launcher.experiment.spec import RunSpec
 
 # A key or flag with one of these words names where a program writes.
 OUTPUT_WORDS = {
@@ -31,50 +23,6 @@ OUTPUT_WORDS = {
 }
 # With these, a folder is written to and a file is read.
 CHECKPOINT_WORDS = {"checkpoint", "checkpoints", "ckpt", "run", "exp", "experiment"}
-MAX_PATH_LENGTH = 255
-
-
-@dataclass
-class RunInputs:
-    """Data goes by the name that `Fingerprints` takes, and need not exist."""
-
-    data: list[str] = field(default_factory=list)
-    outputs: list[str] = field(default_factory=list)
-    code: list[Path] = field(default_factory=list)  # that a script's command names
-    words: list[str] = field(default_factory=list)  # all the values in that command
-
-    @classmethod
-    def of(cls, config: Config, working_dir: str) -> Self:
-        inputs = cls()
-        if isinstance(config.task, ScriptSettings):
-            for key, word in _keys_and_words(config.task):
-                inputs._add_word(key, word, working_dir)
-            return inputs
-        for key, value in [
-            *config.task.arguments.items(),
-            *config.validation.get("task", {}).items(),
-        ]:
-            if is_path_key(key) and isinstance(paths := listed(value), list | tuple):
-                is_output = key.endswith("_dir") and _names_an_output(key, is_folder=True)
-                (inputs.outputs if is_output else inputs.data).extend(map(str, paths))
-        if config.task.init_from:
-            inputs.data.append(WEIGHTS + config.task.init_from)
-        return inputs
-
-    def _add_word(self, key: str, word: str, working_dir: str) -> None:
-        self.words.append(word)
-        if not _may_be_a_path(word):
-            return
-        path = Path(os.path.normpath(Path(working_dir, os.path.expanduser(word))))  # noqa: PTH111
-        is_folder = os.path.isdir(path)  # noqa: PTH112
-        if key == "":  # the program itself, which is an input only if it is the user's own code
-            self.code += [path] if "/" in word and _is_text_program(path) else []
-        elif _names_an_output(key, is_folder) or (is_folder and _is_everyones(path, key)):
-            self.outputs.append(str(path))
-        elif is_source(path) and os.path.isfile(path):  # noqa: PTH113
-            self.code.append(path)
-        elif is_folder or not glob.has_magic(word) or "/" in word or "." in word:
-            self.data.append(str(path))
 
 
 def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:
@@ -92,15 +40,15 @@ def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:
     return Fingerprints(cache_dir, is_ignored if patterns else lambda name: False)
 
 
-def changed_inputs(run: RunFolder, config: Config, origin: Origin, has_begun: bool) -> list[str]:
+def changed_inputs(run: RunFolder, spec: RunSpec, origin: Origin, has_begun: bool) -> list[str]:
     """What the run reads that is no longer as its version has it. First weights are read once."""
     experiment = Experiment(run.path.parents[1])
     if not experiment.exists:
         return []
     recorded = experiment.file_versions()[origin.version - 1]
-    inputs = RunInputs.of(config, origin.working_dir)
+    config, inputs = spec.config, spec.inputs(origin.working_dir)
     names = [*inputs.data, *(origin.snapshot.read_in_place if origin.snapshot else ())]
-    if isinstance(config.cluster, Queue) and isinstance(config.task, ScriptSettings):
+    if isinstance(config.cluster, Queue) and inputs.words:
         names = [name for name in names if Path(name).exists()]  # a job may not see the project
     read = {
         name: recorded.get(name)
@@ -116,44 +64,8 @@ def local_paths(names: Sequence[str]) -> list[Path]:
     return [Path(path) for path in paths if path.startswith("/") and not remote.is_address(path)]
 
 
-def _keys_and_words(task: ScriptSettings) -> Iterator[tuple[str, str]]:
-    """Each value that a script gets, with its flag or key. The program's is empty."""
-    yield "", task.command[0]
-    flag = "-"
-    for word in task.command[1:]:
-        key, equals, value = word.partition("=")
-        if equals or not word.startswith("-"):
-            yield (key, value) if equals else (flag, word)
-        flag = word if word.startswith("-") and not equals else "-"
-    for key, value in leaves(task.args, into_lists=True):
-        if isinstance(value, str):
-            yield key, value
-
-
-def _may_be_a_path(word: str) -> bool:
-    is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", word)
-    is_plain = 0 < len(word.encode(errors="replace")) <= MAX_PATH_LENGTH and word.isprintable()
-    return is_plain and not is_number and not remote.is_address(word) and "${" not in word
-
-
-def _names_an_output(key: str, is_folder: bool) -> bool:
+def names_an_output(key: str, is_folder: bool) -> bool:
+    """Whether a key or flag is named like a place that a program writes to."""
     words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()))
     is_loaded = words & {"load", "init", "from", "pretrained", "resume", "input", "data", "dataset"}
     return bool(words & OUTPUT_WORDS or (is_folder and words & CHECKPOINT_WORDS and not is_loaded))
-
-
-def _is_everyones(folder: Path, key: str) -> bool:
-    """Such as /tmp, / or a home folder, unless the key says that it holds data."""
-    is_shared = bool(folder.stat().st_mode & stat.S_ISVTX) or folder == folder.parent
-    return is_shared or (Path.home().is_relative_to(folder) and "data" not in key.lower())
-
-
-def _is_text_program(path: Path) -> bool:
-    """A script, but none that an environment or the system has installed."""
-    if path.parent.name in ("bin", "sbin") and path.suffix == "":
-        return False
-    try:
-        with path.open("rb") as file:
-            return file.read(2) == b"#!"
-    except OSError:
-        return False

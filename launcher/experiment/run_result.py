@@ -11,7 +11,6 @@ from typing import Any
 
 from launcher.config.goals import is_script
 from launcher.config.pretrained import MANIFEST
-from launcher.config.sections import CheckpointSettings, EvalSettings
 from launcher.experiment.metrics import read_metrics
 from launcher.experiment.run import RunFolder, Status
 
@@ -76,8 +75,8 @@ def _keeps_best(run: RunFolder) -> bool:
         values = json.loads(run.plan_file.read_bytes())["config"]  # far quicker than the YAML
     except (OSError, ValueError, KeyError):
         values = run.config().to_values()
-    saving = CheckpointSettings(**values["checkpoint"])
-    return saving.keeps_best(EvalSettings(**values["eval"])) and not is_script(values)
+    is_asked = values["checkpoint"]["keep_best"] or values["eval"]["patience"] is not None
+    return is_asked and not is_script(values)
 
 
 def _best_steps(run: RunFolder, newest: int) -> Any:

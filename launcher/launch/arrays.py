@@ -8,7 +8,7 @@ from more_itertools import chunked
 from launcher.config.cluster import Kubernetes, Queue, Slurm, TpuVm
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
-from launcher.experiment.jobs import JobArray, Resources, array_name, next_array_number
+from launcher.experiment.jobs import JobArray, array_name, next_array_number
 from launcher.experiment.origin import Origin
 from launcher.launch.cluster import PendingRuns
 from launcher.launch.points import Point, by_program
@@ -28,7 +28,7 @@ def arrange(
         limit = settings.max_array_size if isinstance(settings, Slurm) else None
         for part in chunked(runs, limit or USUAL_MAX_ARRAY_SIZE):
             folder = experiment.path / "jobs" / str(next(numbers))
-            resources = Resources.of(like.plan.layout.machine)
+            resources = like.spec.resources
             array = JobArray(
                 folder, array_name(folder, settings), settings, resources, part, is_search
             )
@@ -61,7 +61,7 @@ def _groups(work: PendingRuns) -> Iterator[tuple[Point, Runs, bool]]:
 
 
 def _needs(point: Point) -> object:
-    return repr(point.config.cluster), Resources.of(point.plan.layout.machine), point.origin
+    return repr(point.config.cluster), point.spec.resources, point.origin
 
 
 def _settings_of(point: Point, pinned: Mapping[str, object]) -> Queue:

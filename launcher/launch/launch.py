@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.config.task import ScriptSettings
+from launcher.apps.protocol import App, Apps
+from launcher.config.cluster import Queue
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment, FileChanges, writing_to
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.packages import installed_packages
-from launcher.experiment.run import RunFolder, RunWriter
+from launcher.experiment.run import RunWriter
 from launcher.experiment.run_inputs import local_paths
 from launcher.experiment.snapshot import Selection, Uses
-from launcher.launch.checking import check_in_workers, disk_bytes, disk_warnings, length_of
+from launcher.launch.checking import check_in_workers, disk_warnings
 from launcher.launch.points import Point, by_program
 from launcher.launch.problems import Problems
 from launcher.launch.versions import Versions
-from launcher.trainer.plan.planning import make_plan
 from launcher.workers.pool import Pool
 from launcher.workers.requests import Reply, Train
 
@@ -33,6 +33,7 @@ class Launch:
     skip_invalid: bool = False
     problems: Problems = field(default_factory=Problems)
     replaced: Sequence[Path] = ()  # what --restart sets aside
+    _apps: Apps = field(default_factory=Apps)
     _disk_bytes: int = 0
     _warnings: list[str] = field(default_factory=list)
 
@@ -46,17 +47,28 @@ class Launch:
         points = by_program([*map(_without_rebuild, points)] if rebuild_cache else points)
         sound = []
         for point, reply in zip(points, check_in_workers(pool, points, rebuild_cache), strict=True):
-            problems = reply.problems or list(_shortening(point, reply))
+            app = self._apps.named(point.spec.app)
+            problems = reply.problems or self._own_problems(app, point, reply)
             if snapshot := point.origin.snapshot:
                 problems = [snapshot.with_original_paths(problem) for problem in problems]
             self.problems.add(point.swept, problems)
             if not problems:
                 sound.append(self._accept(point, reply))
                 if not (point.earlier and point.earlier.saved_steps()):
-                    self._disk_bytes += int(runs_each * disk_bytes(point.config, reply))
+                    self._disk_bytes += int(runs_each * app.disk_bytes(point.spec, reply))
         if self.problems and not (self.skip_invalid and sound):
             raise InputError(*self.problems.describe())
         return sound
+
+    def _own_problems(self, app: App, point: Point, checked: Reply) -> list[str]:
+        """What the app has to say once a worker has found no fault."""
+        try:
+            if point.earlier:
+                self._warnings += app.review_resume(point.spec, point.earlier, checked)
+        except InputError as error:
+            return error.problems
+        is_queued = isinstance(point.config.cluster, Queue)
+        return app.problems_before_submitting(point.spec, point.origin) if is_queued else []
 
     def warnings(self) -> Iterator[str]:
         yield from self.versions.warnings
@@ -84,11 +96,11 @@ class Launch:
         return selections
 
     def data_paths(self, points: Sequence[Point]) -> list[Path]:
-        """The folders and a JAX task's files, which are used where they are."""
+        """The folders and files that are used where they are. A command's may be in the snapshot."""
         names: dict[str, None] = {}
         for point in points:
             inputs, config = self.versions.inputs_of(point), point.config
-            own = () if point.plan.is_script else (*inputs.data, *inputs.outputs)
+            own = () if inputs.words else (*inputs.data, *inputs.outputs)
             names |= dict.fromkeys([config.output_dir, str(config.cache_dir), *own])
         return local_paths(list(names))
 
@@ -101,7 +113,7 @@ class Launch:
             if point.earlier:
                 with writing_to(point.earlier.path), point.earlier.take() as run:
                     _put_away_unsaved_metrics(run, point)
-                    run.freeze(point.plan, point.provenance, tickets.get(point.name))
+                    run.freeze(point.spec, point.provenance, tickets.get(point.name))
         return experiment
 
     def _record(
@@ -111,34 +123,29 @@ class Launch:
         points: Sequence[Point],
         tickets: Mapping[str, str],
     ) -> None:
-        tasks = (point.config.task for point in points)
-        packages = installed_packages(x.command[0] for x in tasks if isinstance(x, ScriptSettings))
+        packages = installed_packages(
+            x for y in points for x in self.versions.inputs_of(y).words[:1]
+        )
         with experiment.editing() as writer:
             number = writer.note_launch(self.command, self.versions.working_dir, changes, packages)
             for path in filter(Path.exists, self.replaced):
                 print(f"{path.name} is set aside in {writer.set_aside(path)}", flush=True)
             new = (point for point in points if not point.earlier)
             writer.add_runs(
-                (x.name, x.plan, _launched(x, number), tickets.get(x.name)) for x in new
+                (x.name, x.spec, _launched(x, number), tickets.get(x.name)) for x in new
             )
 
     def _accept(self, point: Point, checked: Reply) -> Point:
         data = checked.data or point.provenance.data
         if point.earlier and point.provenance.data not in (None, data):
             self.versions.note_other_data(point)
-        if (
-            point.earlier
-            and _starts_over(point.earlier)
-            and not (point.plan.is_script or point.plan.is_inference)
-        ):
-            self._warnings.append(f"{point.name} has no checkpoint, and starts again from step 0")
         self.versions.note_checked(point, checked.code_files)
         provenance = dataclasses.replace(point.provenance, data=data)
         return dataclasses.replace(point, provenance=provenance)
 
 
 def _launched(point: Point, number: int) -> Provenance:
-    interpolations = point.plan.remarks.interpolations
+    interpolations = point.spec.remarks.interpolations
     return dataclasses.replace(point.provenance, launch=number, interpolations=interpolations)
 
 
@@ -152,24 +159,10 @@ def _put_away_unsaved_metrics(run: RunWriter, point: Point) -> None:
 
 
 def train_request(experiment: Experiment, point: Point, is_quiet: bool) -> Train:
-    return Train(point.config, point.provenance.origin, experiment.run(point.name), is_quiet)
-
-
-def _starts_over(run: RunFolder) -> bool:
-    return run.recorded_status().state == "finished" and not run.saved_steps()
+    return Train(point.spec, point.origin, experiment.run(point.name), is_quiet=is_quiet)
 
 
 def _without_rebuild(point: Point) -> Point:
     # It is an order for this launch, and no part of the run.
     config = point.config.model_copy(update={"rebuild_cache": False})
-    return dataclasses.replace(point, plan=make_plan(config, remarks=point.plan.remarks))
-
-
-def _shortening(point: Point, checked: Reply) -> Iterator[str]:
-    if point.earlier and (length := length_of(point, checked)):
-        saved = max(point.earlier.saved_steps(), default=0)
-        if length.steps < saved:
-            yield (
-                f"train: the run would now be {length.steps} steps long, but it has saved {saved}; "
-                f"ask for at least train.steps={saved}"
-            )
+    return dataclasses.replace(point, spec=dataclasses.replace(point.spec, config=config))

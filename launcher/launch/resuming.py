@@ -6,50 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.apps.protocol import plan_stored
 from launcher.clusters.tracking import Queued
 from launcher.config.carrying import interpolations_in
+from launcher.config.fields import Key
 from launcher.config.hiding import Hider
 from launcher.config.remarks import PlanNotes
-from launcher.config.schema import Config
+from launcher.config.schema import Config, has_mark, keys_with
 from launcher.config.sweep import key_of
 from launcher.config.validate import parse_config
-from launcher.config.values import format_value, is_under, leaves, lookup
+from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment
-from launcher.experiment.naming import INCIDENTAL_KEYS, config_hash
+from launcher.experiment.naming import config_hash
 from launcher.experiment.origin import Provenance, Resume
 from launcher.experiment.relocation import project_moves
 from launcher.experiment.run import RunFolder
+from launcher.experiment.spec import RunSpec
 from launcher.launch.points import Planner, Point
-from launcher.trainer.plan.planning import make_plan
-from launcher.trainer.plan.run_plan import RunPlan
 
-LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
-CHANGEABLE = (
-    "cluster",
-    "hardware",
-    "execution_mode",
-    "infeed.kind",
-    "infeed.parallelism",
-    "infeed.prefetch",
-    "batch",
-    "log",
-    "checkpoint",
-    "search",
-    "debug",
-    "profile",
-    "validation",
-    "cache_dir",
-    "rebuild_cache",
-    "export",
-    "ignore_changes",
-    "train.steps",
-    "train.epochs",
-    "task.grace_seconds",
-)
-# A script's own, which change with --adopt.
-ARGUMENTS = ("task.args", "task.command")
-OF_THE_COMMAND = ("cluster.wait", "search", "rebuild_cache")
+# Incidental, and yet a record of how the run was planned.
+FROZEN_CHOICES = ("tuning",)
 
 
 def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[Point]:
@@ -75,7 +52,7 @@ def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder 
 
     def run_of(point: Point) -> RunFolder | None:
         """A run's name comes from its paths as they were when it was launched."""
-        run, values = point.run_among(runs), point.identity.to_values() if moves else {}
+        run, values = point.run_among(runs), point.spec.identity.to_values() if moves else {}
         for move in reversed(moves):
             values = move.undone(values)
             run = run or runs.get(config_hash(parse_config(values), map(key_of, point.swept)))
@@ -90,8 +67,10 @@ def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
 
 def _continued(run: RunFolder, asked: Config) -> Point:
     # A resume may have changed the length or the layout since, and that stands.
-    incidental = {key: getattr(asked, key) for key in INCIDENTAL_KEYS - {"tuning"}}
-    point = Point(make_plan(run.config().model_copy(update=incidental)), run.provenance(), run)
+    incidental = {
+        key: getattr(asked, key) for key in keys_with(Key.INCIDENTAL) if key not in FROZEN_CHOICES
+    }
+    point = Point(plan_stored(run.config().model_copy(update=incidental)), run.provenance(), run)
     # The command was composed from the files as they are now, and so it takes that code too.
     return point.moved(point.origin.with_snapshot(None))
 
@@ -120,9 +99,7 @@ def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: b
     run.refuse_if_live()
     match run.status().state:
         case "finished":
-            old, new = run.config(), point.config
-            is_longer = (old.train, old.validation) != (new.train, new.validation)
-            return is_longer or (point.plan.is_script and _arguments(old) != _arguments(new))
+            return _extent(run.config()) != _extent(point.config)
         case "failed":
             return retry_failed or is_named_alone
         case "pruned":
@@ -130,8 +107,9 @@ def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: b
     return True
 
 
-def _arguments(config: Config) -> str:
-    return repr([lookup(config.to_values(), key) for key in ARGUMENTS])
+def _extent(config: Config) -> str:
+    values = config.to_values()
+    return repr([lookup(values, key) for key in keys_with(Key.EXTENDS)])
 
 
 def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
@@ -140,7 +118,7 @@ def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
         if point.earlier and queued.will_run(point.earlier):
             sent = dict(leaves(point.earlier.config().to_values()))
             for key, value in leaves(point.config.to_values()):
-                if _differ(value, sent.get(key)) and not is_under(key, *OF_THE_COMMAND):
+                if _differ(value, sent.get(key)) and not has_mark(key, Key.OF_THE_COMMAND):
                     yield (
                         f"{key}={format_value(value)}: does not reach runs that are queued or running; "
                         "cancel them, and then resume"
@@ -167,26 +145,22 @@ class Changes:
 def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
     planner.recall_secrets(run)
     provenance = dataclasses.replace(run.provenance(), stop_after_steps=changes.stop_after_steps)
-    before, overrides = make_plan(run.config()), changes.overrides
+    before, overrides = plan_stored(run.config()), changes.overrides
     if not overrides:
         return Point(before, provenance, run)
     if run.saved_steps() and before.config.task.init_from:
         planner.paths.spent_weights.add(before.config.task.init_from)
-    values, size = before.config.to_values(), before.layout.batch.global_size
-    if any(key_of(line).startswith(LAYOUT) for line in overrides):
-        # A new layout keeps the global batch, and the accumulation follows.
-        values["batch"] |= {"global_size": size, "accumulation": None}
-    overrides = [*_kept_debug_lines(before.config, provenance.overrides, overrides), *overrides]
-    problems: list[str] = []
-    remarks, interpolations = PlanNotes(), _interpolations(planner, provenance)
-    amended = planner.composer.amend(values, overrides, problems, interpolations, remarks)
-    if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
-        amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
+    app, problems, remarks = planner.apps.named(before.app), list[str](), PlanNotes()
+    interpolations = _interpolations(planner, provenance)
+
+    def apply(values: Values, lines: Sequence[str]) -> Values:
+        return planner.composer.amend(values, lines, problems, interpolations, remarks)
+
+    amended, overrides = app.amend(before, provenance.overrides, overrides, apply)
     after = planner.plan_amended(amended, problems, [key_of(line) for line in overrides])
-    # What follows the length, or is a script's, goes along. Anything else would change the answer.
-    only_lengthens = not any(key_of(line).startswith(LAYOUT) for line in overrides)
-    carried = remarks.carried if only_lengthens or before.is_script else set()
-    refuse(_forbidden_changes(before, after, changes.adopt, carried))
+    carried = remarks.carried if app.may_carry(overrides) else set()
+    forbidden = _forbidden_changes(before.config, after.config, changes.adopt, carried)
+    refuse([*forbidden, *app.resume_problems(before, after)])
     provenance = dataclasses.replace(provenance, interpolations=remarks.interpolations)
     return Point(after, _with_resume(provenance, run, before, after, overrides), run)
 
@@ -203,19 +177,21 @@ def _interpolations(planner: Planner, provenance: Provenance) -> Mapping[str, An
 
 
 def _with_resume(
-    provenance: Provenance, run: RunFolder, before: RunPlan, after: RunPlan, lines: Sequence[str]
+    provenance: Provenance, run: RunFolder, before: RunSpec, after: RunSpec, lines: Sequence[str]
 ) -> Provenance:
     """Record the overrides so that one command can repeat the run.
 
     Those that changed the course of a run under way are kept apart, with the step that it was at.
     """
     now = amended_lines(provenance.overrides, lines)
-    old, new = (config_hash(plan.config) for plan in (before, after))
+    old, new = (config_hash(spec.config) for spec in (before, after))
     has_finished = run.recorded_status().state == "finished"
-    saved = None if before.is_script else max(run.saved_steps(), default=None)
-    is_under_way = saved is not None or (has_finished and before.is_script)
+    saved = max(run.saved_steps(), default=None) if before.has_step_checkpoints else None
+    is_under_way = saved is not None or (has_finished and not before.has_step_checkpoints)
     if old != new and is_under_way:
-        own = tuple(line for line in lines if not is_under(key_of(line), *INCIDENTAL_KEYS))
+        own = tuple(
+            line for line in lines if not is_under(key_of(line), *keys_with(Key.INCIDENTAL))
+        )
         resumes = (*provenance.resumes, Resume(None if has_finished else saved, own))
         first = provenance.first_overrides if provenance.resumes else provenance.overrides
         return dataclasses.replace(
@@ -226,15 +202,6 @@ def _with_resume(
         last = Resume(last.after_steps, amended_lines(last.overrides, lines))
         provenance = dataclasses.replace(provenance, resumes=(*provenance.resumes[:-1], last))
     return dataclasses.replace(provenance, overrides=now)
-
-
-def _kept_debug_lines(before: Config, earlier: Sequence[str], new: Sequence[str]) -> Iterator[str]:
-    """Unlike those of other groups, the debugger's keys mean the same under every option."""
-    keys, debug = set(map(key_of, new)), before.debug
-    if "debug" in keys and "debug=off" not in new:
-        yield from (line for line in earlier if key_of(line).startswith("debug."))
-    elif "debug.every_steps" in keys and debug.hook.save_interval == debug.every_steps:
-        yield "debug.hook.save_interval=${debug.every_steps}"  # freezing had cut this tie
 
 
 def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
@@ -250,26 +217,20 @@ def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, 
     return (*kept, *overrides)
 
 
-def _scaling(plan: RunPlan) -> object:
-    stages = plan.hyperparameters.stages
-    is_scaled = any(stage != stages[-1] for stage in stages)
-    return (stages, plan.layout.placement) if is_scaled else None
-
-
 def _differ(old: object, new: object) -> bool:
     return old != new and repr(old) != repr(new)  # NaN is unequal to itself
 
 
 def _forbidden_changes(
-    before: RunPlan, after: RunPlan, adopt: bool, carried: Collection[str]
+    before: Config, after: Config, adopt: bool, carried: Collection[str]
 ) -> Iterator[str]:
-    old, new = (dict(leaves(plan.config.to_values())) for plan in (before, after))
-    free = (*CHANGEABLE, *carried, "task.args_as_typed")
-    for key in new | {key: None for key in old if is_under(key, *ARGUMENTS)}:
+    old, new = (dict(leaves(config.to_values())) for config in (before, after))
+    free = (*keys_with(Key.RESUMABLE), *carried)
+    for key in new | {key: None for key in old if has_mark(key, Key.ARGUMENT)}:
         if not _differ(old.get(key), value := new.get(key)) or is_under(key, *free):
             continue
         was = format_value(Hider().in_value(old.get(key), key))
-        if before.is_script and is_under(key, *ARGUMENTS):
+        if has_mark(key, Key.ARGUMENT):
             if not adopt and value != {}:
                 yield (
                     f"{key}={format_value(value)}: was {was}; add --adopt to go on from "
@@ -281,14 +242,3 @@ def _forbidden_changes(
                 "the cluster, hardware, layout, logging, debugging, checkpoints or length; "
                 "launch a new run"
             )
-    if _scaling(before) != _scaling(after):
-        yield (
-            "execution_mode: per-stage scaling would give the layers other rates or momenta than "
-            "so far; keep the stages and the scaling, or launch a new run"
-        )
-    size, batch = before.layout.batch.global_size, after.layout.batch
-    if batch.global_size != size:
-        yield (
-            f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
-            f"of {batch.global_size}, and this run's is {size}; keep that product"
-        )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from optuna.trial import TrialState
 
-from launcher.config.compose import Composer
+from launcher.config.schema import root_app
 from launcher.config.sweep import Sweep, read_sweep
 from launcher.errors import InputError, nearest
 from launcher.experiment.files import Tail
@@ -97,7 +97,7 @@ class Search:
                     break
                 point = self._draw(study, record)
                 if point:
-                    writer.add_runs([(point.name, point.plan, point.provenance, self._ticket)])
+                    writer.add_runs([(point.name, point.spec, point.provenance, self._ticket)])
                 record.write(writer)
                 if point:
                     return train_request(self._experiment, point, is_quiet=True)
@@ -117,7 +117,7 @@ class Search:
 
     def _digests(self) -> list[str]:
         """Today's, and the one that the first release gave the same search."""
-        lines, config = sorted(axis.line for axis in self._sweep.axes), self.probes[0].identity
+        lines, config = sorted(axis.line for axis in self._sweep.axes), self.probes[0].spec.identity
         hashes = config_hash(config), older_hash(config, ())
         return [hashlib.sha256(repr((lines, x)).encode()).hexdigest()[:10] for x in hashes]
 
@@ -137,7 +137,7 @@ class Search:
             if hash_in(trial.run or "") not in tried:
                 record.trials.append(trial)
                 is_waiting = earlier is None or earlier.status().state == "pending"
-                return Point(point.plan, point.provenance, earlier) if is_waiting else None
+                return Point(point.spec, point.provenance, earlier) if is_waiting else None
         record.trials.append(trial)
         return None
 
@@ -212,7 +212,7 @@ def _recall_secrets(record: SearchRecord, sweep: Sweep) -> None:
     """The copies of the user's files hold none, so the files themselves are read for them."""
     with suppress(InputError):  # planning names what is still missing
         origin = record.origin
-        composer = Composer(origin.config_dirs, origin.config_name, origin.working_dir)
+        composer = root_app().composer(origin.config_dirs, origin.config_name, origin.working_dir)
         for chosen in probes(sweep) if origin.config_dirs else ():
             composer.compose(sweep.overrides(chosen), [])
 

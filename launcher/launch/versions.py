@@ -18,7 +18,8 @@ from launcher.experiment.folder import Experiment, FileChanges
 from launcher.experiment.origin import Origin
 from launcher.experiment.project_files import is_source
 from launcher.experiment.run import RunFolder
-from launcher.experiment.run_inputs import RunInputs, fingerprints_for
+from launcher.experiment.run_inputs import fingerprints_for
+from launcher.experiment.spec import RunInputs
 from launcher.experiment.used_code import UsedCode
 from launcher.launch.points import Point
 
@@ -63,10 +64,10 @@ class Versions:
         self._noted.add(key)
         self._to_record.update(_without_awaited(inputs.data, point.config))
         if point.origin.snapshot is None:
-            self._imported.update(() if point.plan.is_script else imported)
+            self._imported.update(() if inputs.words else imported)
             used = self.used_code(point.origin)
             used.add_modules(map(Path, imported))
-            if point.plan.is_script:
+            if inputs.words:
                 used.add_command(inputs.code, inputs.words)
 
     def note_other_data(self, point: Point) -> None:
@@ -85,8 +86,10 @@ class Versions:
 
     def inputs_of(self, point: Point) -> RunInputs:
         config, here = point.config, point.origin.working_dir
-        if (key := (repr((config.task, config.validation)), here)) not in self._inputs:
-            self._inputs[key] = RunInputs.of(config, here)
+        if (
+            key := (repr((config.task, getattr(config, "validation", None))), here)
+        ) not in self._inputs:
+            self._inputs[key] = point.spec.inputs(here)
         return self._inputs[key]
 
     def used_code(self, origin: Origin) -> UsedCode:

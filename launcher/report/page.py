@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -13,21 +13,26 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import read_metrics, series
 from launcher.experiment.ranking import Ranking, metric_names, over_seeds
 from launcher.experiment.results import Result
+from launcher.experiment.run import RunFolder
 from launcher.report import charts
 from launcher.report.charts import Chart, Series, lay_out
-from launcher.report.norms import has_tensors, norm_charts
 
 # More lines than this in one chart show nothing, and make the page slow.
 MAX_CURVES = 50
 MAX_NORMS = 8
 
+# The charts of the norms that a run has saved.
+Norms = Callable[[RunFolder], Iterable[Chart]]
 
-def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) -> str:
+
+def render(
+    experiment: Experiment, results: Sequence[Result], ranking: Ranking, norms: Norms
+) -> str:
     ranked = ranking.sorted(results)
     names = metric_names(results)
     has_own_names = any(is_script(result.config) for result in results)
     scores = [name for name in names if name == "loss" or name.startswith(("eval_", "validation_"))]
-    debugged = [result for result in ranked if has_tensors(result.run)]
+    debugged = [result for result in ranked if result.run.tensors.exists()]
     debugged.sort(key=lambda result: not result.status.findings)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("launcher.report", "."),
@@ -53,7 +58,7 @@ def render(experiment: Experiment, results: Sequence[Result], ranking: Ranking) 
         most_curves=MAX_CURVES,
         effects=list(filter(None, _effects(ranked, ranking))),
         findings=[(each, finding) for each in ranked for finding in each.status.findings],
-        norms=[(each, list(norm_charts(each.run))) for each in debugged[:MAX_NORMS]],
+        norms=[(each, list(norms(each.run))) for each in debugged[:MAX_NORMS]],
         runs_with_tensors=len(debugged),
         frame=charts,
     )

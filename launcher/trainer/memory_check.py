@@ -14,13 +14,13 @@ from launcher.trainer.debug.tensor_space import tensor_bytes
 from launcher.trainer.plan.batch import divisors
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.ipu.program import IpuProgram
 from launcher.trainer.runners.ipu.runner import IpuRunner
 from launcher.trainer.runners.xla.devices import described_mesh, find_mesh, memory_limit
 from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.trainer.tracing import as_called, trace
 from launcher.wording import first_line
-from launcher.workers.requests import MemoryReport
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 

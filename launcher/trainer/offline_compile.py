@@ -12,9 +12,11 @@ from launcher.experiment.origin import Origin
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.requests import Compile, MemoryReport
 from launcher.workers.allocation import Allocation
-from launcher.workers.requests import Compile, MemoryReport
 from launcher.workers.worker_process import WorkerProcess
+
+WAY_PAST = "cluster.check_memory=false submits without compiling"
 
 # Without these, libtpu asks a cloud metadata server, and refuses to be loaded twice at once.
 # The type and the host name only silence its complaints, and need not match the target.
@@ -32,6 +34,49 @@ OFFLINE_GPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_L
 COMPILER_MODULES = {"tpu": ["libtpu"], "gpu": ["jax_cuda12_plugin", "jax_cuda13_plugin"]}
 
 
+class MemoryChecks:
+    """Compiles each program once, to see whether it fits its devices."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[tuple[str, Origin], MemoryReport | InputError] = {}
+
+    def report(self, plan: RunPlan, origin: Origin) -> MemoryReport:
+        """Raises an `InputError` if the step, or that of the validation after it, does not fit."""
+        report = self._of_program(plan, origin)
+        if plan.validation and plan.layout.machine.is_described:
+            try:
+                self._of_program(plan.validation, origin)
+            except InputError as error:
+                raise InputError(*(f"validation: {each}" for each in error.problems)) from None
+        return report
+
+    def problems_before_submitting(self, plan: RunPlan, origin: Origin) -> list[str]:
+        """There are none also where this machine cannot tell."""
+        cluster = plan.config.cluster
+        is_wanted = isinstance(cluster, Queue) and cluster.check_memory
+        if not (is_wanted and can_compile_offline(plan.layout.machine)):
+            return []
+        if (plan.program.key, origin) not in self._outcomes:
+            print("compiling a program to check its memory", flush=True)
+        try:
+            self.report(plan, origin)
+        except InputError as error:
+            return [f"{problem}\n    {WAY_PAST}" for problem in error.problems]
+        except RunError as error:
+            raise RunError(f"{error}\n{WAY_PAST}") from None
+        return []
+
+    def _of_program(self, plan: RunPlan, origin: Origin) -> MemoryReport:
+        if (key := (plan.program.key, origin)) not in self._outcomes:
+            try:
+                self._outcomes[key] = compile_plan(plan, origin)
+            except InputError as error:
+                self._outcomes[key] = error
+        if isinstance(outcome := self._outcomes[key], InputError):
+            raise outcome
+        return outcome
+
+
 def can_compile_offline(machine: Machine) -> bool:
     """Whether the config names the devices, and their compiler is installed."""
     modules = COMPILER_MODULES[machine.kind] if machine.is_described else []
@@ -40,8 +85,6 @@ def can_compile_offline(machine: Machine) -> bool:
 
 def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
     machine = plan.layout.machine
-    if plan.is_script:
-        raise InputError("--compile: task=script has no step to compile; leave it out")
     with tempfile.TemporaryDirectory() as logs:
         environment = OFFLINE_TPU | {"TPU_LOG_DIR": logs} if machine.platform == "tpu" else {}
         if machine.gpu:
@@ -53,14 +96,13 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
             flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_triton_gemm=false"
             environment |= OFFLINE_GPU | {"XLA_FLAGS": flags.strip()}
         with closing(WorkerProcess(Allocation(environment=environment))) as worker:
-            reply = worker.ask(Compile(plan.config, origin))
+            reply = worker.ask(Compile(plan, origin, is_quiet=True))
     if reply.death:
         raise RunError(f"{reply.death} while compiling")
     refuse(reply.problems)
     if reply.failure:
         raise RunError(reply.failure)
-    assert reply.memory is not None
-    return reply.memory
+    return reply.result
 
 
 def _allocator_variables(cluster: ClusterSettings) -> dict[str, str]:

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from launcher.config.schema import Config
 from launcher.errors import InputError
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.evaluation import Evaluator, metric_name
 from launcher.workers.process_group import ProcessGroup
 
 
-def dry_run_evaluation(config: Config, evaluator: Evaluator, output_shapes: Any) -> None:
+def dry_run_evaluation(config: TrainerConfig, evaluator: Evaluator, output_shapes: Any) -> None:
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output_shapes)
     # Scoring needs all rows, so this process plays every host.
     batcher = evaluator.batcher.for_hosts(range(evaluator.layout.machine.hosts))

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from launcher.config.sections import CheckpointSettings, EvalSettings
+from launcher.config.sections import EvalSettings
+from launcher.trainer.config.sections import CheckpointSettings
 from launcher.trainer.plan.schedules import Length
 
 

@@ -6,16 +6,20 @@ from pathlib import Path
 import jax
 from jax.extend.backend import clear_backends
 
+from launcher.config.cluster import Queue
 from launcher.config.targets import users_code_files
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.trainer import dry_runs
+from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_errors
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.debug.tensor_space import tensor_bytes
 from launcher.trainer.inference import run_inference
 from launcher.trainer.memory_check import MemoryCheck, check_for_an_ipu
 from launcher.trainer.onnx.export_command import export_run
+from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.requests import Compile, Export, MemoryReport, SavedSizes
 from launcher.trainer.runners.ipu.driver import require_sdk
 from launcher.trainer.runners.ipu.program import IpuProgram
 from launcher.trainer.runners.xla.devices import configure_jax
@@ -26,41 +30,53 @@ from launcher.trainer.training import Training
 from launcher.trainer.workload import TrainingWorkload, Workload, Workloads
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.process_group import ProcessGroup
-from launcher.workers.requests import Export, MemoryReport, Reply
+from launcher.workers.requests import Check, Reply, Request, Train
 
 
 class TrainerWorker:
     def __init__(self, process_group: ProcessGroup) -> None:
         self._process_group = process_group
         self._is_configured = False
+        silence_repeats_of_save_errors()
         self._workloads = Workloads(process_group)
         self._workload: Workload | None = None
 
-    def measure_memory(self, plan: RunPlan) -> MemoryReport:
+    def prepare(self, request: Request) -> Reply:
+        plan = request.spec
+        assert isinstance(plan, RunPlan)
+        if isinstance(request, Compile):
+            return Reply(result=self._measure_memory(plan))
+        if isinstance(request, Export):
+            jax.config.update("jax_platforms", "cpu")
+            export_run(plan, request)
+            return Reply()
+        assert isinstance(request, Check | Train)
+        if request.is_for_another_machine:
+            plan = _on_virtual_devices(plan)
+        elif plan.program.ipu and plan.layout.machine.platform == "ipu":
+            require_sdk(plan.program.ipu.python)  # JAX's own devices are looked for when loading
+        run, cluster = request.folder, plan.config.cluster
+        if isinstance(request, Train):
+            return self._load(plan, False, run)
+        if isinstance(cluster, Queue) and not cluster.prepare_data:
+            return self._trace_on_shapes(plan, run)
+        return self._load(plan, request.rebuild_cache, run)
+
+    def _measure_memory(self, plan: RunPlan) -> MemoryReport:
         self._configure(plan, is_offline=True)
         is_ipu = plan.layout.machine.platform == "ipu"
         return check_for_an_ipu(plan) if is_ipu else MemoryCheck(plan).report()
 
-    def require_devices(self, plan: RunPlan) -> None:
-        """JAX's own are looked for when a run is loaded."""
-        if plan.program.ipu and plan.layout.machine.platform == "ipu":
-            require_sdk(plan.program.ipu.python)
-
-    def export(self, plan: RunPlan, request: Export) -> None:
-        jax.config.update("jax_platforms", "cpu")
-        export_run(plan, request)
-
-    def trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
+    def _trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
         data = data_for_shapes(plan, run)
         _, traced, _ = trace(as_called(plan, data), data, mesh_of(plan))
         return Reply(
             code_files=users_code_files(),
-            checkpoint_bytes=_checkpoint_bytes(traced),
-            tensor_bytes=tensor_bytes(plan, traced),
+            result=SavedSizes(_checkpoint_bytes(traced), tensor_bytes(plan, traced)),
         )
 
-    def load(self, plan: RunPlan, rebuild_cache: bool, run: RunFolder | None) -> Reply:
+    def _load(self, plan: RunPlan, rebuild_cache: bool, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
         self._workload, problems = None, []
         gc.collect()  # the last run's state must leave the devices before the next one's comes
@@ -76,8 +92,10 @@ class TrainerWorker:
         return Reply(
             data={"examples": len(workload.data.main), "prepared": workload.data.cache.entries},
             code_files=users_code_files(),
-            checkpoint_bytes=_checkpoint_bytes(workload.traced),
-            tensor_bytes=tensor_bytes(workload.plan, workload.traced, workload),
+            result=SavedSizes(
+                _checkpoint_bytes(workload.traced),
+                tensor_bytes(workload.plan, workload.traced, workload),
+            ),
         )
 
     def run(self, attempt: Attempt) -> Ending:
@@ -91,6 +109,14 @@ class TrainerWorker:
             cache_dir = Path(str(plan.config.cache_dir))
             configure_jax(plan.layout.machine, cache_dir, self._process_group, is_offline)
             self._is_configured = True
+
+
+def _on_virtual_devices(plan: RunPlan) -> RunPlan:
+    """Graphs for an IPU can be checked anywhere, as they are."""
+    if (hardware := plan.config.hardware).kind in ("cpu", "ipu"):
+        return plan
+    simulated = hardware.model_copy(update={"simulate": True})
+    return make_plan(plan.config.model_copy(update={"hardware": simulated}))
 
 
 def _checkpoint_bytes(traced: TracedProgram | IpuProgram) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from launcher.config.cluster import Queue
-from launcher.config.schema import Config
 from launcher.config.values import leaves
 from launcher.errors import InputError
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.tuning.database import Database, digest_of
 from launcher.tuning.environment import here
@@ -82,7 +82,7 @@ def _why_none(known: Rows, of_the_machine: Rows, typed: Sequence[str]) -> str:
     return "has no layout for this config and hardware; launcher tune auto finds one"
 
 
-def _of_the_machine(rows: Rows, config: Config) -> Rows:
+def _of_the_machine(rows: Rows, config: TrainerConfig) -> Rows:
     """A config does not name its processor or GPU, and a login node cannot see a queue's."""
     if arch := config.tuning.arch:
         rows = [row for row in rows if arch in (row.arch, f"{row.arch}_{row.num_cu}")]

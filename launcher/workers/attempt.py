@@ -109,7 +109,7 @@ class Attempt:
 
     def _changed_inputs(self, has_begun: bool) -> list[str]:
         request = self.request
-        changed = changed_inputs(request.folder, request.config, request.origin, has_begun)
+        changed = changed_inputs(request.folder, request.spec, request.origin, has_begun)
         return [describe_input(name) for name in changed]
 
     def _mark_if_inputs_changed(self, writer: RunWriter) -> None:
@@ -145,7 +145,7 @@ class Attempt:
             writer.update(state="running", reason=None, attempts=writer.status.attempts + 1)
             with (
                 self._logging_to(writer.open_to_append(writer.folder.log_file)),
-                watching_for_a_stall(self.request.config.debug.rules.stalled, writer),
+                watching_for_a_stall(self.request.config.stall_warning_seconds(), writer),
             ):
                 ending = self._work_or_explain(work)
             if ending["state"] == "failed":

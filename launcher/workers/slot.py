@@ -5,18 +5,13 @@ import signal
 from collections.abc import Callable
 
 from launcher.config.schema import Config
-from launcher.trainer.plan.planning import make_plan
-from launcher.trainer.plan.run_plan import RunPlan
+from launcher.experiment.spec import RunSpec
 from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request, Train, Worker
 from launcher.workers.signals import DUMP_SIGNAL
 from launcher.workers.worker_process import WorkerProcess
 
-StartWorker = Callable[[RunPlan, Allocation], Worker]
-
-# A script's worker stops a stalled script itself, with SIGTERM first. It is ended from here only
-# if it has not even begun to do so.
-EXTRA_SECONDS_FOR_A_SCRIPT = 15.0
+StartWorker = Callable[[RunSpec, Allocation], Worker]
 
 
 class Slot:
@@ -33,14 +28,13 @@ class Slot:
         self._limit_seconds = math.inf
 
     def ask(self, request: Request) -> Reply:
-        plan = make_plan(request.config)
-        if self._worker is None or self._setup != _setup(plan, request):
+        spec, setup = request.spec, (request.spec.worker_key, request.origin.code_key)
+        if self._worker is None or self._setup != setup:
             self.close()
             allocation = self._allocation.with_environment(request.origin.environment)
-            self._worker, self._setup = self._start_worker(plan, allocation), _setup(plan, request)
+            self._worker, self._setup = self._start_worker(spec, allocation), setup
         self._progress, self._is_hung = None, False
-        extra = EXTRA_SECONDS_FOR_A_SCRIPT if plan.is_script else 0
-        self._limit_seconds = stall_limit(request.config)[0] + extra
+        self._limit_seconds = request.config.stall_limit()[0] + spec.stall_grace_seconds
         self.training = request if isinstance(request, Train) else None
         reply = self._worker.ask(request)
         self.training = None
@@ -81,21 +75,5 @@ class Slot:
 
 
 def describe_stall(config: Config) -> str:
-    limit, key = stall_limit(config)
+    limit, key = config.stall_limit()
     return f"it hung: no progress in {key}={limit:g}"
-
-
-def stall_limit(config: Config) -> tuple[float, str]:
-    """In seconds, and the key that says so."""
-    rule = config.debug.rules.stalled
-    return min(
-        (config.cluster.stall_seconds or math.inf, "cluster.stall_seconds"),
-        (rule.seconds if rule.action == "stop" else math.inf, "debug.rules.stalled.seconds"),
-    )
-
-
-def _setup(plan: RunPlan, request: Request) -> object:
-    """What a process can settle only once."""
-    machine, config = plan.layout.machine, plan.config
-    devices = machine.platform, machine.hosts, machine.devices_per_host
-    return devices, config.cache_dir, config.cluster.kind, request.origin.code_key

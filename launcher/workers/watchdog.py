@@ -1,12 +1,12 @@
 """The warning of `debug.rules.stalled`. Ending a run that hangs takes its launcher: see `Slot`."""
 
 import logging
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from launcher.experiment.run import Finding, RunWriter, describe
-from launcher.trainer.debug.settings import Stalled
 
 logger = logging.getLogger(__name__)
 
@@ -14,21 +14,21 @@ LOOKS_PER_LIMIT = 10
 
 
 @contextmanager
-def watching_for_a_stall(rule: Stalled, writer: RunWriter) -> Iterator[None]:
+def watching_for_a_stall(seconds: float, writer: RunWriter) -> Iterator[None]:
     def watch() -> None:
         progress, silent_looks = None, 0
         while silent_looks < LOOKS_PER_LIMIT:
-            if is_over.wait(rule.seconds / LOOKS_PER_LIMIT):
+            if is_over.wait(seconds / LOOKS_PER_LIMIT):
                 return
             before, progress = progress, writer.folder.last_progress()
             silent_looks = silent_looks + 1 if progress == before else 0
-        step, message = writer.status.steps_done, f"no progress in {rule.seconds:g} seconds"
+        step, message = writer.status.steps_done, f"no progress in {seconds:g} seconds"
         finding = Finding(rule="stalled", action="warn", step=step, message=message)
         logger.warning("%s", describe(finding))
         writer.add_finding(finding)
 
     is_over = threading.Event()
-    if rule.action == "warn":
+    if math.isfinite(seconds):
         threading.Thread(target=watch, daemon=True).start()
     try:
         yield

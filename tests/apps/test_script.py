@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from launcher.apps.script.command import script_command
-from launcher.config.task import ScriptSettings
+from launcher.apps.script.settings import ScriptSettings
 from tests.helpers import (
     ROOT,
     are_gone,

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launcher.apps.protocol import plan_stored
 from launcher.apps.script import supervisor as script_supervisor
 from launcher.apps.script.supervisor import Silence, last_exception
 from launcher.apps.script.worker import ScriptWorker
 from launcher.errors import RunError
-from launcher.trainer.plan.planning import make_plan
 from launcher.workers.attempt import Attempt
 from launcher.workers.keeper import Keeper, new_mark
 from launcher.workers.process_group import ProcessGroup
@@ -57,9 +57,9 @@ def workers_and_scripts(count):
 
 def run_here(run):
     """One attempt, with this process as the worker."""
-    request = Train(run.config(), run.provenance().origin, run)
-    work = ScriptWorker(request)
-    work.load(make_plan(request.config), False)
+    request = Train(plan_stored(run.config()), run.provenance().origin, run)
+    work = ScriptWorker()
+    work.prepare(request)
     Attempt(request, ProcessGroup(), lambda: None).run(work.run)
     return run.status()
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from launcher.clusters.job.leader import Leader
 from launcher.config.cluster import Slurm
-from launcher.experiment.jobs import JobArray, Resources
+from launcher.config.hardware import Resources
+from launcher.experiment.jobs import JobArray
 from tests.helpers import frozen_run, script
 
 

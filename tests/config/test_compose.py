@@ -4,13 +4,14 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from launcher.config.compose import GROUPS, Composer
-from launcher.config.schema import KINDS, kind_of
+from launcher.config.compose import Composer
+from launcher.config.schema import kind_of, kinds
 from launcher.config.sources import built_in_conf
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
 from launcher.launch.points import Planner
+from launcher.trainer.config.compose import TrainerComposer
 from tests.helpers import composer, plan, problems
 
 REQUIRED = {
@@ -18,7 +19,11 @@ REQUIRED = {
     "kubernetes": {"image": "x", "volume": "x"},
     "tpu_vm": {"slice": "x", "zone": "x"},
 }
-CHOICES = [f"{group}={option}" for group in GROUPS for option in Composer().options(group)]
+CHOICES = [
+    f"{group}={option}"
+    for group in TrainerComposer().groups()
+    for option in Composer().options(group)
+]
 
 
 def write(name, content):
@@ -50,9 +55,9 @@ def test_every_option_composes_as_in_stock_hydra(choice):
     parse_config(values)
 
 
-@pytest.mark.parametrize("group", KINDS)
+@pytest.mark.parametrize("group", kinds())
 def test_yaml_and_schemas_have_the_same_keys_and_defaults(group):
-    for option in set(composer().options(group)) & set(KINDS[group]):
+    for option in set(composer().options(group)) & set(kinds()[group]):
         values = composer().compose([f"{group}={option}", *required(group, option)], [])
         bare = {
             name: {
@@ -60,7 +65,7 @@ def test_yaml_and_schemas_have_the_same_keys_and_defaults(group):
                 for key in ("kind", "_target_", *REQUIRED.get(option, ()))
                 if key in values[name]
             }
-            for name in KINDS
+            for name in kinds()
         }
         assert parse_config(bare).to_values() == values
 

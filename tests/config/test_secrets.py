@@ -32,7 +32,7 @@ def variables(monkeypatch):
 
 
 def written(point):
-    return point.name + "".join(frozen_files(point.plan, point.provenance).values())
+    return point.name + "".join(frozen_files(point.spec, point.provenance).values())
 
 
 def files_with_a_secret():

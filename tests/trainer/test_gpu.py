@@ -15,9 +15,10 @@ from launcher.launch import memory
 from launcher.launch.launch import Launch
 from launcher.trainer import offline_compile
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
+from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.xla.devices import described_mesh, find_mesh, peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options
-from launcher.workers.requests import MemoryReport, Reply
+from launcher.workers.requests import Reply
 from tests.clusters.common import put_on_path
 from tests.helpers import LINE, OWN_CONF, asked, launcher, plan, problems, runs_of, script, workload
 

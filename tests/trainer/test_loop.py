@@ -8,11 +8,11 @@ import pytest
 
 from launcher import create_trial
 from launcher.cli.summary import print_run_summary
-from launcher.config.sections import CheckpointSettings
 from launcher.errors import InputError
 from launcher.trainer import training
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.saver import Saver
+from launcher.trainer.config.sections import CheckpointSettings
 from launcher.trainer.timetable import Cadence
 from launcher.workers.process_group import ProcessGroup
 from tests.helpers import (

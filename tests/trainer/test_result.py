@@ -15,11 +15,12 @@ from launcher.trainer.checkpoints.pretrained_weights import read_tensors
 from launcher.trainer.checkpoints.weight_files import read_weights
 from launcher.trainer.onnx.export_command import export_run
 from launcher.trainer.plan.planning import make_plan
+from launcher.trainer.requests import Export
 from launcher.trainer.worker import run_workload
 from launcher.trainer.workload import Workloads
 from launcher.workers.attempt import Attempt
 from launcher.workers.process_group import ProcessGroup
-from launcher.workers.requests import Export, Train
+from launcher.workers.requests import Train
 from tests.helpers import (
     OWN_CONF,
     assert_same_bits,
@@ -91,7 +92,9 @@ def resume(run, steps):
     loaded = Workloads(ProcessGroup()).load(make_plan(config), run=run)
     with run.take() as writer:
         writer.freeze(loaded.plan, run.provenance())
-    attempt = Attempt(Train(config, Origin(str(Path.cwd())), run), ProcessGroup(), lambda: None)
+    attempt = Attempt(
+        Train(loaded.plan, Origin(str(Path.cwd())), run), ProcessGroup(), lambda: None
+    )
     attempt.run(lambda attempt: run_workload(loaded, attempt))
     assert run.status().state == "finished", run.status().reason
     return loaded.data.cache.entries
@@ -125,7 +128,7 @@ def test_a_fine_tuning_resumes_validates_and_exports_without_its_source():
         assert scores[0] == scores[1]
         assert any("tensors loaded" in note for note in run.status().notes)
         origin = run.provenance().origin
-        request = Export(run.config(), origin, run.checkpoint(4), run.model_file, 1)
+        request = Export(make_plan(run.config()), origin, run.checkpoint(4), run.model_file, 1)
         export_run(make_plan(run.config()), request)
         table = read_weights(run.model_file)["word_embedding.table"]
         assert (table == tables["word_embedding.table"][: len(table)]).all()

@@ -145,7 +145,7 @@ def test_typed_keys_win_and_the_plan_says_what_changed(tune):
     assert tuned("task.model.width=8") == tuned("tuning.arch=other") == ("replicated", 16, 32)
     (point,) = asked(*run, "tuning.golden=latest").planned.points
     assert point.name == asked(*run).planned.points[0].name and point.config.tuning.golden == 3
-    assert "version 3 sets execution_mode=pipeline" in point.plan.notes[0]
+    assert "version 3 sets execution_mode=pipeline" in point.spec.notes[0]
     assert (
         "command line's batch.global_size, batch.replicas"
         in plan(*run, "tuning.golden=3", "batch.replicas=32").notes[0]

@@ -1,7 +1,6 @@
 """Watching a running script: stopping it on request or when it stalls, and saying how it ended."""
 
 import itertools
-import math
 import os
 import re
 import signal
@@ -18,7 +17,7 @@ from launcher.errors import describe_exit
 from launcher.experiment.files import Tail
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.keeper import Keeper, marked_processes, signal_marked
-from launcher.workers.slot import describe_stall, stall_limit
+from launcher.workers.slot import describe_stall
 
 POLL_SECONDS = 0.1
 # A longer gap between two looks means that we were suspended, and most likely the script too.
@@ -46,8 +45,8 @@ class Supervisor:
         is_shown = attempt.writer and not request.is_quiet
         self._echo = Tail(self._log_file, self._log_start) if is_shown else None
         self._log_sizes: list[int] = []
-        limit, warning = stall_limit(request.config)[0], request.config.debug.rules.stalled
-        shortest = min(limit, warning.seconds if warning.action == "warn" else math.inf)
+        limit, warning = request.config.stall_limit()[0], request.config.stall_warning_seconds()
+        shortest = min(limit, warning)
         self._silence = Silence(request.folder.path, limit, shortest / SCANS_PER_LIMIT)
 
     def watch(self, processes: Processes) -> Ending:

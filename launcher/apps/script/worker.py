@@ -11,12 +11,11 @@ from pathlib import Path
 
 from launcher.apps.script.command import command_to_run, refuse_missing_secrets
 from launcher.apps.script.metrics import ScriptMetrics
+from launcher.apps.script.settings import ScriptSettings
 from launcher.apps.script.supervisor import Supervisor
 from launcher.config.cluster import Queue, Slurm
-from launcher.config.task import ScriptSettings
 from launcher.errors import InputError, RunError
 from launcher.experiment.mounts import read_shared
-from launcher.trainer.plan.run_plan import RunPlan
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.keeper import LEASE_POLL_SECONDS, Keeper, kill_marked, new_mark
 from launcher.workers.requests import Reply, Request, Train
@@ -27,28 +26,24 @@ MARK_FILE = ".processes"
 
 
 class ScriptWorker:
-    def __init__(self, request: Request) -> None:
-        self._origin, cluster = request.origin, request.config.cluster
+    def prepare(self, request: Request) -> Reply:
+        assert isinstance(request.config.task, ScriptSettings)
+        self._origin, self._settings = request.origin, request.config.task
+        self._hosts, cluster = request.spec.resources.hosts, request.config.cluster
         # Before a job, only Slurm with nothing set up promises the programs that are here.
         is_like_here = isinstance(cluster, Slurm) and not (cluster.setup or cluster.container)
-        self._is_in_place = (
-            isinstance(request, Train) or is_like_here or not isinstance(cluster, Queue)
-        )
-
-    def load(self, plan: RunPlan, rebuild_cache: bool) -> Reply:
-        assert isinstance(plan.config.task, ScriptSettings)
-        self._settings, self._hosts = plan.config.task, plan.layout.machine.hosts
+        is_in_place = isinstance(request, Train) or is_like_here or not isinstance(cluster, Queue)
         program, *words = command = [*map(self._origin.in_command, self._settings.command)]
-        if self._is_in_place:
+        if is_in_place:
             refuse_missing_secrets(self._settings)
         # A word with ${ in it is filled in only at the start.
-        if self._is_in_place and "${" not in program and shutil.which(program) is None:
+        if is_in_place and "${" not in program and shutil.which(program) is None:
             raise InputError(
                 f"task.command: there is no program {program} on PATH, or it is not executable; "
                 "name it as you would in a shell"
             )
         main = next((word for word in words if not word.startswith("-")), "")
-        is_ours = self._is_in_place or not Path(main).is_absolute()
+        is_ours = is_in_place or not Path(main).is_absolute()
         if (
             main.endswith(CODE_ENDINGS)
             and "-c" not in words

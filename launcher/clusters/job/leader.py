@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from launcher.apps.protocol import plan_stored
 from launcher.clusters.job.faults import is_machine_fault
 from launcher.clusters.job.hosts import WorkerGroup, tell
 from launcher.clusters.job.rendezvous import Rendezvous
@@ -18,7 +19,7 @@ from launcher.errors import InputError
 from launcher.experiment.jobs import Job
 from launcher.experiment.run import ENDED, RunFolder, RunWriter
 from launcher.experiment.search_record import SearchRecord
-from launcher.trainer.plan.run_plan import RunPlan
+from launcher.experiment.spec import RunSpec
 from launcher.workers.allocation import Allocation
 from launcher.workers.pool import Pool, Watcher
 from launcher.workers.requests import Train, Worker
@@ -36,7 +37,7 @@ def lead(job: Job) -> int:
     job.array.ended_file.unlink(missing_ok=True)
     rendezvous = Rendezvous(job) if job.array.resources.hosts > 1 else None
 
-    def start_worker(plan: RunPlan, allocation: Allocation) -> Worker:
+    def start_worker(spec: RunSpec, allocation: Allocation) -> Worker:
         return WorkerGroup(rendezvous, allocation) if rendezvous else WorkerProcess(allocation)
 
     with Pool([Allocation()], start_worker) as pool:
@@ -101,7 +102,8 @@ class Leader:
         if self._has_met_a_fault:
             return None
         if run := next(filter(self._claim, self._waiting), None):
-            request: Train | None = Train(run.config(), run.provenance().origin, run, is_quiet=True)
+            spec = plan_stored(run.config())
+            request: Train | None = Train(spec, run.provenance().origin, run, is_quiet=True)
         else:
             request = self._search.next_run() if self._search else None
         if request:

@@ -12,7 +12,8 @@ from launcher.clusters.job_script import (
     set_up_lines,
 )
 from launcher.config.cluster import Kubernetes
-from launcher.experiment.jobs import Job, Resources
+from launcher.config.hardware import Resources
+from launcher.experiment.jobs import Job
 
 Manifest = dict[str, Any]
 

@@ -35,7 +35,7 @@ def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
 
 
 def rank_command(request: Train) -> list[str]:
-    main = [sys.executable, "-P", "-m", "launcher.workers.mpi_main", str(request.folder.path)]
+    main = [sys.executable, "-P", "-m", "launcher.clusters.mpi.ranks", str(request.folder.path)]
     return [*main, "--quiet"] if request.is_quiet else main
 
 

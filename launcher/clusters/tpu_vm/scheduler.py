@@ -12,8 +12,9 @@ from typing import Any
 
 from launcher.clusters.job_script import START_AGAIN, job_command, set_up_lines
 from launcher.clusters.scheduler import JobStatus, call, read_log
+from launcher.config.hardware import Resources
 from launcher.errors import InputError, refuse
-from launcher.experiment.jobs import Job, JobArray, Resources
+from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.mounts import PUBLISH_EVERY_SECONDS
 
 CALLS_AT_ONCE = 16

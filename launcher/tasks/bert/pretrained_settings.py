@@ -14,12 +14,12 @@ from pydantic import ValidationError
 from launcher.config import pretrained, remote
 from launcher.config.fields import listed
 from launcher.config.json_files import read_json_object
-from launcher.config.schema import KINDS, kind_of
-from launcher.config.task import BuiltInTask
+from launcher.config.schema import kind_of, kinds
 from launcher.config.values import Values, format_value, is_under, leaves, lookup, store
 from launcher.errors import InputError
 from launcher.tasks.bert import tokenizer
 from launcher.tasks.bert.settings import DATA_VERSION, BertSettings, TokenizerSettings
+from launcher.tasks.settings import BuiltInTask
 
 # What a run's weights depend on.
 OF_THE_TOKENIZER = ("lowercase", "strip_accents", "tokenizer")
@@ -60,7 +60,7 @@ def complete_task(task: Values, chosen: Collection[str], is_source_there: bool) 
 
     Only defaults that nobody has chosen are replaced. Returns notes on what was done.
     """
-    schema = KINDS["task"].get(kind_of(task))
+    schema = kinds()["task"].get(kind_of(task))
     if not (schema and issubclass(schema, BuiltInTask)):
         return []
     is_bert = issubclass(schema, BertSettings)
@@ -119,7 +119,7 @@ def _follow(
 
 def _describe(folder: Path, is_bert: bool) -> Iterator[tuple[str, Any]]:
     if task := _task_of_run(folder):
-        other = KINDS["task"].get(kind_of(task), object)
+        other = kinds()["task"].get(kind_of(task), object)
         if issubclass(other, BuiltInTask) and issubclass(other, BertSettings) != is_bert:
             raise InputError(
                 f"task.init_from={folder}: is a run of task={kind_of(task)}, which is another "

@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
 from launcher.config.fields import (
-    NUMBER,
     BelowOne,
     Count,
     Index,
+    Key,
     NonNegative,
     Positive,
     Settings,
     Text,
 )
-from launcher.config.task import BuiltInTask, Parts
+from launcher.tasks.settings import BuiltInTask
 
 EMBEDDINGS = ("word_embedding", "input_embedding")
 RECORD_SLOTS = 20  # for masked tokens, unless task.mask_tokens says otherwise
@@ -82,12 +82,14 @@ class TokenizerSettings(Settings):
 
 
 class BertSettings(BuiltInTask):
-    model: BertModelSettings = BertModelSettings.model_construct()
-    vocab_file: Text | None = None
-    lowercase: bool = True
-    strip_accents: bool | None = None
-    tokenizer: TokenizerSettings | None = None
-    data_version: Annotated[Count, Field(le=DATA_VERSION)] | None = None
+    model: Annotated[BertModelSettings, Key.OF_THE_WEIGHTS] = BertModelSettings.model_construct()
+    vocab_file: Annotated[Text | None, Key.OF_THE_WEIGHTS] = None
+    lowercase: Annotated[bool, Key.OF_THE_WEIGHTS] = True
+    strip_accents: Annotated[bool | None, Key.OF_THE_WEIGHTS] = None
+    tokenizer: Annotated[TokenizerSettings | None, Key.OF_THE_WEIGHTS] = None
+    data_version: Annotated[Annotated[Count, Field(le=DATA_VERSION)] | None, Key.OF_THE_WEIGHTS] = (
+        None
+    )
     sequence_length: SequenceLength
 
     @model_serializer(mode="wrap")
@@ -102,46 +104,8 @@ class BertSettings(BuiltInTask):
         return values
 
 
-class BertPretrainingSettings(BertSettings):
-    parts: Parts = Parts.model_construct(
-        before=EMBEDDINGS,
-        after=("mlm_transform", "mlm_head", "nsp_head"),
-        ties={"mlm_head": "word_embedding"},
-    )
-    sequence_length: SequenceLength = 64
-    format: Literal["text", "records"] = "text"
-    text_field: Text | None = "text"
-    held_out_fraction: BelowOne = 0.05
-    mask_fraction: Annotated[Positive, Field(le=1)] = 0.15
-    mask_tokens: Count | None = None
-    duplication_factor: Count = 1
-    epochs_in_memory: Index = 0
-    mlm_transform: bool = True
-    mlm_bias: bool = True
-    perplexity: bool = True
-
-    @property
-    def lacks_files(self) -> bool:
-        return self.format == "records" and super().lacks_files  # for text there is a demo
-
-
 class FineTuningSettings(BertSettings):
-    host_embedding: Literal["none", "words", "all", "merged"] = "none"
+    host_embedding: Annotated[Literal["none", "words", "all", "merged"], Key.OF_THE_WEIGHTS] = (
+        "none"
+    )
     skip_invalid: bool = False
-
-
-class SquadSettings(FineTuningSettings):
-    parts: Parts = Parts.model_construct(before=EMBEDDINGS, after=("span_head",), ties={})
-    sequence_length: SequenceLength = 384
-    stride: Count | None = None
-    max_question_length: Count = 64
-    max_answer_length: Count = 30
-    n_best: Count = 20
-    null_threshold: Annotated[float, NUMBER] | None = None
-    evaluation_script_file: Text | None = None
-
-
-class MrpcSettings(FineTuningSettings):
-    parts: Parts = Parts.model_construct(before=EMBEDDINGS, after=("pair_head",), ties={})
-    sequence_length: SequenceLength = 128
-    pooler_activation: Literal["tanh", "relu"] = "tanh"

@@ -1,5 +1,5 @@
 """BERT pretraining on plain text, with masked-word and next-sentence losses."""
 
-from launcher.tasks.bert_pretraining.task import BertPretraining
+from launcher.tasks.settings import on_first_use
 
-__all__ = ["BertPretraining"]
+__getattr__ = on_first_use(__name__, "BertPretraining")

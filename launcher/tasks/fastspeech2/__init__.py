@@ -1,5 +1,5 @@
 """FastSpeech2: from tokens to a mel spectrogram."""
 
-from launcher.tasks.fastspeech2.task import FastSpeech2
+from launcher.tasks.settings import on_first_use
 
-__all__ = ["FastSpeech2"]
+__getattr__ = on_first_use(__name__, "FastSpeech2")

@@ -1,9 +1,10 @@
 """Schemas of `task=fastspeech2`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from launcher.config.fields import BelowOne, Count, Index, Positive, Settings, Text
-from launcher.config.task import BuiltInTask, Parts
+from launcher.config.fields import BelowOne, Count, Index, Key, Positive, Settings, Text
+from launcher.config.task import Parts
+from launcher.tasks.settings import BuiltInTask
 
 
 class BlockSettings(Settings):
@@ -46,15 +47,22 @@ class FastSpeech2ModelSettings(Settings):
 
 
 class FastSpeech2Settings(BuiltInTask):
+    TARGET = "launcher.tasks.fastspeech2.FastSpeech2"
+
     parts: Parts = Parts.model_construct(
         before=("encoder", "variance_adaptor"), after=("mel_head", "postnet"), ties={}
     )
-    model: FastSpeech2ModelSettings = FastSpeech2ModelSettings.model_construct()
+    model: Annotated[FastSpeech2ModelSettings, Key.OF_THE_WEIGHTS] = (
+        FastSpeech2ModelSettings.model_construct()
+    )
     held_out_fraction: BelowOne = 0.05
-    stats_file: Text | None = None
+    stats_file: Annotated[Text | None, Key.OF_THE_WEIGHTS] = None
     sequence_length: Count = 189
     max_frames: Count = 870
     skip_invalid: bool = False
     samples: Index = 2
     output_attentions: bool = False
     output_hidden_states: bool = False
+
+
+SETTINGS = FastSpeech2Settings

@@ -1,5 +1,5 @@
 """Telling whether two sentences say the same, as in MRPC."""
 
-from launcher.tasks.mrpc.task import Mrpc
+from launcher.tasks.settings import on_first_use
 
-__all__ = ["Mrpc"]
+__getattr__ = on_first_use(__name__, "Mrpc")

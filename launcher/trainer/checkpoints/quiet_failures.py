@@ -5,7 +5,6 @@ import sys
 
 
 def silence_repeats_of_save_errors() -> None:
-    logging.raiseExceptions = False  # the log may be on the same full disk
     logging.getLogger("absl").addFilter(_is_news)
     show = sys.unraisablehook
 

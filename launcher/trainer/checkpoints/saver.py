@@ -8,11 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from launcher.config.sections import CheckpointSettings
 from launcher.errors import RunError
 from launcher.experiment.run import RunWriter
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.store import Checkpoint
+from launcher.trainer.config.sections import CheckpointSettings
 from launcher.trainer.timetable import Cadence
 from launcher.workers.process_group import ProcessGroup
 

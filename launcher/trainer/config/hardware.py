@@ -4,19 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from launcher.config.fields import Count, Index, Positive, Settings, Text, Words
+from launcher.config.fields import Count, Index, Key, Positive, Words
+from launcher.config.hardware import HardwareSettings
 
-# For each replica, the (host, ordinal on that host) of each of its devices.
-Assignment = tuple[tuple[tuple[Index, Index], ...], ...]
 Proportion = Annotated[Positive, Field(le=1)]
-
-
-class HardwareSettings(Settings):
-    kind: str
-    hosts: Count | None = None
-    devices_per_host: Count | None = None
-    assignment: Assignment | None = None
-    simulate: bool = False
 
 
 class XlaHardware(HardwareSettings):
@@ -30,14 +21,10 @@ class Cpu(XlaHardware):
 
 class Gpu(XlaHardware):
     kind: Literal["gpu"]
-    model: Literal["a100_40", "a100_80", "h100", "h200", "b200"] | None = None
-    deterministic: bool = True
-
-
-class Tpu(XlaHardware):
-    kind: Literal["tpu"]
-    generation: Literal["v4", "v5e", "v5p", "v6e"]
-    topology: Text
+    model: Annotated[
+        Literal["a100_40", "a100_80", "h100", "h200", "b200"] | None, Key.OF_THE_WEIGHTS
+    ] = None
+    deterministic: Annotated[bool, Key.TRAINER_ONLY] = True
 
 
 def _one_or_more(value: Any) -> Any:
@@ -48,7 +35,7 @@ class Ipu(HardwareSettings):
     kind: Literal["ipu"]
     hosts: Literal[1] = 1
     model_version: Literal["ipu1", "ipu2", "ipu21"] | None = None
-    python: Annotated[Words, Field(min_length=1)] | None = None
+    python: Annotated[Annotated[Words, Field(min_length=1)] | None, Key.OF_THE_WEIGHTS] = None
 
     stochastic_rounding: bool = False
     floating_point_exceptions: bool = False

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from launcher.config.fields import Count, CountOrCounts, Fraction, Index, Settings
+from launcher.config.fields import Count, CountOrCounts, Fraction, Index, Key, Settings
 
 PipelineSchedule = Literal["interleaved", "grouped", "sequential"]
 InfeedKind = Literal["per_host", "single_host", "per_core", "partitioned"]
@@ -18,7 +18,7 @@ class ModeSettings(Settings):
 
 class Replicated(ModeSettings):
     kind: Literal["replicated"]
-    length_buckets: tuple[Count, ...] = ()
+    length_buckets: Annotated[tuple[Count, ...], Key.TRAINING_ONLY] = ()
 
 
 class Fsdp(ModeSettings):
@@ -39,8 +39,8 @@ class Phased(ModeSettings):
 
 
 class Staged(ModeSettings):
-    layers_per_stage: CountOrCounts | None = None
-    stages: Count | None = None
+    layers_per_stage: Annotated[CountOrCounts | None, Key.ALTERNATIVE] = None
+    stages: Annotated[Count | None, Key.ALTERNATIVE] = None
     first_layer_device: Index | None = None
     heads_return: bool | None = None
 
@@ -53,16 +53,16 @@ class Pipeline(Staged):
     kind: Literal["pipeline"]
     schedule: PipelineSchedule = "interleaved"
     recompute: bool = True
-    scale_learning_rate: bool = False
-    learning_rate_offset: Fraction = 0.25
-    scale_momentum: bool = False
-    momentum_offset: Fraction = 0.1
-    dampening_offset: Fraction | None = None
+    scale_learning_rate: Annotated[bool, Key.TRAINING_ONLY] = False
+    learning_rate_offset: Annotated[Fraction, Key.TRAINING_ONLY] = 0.25
+    scale_momentum: Annotated[bool, Key.TRAINING_ONLY] = False
+    momentum_offset: Annotated[Fraction, Key.TRAINING_ONLY] = 0.1
+    dampening_offset: Annotated[Fraction | None, Key.TRAINING_ONLY] = None
 
 
 class InfeedSettings(Settings):
-    kind: InfeedKind
-    parallelism: Annotated[Count, Field(le=256)] = 1
-    prefetch: Index = 2
-    skip_enqueue: bool = False
-    benchmark_only: bool = False
+    kind: Annotated[InfeedKind, Key.RESUMABLE]
+    parallelism: Annotated[Count, Field(le=256), Key.RESUMABLE] = 1
+    prefetch: Annotated[Index, Key.RESUMABLE] = 2
+    skip_enqueue: Annotated[bool, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = False
+    benchmark_only: Annotated[bool, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = False

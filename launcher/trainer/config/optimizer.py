@@ -1,11 +1,12 @@
 """Schemas of the `optimizer` group."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict
 
 from launcher.config.fields import (
     BelowOne,
+    Key,
     NonNegative,
     Positive,
     Settings,
@@ -18,7 +19,7 @@ from launcher.config.fields import (
 class OptimizerSettings(Settings):
     reduction: Literal["mean", "sum"] = "mean"
     clip_norm: Positive | None = 1.0
-    rate_factors: dict[Text, NonNegative] = {}
+    rate_factors: Annotated[dict[Text, NonNegative], Key.TABLE] = {}
 
 
 class Decaying(OptimizerSettings):

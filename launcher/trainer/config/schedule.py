@@ -1,6 +1,6 @@
 """Schemas of the `schedule` group."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict
 
@@ -8,6 +8,7 @@ from launcher.config.fields import (
     Count,
     Fraction,
     Index,
+    Key,
     NonNegative,
     Positive,
     Settings,
@@ -18,7 +19,7 @@ from launcher.config.fields import (
 
 class LossScaleSettings(Settings):
     value: Positive | None = None
-    table: dict[Index, Positive] | None = None
+    table: Annotated[dict[Index, Positive] | None, Key.TABLE] = None
     unit: Unit = "step"
     dynamic: bool | None = None
     growth_interval: Count = 2000
@@ -26,9 +27,9 @@ class LossScaleSettings(Settings):
 
 class ScheduleSettings(Settings):
     learning_rate: NonNegative = 0.001
-    warmup_steps: Index | None = None
-    warmup_epochs: NonNegative | None = None
-    warmup_fraction: Fraction | None = None
+    warmup_steps: Annotated[Index | None, Key.ALTERNATIVE] = None
+    warmup_epochs: Annotated[NonNegative | None, Key.ALTERNATIVE] = None
+    warmup_fraction: Annotated[Fraction | None, Key.ALTERNATIVE] = None
     start_epoch: Index = 0
     loss_scale: LossScaleSettings = LossScaleSettings.model_construct()
 
@@ -39,7 +40,7 @@ class Constant(ScheduleSettings):
 
 class Piecewise(ScheduleSettings):
     kind: Literal["piecewise"]
-    table: dict[Index, NonNegative] | None = None
+    table: Annotated[dict[Index, NonNegative] | None, Key.TABLE] = None
     unit: Unit = "step"
     interpolate: bool = False
     final_learning_rate: NonNegative | None = None
@@ -47,7 +48,7 @@ class Piecewise(ScheduleSettings):
 
 
 class Decay(ScheduleSettings):
-    warmup_fraction: Fraction | None = 0.1
+    warmup_fraction: Annotated[Fraction | None, Key.ALTERNATIVE] = 0.1
     decay_from: Literal["warmup_end", "start"] = "warmup_end"
 
 

@@ -2,34 +2,23 @@
 
 from collections.abc import Iterator
 
+from launcher.config.fields import Key
 from launcher.config.overrides import assign, settle_alternatives
-from launcher.config.schema import Config
-from launcher.config.validate import parse_config
-from launcher.config.values import Values, format_value, is_under, leaves, lookup
+from launcher.config.schema import has_mark
+from launcher.config.values import Values, format_value, leaves, lookup
 from launcher.errors import refuse
 from launcher.trainer.config.hardware import PHASED_KEYS
+from launcher.trainer.config.schema import TrainerConfig, trainer_config
 
 # Groups of which the validation may choose another option.
 GROUPS = ("execution_mode", "infeed")
 
-CHANGEABLE = ("task", "batch", *GROUPS, "hardware", "precision", "inference", "eval.max_examples")
-# The validation gets the trained weights, in the process that has trained them.
-FIXED = (
-    *(f"task.{name}" for name in ("_target_", "parts", "frozen", "init_from", "init_except")),
-    *(f"task.{name}" for name in ("model", "vocab_file", "lowercase", "stats_file", "train_files")),
-    *(f"task.{name}" for name in ("strip_accents", "tokenizer", "data_version")),
-    *(f"task.{name}" for name in ("host_embedding", "pooler_activation")),
-    *(f"hardware.{name}" for name in ("kind", "hosts", "devices_per_host", "simulate", "python")),
-    *("hardware.generation", "hardware.topology", "hardware.model", "inference.enabled"),
-    *("infeed.skip_enqueue", "infeed.benchmark_only"),
-)
-
 
 def may_change(key: str) -> bool:
-    return is_under(key, *CHANGEABLE) and not is_under(key, *FIXED)
+    return has_mark(key, Key.FOR_VALIDATION) and not has_mark(key, Key.OF_THE_WEIGHTS)
 
 
-def validation_config(config: Config) -> Config:
+def validation_config(config: TrainerConfig) -> TrainerConfig:
     values, changes = config.to_values(), config.to_values()["validation"]
     refuse(_forbidden(changes))
     values |= {"validation": {}, "eval": {}, "checkpoint": {}, "debug": {}, "profile": {}}
@@ -44,7 +33,7 @@ def validation_config(config: Config) -> Config:
             values[name] = {}
         assign(values, name, name, section)
     settle_alternatives(values, {key for key, _ in leaves(changes)})
-    return parse_config(values)
+    return trainer_config(values)
 
 
 def _forbidden(changes: Values) -> Iterator[str]:

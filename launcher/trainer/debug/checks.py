@@ -3,25 +3,21 @@
 import math
 from collections.abc import Container, Iterator
 
-from launcher.config.schema import Config
-from launcher.config.task import ScriptSettings
+from launcher.config.fields import unused
 from launcher.errors import nearest
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.debug.collections import ALWAYS_WHOLE, BUILT_IN, Collection, plan_collections
 from launcher.trainer.debug.settings import DebugSettings, UpdateRatio
-from launcher.trainer.plan.checks import unused
 
 GRADIENT_RULES = ("vanishing_gradient", "update_ratio", "all_zero", "unchanged")
 NOT_ON_AN_IPU = ("gradients", "inputs", "layers", "outputs")
 ON_AN_IPU = "an IPU gives only losses, weights and optimizer state"
 
 
-def check_debug(config: Config, typed: Container[str]) -> Iterator[str]:
+def check_debug(config: TrainerConfig, typed: Container[str]) -> Iterator[str]:
     """Turning something off leaves its settings behind, so only typed ones count as idle."""
     debug, profile = config.debug, config.profile
     yield from (problem for problem in _idle_keys(config) if problem.partition("=")[0] in typed)
-    if isinstance(config.task, ScriptSettings):
-        yield from _script(config)
-        return
     if not config.log.tensorboard:
         yield from unused(config.log, "log", ["histograms"], "with log.tensorboard=false")
     if config.checkpoint.keep_last == 0 and not config.checkpoint.keep_best:
@@ -59,7 +55,7 @@ def _place(debug: DebugSettings, collection: str) -> str:
     return f"debug.collections.{collection}" + (f" (in {debug.config})" if debug.config else "")
 
 
-def _idle_keys(config: Config) -> Iterator[str]:
+def _idle_keys(config: TrainerConfig) -> Iterator[str]:
     debug = config.debug
     if not config.profile.steps:
         yield from unused(config.profile, "profile", ["start_step"], "without profile.steps")
@@ -79,17 +75,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         yield from unused(debug, "debug", ["output_dir"], "while nothing is saved")
 
 
-def _script(config: Config) -> Iterator[str]:
-    """Only its silence can be seen from outside."""
-    debug, reason = config.debug, "with task=script"
-    rules = set(debug.rules.active()) - {"stalled"}
-    if debug.saves or rules or debug.float_checks:
-        yield "debug: cannot see into task=script; leave it out"
-    yield from unused(config.profile, "profile", ["steps", "start_step", "memory"], reason)
-    yield from unused(config.log, "log", ["histograms"], reason)
-
-
-def _ipu(config: Config) -> Iterator[str]:
+def _ipu(config: TrainerConfig) -> Iterator[str]:
     debug, way_out = config.debug, "use debug=health_ipu or hardware.simulate=true"
     asked = [f"debug.rules.{name}" for name in GRADIENT_RULES if name in debug.rules.active()]
     asked += [_place(debug, name) for name in NOT_ON_AN_IPU if debug.collections.get(name)]
@@ -105,7 +91,7 @@ def _ipu(config: Config) -> Iterator[str]:
         yield from _inside_calls(config, size)
 
 
-def _inside_calls(config: Config, size: int) -> Iterator[str]:
+def _inside_calls(config: TrainerConfig, size: int) -> Iterator[str]:
     """Cutting a call short to look would change the run, as an IPU holds its rate for a call."""
     debug = config.debug
     of_state = [each for each in plan_collections(debug) if _needs_state(each)]

@@ -3,7 +3,6 @@
 The frozen config then holds all that the file said, so a queued or resumed run does not need it.
 """
 
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from pydantic import ValidationError
 
 from launcher.config.fields import broken_rule
 from launcher.config.json_files import read_settings
-from launcher.config.schema import kind_of
 from launcher.config.values import Values, format_value, is_under, lookup, store
 from launcher.errors import InputError, nearest, refuse
 from launcher.trainer.debug.settings import CollectionSettings, HookSettings, Saving, Timing
@@ -30,11 +28,6 @@ FOR_NULL = {
     "start_step": 0,
     "end_step": NO_END,
 }
-
-
-def file_in_environment(values: Values) -> str | None:
-    """A script inherits the variable, and may have a hook of its own that reads it."""
-    return None if kind_of(values.get("task")) == "script" else os.environ.get(VARIABLE) or None
 
 
 def apply_hook_file(values: Values, file: Path, typed: Collection[str]) -> list[str]:

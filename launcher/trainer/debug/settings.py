@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from launcher.config.fields import NUMBER, Count, Index, NonNegative, Positive, Settings, Text
+from launcher.config.fields import NUMBER, Count, Index, Key, NonNegative, Positive, Settings, Text
 from launcher.errors import nearest
 
 _PLAIN = ("min", "max", "mean", "std", "variance", "sum", "prod", "l1_norm", "l2_norm")
@@ -76,7 +76,7 @@ class HookSettings(Saving):
     save_all: bool = False
     include_workers: Annotated[Literal["one", "all"], LOWERED] = "one"
     export_tensorboard: bool = False
-    tensorboard_dir: Text | None = None
+    tensorboard_dir: Annotated[Text | None, Key.PATH] = None
 
 
 class Rule(Settings):
@@ -122,13 +122,17 @@ class Stalled(Rule):
 
 
 class RuleSettings(Settings):
-    non_finite: NonFinite = NonFinite.model_construct()
-    vanishing_gradient: VanishingGradient = VanishingGradient.model_construct()
-    update_ratio: UpdateRatio = UpdateRatio.model_construct()
-    all_zero: AllZero = AllZero.model_construct()
-    unchanged: Unchanged = Unchanged.model_construct()
-    loss_not_decreasing: LossNotDecreasing = LossNotDecreasing.model_construct()
-    overfit: Overfit = Overfit.model_construct()
+    non_finite: Annotated[NonFinite, Key.TRAINER_ONLY] = NonFinite.model_construct()
+    vanishing_gradient: Annotated[VanishingGradient, Key.TRAINER_ONLY] = (
+        VanishingGradient.model_construct()
+    )
+    update_ratio: Annotated[UpdateRatio, Key.TRAINER_ONLY] = UpdateRatio.model_construct()
+    all_zero: Annotated[AllZero, Key.TRAINER_ONLY] = AllZero.model_construct()
+    unchanged: Annotated[Unchanged, Key.TRAINER_ONLY] = Unchanged.model_construct()
+    loss_not_decreasing: Annotated[LossNotDecreasing, Key.TRAINER_ONLY] = (
+        LossNotDecreasing.model_construct()
+    )
+    overfit: Annotated[Overfit, Key.TRAINER_ONLY] = Overfit.model_construct()
     stalled: Stalled = Stalled.model_construct()
 
     def active(self) -> dict[str, Rule]:
@@ -136,14 +140,14 @@ class RuleSettings(Settings):
 
 
 class DebugSettings(Settings):
-    config: Text | None = None
-    output_dir: Text | None = None
-    every_steps: Count = 100
-    ignore: Patterns = ()
-    float_checks: bool = False
-    hook: HookSettings = HookSettings.model_construct()
+    config: Annotated[Text | None, Key.TRAINER_ONLY | Key.TEXT] = None
+    output_dir: Annotated[Text | None, Key.TRAINER_ONLY | Key.PATH] = None
+    every_steps: Annotated[Count, Key.TRAINER_ONLY | Key.TRAINING_ONLY] = 100
+    ignore: Annotated[Patterns, Key.TRAINER_ONLY] = ()
+    float_checks: Annotated[bool, Key.TRAINER_ONLY | Key.TRAINING_ONLY] = False
+    hook: Annotated[HookSettings, Key.TRAINER_ONLY] = HookSettings.model_construct()
     # `~debug.collections.NAME` leaves None.
-    collections: dict[Text, CollectionSettings | None] = {}
+    collections: Annotated[dict[Text, CollectionSettings | None], Key.TRAINER_ONLY] = {}
     rules: RuleSettings = RuleSettings.model_construct()
 
     @property

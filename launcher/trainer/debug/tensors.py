@@ -51,7 +51,7 @@ class TensorSummary:
     def __getitem__(self, figure: str) -> float:
         return figures.combined(figure, self.pieces)
 
-    def by_replica(self) -> dict[int, "Reading"]:
+    def by_replica(self) -> dict[int, "TensorSummary"]:
         if self.replicas is None:
             return {0: self}
         return {int(n): self._rows(self.replicas == n) for n in np.unique(self.replicas)}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.config.schema import Config
 from launcher.errors import RunError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.trackers.event_file import EventFile, new_name
 from launcher.trackers.tensorboard import Tracker
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.debug.collections import ALWAYS_WHOLE, Collection
 from launcher.trainer.debug.selection import Selection
 from launcher.trainer.debug.store import SavedStep, StoreWriter
@@ -20,7 +20,7 @@ from launcher.trainer.notes import add_notes
 
 
 class TensorOutlets:
-    def __init__(self, config: Config, writer: RunWriter, first_global_step: int) -> None:
+    def __init__(self, config: TrainerConfig, writer: RunWriter, first_global_step: int) -> None:
         folder, board = writer.folder, config.debug.hook.tensorboard_dir
         try:
             if config.debug.output_dir:

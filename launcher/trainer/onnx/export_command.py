@@ -8,9 +8,9 @@ from launcher.trainer.checkpoints.pretrained_weights import read_tensors
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.onnx.exporting import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.requests import Export
 from launcher.trainer.runners.parameters import Parameters
 from launcher.trainer.tracing import make_batcher
-from launcher.workers.requests import Export
 
 
 def export_run(plan: RunPlan, request: Export) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.config.sections import BatchSettings
+from launcher.trainer.config.sections import BatchSettings
 
 DEFAULT_MICRO = 16
 

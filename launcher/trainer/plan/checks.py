@@ -3,12 +3,10 @@
 import re
 from collections.abc import Collection, Iterator
 
-from launcher.config.fields import Settings
-from launcher.config.goals import evaluation_goal, goal_of
-from launcher.config.schema import TRAINING_KEYS, Config
-from launcher.config.sections import InferenceSettings, SearchSettings, TuningSettings
-from launcher.config.task import ScriptSettings
-from launcher.config.values import format_value, is_under
+from launcher.config.cluster import Queue
+from launcher.config.fields import Key, one_of, unused
+from launcher.config.schema import keys_with
+from launcher.config.values import is_under
 from launcher.trainer.config.layout import Staged
 from launcher.trainer.config.schedule import (
     DecayToEnd,
@@ -16,16 +14,17 @@ from launcher.trainer.config.schedule import (
     Piecewise,
     ScheduleSettings,
 )
+from launcher.trainer.config.schema import TrainerConfig
+from launcher.trainer.config.sections import InferenceSettings, TuningSettings
 
 
-def check_config(config: Config) -> Iterator[str]:
-    yield from _name(config.name)
-    yield from _one_of(config.train, "train", "steps", "epochs")
+def check_config(config: TrainerConfig) -> Iterator[str]:
+    yield from one_of(config.train, "train", "steps", "epochs")
     if config.train.steps is None and config.train.epochs is None:
         yield "train.steps=null: the run has no length; set train.steps or train.epochs"
-    yield from _one_of(config.eval, "eval", "every_steps", "every_epochs")
+    yield from one_of(config.eval, "eval", "every_steps", "every_epochs")
     if isinstance(config.execution_mode, Staged):
-        yield from _one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
+        yield from one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
     if config.infeed.skip_enqueue:
         yield from unused(config.infeed, "infeed", ["benchmark_only"], "with infeed.skip_enqueue")
     yield from _evaluation(config)
@@ -41,9 +40,7 @@ def check_config(config: Config) -> Iterator[str]:
         yield "execution_mode.heads_return=true: only an IPU sends the heads back; leave it out"
     if config.infeed.prefetch == 0:
         yield from unused(config.infeed, "infeed", ["parallelism"], "with infeed.prefetch=0")
-    if isinstance(config.task, ScriptSettings):
-        yield from _script(config)
-    yield from _search(config)
+    yield from _demo_data(config)
 
 
 def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
@@ -57,85 +54,23 @@ def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
         yield from unused(settings, key, ["unit"], f"without {key}.table")
 
 
-def unused(settings: Settings, section: str, names: list[str], reason: str) -> Iterator[str]:
-    for name in names:
-        if settings.differs_from_default(name) and getattr(settings, name) is not None:
-            value = format_value(getattr(settings, name))
-            yield f"{section}.{name}={value}: does nothing {reason}; change one of the two"
-
-
-def _one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:
-    values = {name: getattr(settings, name) for name in names}
-    given = [
-        f"{section}.{name}={format_value(value)}"
-        for name, value in values.items()
-        if value is not None
-    ]
-    if len(given) > 1:
-        yield f"{' and '.join(given)}: are alternatives; keep one"
-
-
-def _name(name: str | None) -> Iterator[str]:
-    if name is None:
-        return
-    folders = name.split("/")
-    if not name.isprintable() or any(folder in ("", ".", "..") for folder in folders):
-        yield f"name={name}: should name a folder inside output_dir; set output_dir to go elsewhere"
-    elif any(len(folder.encode()) > 255 for folder in folders):
-        yield f"name={name[:40]}...: is too long for a folder; use at most 255 bytes"
-
-
-def _evaluation(config: Config) -> Iterator[str]:
+def _evaluation(config: TrainerConfig) -> Iterator[str]:
     if config.eval.max_examples == 0:
         reason = "with eval.max_examples=0"
         yield from unused(
             config.eval, "eval", ["every_steps", "every_epochs", "metric", "patience"], reason
         )
         yield from unused(config.checkpoint, "checkpoint", ["keep_best"], reason)
-    if evaluation_goal(config.eval.metric, config.eval.goal) is None:
-        yield f"eval.metric={config.eval.metric}: is more better or worse? Add eval.goal=max or min"
 
 
-def _checkpoints(config: Config) -> Iterator[str]:
+def _checkpoints(config: TrainerConfig) -> Iterator[str]:
     if config.checkpoint.keep_last == 0:
         names = ["every_steps", "every_epochs", "every_minutes"]
         yield from unused(config.checkpoint, "checkpoint", names, "with checkpoint.keep_last=0")
 
 
-def _search(config: Config) -> Iterator[str]:
-    settings = config.search
-    if settings.trials is None:
-        yield from unused(
-            settings, "search", list(SearchSettings.model_fields), "without search.trials"
-        )
-        return
-    if not settings.prune:
-        yield from unused(settings, "search", ["prune_after_steps"], "without search.prune=true")
-        if settings.sampler == "random":
-            yield from unused(settings, "search", ["startup_trials"], "with search.sampler=random")
-    if settings.objective and goal_of(settings.objective, config.to_values()) is None:
-        yield (
-            f"search.objective={settings.objective}: is more better or worse? Add search.goal=max "
-            "or min"
-        )
-
-
-def _script(config: Config) -> Iterator[str]:
-    reason = "with task=script"
-    yield from unused(config.task, "task", ["data", "parts"], reason)
-    yield from unused(config.task, "task", ["frozen", "passthrough", "init_from"], reason)
-    yield from unused(config.inference, "inference", ["enabled"], reason)
-    if config.hardware.kind == "gpu":
-        yield from unused(config.hardware, "hardware", ["deterministic"], reason)
-    if not config.export:
-        yield f"export=false: does nothing {reason}; leave it out"
-    if config.validation:
-        yield f"validation: does nothing {reason}; leave it out"
-    yield from unused(config.infeed, "infeed", ["skip_enqueue", "benchmark_only"], reason)
-
-
 def _schedule(settings: ScheduleSettings) -> Iterator[str]:
-    yield from _one_of(settings, "schedule", "warmup_steps", "warmup_epochs", "warmup_fraction")
+    yield from one_of(settings, "schedule", "warmup_steps", "warmup_epochs", "warmup_fraction")
     if isinstance(settings, DecayToEnd) and settings.end_learning_rate > settings.learning_rate:
         yield (
             f"schedule.end_learning_rate={settings.end_learning_rate}: is above "
@@ -167,11 +102,11 @@ def check_tuning(settings: TuningSettings) -> Iterator[str]:
         yield from unused(settings, "tuning", ["db", "arch"], "without tuning.golden")
 
 
-def check_inference(config: Config, typed: Collection[str]) -> Iterator[str]:
+def check_inference(config: TrainerConfig, typed: Collection[str]) -> Iterator[str]:
     """A recipe may hold the keys of a training that inference leaves out. A command may not."""
     if config.inference.enabled:
         for key in sorted(typed):
-            if is_under(key, *TRAINING_KEYS) and key != "validation":
+            if is_under(key, *keys_with(Key.TRAINING_ONLY)) and key != "validation":
                 yield f"{key}: does nothing with inference.enabled=true; leave one out"
         if config.eval.max_examples == 0:
             yield "eval.max_examples=0: leaves inference.enabled=true nothing to do; raise it"
@@ -180,3 +115,17 @@ def check_inference(config: Config, typed: Collection[str]) -> Iterator[str]:
     elif not config.validation:
         names, reason = list(InferenceSettings.model_fields), "without inference.enabled=true"
         yield from unused(config.inference, "inference", names, reason)
+
+
+def _demo_data(config: TrainerConfig) -> Iterator[str]:
+    task, cluster = config.task, config.cluster
+    if not isinstance(cluster, Queue):
+        return
+    has_no_files = task.data == "files" and getattr(task, "train_files", ...) is None
+    if config.inference.enabled and getattr(task, "eval_files", None):
+        return
+    if has_no_files and not cluster.demo_data:
+        yield (
+            "task.train_files=null: the job would spend its allocation on demo data; name your "
+            "files, or ask for it with cluster.demo_data=true or task.data=generated"
+        )

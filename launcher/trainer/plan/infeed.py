@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from launcher.trainer.config.hardware import Assignment
+from launcher.config.hardware import Assignment
 from launcher.trainer.config.layout import InfeedKind
 
 

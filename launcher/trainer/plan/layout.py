@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from launcher.config.schema import Config
 from launcher.config.values import format_value
 from launcher.errors import InputError, refuse
 from launcher.trainer.config import layout as modes
 from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.layout import PipelineSchedule
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.plan.batch import BatchPlan, divisors, plan_batch
 from launcher.trainer.plan.infeed import InfeedPlan, check_infeed, plan_infeed
 from launcher.trainer.plan.machine import Machine, plan_machine, stated_size
@@ -54,7 +54,7 @@ class Layout:
         return 1 - 1 / self.placement.devices
 
 
-def plan_layout(config: Config) -> Layout:
+def plan_layout(config: TrainerConfig) -> Layout:
     mode, kind = config.execution_mode, config.infeed.kind
     placement = _place(config)
     problems: list[str] = []
@@ -112,7 +112,7 @@ def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
         )
 
 
-def _place(config: Config) -> Placement:
+def _place(config: TrainerConfig) -> Placement:
     mode, parts, num_layers = config.execution_mode, config.task.parts, config.task.num_layers
     is_ipu = config.hardware.kind == "ipu"
     if parts is None:
@@ -147,7 +147,7 @@ def _place(config: Config) -> Placement:
     return place_in_stages(parts, counts, first, is_pipeline, is_ipu, heads_return)
 
 
-def _default_stages(config: Config, first_device: int) -> int:
+def _default_stages(config: TrainerConfig, first_device: int) -> int:
     """As many as the hardware has room for, and at most one per layer."""
     hardware, num_layers = config.hardware, config.task.num_layers
     hosts, per_host = stated_size(hardware)
@@ -164,7 +164,7 @@ def _default_stages(config: Config, first_device: int) -> int:
     return min(max(cores - first_device, 1), num_layers)
 
 
-def _default_replicas(config: Config, cores: int) -> int:
+def _default_replicas(config: TrainerConfig, cores: int) -> int:
     hosts, per_host = stated_size(config.hardware)
     if config.hardware.kind == "ipu" or config.infeed.kind == "partitioned":
         return 1

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from launcher.config.hardware import Assignment, HardwareSettings, Resources
 from launcher.errors import InputError, refuse
 from launcher.trainer.config import hardware as kinds
-from launcher.trainer.config.hardware import Assignment, HardwareSettings
+from launcher.trainer.config.tpu import GENERATIONS, Slice, Tpu
 from launcher.trainer.plan.gpu import MODELS, GpuModel
-from launcher.trainer.plan.tpu import GENERATIONS, Slice
 
 # More would take minutes to start, or is a slip of the finger.
 MAX_VIRTUAL_DEVICES = 1024
@@ -39,6 +39,12 @@ class Machine:
         return not self.is_simulated and bool(self.slice or self.gpu)
 
     @property
+    def resources(self) -> Resources:
+        count = 0 if self.platform == "cpu" else self.devices_per_host
+        box = (self.slice.generation, self.slice.topology) if self.slice else ()
+        return Resources(self.hosts, self.platform, count, *box)
+
+    @property
     def devices_needed(self) -> int:
         return len(self.assignment) * len(self.assignment[0])
 
@@ -55,7 +61,7 @@ def next_power_of_two(number: int) -> int:
 
 def stated_size(settings: HardwareSettings) -> tuple[int, int | None]:
     """The hosts, and the devices on each unless the plan is to decide."""
-    if not isinstance(settings, kinds.Tpu):
+    if not isinstance(settings, Tpu):
         return settings.hosts or 1, settings.devices_per_host
     box = Slice.of(settings)
     facts = {"hosts": box.hosts, "devices_per_host": box.chips_per_host}
@@ -80,7 +86,7 @@ def plan_machine(settings: HardwareSettings, replicas: int, cores: int) -> Machi
     if needed > hosts * per_host:
         raise InputError(_too_few(settings, replicas, cores, hosts, per_host))
 
-    box = Slice.of(settings) if isinstance(settings, kinds.Tpu) else None
+    box = Slice.of(settings) if isinstance(settings, Tpu) else None
     assignment = settings.assignment or _assign(replicas, cores, hosts, per_host, box)
     refuse(_assignment_problems(assignment, replicas, cores, hosts, per_host))
     memory, peak = getattr(settings, "memory_gib", None), getattr(settings, "peak_tflops", None)

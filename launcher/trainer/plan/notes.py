@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 
-from launcher.config.schema import TRAINING_KEYS, Config
+from launcher.config.fields import Key
+from launcher.config.schema import keys_with
 from launcher.config.values import lookup
-from launcher.tasks.bert.settings import BertPretrainingSettings, FineTuningSettings
+from launcher.tasks.bert.settings import FineTuningSettings
+from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
 from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.layout import Pipeline
 from launcher.trainer.config.schedule import Piecewise
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.ipu.notes import notes_on_ipu
 
 
-def notes_on(config: Config, layout: Layout) -> Iterator[str]:
+def notes_on(config: TrainerConfig, layout: Layout) -> Iterator[str]:
     yield from _data(config)
     yield from _hardware(layout, config.inference.enabled)
     if isinstance(config.hardware, Ipu):
@@ -20,11 +23,11 @@ def notes_on(config: Config, layout: Layout) -> Iterator[str]:
     yield from _inference(config, layout) if config.inference.enabled else _training(config)
 
 
-def _inference(config: Config, layout: Layout) -> Iterator[str]:
+def _inference(config: TrainerConfig, layout: Layout) -> Iterator[str]:
     if not config.task.init_from:
         yield "inference on random weights; name trained ones in task.init_from"
     values = config.model_dump(exclude_defaults=True)
-    left_out = [key for key in TRAINING_KEYS if _is_set(lookup(values, key))]
+    left_out = [key for key in keys_with(Key.TRAINING_ONLY) if _is_set(lookup(values, key))]
     if left_out:
         yield f"inference trains nothing, and does not read the keys of {', '.join(left_out)}"
     if (
@@ -38,7 +41,7 @@ def _is_set(value: object) -> bool:
     return bool(value.keys() - {"kind"}) if isinstance(value, dict) else value is not None
 
 
-def _training(config: Config) -> Iterator[str]:
+def _training(config: TrainerConfig) -> Iterator[str]:
     if start := config.schedule.start_epoch:
         yield f"the run starts at epoch {start}, with that epoch's data and rates"
     schedule, mode = config.schedule, config.execution_mode
@@ -52,7 +55,7 @@ def _training(config: Config) -> Iterator[str]:
         yield "per-stage scaling is on, so the losses depend on the stages"
 
 
-def _data(config: Config) -> Iterator[str]:
+def _data(config: TrainerConfig) -> Iterator[str]:
     task = config.task
     if task.data != "files":
         yield f"{task.data} data: the losses mean nothing"

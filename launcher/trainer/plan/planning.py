@@ -1,15 +1,13 @@
 """From a config to its plan, by way of all the checks."""
 
 import dataclasses
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from launcher.clusters.checks import check_cluster
 from launcher.config.remarks import PlanNotes
-from launcher.config.schema import Config
 from launcher.errors import InputError, refuse
 from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.schedule import LossScaleSettings, Piecewise, ScheduleSettings
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.config.validation import validation_config
 from launcher.trainer.debug.checks import check_debug
 from launcher.trainer.plan.checks import (
@@ -30,10 +28,8 @@ from launcher.trainer.runners.ipu.rules import HALF_PRECISION_LOSS_SCALE, check_
 POD_SIZES = (4, 16, 64, 128, 256)
 
 
-def make_plan(
-    config: Config, earlier_problems: Sequence[str] = (), remarks: PlanNotes | None = None
-) -> RunPlan:
-    """Raise an `InputError` with the earlier problems and those found here, if there are any."""
+def make_plan(config: TrainerConfig, remarks: PlanNotes | None = None) -> RunPlan:
+    """Raises an `InputError` with all the problems that the config has."""
     loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
     remarks = remarks or PlanNotes()
     ipu = config.hardware if isinstance(config.hardware, Ipu) else None
@@ -44,7 +40,6 @@ def make_plan(
         *check_inference(config, remarks.typed),
         *check_overruled(config.schedule, remarks.typed),
         *_check_linear_end(config.schedule),
-        *check_cluster(config),
         *check_debug(config, remarks.typed),
         *check_tuning(config.tuning),
         *check_loss_scale(loss_scale),
@@ -61,7 +56,7 @@ def make_plan(
             validation = make_plan(validation_config(config))
         except InputError as error:
             problems += [f"validation: {problem}" for problem in error.problems]
-    refuse([*earlier_problems, *_unexplained(problems, earlier_problems)])
+    refuse(problems)
 
     rule = None if config.inference.enabled else update_rule(optimizer)
     program = Program(
@@ -78,7 +73,7 @@ def make_plan(
         no_decay=getattr(optimizer, "no_decay", None),
         growth_interval=loss_scale.growth_interval,
     )
-    plan = RunPlan(config, program, hyperparameters, loss_scale, remarks)
+    plan = RunPlan(config, remarks, program, hyperparameters, loss_scale)
     return _joined(plan, validation) if validation else plan
 
 
@@ -109,7 +104,7 @@ def _check_linear_end(schedule: ScheduleSettings) -> Iterator[str]:
         yield from unused(schedule, "schedule", ["decay_every_steps"], reason)
 
 
-def _decide_loss_scale(config: Config) -> LossScaleSettings:
+def _decide_loss_scale(config: TrainerConfig) -> LossScaleSettings:
     settings = config.schedule.loss_scale
     is_fixed = settings.value is not None or bool(settings.table)
     if config.hardware.kind == "ipu" and config.precision == "float16" and not is_fixed:
@@ -117,9 +112,3 @@ def _decide_loss_scale(config: Config) -> LossScaleSettings:
     if settings.dynamic is not None:
         return settings
     return settings.model_copy(update={"dynamic": config.precision == "float16" and not is_fixed})
-
-
-def _unexplained(problems: list[str], earlier: Sequence[str]) -> list[str]:
-    """A refused value was planned with its default, so what follows from that is no news."""
-    refused = {re.split("[=:]", problem)[0] for problem in earlier}
-    return [each for each in problems if refused.isdisjoint(re.findall(r"\w+(?:\.\w+)+", each))]

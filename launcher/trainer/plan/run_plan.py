@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.remarks import PlanNotes
-from launcher.config.schema import Config, Precision
-from launcher.config.task import ScriptSettings, TaskSettings
+from launcher.config.fields import listed
+from launcher.config.hardware import Resources
+from launcher.config.inputs import is_path_key
+from launcher.config.task import TaskSettings
+from launcher.experiment.fingerprints import WEIGHTS
+from launcher.experiment.run_inputs import names_an_output
+from launcher.experiment.spec import RunInputs, RunSpec
 from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.schedule import LossScaleSettings
+from launcher.trainer.config.schema import Precision, TrainerConfig
 from launcher.trainer.debug.checks import notes_on_debug
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.plan.notes import notes_on
@@ -24,8 +29,6 @@ from launcher.trainer.plan.schedules import (
     sketched_length,
 )
 from launcher.trainer.plan.stage_scaling import StageValues
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,57 @@ class Hyperparameters:
 
 
 @dataclass(frozen=True)
-class RunPlan:
-    config: Config
+class RunPlan(RunSpec):
+    """The trainer's `RunSpec`."""
+
+    app = "trainer"
+    has_step_checkpoints = True
+
+    config: TrainerConfig
     program: Program
     hyperparameters: Hyperparameters
     loss_scale: LossScaleSettings
-    remarks: PlanNotes
     validation: "RunPlan | None" = None
+
+    @property
+    def resources(self) -> Resources:
+        return self.layout.machine.resources
+
+    @property
+    def worker_key(self) -> Hashable:
+        """JAX settles its devices once in a process, the virtual ones too."""
+        return super().worker_key, self.layout.machine.devices_per_host
+
+    @property
+    def program_key(self) -> str:
+        return self.program.key
+
+    @property
+    def check_key(self) -> Hashable:
+        """Runs that differ only in numbers such as rates and seeds share a check."""
+        config, hyper = self.config, self.hyperparameters
+        patterns = tuple(hyper.rate_factors), hyper.no_decay
+        evaluation = config.eval, config.checkpoint.keep_best
+        span = config.schedule.start_epoch, config.train.drop_remainder, repr(config.validation)
+        saved = repr(config.debug.collections), config.debug.hook
+        return self.program.key, patterns, evaluation, span, saved
+
+    def inputs(self, working_dir: str) -> RunInputs:
+        inputs, task = RunInputs(), self.config.task
+        for key, value in [
+            *task.arguments.items(),
+            *self.config.validation.get("task", {}).items(),
+        ]:
+            if is_path_key(key) and isinstance(paths := listed(value), list | tuple):
+                is_output = key.endswith("_dir") and names_an_output(key, is_folder=True)
+                (inputs.outputs if is_output else inputs.data).extend(map(str, paths))
+        if task.init_from:
+            inputs.data.append(WEIGHTS + task.init_from)
+        return inputs
+
+    def summary(self) -> dict[str, str]:
+        devices, size = self.layout.machine.devices_needed, self.layout.batch.global_size
+        return {"devices": str(devices), "global batch": str(size)}
 
     @property
     def notes(self) -> list[str]:
@@ -80,10 +127,6 @@ class RunPlan:
     def layout(self) -> Layout:
         return self.program.layout
 
-    @property
-    def is_script(self) -> bool:
-        return isinstance(self.config.task, ScriptSettings)
-
     def with_layout(self, **changes: Any) -> "RunPlan":
         layout = dataclasses.replace(self.layout, **changes)
         return dataclasses.replace(self, program=dataclasses.replace(self.program, layout=layout))
@@ -96,14 +139,12 @@ class RunPlan:
             self.program.dynamic_loss_scale,
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def _own_json(self) -> dict[str, Any]:
         layout, machine, placement = self.layout, self.layout.machine, self.layout.placement
         first_rate = learning_rate_curve(self.config.schedule, sketched_length(self.config))(0)
         return {
-            "format_version": FORMAT_VERSION,
             "devices_needed": machine.devices_needed,
             "devices_requested": machine.devices_requested,
-            "hosts": machine.hosts,
             "assignment": machine.assignment,
             "global_batch": layout.batch.global_size,
             "batch": vars(layout.batch),
@@ -126,8 +167,4 @@ class RunPlan:
                 "eval_enqueues": [vars(each) for each in layout.evaluation_infeed.enqueues],
             },
             "validation": self.validation and self.validation.to_json(),
-            "notes": self.notes,
-            "warnings": self.remarks.warnings,
-            "missing_files": self.remarks.missing_files,
-            "config": self.config.to_values(),
         }

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from launcher.config.schema import Config
-from launcher.config.sections import TrainSettings
 from launcher.config.targets import blaming, instantiate, locate
 from launcher.errors import InputError
 from launcher.trainer.config import schedule as kinds
 from launcher.trainer.config.schedule import LossScaleSettings, ScheduleSettings
+from launcher.trainer.config.schema import TrainerConfig
+from launcher.trainer.config.sections import TrainSettings
 
 Curve = Callable[[int], float]
 
@@ -50,13 +50,13 @@ class Schedules:
     is_scale_dynamic: bool
 
 
-def counts_in_epochs(config: Config) -> bool:
+def counts_in_epochs(config: TrainerConfig) -> bool:
     """Whether the schedules depend on the length of an epoch, which only the data can tell."""
     in_epochs = config.train.epochs or config.schedule.warmup_epochs
     return bool(in_epochs or _table_keys(config.schedule, "epoch"))
 
 
-def sketched_length(config: Config) -> Length:
+def sketched_length(config: TrainerConfig) -> Length:
     """A stand-in for the true length, with an epoch chosen so that every table entry shows."""
     if config.train.steps:
         epochs = max([*_table_keys(config.schedule, "epoch"), config.schedule.warmup_epochs or 0])
@@ -101,7 +101,7 @@ def learning_rate_curve(settings: ScheduleSettings, length: Length) -> Curve:
     return rate
 
 
-def try_own_schedule(config: Config) -> None:
+def try_own_schedule(config: TrainerConfig) -> None:
     """Not a part of `make_plan`, which a worker calls before it has set JAX up."""
     if isinstance(config.schedule, kinds.OwnSchedule):
         learning_rate_curve(config.schedule, sketched_length(config))

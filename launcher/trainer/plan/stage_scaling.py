@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from launcher.config.fields import unused
 from launcher.config.task import Parts
 from launcher.trainer.config.layout import ModeSettings, Pipeline
 from launcher.trainer.config.optimizer import OptimizerSettings, Sgd
-from launcher.trainer.plan.checks import unused
 from launcher.trainer.plan.placement import Placement
 
 

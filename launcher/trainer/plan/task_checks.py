@@ -2,23 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from launcher.config.schema import Config
+from launcher.config.fields import unused
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.config.values import format_value
-from launcher.tasks.bert.settings import (
-    RECORD_SLOTS,
-    BertPretrainingSettings,
-    BertSettings,
-    FineTuningSettings,
-    SquadSettings,
-)
+from launcher.tasks.bert.settings import RECORD_SLOTS, BertSettings, FineTuningSettings
+from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
 from launcher.tasks.fastspeech2.settings import FastSpeech2Settings
-from launcher.trainer.plan.checks import unused
+from launcher.tasks.squad.settings import SquadSettings
+from launcher.trainer.config.schema import TrainerConfig
 
 MAX_BUCKETS = 16  # each compiles the model once more
 
 
-def check_task(config: Config) -> Iterator[str]:
+def check_task(config: TrainerConfig) -> Iterator[str]:
     task = config.task
     if not task.is_generated:
         yield from unused(task, "task", ["generated_examples"], "with task.data=files")
@@ -44,7 +40,7 @@ def check_task(config: Config) -> Iterator[str]:
         yield from _fastspeech2(task)
 
 
-def _buckets(config: Config, buckets: Sequence[int]) -> Iterator[str]:
+def _buckets(config: TrainerConfig, buckets: Sequence[int]) -> Iterator[str]:
     task = config.task
     if not (isinstance(task, FineTuningSettings) and task.model.mask_padding):
         yield "is for squad and mrpc, with task.model.mask_padding=true; leave it out"

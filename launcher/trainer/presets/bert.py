@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.config.interpolation import escaped
-from launcher.config.schema import KINDS
+from launcher.config.schema import kinds
 from launcher.errors import InputError, refuse
 from launcher.trainer.config.validation import may_change
 from launcher.trainer.presets.bert_options import MODES, OPTIMIZERS, OPTIONS, SPELLINGS, TASKS
@@ -216,7 +216,7 @@ def _add_validation(preset: Preset, validation: Preset, changes: Options) -> Non
         sources = [each for each in validation.sources.get(key, ()) if each in changes]
         is_placement = name in ("layers_per_stage", "first_layer_device", "heads_return")
         if group == "execution_mode":
-            applies = is_placement and name in KINDS[group][mode].model_fields
+            applies = is_placement and name in kinds()[group][mode].model_fields
         else:
             applies = may_change(key) and key != "task.eval_files"
         differs = value != values.get(key) or (is_new_mode and group == "execution_mode")

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import yaml
 
 from launcher.config.compose import Composer
-from launcher.config.overrides import TABLES
+from launcher.config.fields import Key
 from launcher.config.remarks import PlanNotes
+from launcher.config.schema import keys_with
 from launcher.config.values import Values, is_under, store
 from launcher.tasks.bert.pretrained_settings import OF_THE_WEIGHTS
 
@@ -30,6 +31,10 @@ def _changes(old: Values, new: Values, prefix: str = "") -> Values:
     for name, value in new.items():
         key, before = f"{prefix}{name}", old.get(name, ...)
         if value != before:
-            is_section = isinstance(value, dict) and isinstance(before, dict) and key not in TABLES
+            is_section = (
+                isinstance(value, dict)
+                and isinstance(before, dict)
+                and key not in keys_with(Key.TABLE)
+            )
             changes[name] = _changes(before, value, f"{key}.") if is_section else value
     return changes

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.schema import KINDS, TRAINING_KEYS, kind_of
+from launcher.config.fields import Key
+from launcher.config.schema import keys_with, kind_of, kinds
 from launcher.config.values import Values, is_under, lookup
 from launcher.trainer.config.hardware import PHASED_KEYS
 
@@ -59,7 +60,7 @@ class Situation:
         if reason := self._on_this_hardware(key):
             return reason
         if not has_key(self.files, key):
-            return f"with {group}={kind_of(self.files.get(group))}" if group in KINDS else "here"
+            return f"with {group}={kind_of(self.files.get(group))}" if group in kinds() else "here"
         if group == "hardware" and name in PHASED_KEYS and mode != "phased":
             return f"with execution_mode={mode}"
         if name in ("recompute", "offload_optimizer") and mode == "phased":
@@ -75,7 +76,7 @@ class Situation:
 
     def _in_this_work(self, key: str) -> str | None:
         is_inference, is_validated = self._get("inference.enabled"), self._get("validation")
-        if is_inference and is_under(key, *TRAINING_KEYS, "eval.max_examples"):
+        if is_inference and is_under(key, *keys_with(Key.TRAINING_ONLY), "eval.max_examples"):
             return "in inference"
         if key.startswith("inference.") and not (is_inference or is_validated):
             return "in training"

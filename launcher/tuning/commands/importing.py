@@ -19,6 +19,7 @@ from launcher.tuning.commands.flags import given, require_all
 from launcher.tuning.database import Database, add_missing
 from launcher.tuning.lines import LineReader
 from launcher.tuning.problems import Training
+from launcher.tuning.problems.training import trainers_plan
 
 MAX_LISTED = 100
 OF_A_MODEL = ("framework", "fw_version", "model", "md_version")
@@ -57,7 +58,7 @@ def trainings_of(planner: Planner, overrides: Sequence[str]) -> list[Training]:
     refuse(planned.problems.describe() if planned.problems else ())
     return [
         Training.of(
-            point.plan,
+            trainers_plan(point.spec),
             planner.origin,
             shlex.join(x for x in point.provenance.overrides if not x.startswith("~tuning.")),
         )

@@ -22,7 +22,7 @@ from launcher.tuning.commands.showing import print_jobs
 from launcher.tuning.database import Database, digest_of
 from launcher.tuning.jobs import Claim, Queue, adopt_jobs, load_jobs
 from launcher.tuning.kernel_db import KernelDatabase
-from launcher.tuning.problems.training import Training, is_placement_fixed
+from launcher.tuning.problems.training import Training, is_placement_fixed, trainers_plan
 from launcher.tuning.sessions import Session, find_session, open_session
 from launcher.tuning.solvers import SOLVERS, Params, as_overrides
 from launcher.tuning.tables import config, job, result
@@ -35,7 +35,7 @@ def session(arguments: argparse.Namespace) -> int:
     only_of_machines(arguments, "hardware")
     if is_for_a_cluster(arguments):
         return on_the_cluster("session", arguments)
-    machine = Planner(origin_of(arguments)).plan(arguments.overrides).layout.machine
+    machine = trainers_plan(Planner(origin_of(arguments)).plan(arguments.overrides)).layout.machine
     if machine.platform == "ipu":
         raise InputError("hardware: an IPU cannot be tuned; use cpu, gpu or a TPU")
     with closing(Measurer()) as measurer:

@@ -45,7 +45,7 @@ def on_the_cluster(name: str, arguments: argparse.Namespace) -> int:
     script = ["task=script", "task.command=launcher", "log.tensorboard=false", *outer]
     plan = planner.plan(script)
     cluster, is_a_file = plan.config.cluster, not is_a_server(arguments.db)
-    if plan.layout.machine.hosts > 1:
+    if plan.resources.hosts > 1:
         raise InputError("hardware: has several hosts, and a tuning worker has one; use --workers")
     if isinstance(cluster, Queue) and workers > 1 and is_a_file:
         raise InputError(

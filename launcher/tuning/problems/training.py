@@ -9,13 +9,14 @@ from typing import Any, ClassVar, Self
 import yaml
 
 from launcher.config.inputs import is_path_key
-from launcher.config.schema import Config
+from launcher.config.schema import kind_of
 from launcher.config.targets import allow_imports_from
-from launcher.config.validate import parse_config
 from launcher.config.values import leaves, store
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
+from launcher.experiment.spec import RunSpec
 from launcher.trainer.config.layout import Pipeline
+from launcher.trainer.config.schema import TrainerConfig, trainer_config
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.tuning.solvers import Params
@@ -32,7 +33,7 @@ class Training:
     kind: ClassVar = "training"
     key: ClassVar = None
 
-    config: Config
+    config: TrainerConfig
     origin: Origin
     line: str
 
@@ -43,11 +44,11 @@ class Training:
         values = plan.config.to_values()
         values = {name: values[name] for name in MEASURED}
         values |= {"cluster": {"kind": "local"}, "eval": {"max_examples": 0}}
-        return cls(parse_config(values), origin, line)
+        return cls(trainer_config(values), origin, line)
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        config = parse_config(yaml.load(fields["config"], yaml.CSafeLoader))
+        config = trainer_config(yaml.load(fields["config"], yaml.CSafeLoader))
         return cls(config, Origin.from_json(fields["origin"]), fields["line"])
 
     @property
@@ -74,10 +75,15 @@ class Training:
         return self.plan.layout.batch.global_size
 
 
+def trainers_plan(spec: RunSpec) -> RunPlan:
+    if not isinstance(spec, RunPlan):
+        raise InputError(f"task={kind_of(spec.config.task)}: only the trainer's runs are tuned")
+    return spec
+
+
 def why_not_tunable(plan: RunPlan) -> str | None:
     machine, infeed = plan.layout.machine, plan.config.infeed
     reasons = {
-        "task=script": plan.is_script,
         "inference.enabled=true": plan.is_inference,
         "hardware: is an IPU": machine.kind == "ipu",
         "hardware.simulate=true": machine.is_simulated,
@@ -109,7 +115,7 @@ def identity_of(plan: RunPlan) -> object:
     }
 
 
-def is_placement_fixed(config: Config) -> bool:
+def is_placement_fixed(config: TrainerConfig) -> bool:
     """Under per-stage scaling, moving a layer would change the answer."""
     mode = config.execution_mode
     is_scaled = isinstance(mode, Pipeline) and (mode.scale_learning_rate or mode.scale_momentum)
@@ -129,4 +135,4 @@ def laid_out(plan: RunPlan, params: Params, kept: Collection[str] = ()) -> RunPl
     for key in kept:
         if key.startswith(("batch.", "execution_mode.")) and key in before:
             store(values, key, before[key])
-    return make_plan(parse_config(values), remarks=plan.remarks)
+    return make_plan(trainer_config(values), remarks=plan.remarks)

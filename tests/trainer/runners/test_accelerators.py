@@ -7,7 +7,7 @@ import jax
 import pytest
 from jax._src import compilation_cache
 
-from launcher.config.schema import BUILT_IN_TASKS, KINDS
+from launcher.config.schema import built_in_targets, kinds
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.runners.xla.devices import described_mesh, make_mesh
 from launcher.trainer.tracing import trace
@@ -60,8 +60,8 @@ def traced_on(mesh, run):
 
 @pytest.mark.parametrize("cases", [FOR_AN_H100, FOR_A_TPU])
 def test_no_mode_or_task_is_left_out(cases):
-    assert {task for task, _ in cases} == set(BUILT_IN_TASKS.values()) - {"script"}
-    assert {mode.split()[0] for _, mode in cases} == set(KINDS["execution_mode"])
+    assert {task for task, _ in cases} == set(built_in_targets().values()) - {"script"}
+    assert {mode.split()[0] for _, mode in cases} == set(kinds()["execution_mode"])
 
 
 @pytest.mark.gpu_compiler

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from launcher.config.schema import Config
 from launcher.trainer.config.hardware import POPART_KEYS, Ipu
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.plan.schedules import learning_rate_curve, loss_scale_curve, sketched_length
 from launcher.trainer.runners.ipu.rules import check_ipu_layout
@@ -11,7 +11,7 @@ from launcher.trainer.runners.ipu.rules import check_ipu_layout
 SIMULATED_KEYS = ("stochastic_rounding",)
 
 
-def notes_on_ipu(ipu: Ipu, config: Config, layout: Layout) -> Iterator[str]:
+def notes_on_ipu(ipu: Ipu, config: TrainerConfig, layout: Layout) -> Iterator[str]:
     if ipu.simulate:
         names = [x for x in POPART_KEYS if ipu.differs_from_default(x) and x not in SIMULATED_KEYS]
         if names:
@@ -38,7 +38,7 @@ def notes_on_ipu(ipu: Ipu, config: Config, layout: Layout) -> Iterator[str]:
         yield from _short_calls(config, iterations)
 
 
-def _inside_calls(config: Config, iterations: int) -> Iterator[str]:
+def _inside_calls(config: TrainerConfig, iterations: int) -> Iterator[str]:
     length, schedule = sketched_length(config), config.schedule
     curves = {
         "learning rate": learning_rate_curve(schedule, length),
@@ -57,7 +57,7 @@ def _inside_calls(config: Config, iterations: int) -> Iterator[str]:
             )
 
 
-def _short_calls(config: Config, iterations: int) -> Iterator[str]:
+def _short_calls(config: TrainerConfig, iterations: int) -> Iterator[str]:
     periods = {
         "train.steps": config.train.steps,
         "eval.every_steps": config.eval.every_steps,

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from launcher.config.schema import Config
-from launcher.config.sections import BatchSettings
+from launcher.config.fields import unused
 from launcher.config.values import format_value, lookup
 from launcher.tasks.bert.settings import BertSettings
 from launcher.trainer.config.hardware import PHASED_KEYS, SLICING_KEYS, Ipu
 from launcher.trainer.config.layout import Pipeline
 from launcher.trainer.config.optimizer import OwnOptimizer, Sgd
+from launcher.trainer.config.schema import TrainerConfig
+from launcher.trainer.config.sections import BatchSettings
 from launcher.trainer.plan.batch import DEFAULT_MICRO, BatchPlan, divisors
-from launcher.trainer.plan.checks import unused
 from launcher.trainer.plan.machine import next_power_of_two
 from launcher.trainer.plan.placement import Placement
 
@@ -45,7 +45,7 @@ def memory_proportions(ipu: Ipu, placement: Placement) -> dict[int, float]:
     return dict(zip(devices, given, strict=True)) if len(given) == len(devices) else {}
 
 
-def check_ipu(ipu: Ipu, config: Config) -> Iterator[str]:
+def check_ipu(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     yield from _without_counterpart(ipu, config)
     yield from _idle_keys(ipu, config)
     if config.execution_mode.kind == "phased":
@@ -67,7 +67,7 @@ def check_ipu(ipu: Ipu, config: Config) -> Iterator[str]:
             )
 
 
-def _without_counterpart(ipu: Ipu, config: Config) -> Iterator[str]:
+def _without_counterpart(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     mode, is_training = config.execution_mode, not config.inference.enabled
     if config.precision == "bfloat16":
         yield "precision=bfloat16: an IPU has no such type; use float16 or float32"
@@ -92,7 +92,7 @@ def _without_counterpart(ipu: Ipu, config: Config) -> Iterator[str]:
         )
 
 
-def _idle_keys(ipu: Ipu, config: Config) -> Iterator[str]:
+def _idle_keys(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     if config.precision == "float32":
         names = ["stochastic_rounding", "half_partials"]
         yield from unused(ipu, "hardware", names, "with precision=float32")
@@ -111,7 +111,7 @@ def _idle_keys(ipu: Ipu, config: Config) -> Iterator[str]:
         yield from unused(ipu, "hardware", ["constant_weights"], "without inference.enabled=true")
 
 
-def _phases(ipu: Ipu, config: Config) -> Iterator[str]:
+def _phases(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     if not isinstance(config.task, BertSettings):
         yield from unused(ipu, "hardware", SLICING_KEYS, "unless the task is a built-in BERT")
     elif getattr(config.task, "host_embedding", "none") != "none":
@@ -129,7 +129,7 @@ def _phases(ipu: Ipu, config: Config) -> Iterator[str]:
 
 
 def check_ipu_layout(
-    ipu: Ipu, config: Config, placement: Placement, batch: BatchPlan
+    ipu: Ipu, config: TrainerConfig, placement: Placement, batch: BatchPlan
 ) -> Iterator[str]:
     if (whole := next_power_of_two(batch.replicas)) != batch.replicas:
         yield (
@@ -153,7 +153,7 @@ def check_ipu_layout(
         yield from _depth(config, placement, batch)
 
 
-def _stages(config: Config, placement: Placement) -> Iterator[str]:
+def _stages(config: TrainerConfig, placement: Placement) -> Iterator[str]:
     locations = {*placement.parts.values(), *placement.layers}
     if placement.devices == 1:
         yield (
@@ -172,7 +172,7 @@ def _stages(config: Config, placement: Placement) -> Iterator[str]:
         )
 
 
-def _depth(config: Config, placement: Placement, batch: BatchPlan) -> Iterator[str]:
+def _depth(config: TrainerConfig, placement: Placement, batch: BatchPlan) -> Iterator[str]:
     is_training = not config.inference.enabled
     needed = pipeline_depth(placement, is_training)
     subject = f"batch.accumulation={batch.accumulation}"

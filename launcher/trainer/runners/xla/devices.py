@@ -14,9 +14,9 @@ import psutil
 from jax.sharding import Mesh
 
 from launcher.errors import InputError, needs_extra
+from launcher.trainer.config.tpu import GENERATIONS, Slice
 from launcher.trainer.plan.gpu import memory_fraction, peak_tflops
 from launcher.trainer.plan.machine import Machine
-from launcher.trainer.plan.tpu import GENERATIONS, Slice
 from launcher.trainer.runners.protocol import Core
 from launcher.trainer.runners.xla.compile_cache import use_compile_cache
 from launcher.trainer.runners.xla.gpus import describe_gpus

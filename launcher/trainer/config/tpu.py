@@ -5,10 +5,25 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Literal, Self
 
+from launcher.config.fields import Key, Text
+from launcher.config.hardware import Resources
 from launcher.errors import InputError
-from launcher.trainer.config.hardware import Tpu
+from launcher.trainer.config.hardware import XlaHardware
+
+
+class Tpu(XlaHardware):
+    kind: Literal["tpu"]
+    generation: Annotated[Literal["v4", "v5e", "v5p", "v6e"], Key.OF_THE_WEIGHTS]
+    topology: Annotated[Text, Key.OF_THE_WEIGHTS]
+
+    def resources(self) -> Resources:
+        box = Slice.of(self)
+        if self.simulate:
+            return Resources(box.hosts, "cpu", 0, box.generation, box.topology)
+        return Resources(box.hosts, self.kind, box.chips_per_host, box.generation, box.topology)
+
 
 Coordinates = tuple[int, ...]
 

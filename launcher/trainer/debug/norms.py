@@ -19,12 +19,10 @@ KINDS = {
 }
 
 
-def has_tensors(run: RunFolder) -> bool:
-    return (run.tensors / DESCRIPTION).exists()
-
-
 def norm_charts(run: RunFolder) -> Iterator[Chart]:
     """A layer's norm is that of all its saved tensors together."""
+    if not (run.tensors / DESCRIPTION).exists():
+        return
     trial = create_trial(run.tensors)
     numbers: dict[str, int] = {}
     for kind, regex in KINDS.items():

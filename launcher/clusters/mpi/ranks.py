@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from launcher.apps.protocol import plan_stored
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.workers.allocator import keep_freed_memory
@@ -71,8 +72,9 @@ def main() -> None:
         return
     threading.Thread(target=_obey, args=(ranks,), daemon=True).start()
     folder = RunFolder(Path(sys.argv[1]))
+    spec = plan_stored(folder.config())
     reply = ranks.ask(
-        Train(folder.config(), folder.provenance().origin, folder, "--quiet" in sys.argv)
+        Train(spec, folder.provenance().origin, folder, is_quiet="--quiet" in sys.argv)
     )
     ranks.dismiss()
     if reason := reply.failure or str(InputError(*reply.problems)):

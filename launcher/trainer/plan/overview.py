@@ -1,30 +1,26 @@
 """A plan, for people to read."""
 
 import itertools
-import shlex
 from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from launcher.apps.script.command import script_command
-from launcher.cli.chart import chart
 from launcher.config.schema import kind_of
-from launcher.config.task import ScriptSettings
 from launcher.config.values import format_bytes, format_value
 from launcher.experiment.naming import run_name
+from launcher.trainer.chart import chart
 from launcher.trainer.debug.collections import plan_collections
 from launcher.trainer.plan.optimizer import coefficients
 from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
+from launcher.trainer.requests import MemoryReport
 from launcher.wording import counted
-from launcher.workers.requests import MemoryReport
 
 
-def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> None:
     overview = Table.grid(padding=(0, 2))
     overview.add_column(style="bold")
     overview.add_column(overflow="fold")
@@ -32,15 +28,12 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
         overview.add_row(*row)
     if memory:
         overview.add_row("parameters", f"{memory.parameters:,}")
-        overview.add_row("memory", describe_memory(memory))
+        overview.add_row("memory", str(memory))
     if plan.config.debug.saves:
         overview.add_row("tensors", _tensors(plan, memory))
     if rules := plan.config.debug.rules.active():
         overview.add_row("rules", ", ".join(f"{name} ({x.action})" for name, x in rules.items()))
     console.print(overview)
-    if isinstance(plan.config.task, ScriptSettings):
-        console.print(shlex.join(script_command(plan.config.task)), soft_wrap=True)
-        return
     console.print(_batch_table(plan))
     if plan.layout.placement.devices > 1:
         console.print(_placement_table(plan))
@@ -52,16 +45,6 @@ def show_plan(plan: RunPlan, memory: MemoryReport | None) -> None:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
 
 
-def describe_memory(memory: MemoryReport) -> str:
-    peak, limit, host = map(
-        format_bytes,
-        (memory.peak_memory_bytes, memory.memory_limit_bytes, memory.host_memory_bytes),
-    )
-    text = f"{'at least ' * memory.is_lower_bound}{peak} of {limit} per device"
-    text += "" if memory.is_compiled else "; lowered and checked, and with no SDK not compiled"
-    return text + (f", and {host} on its host" if memory.host_memory_bytes else "")
-
-
 def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:
     names = ", ".join(each.name for each in plan_collections(plan.config.debug))
     if memory is None:
@@ -71,11 +54,8 @@ def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:
 
 def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
     config, machine = plan.config, plan.layout.machine
-    yield "run", run_name(plan.remarks.untuned or config)
+    yield "run", run_name(plan.identity)
     yield "task", config.task.target
-    if plan.is_script:
-        yield "processes", str(machine.hosts)
-        return
     if files := config.task.arguments.get("eval_files" if plan.is_inference else "train_files"):
         yield "data", format_value(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
     if config.task.init_from:

@@ -1,0 +1,88 @@
+"""The script app: it plans a run of any program, which the worker then starts."""
+
+import shlex
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from launcher.apps.protocol import App
+from launcher.apps.script.command import script_command
+from launcher.apps.script.inputs import script_inputs
+from launcher.apps.script.settings import ScriptSettings
+from launcher.config.fields import Key
+from launcher.config.hardware import Resources
+from launcher.config.remarks import PlanNotes
+from launcher.config.schema import Config, has_mark
+from launcher.config.task import TaskSettings
+from launcher.config.values import format_value, leaves, lookup
+from launcher.errors import Problem, refuse
+from launcher.experiment.naming import run_name
+from launcher.experiment.spec import RunInputs, RunSpec
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from launcher.workers.process_group import ProcessGroup
+    from launcher.workers.worker import AppWorker
+
+
+@dataclass(frozen=True)
+class ScriptSpec(RunSpec):
+    app = "script"
+    starts_own_ranks = True
+    stall_grace_seconds = 15.0
+
+    task: ScriptSettings
+
+    @property
+    def resources(self) -> Resources:
+        return self.config.hardware.resources()
+
+    @property
+    def check_key(self) -> Hashable:
+        return self.task.command
+
+    def inputs(self, working_dir: str) -> RunInputs:
+        return script_inputs(self.task, working_dir)
+
+
+class ScriptApp(App):
+    @classmethod
+    def tasks(cls) -> Mapping[str, type[TaskSettings]]:
+        return {"script": ScriptSettings}
+
+    def plan(self, config: Config, remarks: PlanNotes) -> ScriptSpec:
+        assert isinstance(config.task, ScriptSettings)
+        spec = ScriptSpec(config, remarks, config.task)
+        refuse(_problems(spec))
+        return spec
+
+    def worker(self, process_group: "ProcessGroup") -> "AppWorker":
+        from launcher.apps.script.worker import ScriptWorker
+
+        return ScriptWorker()
+
+    def show(self, spec: RunSpec, console: "Console", compiled: Any) -> None:
+        assert isinstance(spec, ScriptSpec)
+        console.print(f"run        {run_name(spec.identity)}")
+        console.print(f"task       script\nprocesses  {spec.resources.hosts}")
+        console.print(shlex.join(script_command(spec.task)), soft_wrap=True)
+        for note in spec.notes:
+            console.print(f"note: {note}", style="yellow", soft_wrap=True)
+
+
+def _problems(spec: ScriptSpec) -> Iterator[str]:
+    given = spec.config.model_dump(exclude_defaults=True)
+    for key, value in leaves(given):
+        if value is not None and has_mark(key, Key.TRAINER_ONLY):
+            text = f"{key}={format_value(value)}: does nothing with task=script; leave it out"
+            yield Problem(text, key)
+    hardware, replicas = spec.config.hardware, lookup(given, "batch.replicas", 1)
+    is_left_open = spec.resources.devices == "gpu" and hardware.devices_per_host is None
+    if is_left_open and replicas > spec.resources.hosts:
+        each = -(-replicas // spec.resources.hosts)
+        yield Problem(
+            f"batch.replicas={replicas}: gives a script no GPUs; add hardware.devices_per_host={each}",
+            "batch.replicas",
+            "hardware.devices_per_host",
+        )

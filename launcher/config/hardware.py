@@ -1,0 +1,35 @@
+"""What every option of the `hardware` group has, and the resources that it asks for."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from launcher.config.fields import Count, Index, Key, Settings
+
+# For each replica, the (host, ordinal on that host) of each of its devices.
+Assignment = tuple[tuple[tuple[Index, Index], ...], ...]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a run needs of a cluster."""
+
+    hosts: int
+    devices: str  # cpu, gpu, tpu or ipu
+    devices_per_host: int  # 0 on CPUs, whose virtual devices cost nothing
+    generation: str | None = None  # of a TPU slice
+    topology: str | None = None
+
+
+class HardwareSettings(Settings):
+    kind: Annotated[str, Key.OF_THE_WEIGHTS]
+    hosts: Annotated[Count | None, Key.OF_THE_WEIGHTS] = None
+    devices_per_host: Annotated[Count | None, Key.OF_THE_WEIGHTS] = None
+    assignment: Annotated[Assignment | None, Key.TRAINER_ONLY] = None
+    simulate: Annotated[bool, Key.OF_THE_WEIGHTS] = False
+
+    def resources(self) -> Resources:
+        """Those that the keys state. What they leave open is one host, with one device."""
+        devices = "cpu" if self.simulate else self.kind
+        return Resources(
+            self.hosts or 1, devices, (self.devices_per_host or 1) * (devices != "cpu")
+        )

@@ -1,0 +1,96 @@
+"""`RunSpec`: all that the launch half knows of a run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from launcher.config.hardware import Resources
+from launcher.config.remarks import PlanNotes
+from launcher.config.schema import Config
+
+PLAN_VERSION = 1
+
+
+@dataclass
+class RunInputs:
+    """The files that a run's config names. Data goes by the name that `Fingerprints` takes."""
+
+    data: list[str] = field(default_factory=list)  # files, folders and globs; they need not exist
+    outputs: list[str] = field(default_factory=list)
+    # For a program that is started by a command line:
+    code: list[Path] = field(default_factory=list)  # the code and config files that it names
+    words: list[str] = field(default_factory=list)  # all of its values, the program first
+
+
+@dataclass(frozen=True)
+class RunSpec(ABC):
+    """A planned run. Each app has a subclass, which also holds what only that app needs.
+
+    A point is planned once, and its spec travels to the worker with each request.
+    """
+
+    app: ClassVar[str]  # the name of its entry point
+    # Whether it saves checkpoints by step, which the launcher can list, stop at and clean.
+    has_step_checkpoints: ClassVar[bool] = False
+    # Whether one worker can start the processes of all its hosts on one machine's devices.
+    starts_own_ranks: ClassVar[bool] = False
+    # How much longer than the stall limit its worker may take to stop the run by itself.
+    stall_grace_seconds: ClassVar[float] = 0.0
+
+    config: Config
+    remarks: PlanNotes
+
+    @property
+    @abstractmethod
+    def resources(self) -> Resources:
+        """What a cluster has to give it."""
+
+    @property
+    def identity(self) -> Config:
+        """The config that names the run, so that a repeated command finds it again."""
+        return self.remarks.unnumbered or self.remarks.untuned or self.config
+
+    @property
+    def worker_key(self) -> Hashable:
+        """Equal for runs that one warm worker can serve."""
+        return self.app, self.resources, self.config.cache_dir, self.config.cluster.kind
+
+    @property
+    def program_key(self) -> str | None:
+        """Equal for runs that share a compiled program. None if nothing is compiled."""
+        return None
+
+    @property
+    @abstractmethod
+    def check_key(self) -> Hashable:
+        """Equal for runs for which one check in a worker will do."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know about it."""
+        return self.remarks.notes
+
+    @abstractmethod
+    def inputs(self, working_dir: str) -> RunInputs: ...
+
+    def summary(self) -> dict[str, str]:
+        """Its cells in the table of a sweep's plan, by heading."""
+        resources = self.resources
+        return {"devices": str(resources.hosts * max(resources.devices_per_host, 1))}
+
+    def to_json(self) -> dict[str, Any]:
+        """The content of plan.json."""
+        return {
+            "format_version": PLAN_VERSION,
+            "hosts": self.resources.hosts,
+            **self._own_json(),
+            "notes": self.notes,
+            "warnings": self.remarks.warnings,
+            "missing_files": self.remarks.missing_files,
+            "config": self.config.to_values(),
+        }
+
+    def _own_json(self) -> dict[str, Any]:
+        return {}

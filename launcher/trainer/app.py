@@ -1,0 +1,190 @@
+"""The trainer as an `App`. Nothing here imports JAX, since a login node may lack it."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.apps.protocol import Amend, App
+from launcher.config.inputs import Paths
+from launcher.config.override_lines import key_of
+from launcher.config.remarks import PlanNotes
+from launcher.config.schema import OWN, Config
+from launcher.config.task import TaskSettings
+from launcher.config.values import Values, lookup
+from launcher.errors import InputError, keys_of
+from launcher.experiment.origin import Origin
+from launcher.experiment.run import RunFolder
+from launcher.experiment.spec import RunSpec
+from launcher.tasks.bert.pretrained_settings import complete_task
+from launcher.tasks.settings import built_in_tasks
+from launcher.trainer.config.compose import TrainerComposer
+from launcher.trainer.config.schema import TrainerConfig, trainer_config
+from launcher.trainer.debug import hook_file
+from launcher.trainer.plan.planning import make_plan, on_smallest_pod
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.plan.schedules import Length, try_own_schedule
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from launcher.trainer.offline_compile import MemoryChecks
+    from launcher.workers.process_group import ProcessGroup
+    from launcher.workers.requests import Reply
+    from launcher.workers.worker import AppWorker
+
+LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
+
+
+class TrainerApp(App):
+    schema = TrainerConfig
+    composer = TrainerComposer
+
+    @classmethod
+    def tasks(cls) -> Mapping[str, type[TaskSettings]]:
+        return {**built_in_tasks(), OWN: TaskSettings}
+
+    def freeze(
+        self, values: Values, paths: Paths, remarks: PlanNotes, problems: list[str], is_new: bool
+    ) -> None:
+        if is_new or "debug.config" in remarks.typed:
+            _follow_hook_file(values, paths, remarks, problems, is_new)
+        super().freeze(values, paths, remarks, problems, is_new)
+        if is_new and isinstance(values.get("task"), dict):
+            _complete_task(values, remarks, problems)
+
+    def plan(self, config: Config, remarks: PlanNotes) -> RunPlan:
+        return make_plan(trainer_config(config), remarks)
+
+    def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunPlan:
+        plan = on_smallest_pod(as_plan(spec))
+        try_own_schedule(plan.config)
+        return plan
+
+    def worker(self, process_group: "ProcessGroup") -> "AppWorker":
+        from launcher.trainer.worker import TrainerWorker
+
+        return TrainerWorker(process_group)
+
+    def show(self, spec: RunSpec, console: "Console", compiled: Any) -> None:
+        from launcher.trainer.plan.overview import show_plan
+
+        show_plan(as_plan(spec), console, compiled)
+
+    def compile(self, spec: RunSpec, origin: Origin) -> Any:
+        return self._memory_checks.report(as_plan(spec), origin)
+
+    def problems_before_submitting(self, spec: RunSpec, origin: Origin) -> list[str]:
+        return self._memory_checks.problems_before_submitting(as_plan(spec), origin)
+
+    @functools.cached_property
+    def _memory_checks(self) -> "MemoryChecks":
+        from launcher.trainer.offline_compile import MemoryChecks
+
+        return MemoryChecks()
+
+    def disk_bytes(self, spec: RunSpec, checked: "Reply") -> int:
+        """With no cadence of its own, a run may well save only once."""
+        config, sizes = as_plan(spec).config, checked.result
+        settings = config.checkpoint
+        has_cadence = settings.every_steps or settings.every_epochs
+        newest = settings.keep_last if has_cadence else min(settings.keep_last, 1)
+        return sizes.checkpoint * (newest + settings.keeps_best(config.eval)) + sizes.tensors
+
+    def amend(
+        self, spec: RunSpec, earlier: Sequence[str], overrides: Sequence[str], apply: Amend
+    ) -> tuple[Values, Sequence[str]]:
+        """A new layout keeps the global batch, and the accumulation follows."""
+        plan = as_plan(spec)
+        values, size = plan.config.to_values(), plan.layout.batch.global_size
+        if _changes_layout(overrides):
+            values["batch"] |= {"global_size": size, "accumulation": None}
+        overrides = [*_kept_debug_lines(plan.config, earlier, overrides), *overrides]
+        amended = apply(values, overrides)
+        if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
+            amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
+        return amended, overrides
+
+    def may_carry(self, overrides: Sequence[str]) -> bool:
+        """What follows the length goes along. What follows the layout would change the answer."""
+        return not _changes_layout(overrides)
+
+    def resume_problems(self, before: RunSpec, after: RunSpec) -> Iterator[str]:
+        before, after = as_plan(before), as_plan(after)
+        if _scaling(before) != _scaling(after):
+            yield (
+                "execution_mode: per-stage scaling would give the layers other rates or momenta than "
+                "so far; keep the stages and the scaling, or launch a new run"
+            )
+        size, batch = before.layout.batch.global_size, after.layout.batch
+        if batch.global_size != size:
+            yield (
+                f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
+                f"of {batch.global_size}, and this run's is {size}; keep that product"
+            )
+
+    def review_resume(self, spec: RunSpec, run: RunFolder, checked: "Reply") -> Iterator[str]:
+        plan, saved = as_plan(spec), max(run.saved_steps(), default=0)
+        if plan.is_inference:
+            return
+        if not saved and run.recorded_status().state == "finished":
+            yield f"{run.path.name} has no checkpoint, and starts again from step 0"
+        if checked.data is not None:
+            size = plan.layout.batch.global_size
+            length = Length.for_data(plan.config.train, checked.data["examples"], size)
+            if length.steps < saved:
+                raise InputError(
+                    f"train: the run would now be {length.steps} steps long, but it has saved "
+                    f"{saved}; ask for at least train.steps={saved}"
+                )
+
+
+def as_plan(spec: RunSpec) -> RunPlan:
+    """A spec that the trainer has made, under its own type."""
+    assert isinstance(spec, RunPlan)
+    return spec
+
+
+def _follow_hook_file(
+    values: Values, paths: Paths, remarks: PlanNotes, problems: list[str], is_new: bool
+) -> None:
+    from_variable = os.environ.get(hook_file.VARIABLE) if is_new else None
+    file = lookup(values, "debug.config") or from_variable
+    if file and isinstance(file, str) and isinstance(values.get("debug"), dict):
+        try:
+            path = Path(paths.absolute(file))
+            remarks.warnings += hook_file.apply_hook_file(values, path, remarks.typed)
+        except InputError as error:
+            problems += error.problems
+
+
+def _complete_task(values: Values, remarks: PlanNotes, problems: list[str]) -> None:
+    is_refused = any("task.init_from" in keys_of(problem) for problem in problems)
+    is_there = not is_refused and lookup(values, "task.init_from") not in remarks.missing_files
+    try:
+        chosen = [*remarks.typed, *remarks.written, *remarks.from_preset]
+        remarks.notes += complete_task(values["task"], chosen, is_there)
+    except InputError as error:
+        problems += error.problems
+
+
+def _changes_layout(overrides: Sequence[str]) -> bool:
+    return any(key_of(line).startswith(LAYOUT) for line in overrides)
+
+
+def _kept_debug_lines(
+    before: TrainerConfig, earlier: Sequence[str], new: Sequence[str]
+) -> Iterator[str]:
+    """Unlike those of other groups, the debugger's keys mean the same under every option."""
+    keys, debug = set(map(key_of, new)), before.debug
+    if "debug" in keys and "debug=off" not in new:
+        yield from (line for line in earlier if key_of(line).startswith("debug."))
+    elif "debug.every_steps" in keys and debug.hook.save_interval == debug.every_steps:
+        yield "debug.hook.save_interval=${debug.every_steps}"  # freezing had cut this tie
+
+
+def _scaling(plan: RunPlan) -> object:
+    stages = plan.hyperparameters.stages
+    is_scaled = any(stage != stages[-1] for stage in stages)
+    return (stages, plan.layout.placement) if is_scaled else None
