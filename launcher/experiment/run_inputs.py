@@ -1,17 +1,19 @@
 """Telling a run's inputs from its outputs, and whether the inputs are still as recorded."""
 
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from launcher.config import remote
 from launcher.config.cluster import Queue
 from launcher.config.schema import Config
-from launcher.experiment.fingerprints import WEIGHTS, Fingerprints
+from launcher.experiment.fingerprints import WEIGHTS, Fingerprints, is_quick_to_read
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
+from launcher.experiment.project_files import is_source
 from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
 
@@ -23,6 +25,34 @@ OUTPUT_WORDS = {
 }
 # With these, a folder is written to and a file is read.
 CHECKPOINT_WORDS = {"checkpoint", "checkpoints", "ckpt", "run", "exp", "experiment"}
+# In a config file or a shell script, a path is an input if it or its key has one of these.
+DATA_WORDS = {
+    *("data", "datadir", "dataroot", "dataset", "datasets", "corpus", "input", "inputs", "vocab"),
+    *("labels", "annotations", "manifest"),
+}
+SPLIT_KEY = re.compile(r"(train|val|valid|validation|dev|test|eval)[-_](files?|path|csv|set)$")
+WORD_IN_LINE = re.compile(r"""([\w./@+~-]+)(["']?[ \t]*[:=])?""")
+# As in `${paths.root}/data` or `$ROOT/data`, where it most often stands for the project.
+LEADING_VARIABLE = re.compile(r"\$(\{[^}]*\}|\w+)/")
+MAX_PATH_LENGTH = 255
+
+
+def data_named_in(text: str, working_dir: Path) -> Iterator[Path]:
+    """The inputs that a config file or shell script names. No run may use one, so none is large."""
+    for line in text.splitlines():
+        words = WORD_IN_LINE.findall(LEADING_VARIABLE.sub("./", line.partition("#")[0]))
+        key = ""
+        for (before, _), (word, assigns) in itertools.pairwise([("", ""), *words]):
+            key = word if assigns else before if re.match(r"--?\w", before) else key
+            is_data = SPLIT_KEY.search(key) or DATA_WORDS & _words_of(f"{key} {word}")
+            if assigns or not is_data or not may_be_a_path(word):
+                continue
+            path = Path(os.path.normpath(working_dir / os.path.expanduser(word)))  # noqa: PTH111
+            is_folder = os.path.isdir(path)  # noqa: PTH112
+            is_output = names_an_output(key, is_folder) or working_dir.is_relative_to(path)
+            is_code = is_source(path) or os.path.exists(path / "__init__.py")  # noqa: PTH110
+            if not (is_output or is_code) and is_quick_to_read(path):
+                yield path
 
 
 def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:
@@ -48,7 +78,7 @@ def changed_inputs(run: RunFolder, spec: RunSpec, origin: Origin, has_begun: boo
     recorded = experiment.file_versions()[origin.version - 1]
     config, inputs = spec.config, spec.inputs(origin.working_dir)
     names = [*inputs.data, *(origin.snapshot.read_in_place if origin.snapshot else ())]
-    if isinstance(config.cluster, Queue) and inputs.words:
+    if isinstance(config.cluster, Queue) and inputs.command:
         names = [name for name in names if Path(name).exists()]  # a job may not see the project
     read = {
         name: recorded.get(name)
@@ -66,6 +96,28 @@ def local_paths(names: Sequence[str]) -> list[Path]:
 
 def names_an_output(key: str, is_folder: bool) -> bool:
     """Whether a key or flag is named like a place that a program writes to."""
-    words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()))
+    words = _words_of(key)
     is_loaded = words & {"load", "init", "from", "pretrained", "resume", "input", "data", "dataset"}
     return bool(words & OUTPUT_WORDS or (is_folder and words & CHECKPOINT_WORDS and not is_loaded))
+
+
+def may_be_a_path(word: str) -> bool:
+    is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", word)
+    is_plain = 0 < len(word.encode(errors="replace")) <= MAX_PATH_LENGTH and word.isprintable()
+    return is_plain and not is_number and not remote.is_address(word) and "${" not in word
+
+
+def _words_of(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def is_own_program(path: Path) -> bool:
+    """A script, but none that an environment or the system has installed."""
+    is_in_a_project = (path.parent.parent / ".git").exists()
+    if path.parent.name in ("bin", "sbin") and path.suffix == "" and not is_in_a_project:
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(2) == b"#!"
+    except OSError:
+        return False

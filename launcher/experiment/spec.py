@@ -1,7 +1,7 @@
 """`RunSpec`: all that the launch half knows of a run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,8 +20,9 @@ class RunInputs:
     data: list[str] = field(default_factory=list)  # files, folders and globs; they need not exist
     outputs: list[str] = field(default_factory=list)
     # For a program that is started by a command line:
+    command: Sequence[str] = ()
     code: list[Path] = field(default_factory=list)  # the code and config files that it names
-    words: list[str] = field(default_factory=list)  # all of its values, the program first
+    words: list[str] = field(default_factory=list)  # all of its values, and its arguments'
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class Launch:
         names: dict[str, None] = {}
         for point in points:
             inputs, config = self.versions.inputs_of(point), point.config
-            own = () if inputs.words else (*inputs.data, *inputs.outputs)
+            own = () if inputs.command else (*inputs.data, *inputs.outputs)
             names |= dict.fromkeys([config.output_dir, str(config.cache_dir), *own])
         return local_paths(list(names))
 
@@ -124,7 +124,7 @@ class Launch:
         tickets: Mapping[str, str],
     ) -> None:
         packages = installed_packages(
-            x for y in points for x in self.versions.inputs_of(y).words[:1]
+            x for y in points for x in self.versions.inputs_of(y).command[:1]
         )
         with experiment.editing() as writer:
             number = writer.note_launch(self.command, self.versions.working_dir, changes, packages)

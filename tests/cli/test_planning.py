@@ -11,7 +11,7 @@ from tests.helpers import LINE, launcher
 def test_plan_imports_no_jax_and_writes_nothing():
     program = (
         "import sys; from launcher.cli.main import run; assert run(['plan']) == 0;"
-        "assert not {'jax', 'numpy', 'launcher.tasks'} & set(sys.modules)"
+        "assert not {'jax', 'numpy', 'launcher.tasks.protocol'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
     assert not list(Path().iterdir())

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -12,7 +11,7 @@ from launcher.errors import InputError, RunError
 from launcher.experiment.naming import config_hash
 from launcher.experiment.origin import Origin
 from launcher.launch import memory
-from launcher.launch.launch import Launch
+from launcher.launch.problems import Problems
 from launcher.trainer import offline_compile
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
 from launcher.trainer.requests import MemoryReport
@@ -25,6 +24,8 @@ from tests.helpers import LINE, OWN_CONF, asked, launcher, plan, problems, runs_
 NEW, OLD = FRACTION_VARIABLES
 H100_BYTES = 84_942_979_072
 QUEUED = ("task=stack", "hardware=gpu_h100", "cluster=slurm")
+KUBERNETES = ("cluster=kubernetes", "cluster.image=i", "cluster.volume=v")
+POD_ENV = "cluster.pod.spec.containers=[{name:main,env:"
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +95,8 @@ def test_a_fraction_that_jax_cannot_use_is_named(variables, monkeypatch):
         (("cluster.inherit_env=false", f"cluster.env={OLD}"), "0.9"),
         ((f"""cluster.setup='module load cuda; export A=1 {OLD}=".6"'""",), ".6"),
         ((f"cluster.setup='# export {OLD}=.6'",), "0.9"),
+        (KUBERNETES, ""),
+        ((*KUBERNETES, f"{POD_ENV}[{{name:{OLD},value:'0.95'}}]}}]"), "0.95"),
     ],
 )
 def test_a_job_is_compiled_under_the_fraction_that_it_will_have(words, fraction, monkeypatch):
@@ -157,14 +160,15 @@ def test_an_operation_without_a_deterministic_form_names_the_key(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.gpu_compiler
 def test_a_step_that_does_not_fit_comes_with_a_batch_that_does(monkeypatch):
-    monkeypatch.setenv(OLD, "0.00001")
-    words = ("plan", "--compile", *LINE, "hardware=gpu_b200", "hardware.hosts=2")
-    shown = launcher(*words, "batch.micro=262144", status=2).stderr
+    monkeypatch.setenv(OLD, "0.002")
+    words = ("plan", "--compile", "--config-dir", OWN_CONF, "task=stack")
+    words += ("hardware=gpu_a100_40", "hardware.hosts=2")
+    shown = launcher(*words, "batch.micro=32768", status=2).stderr
     advice = re.search(r"(batch.micro=\d+ batch.accumulation=\d+) keeps", shown)[1]
     done = launcher(*words, "--json", *advice.split())
     found = json.loads(done.stdout)
-    assert (found["global_batch"], done.stderr) == (2 * 262144, "")
-    assert found["peak_memory_bytes"] <= found["memory_limit_bytes"] == 1_915_144
+    assert (found["global_batch"], done.stderr) == (2 * 32768, "")
+    assert found["peak_memory_bytes"] <= found["memory_limit_bytes"] == 84_597_669
     assert found["batch"]["micro"] > 1
 
 
@@ -174,6 +178,14 @@ def test_the_compiler_is_not_heard_in_a_cpu_run(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")
     done = launcher(*LINE, "train.steps=2")
     assert not re.search("cuda|plugin|Traceback", done.stdout + done.stderr, re.IGNORECASE)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_compiler
+def test_with_no_gpu_a_named_one_is_suggested_without_a_traceback(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    shown = launcher("plan", "--compile", *LINE, "hardware=gpu", status=2).stderr
+    assert "needs no GPU for a named one, such as hardware=gpu_h100" in shown
 
 
 @pytest.fixture
@@ -193,7 +205,7 @@ def compiled(monkeypatch):
 
 
 def fitting(*words, skip_invalid=False):
-    launch = Launch([], Path("outputs"), None, skip_invalid=skip_invalid)
+    launch = SimpleNamespace(problems=Problems(), skip_invalid=skip_invalid)
     points = memory.points_that_fit(launch, asked(*words).planned.points)
     return [point.config.batch.micro for point in points]
 

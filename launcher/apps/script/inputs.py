@@ -2,23 +2,19 @@
 
 import glob
 import os
-import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.apps.script.settings import ScriptSettings
-from launcher.config import remote
 from launcher.config.values import leaves
 from launcher.experiment.project_files import is_source
-from launcher.experiment.run_inputs import names_an_output
+from launcher.experiment.run_inputs import is_own_program, may_be_a_path, names_an_output
 from launcher.experiment.spec import RunInputs
-
-MAX_PATH_LENGTH = 255
 
 
 def script_inputs(task: ScriptSettings, working_dir: str) -> RunInputs:
-    inputs = RunInputs()
+    inputs = RunInputs(command=task.command)
     for key, word in _keys_and_words(task):
         _add_word(inputs, key, word, working_dir)
     return inputs
@@ -26,12 +22,12 @@ def script_inputs(task: ScriptSettings, working_dir: str) -> RunInputs:
 
 def _add_word(inputs: RunInputs, key: str, word: str, working_dir: str) -> None:
     inputs.words.append(word)
-    if not _may_be_a_path(word):
+    if not may_be_a_path(word):
         return
     path = Path(os.path.normpath(Path(working_dir, os.path.expanduser(word))))  # noqa: PTH111
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if key == "":  # the program itself, which is an input only if it is the user's own code
-        inputs.code += [path] if "/" in word and _is_text_program(path) else []
+        inputs.code += [path] if "/" in word and is_own_program(path) else []
     elif names_an_output(key, is_folder) or (is_folder and _is_everyones(path, key)):
         inputs.outputs.append(str(path))
     elif is_source(path) and os.path.isfile(path):  # noqa: PTH113
@@ -54,24 +50,7 @@ def _keys_and_words(task: ScriptSettings) -> Iterator[tuple[str, str]]:
             yield key, value
 
 
-def _may_be_a_path(word: str) -> bool:
-    is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", word)
-    is_plain = 0 < len(word.encode(errors="replace")) <= MAX_PATH_LENGTH and word.isprintable()
-    return is_plain and not is_number and not remote.is_address(word) and "${" not in word
-
-
 def _is_everyones(folder: Path, key: str) -> bool:
     """Such as /tmp, / or a home folder, unless the key says that it holds data."""
     is_shared = bool(folder.stat().st_mode & stat.S_ISVTX) or folder == folder.parent
     return is_shared or (Path.home().is_relative_to(folder) and "data" not in key.lower())
-
-
-def _is_text_program(path: Path) -> bool:
-    """A script, but none that an environment or the system has installed."""
-    if path.parent.name in ("bin", "sbin") and path.suffix == "":
-        return False
-    try:
-        with path.open("rb") as file:
-            return file.read(2) == b"#!"
-    except OSError:
-        return False
