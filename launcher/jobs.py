@@ -1,4 +1,4 @@
-"""`python -m launcher.clusters.job FOLDER RANK`. Scripts that are waiting in a queue rely on this form."""
+"""`python -m launcher.jobs FOLDER RANK`. Scripts that wait in a queue rely on this form."""
 
 import signal
 import sys

@@ -60,7 +60,7 @@ _installed = functools.cache(importlib.metadata.entry_points)
 
 @functools.cache
 def _of_the_checkout() -> dict[str, dict[str, str]]:
-    """An editable install's metadata dates from its `pip install`, and pyproject.toml is current."""
+    """An editable install's metadata is as old as the install, so pyproject.toml is read."""
     if not (file := Path(__file__).parents[1] / "pyproject.toml").is_file():
         return {}
     project = tomllib.loads(file.read_text(encoding="utf-8")).get("project", {})

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from launcher import plugins
 from launcher.config.compose import Composer
+from launcher.config.context import PlanContext
 from launcher.config.inputs import Paths
-from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config, kind_of, root_app
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values
@@ -43,7 +43,7 @@ class App(ABC):
         """The options of the `task` group that it runs, with their schemas."""
 
     @abstractmethod
-    def plan(self, config: Config, remarks: PlanNotes) -> RunSpec:
+    def plan(self, config: Config, context: PlanContext) -> RunSpec:
         """Raises an `InputError` with every problem that the config alone shows."""
 
     @abstractmethod
@@ -55,10 +55,10 @@ class App(ABC):
         """Print a plan for people to read. `compiled` is what `compile` gave, or None."""
 
     def freeze(
-        self, values: Values, paths: Paths, remarks: PlanNotes, problems: list[str], is_new: bool
+        self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
     ) -> None:
         """Settle what depends on files, before the values are validated."""
-        remarks.missing_files = paths.freeze(values, problems, remarks.may_be_missing)
+        context.missing_files = paths.freeze(values, problems, context.may_be_missing)
 
     def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunSpec:
         """Make the choices that are frozen with a run. A stored config has made them already."""
@@ -117,6 +117,6 @@ class Apps:
         return self.named(next(owners, root))
 
 
-def plan_stored(config: Config, remarks: PlanNotes | None = None) -> RunSpec:
+def plan_stored(config: Config, context: PlanContext | None = None) -> RunSpec:
     """The spec of a config that was frozen before."""
-    return Apps().for_task(config.task).plan(config, remarks or PlanNotes())
+    return Apps().for_task(config.task).plan(config, context or PlanContext())

@@ -26,8 +26,8 @@ def main(words: Sequence[str]) -> int:
     planner = Planner(Origin(str(Path.cwd())), is_only_looking=True)
     lines = [f"preset={as_text(arguments.preset)}", *arguments.overrides]
     spec = planner.plan(lines)
-    print_warnings(spec.remarks.warnings)
-    for note in spec.remarks.notes:
+    print_warnings(spec.context.warnings)
+    for note in spec.context.notes:
         print(f"note: {note}", file=sys.stderr)
     hardware = spec.config.hardware
     is_pod = isinstance(hardware, Ipu) and not hardware.model_version

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from launcher.cli.workers import joined_group, joined_ranks
+from launcher.config.secrets import without_password
 from launcher.errors import InputError, RunError, disk_fault
-from launcher.tuning.address import without_password
 from launcher.wording import counted
 
 # Each is a module of this package with a `main(arguments) -> int`, imported only when used.

@@ -60,7 +60,7 @@ def plan_command(planner: Planner, arguments: argparse.Namespace) -> PlannedComm
         planned = planner.points_of(_grids(sweeps, zipped))
     if planned.problems and not (arguments.skip_invalid and planned.points):
         raise InputError(*planned.problems.describe())
-    print_warnings(w for point in planned.points for w in point.spec.remarks.warnings)
+    print_warnings(w for point in planned.points for w in point.spec.context.warnings)
     return PlannedCommand(sweep, planned, is_search)
 
 

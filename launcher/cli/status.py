@@ -89,5 +89,5 @@ def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int)
     footer += "".join(f"\n{count:,} {reason}" for reason, count in waits.most_common(MAX_REASONS))
     footer += "".join(f"\nin {array.settings.kind} as {array.id}" for array in queued.arrays)
     notes = dict.fromkeys(f"note: {note}" for result in results for note in result.status.notes)
-    remarks = [*reasons(results, MAX_REASONS), *list(notes)[:MAX_REASONS]]
-    return Group(runs_table(ordered[:most], shown), *remarks, footer)
+    context = [*reasons(results, MAX_REASONS), *list(notes)[:MAX_REASONS]]
+    return Group(runs_table(ordered[:most], shown), *context, footer)

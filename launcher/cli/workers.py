@@ -52,7 +52,8 @@ def start_worker(spec: RunSpec, allocation: Allocation) -> Worker:
     if (process_group := joined_group()) and (ranks := joined_ranks()):
         if resources.hosts != process_group.size:
             raise InputError(
-                f"hardware.hosts={resources.hosts}: mpiexec started {process_group.size} processes, and each "
+                f"hardware.hosts={resources.hosts}: "
+                f"mpiexec started {process_group.size} processes, and each "
                 f"is one host; use -n {resources.hosts}, or hardware.hosts={process_group.size}"
             )
         return ranks

@@ -33,7 +33,7 @@ def python_on(cluster: ClusterSettings) -> str:
 
 def job_command(settings: Queue) -> str:
     """The job's folder and the host's rank follow it."""
-    return shlex.join([python_on(settings), "-P", "-m", "launcher.clusters.job"])
+    return shlex.join([python_on(settings), "-P", "-m", "launcher.jobs"])
 
 
 def code_script(origin: Origin) -> str:

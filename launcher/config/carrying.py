@@ -52,7 +52,8 @@ def carry(
         elif new is None or not _freezes_to(old, stored, working_dir):
             put(amended, key, escaped(stored))
             problems.append(
-                f"{key}={format_value(text)}: follows a key that you change, and cannot be worked out "
+                f"{key}={format_value(text)}: follows a key that you change, "
+                "and cannot be worked out "
                 f"again; give its value too, as {key}=VALUE"
             )
         else:

@@ -15,11 +15,11 @@ from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
 from launcher.config.carrying import carry, interpolations_in, with_interpolations
+from launcher.config.context import PlanContext
 from launcher.config.hiding import Hider, with_earlier_references
 from launcher.config.interpolation import Resolver
 from launcher.config.late_values import misplaced, pass_secrets_to_jobs
 from launcher.config.override_lines import without_secrets
-from launcher.config.remarks import PlanNotes
 from launcher.config.resolvers import load_users_resolvers
 from launcher.config.run_values import JOB_NUMBER, RunValues
 from launcher.config.schema import OWN, kind_of, kinds
@@ -73,27 +73,27 @@ class Composer:
         self,
         lines: Sequence[str],
         problems: list[str],
-        remarks: PlanNotes | None = None,
+        context: PlanContext | None = None,
         run_values: RunValues | None = None,
     ) -> Values:
         """`run_values` answers `${hydra:job.num}` and its like, in place of the lines."""
-        remarks, lines = remarks or PlanNotes(), [*map(without_secrets, lines)]
-        values = self.merge(lines, problems, remarks)[1]
+        context, lines = context or PlanContext(), [*map(without_secrets, lines)]
+        values = self.merge(lines, problems, context)[1]
         run_values = run_values or RunValues.of(lines)
-        remarks.interpolations = interpolations_in(values)
+        context.interpolations = interpolations_in(values)
         resolved = self._resolve(values, problems, run_values)
-        remarks.launch_values = run_values.asked
+        context.launch_values = run_values.asked
         return _with_late_values_checked(resolved, problems)
 
     def merge(
-        self, lines: Sequence[str], problems: list[str], remarks: PlanNotes
+        self, lines: Sequence[str], problems: list[str], context: PlanContext
     ) -> tuple[list[str], Values]:
         """The choices of options, and the values: files, and then overrides."""
         choices, overrides = self._sort(lines, problems)
-        remarks.typed = value_overrides.given_keys(overrides)
-        remarks.typed |= {x.replace("/", ".") for x in map(group_of, choices) if "/" in x}
+        context.typed = value_overrides.given_keys(overrides)
+        context.typed |= {x.replace("/", ".") for x in map(group_of, choices) if "/" in x}
 
-        choices, values = self._overridden(choices, overrides, problems, remarks)
+        choices, values = self._overridden(choices, overrides, problems, context)
         _hide_secrets(values, Hider("merged", seen=self._merged_secrets))
         _settle(values)
         return choices, values
@@ -103,7 +103,7 @@ class Composer:
         choices: list[str],
         overrides: Sequence[Override],
         problems: list[str],
-        remarks: PlanNotes,
+        context: PlanContext,
     ) -> tuple[list[str], Values]:
         """The options' files with the value overrides on top. An app may put more in between."""
         values = self.merge_files(choices, problems)
@@ -130,13 +130,13 @@ class Composer:
         lines: Sequence[str],
         problems: list[str],
         interpolations: Mapping[str, Any] = {},
-        remarks: PlanNotes | None = None,
+        context: PlanContext | None = None,
     ) -> Values:
         """Override a frozen config. Only the groups that are chosen anew are read from files.
 
         `interpolations` are those that it was resolved from. The overrides reach through them.
         """
-        remarks = remarks or PlanNotes()
+        context = context or PlanContext()
         choices, overrides = self._sort(lines, problems)
         values = with_interpolations(frozen, interpolations)
         if choices:
@@ -152,17 +152,17 @@ class Composer:
         unsettle(values.get("task"))
         value_overrides.apply(values, overrides, problems, keeps_arguments=True)
         _settle(values)
-        remarks.interpolations = interpolations_in(values)
+        context.interpolations = interpolations_in(values)
         typed = value_overrides.given_keys(overrides)
         if standing := {
             key: text
-            for key, text in remarks.interpolations.items()
+            for key, text in context.interpolations.items()
             if interpolations.get(key) == text
             and key not in typed
             and key.partition(".")[0] not in map(group_of, choices)
         }:
             quietly = functools.partial(self._resolve, problems=[], run_values=RunValues())
-            remarks.carried = carry(frozen, values, standing, quietly, self._working_dir, problems)
+            context.carried = carry(frozen, values, standing, quietly, self._working_dir, problems)
         resolved = self._resolve(values, problems, run_values := RunValues())
         problems += [
             f"${{hydra:{path}}}: belongs to the launch, and has no value in a resume; write it out"

@@ -229,7 +229,7 @@ def _typed_value(override: Override) -> Any:
 
 
 def _keep_shared_keys(section: Values, group: str) -> None:
-    """Drop what only the built-in option has, and the defaults that only it gives to shared keys."""
+    """Drop the keys that only the built-in option has, and the defaults that only it gives."""
     built_in, shared = kinds()[group].get(kind_of(section)), kinds()[group][OWN].model_fields
     for name, value in list(section.items()):
         if name not in shared:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from launcher.config.values import Values, leaves, map_leaves
 from launcher.errors import refuse
@@ -137,3 +138,22 @@ def masked(text: str) -> str:
     for value in values_to_mask():
         text = text.replace(value, MASK)
     return text
+
+
+# A PostgreSQL address's password travels in libpq's own variable.
+PASSWORD_VARIABLE = "PGPASSWORD"
+
+IN_THE_QUERY = re.compile(r"([?&])password=([^&]*)&?")
+
+# A user's name may hold an @. What only looks like a password is a port, with an @ in the query.
+AFTER_THE_USER = re.compile(r"(://[^:/\s]*):(?!\d+/\w*\?)(.*)(?=@)")
+
+
+def without_password(text: str) -> str:
+    """A URL's password goes into the environment."""
+
+    def take(found: re.Match[str]) -> str:
+        os.environ[PASSWORD_VARIABLE] = unquote(found[2])
+        return found[1]
+
+    return AFTER_THE_USER.sub(take, IN_THE_QUERY.sub(take, text)) if "://" in text else text

@@ -80,9 +80,15 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
         case "unknown_kind":
             yield _unknown_kind(key, value)
         case "dict_type" if key.endswith("table"):
-            yield f"{key}={format_value(value)}: should be a mapping, as in '{key}={{0:1e-4,100:1e-3}}'"
+            yield (
+                f"{key}={format_value(value)}: should be a mapping, "
+                f"as in '{key}={{0:1e-4,100:1e-3}}'"
+            )
         case "model_type":
-            yield f"{key}={format_value(value)}: is a section; set its keys one by one, as {key}.KEY=VALUE"
+            yield (
+                f"{key}={format_value(value)}: is a section; set its keys one by one, "
+                f"as {key}.KEY=VALUE"
+            )
         case _:
             rule = broken_rule(error)
             if "[key]" in error["loc"]:

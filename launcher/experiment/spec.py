@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from launcher.config.context import PlanContext
 from launcher.config.hardware import Resources
-from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config
 
 PLAN_VERSION = 1
@@ -41,7 +41,7 @@ class RunSpec(ABC):
     stall_grace_seconds: ClassVar[float] = 0.0
 
     config: Config
-    remarks: PlanNotes
+    context: PlanContext
 
     @property
     @abstractmethod
@@ -51,7 +51,7 @@ class RunSpec(ABC):
     @property
     def identity(self) -> Config:
         """The config that names the run, so that a repeated command finds it again."""
-        return self.remarks.unnumbered or self.remarks.untuned or self.config
+        return self.context.unnumbered or self.context.untuned or self.config
 
     @property
     def worker_key(self) -> Hashable:
@@ -71,7 +71,7 @@ class RunSpec(ABC):
     @property
     def notes(self) -> list[str]:
         """What a user should know about it."""
-        return self.remarks.notes
+        return self.context.notes
 
     @abstractmethod
     def inputs(self, working_dir: str) -> RunInputs: ...
@@ -88,8 +88,8 @@ class RunSpec(ABC):
             "hosts": self.resources.hosts,
             **self._own_json(),
             "notes": self.notes,
-            "warnings": self.remarks.warnings,
-            "missing_files": self.remarks.missing_files,
+            "warnings": self.context.warnings,
+            "missing_files": self.context.missing_files,
             "config": self.config.to_values(),
         }
 

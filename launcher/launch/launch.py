@@ -96,7 +96,7 @@ class Launch:
         return selections
 
     def data_paths(self, points: Sequence[Point]) -> list[Path]:
-        """The folders and files that are used where they are. A command's may be in the snapshot."""
+        """What is used where it is. The files that a command names may be in the snapshot."""
         names: dict[str, None] = {}
         for point in points:
             inputs, config = self.versions.inputs_of(point), point.config
@@ -145,7 +145,7 @@ class Launch:
 
 
 def _launched(point: Point, number: int) -> Provenance:
-    interpolations = point.spec.remarks.interpolations
+    interpolations = point.spec.context.interpolations
     return dataclasses.replace(point.provenance, launch=number, interpolations=interpolations)
 
 

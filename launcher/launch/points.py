@@ -12,10 +12,10 @@ from pathlib import Path
 from launcher.apps.protocol import Apps
 from launcher.config.cluster import Queue
 from launcher.config.compose import Composer
+from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
-from launcher.config.remarks import PlanNotes
 from launcher.config.run_values import JOB_NUMBER, RunValues
 from launcher.config.schema import Config, keys_with, root_app
 from launcher.config.secrets import missing_secrets, references
@@ -103,27 +103,27 @@ class Planner:
 
     def plan(self, overrides: Sequence[str], run_values: RunValues | None = None) -> RunSpec:
         problems: list[str] = []
-        remarks = PlanNotes(named=set(map(key_of, overrides)))
+        context = PlanContext(named=set(map(key_of, overrides)))
         try:
-            values = self.composer.compose(overrides, problems, remarks, run_values)
+            values = self.composer.compose(overrides, problems, context, run_values)
             if lookup(values, "cluster.kind") != "kubernetes":  # its pods read a Secret
                 problems += missing_secrets(values)
-            remarks.notes += _notes_on_secrets(values)
-            remarks.may_be_missing = remarks.from_preset if self._is_only_looking else ()
-            return self._plan_values(values, problems, remarks, is_new=True)
+            context.notes += _notes_on_secrets(values)
+            context.may_be_missing = context.from_preset if self._is_only_looking else ()
+            return self._plan_values(values, problems, context, is_new=True)
         except InputError as error:
-            raise InputError(*map(remarks.traced_to_preset, error.problems)) from None
+            raise InputError(*map(context.traced_to_preset, error.problems)) from None
 
     def plan_amended(self, values: Values, problems: list[str], typed: Collection[str]) -> RunSpec:
         """For a frozen config, of which these keys have been changed."""
-        return self._plan_values(values, problems, PlanNotes(typed=set(typed)), is_new=False)
+        return self._plan_values(values, problems, PlanContext(typed=set(typed)), is_new=False)
 
     def _plan_values(
-        self, values: Values, problems: list[str], remarks: PlanNotes, is_new: bool
+        self, values: Values, problems: list[str], context: PlanContext, is_new: bool
     ) -> RunSpec:
         """Planning goes on with the sound keys, so that one message holds every problem."""
         app = self.apps.for_task(values.get("task"))
-        app.freeze(values, self.paths, remarks, problems, is_new)
+        app.freeze(values, self.paths, context, problems, is_new)
         hardware = values.get("hardware")
         if self.hosts and isinstance(hardware, dict) and hardware.get("hosts") is None:
             hardware["hosts"] = self.hosts
@@ -131,7 +131,7 @@ class Planner:
             raise InputError(*problems)
         later = list(check_launch(config))
         try:
-            spec = app.plan(config, remarks)
+            spec = app.plan(config, context)
         except InputError as error:
             later += error.problems
         refuse([*problems, *_unexplained(later, problems)])
@@ -147,11 +147,11 @@ class Planner:
         """`number` is its place in the sweep, for `${hydra:job.num}`."""
         overrides = tuple(map(without_secrets, sweep.overrides(chosen)))
         spec = self.plan(overrides)
-        if spec.remarks.launch_values:
+        if spec.context.launch_values:
             # What depends on the rest of the command must not rename the run when that changes.
             typed_number = [line for line in overrides if key_of(line) == JOB_NUMBER]
             unnumbered = self.plan(overrides, RunValues.of(typed_number))
-            spec.remarks.unnumbered = unnumbered.remarks.untuned or unnumbered.config
+            spec.context.unnumbered = unnumbered.context.untuned or unnumbered.config
         point = Point(spec, Provenance(self.origin, overrides, tuple(chosen)))
         return self._numbered(point, number) if number and _needs_a_number(point) else point
 
@@ -159,7 +159,7 @@ class Planner:
         """The number joins its overrides, so that its command reproduces it."""
         overrides = (*point.provenance.overrides, f"{JOB_NUMBER}={number}")
         spec = self.plan(overrides)
-        spec.remarks.unnumbered = point.spec.identity
+        spec.context.unnumbered = point.spec.identity
         return Point(spec, dataclasses.replace(point.provenance, overrides=overrides))
 
     def _all_numbered(self, points: list[Point]) -> list[Point]:
@@ -210,7 +210,7 @@ def with_search_path(origin: Origin) -> Origin:
 
 
 def _needs_a_number(point: Point) -> bool:
-    is_used = point.spec.remarks.launch_values & {"job.num", "job.id"}
+    is_used = point.spec.context.launch_values & {"job.num", "job.id"}
     return bool(is_used) and JOB_NUMBER not in map(key_of, point.provenance.overrides)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from launcher.apps.protocol import plan_stored
 from launcher.clusters.tracking import Queued
 from launcher.config.carrying import interpolations_in
+from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
-from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config, has_mark, keys_with
 from launcher.config.sweep import key_of
 from launcher.config.validate import parse_config
@@ -120,7 +120,8 @@ def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
             for key, value in leaves(point.config.to_values()):
                 if _differ(value, sent.get(key)) and not has_mark(key, Key.OF_THE_COMMAND):
                     yield (
-                        f"{key}={format_value(value)}: does not reach runs that are queued or running; "
+                        f"{key}={format_value(value)}: "
+                        "does not reach runs that are queued or running; "
                         "cancel them, and then resume"
                     )
                     return
@@ -150,18 +151,18 @@ def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
         return Point(before, provenance, run)
     if run.saved_steps() and before.config.task.init_from:
         planner.paths.spent_weights.add(before.config.task.init_from)
-    app, problems, remarks = planner.apps.named(before.app), list[str](), PlanNotes()
+    app, problems, context = planner.apps.named(before.app), list[str](), PlanContext()
     interpolations = _interpolations(planner, provenance)
 
     def apply(values: Values, lines: Sequence[str]) -> Values:
-        return planner.composer.amend(values, lines, problems, interpolations, remarks)
+        return planner.composer.amend(values, lines, problems, interpolations, context)
 
     amended, overrides = app.amend(before, provenance.overrides, overrides, apply)
     after = planner.plan_amended(amended, problems, [key_of(line) for line in overrides])
-    carried = remarks.carried if app.may_carry(overrides) else set()
+    carried = context.carried if app.may_carry(overrides) else set()
     forbidden = _forbidden_changes(before.config, after.config, changes.adopt, carried)
     refuse([*forbidden, *app.resume_problems(before, after)])
-    provenance = dataclasses.replace(provenance, interpolations=remarks.interpolations)
+    provenance = dataclasses.replace(provenance, interpolations=context.interpolations)
     return Point(after, _with_resume(provenance, run, before, after, overrides), run)
 
 
@@ -170,7 +171,7 @@ def _interpolations(planner: Planner, provenance: Provenance) -> Mapping[str, An
     if provenance.interpolations is not None:
         return provenance.interpolations
     try:
-        return interpolations_in(planner.composer.merge(provenance.overrides, [], PlanNotes())[1])
+        return interpolations_in(planner.composer.merge(provenance.overrides, [], PlanContext())[1])
     except InputError:  # its YAML files are gone
         pairs = (line.partition("=")[::2] for line in provenance.overrides if "${" in line)
         return {key_of(key): text for key, text in pairs}

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.apps.protocol import Amend, App
+from launcher.config.context import PlanContext
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import key_of
-from launcher.config.remarks import PlanNotes
 from launcher.config.schema import OWN, Config
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, lookup
@@ -46,16 +46,16 @@ class TrainerApp(App):
         return {**built_in_tasks(), OWN: TaskSettings}
 
     def freeze(
-        self, values: Values, paths: Paths, remarks: PlanNotes, problems: list[str], is_new: bool
+        self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
     ) -> None:
-        if is_new or "debug.config" in remarks.typed:
-            _follow_hook_file(values, paths, remarks, problems, is_new)
-        super().freeze(values, paths, remarks, problems, is_new)
+        if is_new or "debug.config" in context.typed:
+            _follow_hook_file(values, paths, context, problems, is_new)
+        super().freeze(values, paths, context, problems, is_new)
         if is_new and isinstance(values.get("task"), dict):
-            _complete_task(values, remarks, problems)
+            _complete_task(values, context, problems)
 
-    def plan(self, config: Config, remarks: PlanNotes) -> RunPlan:
-        return make_plan(trainer_config(config), remarks)
+    def plan(self, config: Config, context: PlanContext) -> RunPlan:
+        return make_plan(trainer_config(config), context)
 
     def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunPlan:
         plan = on_smallest_pod(as_plan(spec))
@@ -114,13 +114,15 @@ class TrainerApp(App):
         before, after = as_plan(before), as_plan(after)
         if _scaling(before) != _scaling(after):
             yield (
-                "execution_mode: per-stage scaling would give the layers other rates or momenta than "
+                "execution_mode: "
+                "per-stage scaling would give the layers other rates or momenta than "
                 "so far; keep the stages and the scaling, or launch a new run"
             )
         size, batch = before.layout.batch.global_size, after.layout.batch
         if batch.global_size != size:
             yield (
-                f"batch: {batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
+                "batch: "
+                f"{batch.micro} x {batch.accumulation} x {batch.replicas} makes a global batch "
                 f"of {batch.global_size}, and this run's is {size}; keep that product"
             )
 
@@ -147,24 +149,24 @@ def as_plan(spec: RunSpec) -> RunPlan:
 
 
 def _follow_hook_file(
-    values: Values, paths: Paths, remarks: PlanNotes, problems: list[str], is_new: bool
+    values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
 ) -> None:
     from_variable = os.environ.get(hook_file.VARIABLE) if is_new else None
     file = lookup(values, "debug.config") or from_variable
     if file and isinstance(file, str) and isinstance(values.get("debug"), dict):
         try:
             path = Path(paths.absolute(file))
-            remarks.warnings += hook_file.apply_hook_file(values, path, remarks.typed)
+            context.warnings += hook_file.apply_hook_file(values, path, context.typed)
         except InputError as error:
             problems += error.problems
 
 
-def _complete_task(values: Values, remarks: PlanNotes, problems: list[str]) -> None:
+def _complete_task(values: Values, context: PlanContext, problems: list[str]) -> None:
     is_refused = any("task.init_from" in keys_of(problem) for problem in problems)
-    is_there = not is_refused and lookup(values, "task.init_from") not in remarks.missing_files
+    is_there = not is_refused and lookup(values, "task.init_from") not in context.missing_files
     try:
-        chosen = [*remarks.typed, *remarks.written, *remarks.from_preset]
-        remarks.notes += complete_task(values["task"], chosen, is_there)
+        chosen = [*context.typed, *context.written, *context.from_preset]
+        context.notes += complete_task(values["task"], chosen, is_there)
     except InputError as error:
         problems += error.problems
 

@@ -3,25 +3,12 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote
 
+from launcher.config.secrets import without_password
 from launcher.errors import InputError, require_extra
 
-VARIABLE, PASSWORD_VARIABLE = "LAUNCHER_TUNING_DB", "PGPASSWORD"
+VARIABLE = "LAUNCHER_TUNING_DB"
 DEFAULT_FILE = "outputs/tuning.db"
-IN_THE_QUERY = re.compile(r"([?&])password=([^&]*)&?")
-# A user's name may hold an @. What only looks like a password is a port, with an @ in the query.
-AFTER_THE_USER = re.compile(r"(://[^:/\s]*):(?!\d+/\w*\?)(.*)(?=@)")
-
-
-def without_password(text: str) -> str:
-    """A URL's password goes into the environment."""
-
-    def take(found: re.Match[str]) -> str:
-        os.environ[PASSWORD_VARIABLE] = unquote(found[2])
-        return found[1]
-
-    return AFTER_THE_USER.sub(take, IN_THE_QUERY.sub(take, text)) if "://" in text else text
 
 
 def address_of(given: str | None, working_dir: str = ".") -> str:

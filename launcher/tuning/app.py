@@ -21,7 +21,7 @@ class TunedTrainerApp(TrainerApp):
         if (tuning := plan.config.tuning).golden is None or not is_new:
             return plan
         layouts = self._golden_layouts(tuning.db, tuning.golden, working_dir)
-        return layouts.applied(plan, plan.remarks.typed | plan.remarks.named)
+        return layouts.applied(plan, plan.context.typed | plan.context.named)
 
 
 def _open_golden_layouts(db: str | None, version: int | str, working_dir: str) -> "GoldenLayouts":

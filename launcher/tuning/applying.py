@@ -37,7 +37,7 @@ class GoldenLayouts:
         """`typed` has the command line's keys and groups, which stay as they are."""
         if reason := why_not_tunable(plan):
             raise InputError(f"tuning.golden: nothing is tuned with {reason}; leave it out")
-        remarks, untuned = plan.remarks, plan.config
+        context, untuned = plan.context, plan.config
         settings = untuned.tuning.model_copy(update={"golden": self._version})
         plan = dataclasses.replace(plan, config=untuned.model_copy(update={"tuning": settings}))
         known = self._rows(digest_of(identity_of(plan)))
@@ -55,13 +55,13 @@ class GoldenLayouts:
                 continue
             if "execution_mode" in overruled(row):
                 continue
-            remarks.untuned = untuned
-            remarks.notes += _account(source, row, rows, own, _layout_keys(tuned))
+            context.untuned = untuned
+            context.notes += _account(source, row, rows, own, _layout_keys(tuned))
             if kept := overruled(rows[0]):
                 faster = as_overrides({key: rows[0].params[key] for key in sorted(kept)})
-                remarks.notes.append(f"{source}: the command line wins over the faster {faster}")
+                context.notes.append(f"{source}: the command line wins over the faster {faster}")
             return tuned
-        remarks.notes.append(f"{source} {_why_none(known, rows, [x for x in typed if x in own])}")
+        context.notes.append(f"{source} {_why_none(known, rows, [x for x in typed if x in own])}")
         return plan
 
     def _read(self, digest: str) -> Rows:

@@ -10,7 +10,6 @@ from typing import IO
 
 from launcher.config.schema import Config
 from launcher.config.secrets import MASK, environment_for, values_to_mask
-from launcher.config.task import ScriptSettings
 
 POLL_SECONDS = 0.05
 PIPE_BYTES = 2**20
@@ -19,7 +18,7 @@ PIPE_BYTES = 2**20
 @contextmanager
 def masking(log: IO[str], config: Config) -> Iterator[IO[str]]:
     """A stream that leads into the log. With no secrets about, it is the log itself."""
-    may_print_one = environment_for(config.to_values()) or isinstance(config.task, ScriptSettings)
+    may_print_one = environment_for(config.to_values()) or hasattr(config.task, "command")
     if not (may_print_one and (secrets := values_to_mask())):
         yield log
         return

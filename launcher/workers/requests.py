@@ -36,7 +36,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Check(Request):
-    """Find the mistakes that show only where the run's code is loaded, and write nothing under output_dir."""
+    """Load the run's code and data to find their mistakes. Nothing is written under output_dir."""
 
     rebuild_cache: bool = False
     folder: RunFolder | None = None  # of a run that goes on from a checkpoint of its own

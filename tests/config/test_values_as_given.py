@@ -9,8 +9,8 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from launcher.apps.script.command import command_to_run, script_command
+from launcher.config.context import PlanContext
 from launcher.config.overrides import typed_spellings
-from launcher.config.remarks import PlanNotes
 from launcher.config.sweep import read_sweep
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
@@ -32,9 +32,9 @@ def words(*overrides):
     return script_command(plan(*SCRIPT, *overrides).config.task)[1:]
 
 
-def amended(frozen, *lines, interpolations={}, remarks=None):  # noqa: B006
+def amended(frozen, *lines, interpolations={}, context=None):  # noqa: B006
     found = []
-    values = composer().amend(frozen.to_values(), lines, found, interpolations, remarks)
+    values = composer().amend(frozen.to_values(), lines, found, interpolations, context)
     if found:
         raise InputError(*found)
     return parse_config(values)
@@ -215,18 +215,18 @@ def test_a_resume_reaches_through_interpolations_and_leaves_the_rest_frozen(monk
         *("task.args.twice=x${task.args.n}", "task.args.place=${oc.env:PLACE}"),
     )
     monkeypatch.setenv("PLACE", "there")
-    stored, remarks = first.remarks.interpolations, PlanNotes()
-    longer = amended(first.config, "train.steps=900", interpolations=stored, remarks=remarks)
+    stored, context = first.context.interpolations, PlanContext()
+    longer = amended(first.config, "train.steps=900", interpolations=stored, context=context)
     assert script_command(longer.task) == ["echo", "900", "--n=900", "--twice=x900", "--place=here"]
-    assert remarks.carried == {"task.command", "task.args.n", "task.args.twice"}
-    assert remarks.interpolations == stored
-    amended(first.config, "task.args.n=7", interpolations=stored, remarks=remarks)
-    assert "task.args.n" not in remarks.interpolations
+    assert context.carried == {"task.command", "task.args.n", "task.args.twice"}
+    assert context.interpolations == stored
+    amended(first.config, "task.args.n=7", interpolations=stored, context=context)
+    assert "task.args.n" not in context.interpolations
 
     mixed = plan(*SCRIPT, "task.args.a=${oc.env:PLACE}${train.steps}")
     monkeypatch.setenv("PLACE", "elsewhere")
     with pytest.raises(InputError, match=r"task\.args\.a=.*give its value"):
-        amended(mixed.config, "train.steps=900", interpolations=mixed.remarks.interpolations)
+        amended(mixed.config, "train.steps=900", interpolations=mixed.context.interpolations)
 
 
 def recipes():

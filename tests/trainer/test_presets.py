@@ -157,7 +157,7 @@ def test_a_converted_preset_gives_the_same_config(name, capsys):
     Path("mine/experiment/converted.yaml").write_text(capsys.readouterr().out)
     plan = planned(name)
     vocabulary = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
-    for file in map(Path, plan.remarks.missing_files):
+    for file in map(Path, plan.context.missing_files):
         file.parent.mkdir(parents=True, exist_ok=True)
         Path(f"{file}.index" if file.suffix == ".ckpt" else file).write_text(vocabulary)
         (file.parent / "bert_config.json").write_text('{"hidden_act": "relu"}')
@@ -252,7 +252,7 @@ def test_later_spellings_and_units():
         "none",
     )
     assert plan.config.schedule.table == pytest.approx({0: 1e-7, 10: 0.5, 20: 0.5, 50: 1e-7})
-    assert (plan.remarks.warnings, plan.to_json()["layer_devices"]) == ([], [2, 3])
+    assert (plan.context.warnings, plan.to_json()["layer_devices"]) == ([], [2, 3])
 
 
 @pytest.mark.parametrize("length", [{"epochs": 3}, {"training_steps": 60}])
@@ -309,10 +309,10 @@ def test_a_validation_may_have_another_mode():
 def test_dead_and_misspelt_keys_get_a_warning():
     plan = planned("squad_large_128_inference")
     assert plan.config.task.lowercase
-    assert plan.remarks.warnings == [
+    assert plan.context.warnings == [
         "preset: do-lower-case is misspelt, and is read as do_lower_case"
     ]
-    assert "custom_ops has no effect" in planned("demo_pingpong").remarks.warnings[1]
+    assert "custom_ops has no effect" in planned("demo_pingpong").context.warnings[1]
 
 
 @pytest.mark.parametrize(
@@ -341,7 +341,7 @@ def test_a_bad_preset_is_refused(preset, words):
 def test_a_presets_text_stays_text_however_it_was_saved():
     content = json.dumps({"input_files": ["${oc.env:HOME}"], "epochs": 3}, indent=1)
     plan = planned(content.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
-    assert plan.remarks.missing_files == [f"{Path.cwd()}/${{oc.env:HOME}}"]
+    assert plan.context.missing_files == [f"{Path.cwd()}/${{oc.env:HOME}}"]
 
 
 def test_missing_files_are_listed_by_plan_and_stop_a_launch():

@@ -9,9 +9,9 @@ from launcher.apps.protocol import App
 from launcher.apps.script.command import script_command
 from launcher.apps.script.inputs import script_inputs
 from launcher.apps.script.settings import ScriptSettings
+from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hardware import Resources
-from launcher.config.remarks import PlanNotes
 from launcher.config.schema import Config, has_mark
 from launcher.config.task import TaskSettings
 from launcher.config.values import format_value, leaves, lookup
@@ -51,9 +51,9 @@ class ScriptApp(App):
     def tasks(cls) -> Mapping[str, type[TaskSettings]]:
         return {"script": ScriptSettings}
 
-    def plan(self, config: Config, remarks: PlanNotes) -> ScriptSpec:
+    def plan(self, config: Config, context: PlanContext) -> ScriptSpec:
         assert isinstance(config.task, ScriptSettings)
-        spec = ScriptSpec(config, remarks, config.task)
+        spec = ScriptSpec(config, context, config.task)
         refuse(_problems(spec))
         return spec
 
@@ -82,7 +82,8 @@ def _problems(spec: ScriptSpec) -> Iterator[str]:
     if is_left_open and replicas > spec.resources.hosts:
         each = -(-replicas // spec.resources.hosts)
         yield Problem(
-            f"batch.replicas={replicas}: gives a script no GPUs; add hardware.devices_per_host={each}",
+            f"batch.replicas={replicas}: gives a script no GPUs; "
+            f"add hardware.devices_per_host={each}",
             "batch.replicas",
             "hardware.devices_per_host",
         )

@@ -16,7 +16,7 @@ SILENT_HOST = "its host has stopped answering"
 
 
 class WorkerGroup(WorkerProcess):
-    """The other hosts are sent a `Allocation` to start a worker, `Request`s, and None to close it."""
+    """The other hosts are sent an `Allocation` to start a worker, requests, and None to end it."""
 
     def __init__(self, rendezvous: Rendezvous, allocation: Allocation) -> None:
         self._links = rendezvous.links

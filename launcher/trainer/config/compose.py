@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
 from launcher.config.compose import Composer, group_of
-from launcher.config.remarks import PlanNotes
+from launcher.config.context import PlanContext
 from launcher.config.schema import kinds
 from launcher.config.typed_text import unsettle
 from launcher.config.values import Values, leaves, lookup, store
@@ -39,7 +39,7 @@ class TrainerComposer(Composer):
         choices: list[str],
         overrides: Sequence[Override],
         problems: list[str],
-        remarks: PlanNotes,
+        context: PlanContext,
     ) -> tuple[list[str], Values]:
         def override(values: Values, problems: list[str]) -> None:
             unsettle(values.get("task"))
@@ -61,10 +61,10 @@ class TrainerComposer(Composer):
             files = self.merge_files(choices, problems)
             if "hardware" not in groups:
                 files["hardware"]["devices_per_host"] = None  # the planner picks the pod
-            values = apply_preset(preset, files, changed, lambda x: override(x, []), remarks)
+            values = apply_preset(preset, files, changed, lambda x: override(x, []), context)
         override(values, problems)
         if lookup(values, "task.init_from"):
-            remarks.written = self._keys_of_own_files(tuple(choices))
+            context.written = self._keys_of_own_files(tuple(choices))
         return choices, values
 
     def _list_keys_of_own_files(self, choices: tuple[str, ...]) -> set[str]:

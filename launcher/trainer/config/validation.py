@@ -40,6 +40,7 @@ def _forbidden(changes: Values) -> Iterator[str]:
     for key, value in leaves(changes):
         if not may_change(key):
             yield (
-                f"{key}={format_value(value)}: cannot differ from the training; change only the held-out "
+                f"{key}={format_value(value)}: cannot differ from the training; "
+                "change only the held-out "
                 "data, batch, layout, precision, inference keys or eval.max_examples"
             )

@@ -81,7 +81,8 @@ class HookFile:
         flat = self._with_known_keys(given, [*plain, *by_mode, "dry_run"], place)
         if str(dry_run := flat.pop("dry_run", False)).lower() not in ("false", "0", "none"):
             self._problems.append(
-                f"{place}: dry_run={format_value(dry_run)}: is not supported; use launcher plan --compile"
+                f"{place}: dry_run={format_value(dry_run)}: is not supported; "
+                "use launcher plan --compile"
             )
         nested: Values = {}
         for key, value in flat.items():

@@ -39,7 +39,7 @@ def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> N
         console.print(_placement_table(plan))
     if not plan.is_inference:
         _show_curves(console, plan)
-    for file in plan.remarks.missing_files:
+    for file in plan.context.missing_files:
         console.print(f"missing: {file}", style="red", soft_wrap=True)
     for note in plan.notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from launcher.config.remarks import PlanNotes
+from launcher.config.context import PlanContext
 from launcher.errors import InputError, refuse
 from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.schedule import LossScaleSettings, Piecewise, ScheduleSettings
@@ -28,19 +28,19 @@ from launcher.trainer.runners.ipu.rules import HALF_PRECISION_LOSS_SCALE, check_
 POD_SIZES = (4, 16, 64, 128, 256)
 
 
-def make_plan(config: TrainerConfig, remarks: PlanNotes | None = None) -> RunPlan:
+def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunPlan:
     """Raises an `InputError` with all the problems that the config has."""
     loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
-    remarks = remarks or PlanNotes()
+    context = context or PlanContext()
     ipu = config.hardware if isinstance(config.hardware, Ipu) else None
     problems = [
         *check_config(config),
         *(check_ipu(ipu, config) if ipu else ()),
         *check_task(config),
-        *check_inference(config, remarks.typed),
-        *check_overruled(config.schedule, remarks.typed),
+        *check_inference(config, context.typed),
+        *check_overruled(config.schedule, context.typed),
         *_check_linear_end(config.schedule),
-        *check_debug(config, remarks.typed),
+        *check_debug(config, context.typed),
         *check_tuning(config.tuning),
         *check_loss_scale(loss_scale),
         *check_scaling(config.execution_mode, optimizer),
@@ -73,7 +73,7 @@ def make_plan(config: TrainerConfig, remarks: PlanNotes | None = None) -> RunPla
         no_decay=getattr(optimizer, "no_decay", None),
         growth_interval=loss_scale.growth_interval,
     )
-    plan = RunPlan(config, remarks, program, hyperparameters, loss_scale)
+    plan = RunPlan(config, context, program, hyperparameters, loss_scale)
     return _joined(plan, validation) if validation else plan
 
 
@@ -95,7 +95,7 @@ def on_smallest_pod(plan: RunPlan) -> RunPlan:
     needed = plan.layout.machine.devices_per_host
     size = next((pod for pod in POD_SIZES if pod >= needed), POD_SIZES[-1])
     pod = hardware.model_copy(update={"devices_per_host": size})
-    return make_plan(plan.config.model_copy(update={"hardware": pod}), remarks=plan.remarks)
+    return make_plan(plan.config.model_copy(update={"hardware": pod}), context=plan.context)
 
 
 def _check_linear_end(schedule: ScheduleSettings) -> Iterator[str]:

@@ -117,7 +117,7 @@ class RunPlan(RunSpec):
     @property
     def notes(self) -> list[str]:
         own = *notes_on(self.config, self.layout), *notes_on_debug(self.config.debug)
-        return [*self.remarks.notes, *own]
+        return [*self.context.notes, *own]
 
     @property
     def is_inference(self) -> bool:

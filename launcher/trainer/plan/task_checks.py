@@ -56,18 +56,21 @@ def check_parts(settings: TaskSettings) -> Iterator[str]:
     names = [*parts.before, *parts.after]
     if not (parts.before and parts.after) or len({*names, LAYERS, "layer"}) != len(names) + 2:
         yield (
-            f"task.parts: before and after each need a part, and {format_value(names)} must differ from "
+            "task.parts: before and after each need a part, "
+            f"and {format_value(names)} must differ from "
             f"one another, from layer and from {LAYERS}"
         )
     for part, owner in parts.ties.items():
         if part not in parts.after or owner not in parts.before:
             yield (
-                f"task.parts.ties.{part}={owner}: should tie one of {format_value(parts.after)} to one "
+                f"task.parts.ties.{part}={owner}: "
+                f"should tie one of {format_value(parts.after)} to one "
                 f"of {format_value(parts.before)}"
             )
     if type(settings.num_layers) is not int or settings.num_layers < 1:
         yield (
-            f"task.model.num_layers={format_value(settings.num_layers)}: a task with parts gives its "
+            f"task.model.num_layers={format_value(settings.num_layers)}: "
+            "a task with parts gives its "
             "number of layers here; use 1 or more"
         )
 

@@ -4,8 +4,8 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from launcher.config.context import PlanContext
 from launcher.config.overrides import settle_alternatives
-from launcher.config.remarks import PlanNotes
 from launcher.config.values import Values, is_under, store
 from launcher.trainer.presets.fitting import Situation, has_key
 from launcher.trainer.presets.preset import Preset
@@ -18,7 +18,7 @@ def apply_preset(
     files: Values,
     changed_groups: Iterable[str],
     override: Callable[[Values], None],
-    remarks: PlanNotes,
+    context: PlanContext,
 ) -> Values:
     """`override` applies the command line. It is only tried here, to see what it would change."""
 
@@ -31,25 +31,25 @@ def apply_preset(
 
     tried = with_keys(key for key in preset.values if has_key(files, key))
     override(tried)
-    situation = Situation(files, tried, {*remarks.typed, *changed_groups})
+    situation = Situation(files, tried, {*context.typed, *changed_groups})
     kept = []
     dropped: defaultdict[str, list[str]] = defaultdict(list)
     for key in preset.values:
-        if "task.model" in remarks.typed and key in SIZES:
+        if "task.model" in context.typed and key in SIZES:
             dropped["with another task/model"] += preset.sources.get(key, ())
         elif reason := situation.why_not(key):
             dropped[reason] += preset.sources.get(key, ())
         else:
             kept.append(key)
 
-    remarks.warnings += preset.warnings
-    remarks.notes += preset.notes
-    remarks.notes += [
+    context.warnings += preset.warnings
+    context.notes += preset.notes
+    context.notes += [
         f"preset: not applied {reason}: {', '.join(dict.fromkeys(names))}"
         for reason, names in dropped.items()
         if names
     ]
-    remarks.from_preset = {
-        key: preset.sources.get(key, []) for key in kept if not is_under(key, *remarks.typed)
+    context.from_preset = {
+        key: preset.sources.get(key, []) for key in kept if not is_under(key, *context.typed)
     }
     return with_keys(kept)

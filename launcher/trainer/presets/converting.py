@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import yaml
 
 from launcher.config.compose import Composer
+from launcher.config.context import PlanContext
 from launcher.config.fields import Key
-from launcher.config.remarks import PlanNotes
 from launcher.config.schema import keys_with
 from launcher.config.values import Values, is_under, store
 from launcher.tasks.bert.pretrained_settings import OF_THE_WEIGHTS
@@ -14,9 +14,9 @@ from launcher.tasks.bert.pretrained_settings import OF_THE_WEIGHTS
 
 def as_experiment(composer: Composer, lines: Sequence[str]) -> str:
     """For lines that are known to be sound."""
-    choices, values = composer.merge(lines, [], remarks := PlanNotes())
+    choices, values = composer.merge(lines, [], context := PlanContext())
     files = composer.merge_files(choices, [])
-    for key in [*remarks.from_preset, *remarks.typed] if values["task"]["init_from"] else ():
+    for key in [*context.from_preset, *context.typed] if values["task"]["init_from"] else ():
         if key.startswith("task.") and is_under(key.removeprefix("task."), *OF_THE_WEIGHTS):
             store(files, key, ...)  # left out, it would give way to the checkpoint's
     changes = _changes(files, values | {"preset": None})

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.config.secrets import without_password
 from launcher.config.sources import read_flat_yaml
 from launcher.errors import InputError, nearest
-from launcher.tuning.address import without_password
 
 KINDS = ["training", "convolution", "batch_norm"]
 COMMANDS = ["conv", "convfp16", "convbfp16"]

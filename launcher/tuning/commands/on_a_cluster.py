@@ -10,11 +10,12 @@ from launcher.cli.planning import plan_command
 from launcher.clusters.job_script import python_on
 from launcher.config.cluster import Queue
 from launcher.config.overrides import as_text
+from launcher.config.secrets import PASSWORD_VARIABLE
 from launcher.config.sweep import key_of
 from launcher.config.values import is_under
 from launcher.errors import InputError, refuse
 from launcher.launch.points import Planner
-from launcher.tuning.address import PASSWORD_VARIABLE, is_a_server
+from launcher.tuning.address import is_a_server
 
 OF_THE_LAUNCH = ("cluster", "output_dir", "name")
 HANDED_ON = ("db", "label", "session_id", "kern_db", "lease_seconds", "job_seconds", "config_name")

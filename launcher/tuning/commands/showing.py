@@ -41,8 +41,8 @@ def print_jobs(connection: Connection, session: int, conditions: Sequence[Any]) 
     def row(each: Record) -> list[str]:
         time = "" if each["milliseconds"] is None else f"{each['milliseconds']:.4g}"
         workspace = "" if each["workspace"] is None else format_bytes(each["workspace"])
-        remarks = " ".join(filter(None, [each["params"], each["message"]]))
-        return [each["solver"], each["state"], time, workspace, cell(remarks)]
+        context = " ".join(filter(None, [each["params"], each["message"]]))
+        return [each["solver"], each["state"], time, workspace, cell(context)]
 
     records = _jobs(connection, session, conditions)
     for (number, line), own in itertools.groupby(records, lambda x: (x["config"], x["line"])):

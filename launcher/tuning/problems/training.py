@@ -135,4 +135,4 @@ def laid_out(plan: RunPlan, params: Params, kept: Collection[str] = ()) -> RunPl
     for key in kept:
         if key.startswith(("batch.", "execution_mode.")) and key in before:
             store(values, key, before[key])
-    return make_plan(trainer_config(values), remarks=plan.remarks)
+    return make_plan(trainer_config(values), context=plan.context)

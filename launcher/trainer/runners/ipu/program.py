@@ -59,7 +59,8 @@ class IpuProgram:
         self.least_bytes = least_bytes(main.graph, main.trained, program)
         self.chip_bytes = CHIP_BYTES[program.ipu.model_version or "ipu2"]
         refuse(
-            f"hardware: IPU {ipu} needs at least {needed:,} bytes ({format_bytes(needed)}), and has "
+            f"hardware: IPU {ipu} needs at least {needed:,} bytes ({format_bytes(needed)}), "
+            "and has "
             f"{format_bytes(self.chip_bytes)}; give it fewer layers with execution_mode=pipeline, "
             "lower batch.micro, or use execution_mode.offload_optimizer=true or phased"
             for ipu, needed in sorted(self.least_bytes.items())

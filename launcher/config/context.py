@@ -8,7 +8,7 @@ from launcher.config.schema import Config
 
 
 @dataclass
-class PlanNotes:
+class PlanContext:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     missing_files: list[str] = field(default_factory=list)
