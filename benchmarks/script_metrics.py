@@ -25,7 +25,7 @@ def cpu_seconds(folder, *words):
 
 with tempfile.TemporaryDirectory() as scratch:
     Path(scratch, "report.py").write_text(SCRIPT)
-    for lines, names in ((200_000, 2), (20_000, 30)):
+    for lines, names in ((100_000, 2), (10_000, 30)):
         run = "task=script", f"task.command={sys.executable} report.py {lines} {names}"
         ratios = [
             cpu_seconds(scratch, *run) / cpu_seconds(scratch, *run, "log.tensorboard=false")

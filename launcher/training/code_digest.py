@@ -130,7 +130,7 @@ def _read(name: str, tasks: set[str], left_out: frozenset[str]) -> _Module | Non
         return _Module(f"{name} {hashlib.sha256(source).hexdigest()}", [], set())
     _prune(tree, tasks, left_out)
     nodes = list(ast.walk(tree))
-    imports = [each for node in nodes for each in _imported_by(node, spec.parent)]
+    imports = [each for node in nodes for each in _imported_by(node, spec.parent or "")]
     names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     return _Module(f"{name} {ast.unparse(tree)}", imports, names)
 

@@ -125,10 +125,14 @@ class ScriptMetrics:
     def _open_files(self) -> MetricsFile:
         assert self._writer
         self._file = MetricsFile(self._writer, sys.maxsize)
-        self._stack.callback(lambda: self._file and self._file.close())
+        self._stack.callback(self._close_file)
         first_step = self._history.last_step + 1
         self._trackers = open_trackers(self._stack, self._settings, self._writer, first_step)
         return self._file
+
+    def _close_file(self) -> None:
+        if self._file:  # it is another after each rewrite
+            self._file.close()
 
     def _update_files(self, now: float) -> None:
         writer, history = self._writer, self._history

@@ -109,7 +109,8 @@ def damage(array: np.ndarray, dtype: Any) -> Iterator[str]:
         return
     noise = NOISE_STEPS * float(jnp.finfo(array.dtype).eps)
     has_features = array.ndim > 1 and 1 < array.shape[-1] <= MAX_FEATURES
-    for part in [..., *((..., n) for n in range(array.shape[-1] if has_features else 0))]:
+    parts: list[Any] = [..., *((..., n) for n in range(array.shape[-1] if has_features else 0))]
+    for part in parts:
         values, narrow = exact[part][is_finite[part]], rounded[part][is_finite[part]]
         if (values == narrow).all():
             continue
