@@ -175,6 +175,14 @@ def test_the_compiler_is_not_heard_in_a_cpu_run(monkeypatch):
     assert not re.search("cuda|plugin|Traceback", done.stdout + done.stderr, re.IGNORECASE)
 
 
+@pytest.mark.slow
+@pytest.mark.gpu_compiler
+def test_with_no_gpu_a_named_one_is_suggested_without_a_traceback(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    shown = launcher("plan", "--compile", *LINE, "hardware=gpu", status=2).stderr
+    assert "needs no GPU for a named one, such as hardware=gpu_h100" in shown
+
+
 @pytest.fixture
 def compiled(monkeypatch):
     """The micro batches that are compiled, by a compiler in which up to 8 examples fit."""

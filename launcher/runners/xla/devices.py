@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -89,10 +90,12 @@ def _bind_gloo_to_loopback() -> None:
 def find_mesh(machine: Machine) -> Mesh:
     """Refuses devices that differ from the config."""
     way_out = "choose the hardware option that fits, or set hardware.simulate=true"
+    if machine.platform == "gpu" and not machine.gpu:
+        way_out += ". plan --compile needs no GPU for a named one, such as hardware=gpu_h100"
     found: str | None
     try:
-        devices = jax.devices()
-    except (RuntimeError, AssertionError) as error:
+        devices = _devices()
+    except RuntimeError as error:
         found = first_line(error) or "none"
     else:
         found = _mismatch(machine, devices)
@@ -105,6 +108,24 @@ def find_mesh(machine: Machine) -> Mesh:
             f"({name}), but JAX found: {found}; {extra}{way_out}"
         )
     return make_mesh(machine, devices)
+
+
+def _devices() -> Sequence[Any]:
+    """JAX logs a traceback for a plugin that cannot start, and then raises something vaguer."""
+
+    def keep_quiet(record: logging.LogRecord) -> bool:
+        causes.extend([record.exc_info[1]] if record.exc_info else [])
+        return not record.exc_info
+
+    causes: list[BaseException | None] = []
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(keep_quiet)
+    try:
+        return jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        raise RuntimeError(causes[0] if causes else error) from None
+    finally:
+        logger.removeFilter(keep_quiet)
 
 
 def _mismatch(machine: Machine, devices: Sequence[Any]) -> str | None:
