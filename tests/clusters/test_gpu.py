@@ -156,14 +156,15 @@ def test_an_operation_without_a_deterministic_form_names_the_key(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.gpu_compiler
 def test_a_step_that_does_not_fit_comes_with_a_batch_that_does(monkeypatch):
-    monkeypatch.setenv(OLD, "0.00001")
-    words = ("plan", "--compile", *LINE, "hardware=gpu_b200", "hardware.hosts=2")
-    shown = launcher(*words, "batch.micro=262144", status=2).stderr
+    monkeypatch.setenv(OLD, "0.002")
+    words = ("plan", "--compile", "--config-dir", OWN_CONF, "task=stack")
+    words += ("hardware=gpu_a100_40", "hardware.hosts=2")
+    shown = launcher(*words, "batch.micro=32768", status=2).stderr
     advice = re.search(r"(batch.micro=\d+ batch.accumulation=\d+) keeps", shown)[1]
     done = launcher(*words, "--json", *advice.split())
     found = json.loads(done.stdout)
-    assert (found["global_batch"], done.stderr) == (2 * 262144, "")
-    assert found["peak_memory_bytes"] <= found["memory_limit_bytes"] == 1_915_144
+    assert (found["global_batch"], done.stderr) == (2 * 32768, "")
+    assert found["peak_memory_bytes"] <= found["memory_limit_bytes"] == 84_597_669
     assert found["batch"]["micro"] > 1
 
 
