@@ -23,7 +23,8 @@ while not stops and not os.path.exists(args["until"]):
     time.sleep(0.1)
 if os.environ["RANK"] == "0":
     time.sleep(1 if stops else 0)
-    open(saved, "w").write(str(step))
+    open(saved + ".new", "w").write(str(step))
+    os.replace(saved + ".new", saved)  # another rank may only now be reading it
 """
 
 
