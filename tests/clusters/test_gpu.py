@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -17,7 +16,7 @@ from launcher.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, pe
 from launcher.runners.xla.devices import described_mesh, find_mesh, peak_flops
 from launcher.runners.xla.gpus import compiler_options
 from launcher.sweeps import memory
-from launcher.sweeps.launch import Launch
+from launcher.sweeps.problems import Problems
 from tests.helpers import LINE, OWN_CONF, asked, launcher, plan, problems, runs_of, script, workload
 from tests.queues.common import put_on_path
 
@@ -201,7 +200,7 @@ def compiled(monkeypatch):
 
 
 def fitting(*words, skip_invalid=False):
-    launch = Launch([], Path("outputs"), None, skip_invalid=skip_invalid)
+    launch = SimpleNamespace(problems=Problems(), skip_invalid=skip_invalid)
     points = memory.points_that_fit(launch, asked(*words).planned.points)
     return [point.config.batch.micro for point in points]
 
