@@ -122,7 +122,8 @@ class Paths:
             return []
         for pattern in patterns:
             if pattern not in self.found:
-                self.found[pattern] = self._matches(pattern)
+                matches = self._matches(pattern)
+                self.found[pattern] = [x for x in matches if not _is_done_marker(key, x)]
             if not self.found[pattern]:
                 place = self.absolute(pattern)
                 problems.append(f"{key}={pattern}: no file is at {place}; check the path")
@@ -140,6 +141,12 @@ class Paths:
         search = f"{glob.escape(path)}/**" if Path(path).is_dir() else os.path.expanduser(pattern)  # noqa: PTH111
         found = glob.glob(search, root_dir=self._working_dir, recursive=True)  # noqa: PTH207
         return [file for file in map(self.absolute, found) if Path(file).is_file()]
+
+
+def _is_done_marker(key: str, name: str) -> bool:
+    """Spark and Hadoop leave an empty _SUCCESS beside the data that they have written."""
+    is_named_so = key.endswith("_files") and name.endswith("/_SUCCESS")
+    return is_named_so and (remote.is_address(name) or Path(name).stat().st_size == 0)
 
 
 def _file_problems(key: str, name: str) -> list[str]:

@@ -148,6 +148,7 @@ def test_interpolations_reach_the_environment_and_hydra(monkeypatch):
 def test_folders_and_globs_are_frozen_absolute_and_sorted():
     for name in ("b.txt", "a [1].txt", "deep/c.txt", ".DS_Store"):
         write(f"text/{name}", "words")
+    Path("text/_SUCCESS").touch()
     expected = [str(Path("text", name).absolute()) for name in ("a [1].txt", "b.txt", "deep/c.txt")]
     assert list(plan("task.train_files=text/").config.task.train_files) == expected
     assert (
