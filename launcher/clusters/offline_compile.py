@@ -9,7 +9,7 @@ from contextlib import closing
 from launcher.clusters.requests import Compile, MemoryReport
 from launcher.clusters.shares import Share
 from launcher.clusters.worker_process import WorkerProcess
-from launcher.config.cluster import ClusterSettings, Queue
+from launcher.config.cluster import ClusterSettings, Kubernetes, Queue, pod_variables
 from launcher.errors import InputError, RunError, needs_extra, refuse
 from launcher.experiment.origin import Origin
 from launcher.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES
@@ -68,10 +68,12 @@ def _allocator_variables(cluster: ClusterSettings) -> dict[str, str]:
     if not isinstance(cluster, Queue):
         return {}
     variables = {}
+    in_pod = pod_variables(cluster.pod) if isinstance(cluster, Kubernetes) else {}
     for name in (*FRACTION_VARIABLES, ALLOCATOR_VARIABLE):
         is_passed = name in cluster.env or getattr(cluster, "inherit_env", False)
         exported = rf"^[^#]*\bexport\b[^#]*\s{name}=[\"']?([\w.]+)"
         in_setup = [found[1] for line in cluster.setup if (found := re.search(exported, line))]
-        variables[name] = in_setup[-1] if in_setup else os.environ.get(name, "") * is_passed
+        at_start = in_pod.get(name, os.environ.get(name, "") if is_passed else "")
+        variables[name] = in_setup[-1] if in_setup else at_start
     variables[ALLOCATOR_VARIABLE] = variables[ALLOCATOR_VARIABLE] or "default"
     return variables

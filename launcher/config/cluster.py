@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from launcher.config.fields import Count, Index, Positive, Settings, Text, Texts, Words, listed
+from launcher.config.secrets import is_secret_name
 
 SEARCH_WORKERS = 4
 
@@ -79,7 +80,25 @@ def _pod_overlay(pod: dict[str, Any]) -> dict[str, Any]:
         )
     if any({"command", "args"} & each.keys() for each in containers):
         raise ValueError("the command of main is the launcher's to set; use cluster.setup")
+    for name, value in pod_variables(pod).items():
+        # A path, a switch or another variable's name gives nothing away.
+        if is_secret_name(name) and not re.match(r"/|\$\(|(true|false|\d?)$", value, re.I):
+            raise ValueError(
+                f"the value of {name} would be stored with the run and in its manifest; give it "
+                "valueFrom a Secret, or name it in cluster.env"
+            )
     return pod
+
+
+def pod_variables(pod: dict[str, Any]) -> dict[str, str]:
+    """The variables to which a `cluster.pod` gives a value in the job's container."""
+    lists = (main.get("env") for main in pod.get("spec", {}).get("containers", []))
+    entries = (each for env in lists if isinstance(env, list) for each in env)
+    return {
+        str(each.get("name")): str(each["value"])
+        for each in entries
+        if isinstance(each, dict) and each.get("value") is not None
+    }
 
 
 def _as_text(value: Any) -> Any:

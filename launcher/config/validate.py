@@ -89,6 +89,8 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
                 yield f"{key.removesuffix(f'.{path[-1]}')}: the key {spell(value)} {rule}"
             elif key.startswith("cluster.env") and "=" in str(value):
                 yield f"{key}={str(value).partition('=')[0]}=...: {rule}"  # it may be a secret
+            elif key == "cluster.pod":
+                yield f"{key}: {rule}"  # it is long, and may hold a secret
             else:
                 yield f"{key}={spell(value)}: {rule}"
 

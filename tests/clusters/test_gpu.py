@@ -23,6 +23,8 @@ from tests.queues.common import put_on_path
 NEW, OLD = FRACTION_VARIABLES
 H100_BYTES = 84_942_979_072
 QUEUED = ("task=stack", "hardware=gpu_h100", "cluster=slurm")
+KUBERNETES = ("cluster=kubernetes", "cluster.image=i", "cluster.volume=v")
+POD_ENV = "cluster.pod.spec.containers=[{name:main,env:"
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +94,8 @@ def test_a_fraction_that_jax_cannot_use_is_named(variables, monkeypatch):
         (("cluster.inherit_env=false", f"cluster.env={OLD}"), "0.9"),
         ((f"""cluster.setup='module load cuda; export A=1 {OLD}=".6"'""",), ".6"),
         ((f"cluster.setup='# export {OLD}=.6'",), "0.9"),
+        (KUBERNETES, ""),
+        ((*KUBERNETES, f"{POD_ENV}[{{name:{OLD},value:'0.95'}}]}}]"), "0.95"),
     ],
 )
 def test_a_job_is_compiled_under_the_fraction_that_it_will_have(words, fraction, monkeypatch):

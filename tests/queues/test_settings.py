@@ -108,6 +108,16 @@ def test_a_pod_overlay_cannot_break_the_job(override, advice):
     assert advice in problem
 
 
+def test_a_pod_overlay_stores_no_secret():
+    cluster = ("cluster=kubernetes", "cluster.image=i", "cluster.volume=v", "task.data=generated")
+    env = "cluster.pod.spec.containers=[{name:main,env:[{%s}]}]"
+    (problem,) = problems(*cluster, env % "value:madeup,name:HF_TOKEN")
+    assert "HF_TOKEN would be stored" in problem
+    assert "madeup" not in problem
+    plan(*cluster, env % "name:HF_TOKEN,valueFrom:{secretKeyRef:{name:hub,key:token}}")
+    plan(*cluster, env % "name:GOOGLE_APPLICATION_CREDENTIALS,value:/keys/bucket.json")
+
+
 def test_demo_data_can_be_asked_for():
     assert plan("cluster=slurm", "cluster.demo_data=true").config.task.train_files is None
 
