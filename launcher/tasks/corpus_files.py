@@ -149,6 +149,11 @@ def _json_values(file: Path, field: str) -> FieldValues:
         is_first, content = False, _parse_json(file, number, line)
         if isinstance(content, list):
             for index, record in enumerate(content, 1):
+                if isinstance(record, list):  # it may be a table's row, with ids and URLs
+                    raise InputError(
+                        f"{file}, record {index}: is a list, whose items have no names; write "
+                        f'each record as {{"{field}": ...}}'
+                    )
                 yield f"record {index}", _field_of(record, field, f"{file}, record {index}")
         else:
             yield f"line {number}", _field_of(content, field, f"{file}, line {number}")
@@ -172,6 +177,11 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
+def _are_names(cells: list[str]) -> bool:
+    # pandas leaves the name of its index blank.
+    return len(cells) > 1 and all(map(COLUMN_NAME.fullmatch, [cells[0] or "index", *cells[1:]]))
+
+
 def _looks_like_a_table(head: str, field: str) -> bool:
     """Two of three signs: names without spaces, the text's column, and rows that fit the header."""
     header, *lines = head.lstrip("\r\n").splitlines(keepends=True) or [""]
@@ -182,8 +192,7 @@ def _looks_like_a_table(head: str, field: str) -> bool:
         rows = list(filter(None, csv.reader(lines, delimiter=delimiter)))
         widths = {len(row) for row in rows[:-1]}  # the last may be cut off
         signs = (
-            # pandas leaves the name of its index blank.
-            all(map(COLUMN_NAME.fullmatch, [names[0] or "index", *names[1:]])),
+            _are_names(names),
             bool(_matching(names, field)),
             len(rows) >= MIN_TABLE_ROWS and widths == {len(names)},
         )
@@ -192,15 +201,26 @@ def _looks_like_a_table(head: str, field: str) -> bool:
     return header.strip() in (field, f'"{field}"')
 
 
+def _is_header(above: list[list[str]], row: list[str], below: list[list[str]], field: str) -> bool:
+    """The field's name may also be a title, or a value, as in a column of media types."""
+    if not _matching(row, field):
+        return False
+    if len(list(filter(None, row))) == 1:
+        return not any(_are_names(each) and _matching(each, field) for each in below)
+    rivals = (each for each in above if len(each) == len(row) and all(each[1:]))
+    return all(_are_names(row) and not _are_names(each) for each in rivals)
+
+
 def _find_header(file: Path, field: str) -> tuple[int, str, str]:
     """The header's line number, its text and its delimiter. What stands above it is a title."""
     filled = ((n, line) for n, line in enumerate(_whole_lines(file), 1) if line.strip())
     first_rows = list(itertools.islice(filled, MAX_TITLE_ROWS))
-    for number, line in first_rows:
-        for delimiter in DELIMITERS:
-            if _matching(names := _cells(line, delimiter), field):
-                return number, line, delimiter if len(names) > 1 else NO_DELIMITER
     rows = [max((_cells(line, x) for x in DELIMITERS), key=len) for _, line in first_rows]
+    for index, (number, line) in enumerate(first_rows):
+        for delimiter in DELIMITERS:
+            names = _cells(line, delimiter)
+            if _is_header(rows[:index], names, rows[index + 1 :], field):
+                return number, line, delimiter if len(names) > 1 else NO_DELIMITER
     tables = (row for row in rows if len(list(filter(None, row))) > 1)
     names = next(tables, rows[0] if rows else [])
     raise _no_such_field(str(file), field, names, f", or add a header ({AS_PLAIN_TEXT})")
