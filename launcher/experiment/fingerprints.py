@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -139,6 +140,16 @@ class Fingerprints:
         if run.model_file.is_file():
             found["model"] = file_digest(run.model_file, self._cache_dir)
         return found or None
+
+
+def is_quick_to_read(path: Path) -> bool:
+    """Whether there is a file or a folder of files here, of a size that is hashed whole."""
+    try:
+        files = itertools.islice(_members(str(path)), MAX_HASHED_FILES + 1)
+        sizes = [file.stat().st_size for file in files]
+    except OSError:
+        return False
+    return 0 < len(sizes) <= MAX_HASHED_FILES and sum(sizes) <= MAX_HASHED_BYTES
 
 
 def describe_input(name: str) -> str:

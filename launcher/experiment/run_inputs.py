@@ -1,6 +1,7 @@
 """The files and folders that a run's config names, and whether they are still as recorded."""
 
 import glob
+import itertools
 import os
 import re
 import stat
@@ -17,7 +18,7 @@ from launcher.config.inputs import is_path_key
 from launcher.config.schema import Config
 from launcher.config.task import ScriptSettings
 from launcher.config.values import leaves
-from launcher.experiment.fingerprints import WEIGHTS, Fingerprints
+from launcher.experiment.fingerprints import WEIGHTS, Fingerprints, is_quick_to_read
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.project_files import is_source
@@ -31,6 +32,15 @@ OUTPUT_WORDS = {
 }
 # With these, a folder is written to and a file is read.
 CHECKPOINT_WORDS = {"checkpoint", "checkpoints", "ckpt", "run", "exp", "experiment"}
+# In a config file or a shell script, a path is an input if it or its key has one of these.
+DATA_WORDS = {
+    *("data", "datadir", "dataroot", "dataset", "datasets", "corpus", "input", "inputs", "vocab"),
+    *("labels", "annotations", "manifest"),
+}
+SPLIT_KEY = re.compile(r"(train|val|valid|validation|dev|test|eval)[-_](files?|path|csv|set)$")
+WORD_IN_LINE = re.compile(r"""([\w./@+~-]+)(["']?[ \t]*[:=])?""")
+# As in `${paths.root}/data` or `$ROOT/data`, where it most often stands for the project.
+LEADING_VARIABLE = re.compile(r"\$(\{[^}]*\}|\w+)/")
 MAX_PATH_LENGTH = 255
 
 
@@ -42,11 +52,13 @@ class RunInputs:
     outputs: list[str] = field(default_factory=list)
     code: list[Path] = field(default_factory=list)  # that a script's command names
     words: list[str] = field(default_factory=list)  # all the values in that command
+    command: Sequence[str] = ()
 
     @classmethod
     def of(cls, config: Config, working_dir: str) -> Self:
         inputs = cls()
         if isinstance(config.task, ScriptSettings):
+            inputs.command = config.task.command
             for key, word in _keys_and_words(config.task):
                 inputs._add_word(key, word, working_dir)
             return inputs
@@ -68,13 +80,31 @@ class RunInputs:
         path = Path(os.path.normpath(Path(working_dir, os.path.expanduser(word))))  # noqa: PTH111
         is_folder = os.path.isdir(path)  # noqa: PTH112
         if key == "":  # the program itself, which is an input only if it is the user's own code
-            self.code += [path] if "/" in word and _is_text_program(path) else []
+            self.code += [path] if "/" in word and is_own_program(path) else []
         elif _names_an_output(key, is_folder) or (is_folder and _is_everyones(path, key)):
             self.outputs.append(str(path))
         elif is_source(path) and os.path.isfile(path):  # noqa: PTH113
             self.code.append(path)
         elif is_folder or not glob.has_magic(word) or "/" in word or "." in word:
             self.data.append(str(path))
+
+
+def data_named_in(text: str, working_dir: Path) -> Iterator[Path]:
+    """The inputs that a config file or shell script names. No run may use one, so none is large."""
+    for line in text.splitlines():
+        words = WORD_IN_LINE.findall(LEADING_VARIABLE.sub("./", line.partition("#")[0]))
+        key = ""
+        for (before, _), (word, assigns) in itertools.pairwise([("", ""), *words]):
+            key = word if assigns else before if re.match(r"--?\w", before) else key
+            is_data = SPLIT_KEY.search(key) or DATA_WORDS & _words_of(f"{key} {word}")
+            if assigns or not is_data or not _may_be_a_path(word):
+                continue
+            path = Path(os.path.normpath(working_dir / os.path.expanduser(word)))  # noqa: PTH111
+            is_folder = os.path.isdir(path)  # noqa: PTH112
+            is_output = _names_an_output(key, is_folder) or working_dir.is_relative_to(path)
+            is_code = is_source(path) or os.path.exists(path / "__init__.py")  # noqa: PTH110
+            if not (is_output or is_code) and is_quick_to_read(path):
+                yield path
 
 
 def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:
@@ -136,8 +166,12 @@ def _may_be_a_path(word: str) -> bool:
     return is_plain and not is_number and not remote.is_address(word) and "${" not in word
 
 
+def _words_of(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
 def _names_an_output(key: str, is_folder: bool) -> bool:
-    words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()))
+    words = _words_of(key)
     is_loaded = words & {"load", "init", "from", "pretrained", "resume", "input", "data", "dataset"}
     return bool(words & OUTPUT_WORDS or (is_folder and words & CHECKPOINT_WORDS and not is_loaded))
 
@@ -148,9 +182,10 @@ def _is_everyones(folder: Path, key: str) -> bool:
     return is_shared or (Path.home().is_relative_to(folder) and "data" not in key.lower())
 
 
-def _is_text_program(path: Path) -> bool:
+def is_own_program(path: Path) -> bool:
     """A script, but none that an environment or the system has installed."""
-    if path.parent.name in ("bin", "sbin") and path.suffix == "":
+    is_in_a_project = (path.parent.parent / ".git").exists()
+    if path.parent.name in ("bin", "sbin") and path.suffix == "" and not is_in_a_project:
         return False
     try:
         with path.open("rb") as file:

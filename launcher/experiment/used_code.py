@@ -6,11 +6,13 @@ text. It errs towards too many: a package counts whole, and so does a folder of 
 
 import functools
 import importlib.metadata
+import itertools
 import json
 import os
 import re
+import shutil
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -22,6 +24,7 @@ from launcher.experiment.project_files import (
     read_source,
     source_files,
 )
+from launcher.experiment.run_inputs import data_named_in
 
 # Not `ast`: a script may be written for a newer Python than the launcher's.
 IMPORT = re.compile(r"(?:^|[;:])[ \t]*(?:from +([\w.]+) +import\b|import +([\w., ]+))", re.M)
@@ -33,6 +36,13 @@ WORD = re.compile(r"[\w./@+-]{1,200}")
 SAVING = re.compile(r"write_text|\b(dump|save)\w*\(")
 OPENED_TO_WRITE = re.compile(r"""["'][^"']*["']\)*(, *|\.open\()(mode *= *)?["'][wax][bt+]?["']""")
 REDIRECTION = re.compile(r">+ +\S+")
+SHELL_VARIABLE = re.compile(r"\$\w+")
+# A Python that is started so does not get the PYTHONPATH that leads it to a local snapshot.
+DROPS_PYTHON_PATH = re.compile(
+    r"^[^#\n]*(\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|(unset|-u) PYTHONPATH|\benv -i\b"
+    r"|python[\d.]*( -\w+)* -[a-zA-Z]*[IES]\b)",
+    re.M,
+)
 MAX_NAME_LENGTH = 200
 LAUNCHER = Path(__file__).parents[1]
 
@@ -61,30 +71,54 @@ class UsedCode:
 
     def __init__(self, working_dir: Path) -> None:
         self.files: set[Path] = set()
+        self.data: set[Path] = set()  # that config files and shell scripts name
         self._from_working_dir: set[Path] = set()
         self._from_own_folder: set[Path] = set()
         self._here = working_dir
         self._roots = [working_dir, working_dir / "src", *python_path()]
         self._resolved: set[tuple[str, Path]] = set()
         self._is_dynamic = False
+        self._drops_python_path = False
+        self._commands: set[tuple[str, ...]] = set()
 
     @property
     def read_in_place(self) -> set[Path]:
-        """The config files that are opened by a relative path, which leads past a snapshot."""
-        return self._from_working_dir - self._from_own_folder
+        """The files that a local program opens past a snapshot, as by a relative path."""
+        if self._drops_python_path:
+            return self.files | self.data
+        return (self._from_working_dir - self._from_own_folder) | self.data
 
     def add_modules(self, files: Iterable[Path]) -> None:
         """Add a task's modules, and those that they may import later."""
         self._follow(files)
 
-    def add_command(self, files: Iterable[Path], words: Collection[str]) -> None:
+    def add_command(
+        self, files: Iterable[Path], words: Collection[str], command: Sequence[str] = ()
+    ) -> None:
         """Add the files that a script's command names, and the modules that its words name."""
+        if command and tuple(command) not in self._commands:
+            self._commands.add(tuple(command))
+            self._add_inline_code(command)
         self._follow(files)
         dotted = (word for word in words if re.fullmatch(r"\w+(\.\w+)*(:\w+)?", word))
         names = (word.partition(":")[0] for word in dotted)
         self._follow(file for name in names for file in self._modules(name, self._here))
         if self._is_dynamic:
             self._follow(file for file in self._project if file.suffix == ".py")
+
+    def _add_inline_code(self, command: Sequence[str]) -> None:
+        """Follow the text after a `-c`, and an installed entry point, which is itself no input."""
+        self._drops_python_path |= bool(DROPS_PYTHON_PATH.search(" ".join(command)))
+        as_shell, as_python = self._here / "command.sh", self._here / "command.py"
+        for flag, word in itertools.pairwise(command):
+            if word.startswith("PYTHONPATH="):
+                self._add_import_roots(as_shell, WORD.findall(word))
+            if re.fullmatch(r"-[a-z]*c", flag):
+                self._follow(self._files_in_text(as_shell, word))
+                self._follow(self._files_in_text(as_python, word))
+        program = shutil.which(command[0])
+        if program and re.match(r"#!.*python", text := read_source(Path(program))):
+            self._follow(self._imported_files(as_python, text))
 
     @functools.cached_property
     def _project(self) -> list[Path]:
@@ -95,9 +129,14 @@ class UsedCode:
         while unread:
             if (file := unread.pop()) not in self.files and LAUNCHER not in file.parents:
                 self.files.add(file)
-                text = read_source(file)
-                unread += self._named_files(file, text)
-                unread += self._imported_files(file, text)
+                unread += self._files_in_text(file, read_source(file))
+
+    def _files_in_text(self, file: Path, text: str) -> list[Path]:
+        if file.suffix != ".py" and not is_config(file):
+            self._drops_python_path |= bool(DROPS_PYTHON_PATH.search(text))
+        if file.suffix != ".py" and self._commands:
+            self.data.update(data_named_in(REDIRECTION.sub("", text), self._here))
+        return [*self._named_files(file, text), *self._imported_files(file, text)]
 
     def _imported_files(self, file: Path, text: str) -> Iterator[Path]:
         if file.suffix != ".py":  # as in `_target_: models.Net` or `python -m train`
@@ -136,7 +175,8 @@ class UsedCode:
             if file.suffix == ".py":
                 words = QUOTED.findall(OPENED_TO_WRITE.sub("", line))
             else:
-                words = [word.lstrip("/") for word in WORD.findall(REDIRECTION.sub("", line))]
+                bare = SHELL_VARIABLE.sub("", REDIRECTION.sub("", line))
+                words = [word.lstrip("/") for word in WORD.findall(bare)]
             if "sys.path" in line or "PYTHONPATH" in line:
                 self._add_import_roots(file, words)
             if not SAVING.search(line):
@@ -155,6 +195,8 @@ class UsedCode:
         may_be_folder = file.suffix == ".py" and (is_for_hydra or bool(CONFIG_NAME.search(word)))
         if len(word) > MAX_NAME_LENGTH or not (may_be_folder or is_source(Path(word))):
             return
+        # A shell script or a config file is opened where it is, and so is what lies beside it.
+        is_opened_in_place = file.suffix != ".py" and file not in self._from_own_folder
         for place in dict.fromkeys([file.parent, self._here]):
             path = Path(os.path.normpath(place / word))
             if may_be_folder and path.is_dir():
@@ -164,7 +206,7 @@ class UsedCode:
             yield from found
             if is_for_hydra or "__file__" in line:
                 self._from_own_folder.update(found)
-            elif place == self._here:
+            elif place == self._here or is_opened_in_place:
                 self._from_working_dir.update(each for each in found if each.suffix != ".py")
 
 

@@ -18,7 +18,7 @@ from launcher.experiment.folder import Experiment, FileChanges
 from launcher.experiment.origin import Origin
 from launcher.experiment.project_files import is_source
 from launcher.experiment.run import RunFolder
-from launcher.experiment.run_inputs import RunInputs, fingerprints_for
+from launcher.experiment.run_inputs import RunInputs, fingerprints_for, is_own_program
 from launcher.experiment.used_code import UsedCode
 from launcher.sweeps.points import Point
 
@@ -43,6 +43,7 @@ class Versions:
         self._started = time.time_ns()
         self._used: dict[str, UsedCode] = {}
         self._inputs: dict[tuple[str, str], RunInputs] = {}
+        self._named: dict[object, list[str]] = {}
         self._noted: set[object] = set()
         self._imported: set[str] = set()
         self._to_record: set[str] = set()
@@ -65,9 +66,10 @@ class Versions:
         if point.origin.snapshot is None:
             self._imported.update(() if point.plan.is_script else imported)
             used = self.used_code(point.origin)
-            used.add_modules(map(Path, imported))
             if point.plan.is_script:
-                used.add_command(inputs.code, inputs.words)
+                used.add_command(inputs.code, inputs.words, inputs.command)
+                self._to_record.update(_without_awaited(map(str, used.data), point.config))
+            used.add_modules(map(Path, imported))
 
     def note_other_data(self, point: Point) -> None:
         """For a run whose task gives other examples than before, although no file has changed."""
@@ -170,13 +172,22 @@ class Versions:
     def _stale(self, point: Point) -> list[str]:
         """The code and the point's own inputs that differ from those of its version."""
         changed = self._changes_since(point.origin.version)
-        own = self.inputs_of(point).data if changed else ()
+        own = self._data_of(point) if changed else ()
         has_weights = point.earlier is not None and point.earlier.saved_steps()
         return [
             name
             for name in changed
             if (name in own or _is_code(name)) and not (has_weights and name.startswith(WEIGHTS))
         ]
+
+    def _data_of(self, point: Point) -> list[str]:
+        """With what a script's config files and shell scripts name."""
+        inputs = self.inputs_of(point)
+        if (key := (point.origin.working_dir, *inputs.command, *inputs.code)) not in self._named:
+            used = UsedCode(Path(point.origin.working_dir))
+            used.add_command(inputs.code, inputs.words, inputs.command)
+            self._named[key] = [*map(str, used.data)]
+        return [*inputs.data, *self._named[key]]
 
     def _is_worth_retrying(self, point: Point) -> bool:
         """A point that is only waiting keeps to its snapshot, so that the sweep stays one."""
@@ -234,7 +245,8 @@ def has_saved(run: RunFolder) -> bool:
 
 
 def _is_code(name: str) -> bool:
-    return not name.startswith(WEIGHTS) and (is_source(Path(name)) or name.endswith(".so"))
+    is_named_so = is_source(Path(name)) or name.endswith(".so")
+    return not name.startswith(WEIGHTS) and (is_named_so or is_own_program(Path(name)))
 
 
 def _without_awaited(names: Iterable[str], config: Config) -> Iterable[str]:

@@ -55,6 +55,63 @@ def test_a_module_or_a_shell_script_is_followed_and_a_computed_import_may_be_any
     assert Path.cwd() / "plot.py" in used.files
 
 
+def used_by(*command):
+    config = plan("task=script", f"task.command={list(command)}").config
+    inputs, used = RunInputs.of(config, str(Path.cwd())), UsedCode(Path.cwd())
+    used.add_command(inputs.code, inputs.words, inputs.command)
+    return used
+
+
+def names(paths):
+    return {str(path.relative_to(Path.cwd())) for path in paths}
+
+
+@pytest.mark.parametrize(
+    ("command", "own_files"),
+    [
+        (["bash", "-c", "cd . && python fit.py --lr=1"], {"fit.py"}),
+        (["python", "-c", "import model"], set()),
+        (["bin/train"], {"bin/train", "fit.py"}),
+        (["venv/bin/entry"], set()),
+    ],
+)
+def test_inline_code_wrappers_and_entry_points_lead_to_the_code(command, own_files):
+    write_files({"fit.py": "import model", "model.py": "", ".git/HEAD": "", "plot.py": ""})
+    write_files({"bin/train": "#!/bin/sh\npython $ROOT/fit.py"})
+    write_files({"venv/bin/entry": "#!/venv/bin/python\nfrom model import main"})
+    Path("venv/bin/entry").chmod(0o755)
+    assert names(used_by(*command).files) == {"model.py", *own_files}
+
+
+@pytest.mark.parametrize(
+    ("line", "read_in_place"),
+    [
+        ("export PYTHONPATH=src:$PYTHONPATH; python -u fit.py -I", set()),
+        ('. "$DIR/common.sh"; python fit.py', {"sh/common.sh"}),
+        ("PYTHONPATH=. python fit.py", {"sh/run.sh", "fit.py"}),
+        ("python -I fit.py", {"sh/run.sh", "fit.py"}),
+    ],
+)
+def test_what_a_wrapper_takes_past_the_snapshot_is_known(line, read_in_place):
+    write_files({"sh/run.sh": line, "sh/common.sh": "", "fit.py": ""})
+    assert names(used_by("bash", "sh/run.sh").read_in_place) == read_in_place
+
+
+def test_config_files_and_wrappers_name_data():
+    inputs = ["data/raw/a.txt", "sets/a.csv", "sets/b.csv", "sets/c.csv", "sets/d.csv"]
+    write_files(dict.fromkeys([*inputs, "data/out/a", "data/cache/a", "model.pt", "tests/a"], "x"))
+    config = """
+    root: ${paths.root}/data/raw  # not data/out
+    train_files: [sets/a.csv, "sets/b.csv"]
+    cache_dir: data/cache
+    data_root: .
+    model_path: model.pt
+    """
+    run = "python t.py a.yaml --dataset sets/c.csv --out data/out vocab=sets/d.csv"
+    write_files({"a.yaml": config, "run.sh": run})
+    assert names(used_by("bash", "run.sh").data) == {"data/raw", *inputs[1:]}
+
+
 def test_a_scripts_arguments_are_told_apart_as_code_data_and_outputs():
     write_files(dict.fromkeys(["t.py", "a.yaml", "sets/a.csv", "ckpt/1.pt", "r.csv"], "x"))
     config = plan(

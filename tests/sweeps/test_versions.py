@@ -98,6 +98,20 @@ def test_an_input_that_changes_mid_sweep_fails_the_points_that_would_read_it(go,
         go("resume", "outputs/x", "--failed", f"ignore_changes=[{name.partition('/')[0]}]")
 
 
+@pytest.mark.parametrize("name", ["model.py", "data/y.txt"])
+def test_what_a_wrapper_reads_in_place_is_never_mixed(go, results, monkeypatch, name):
+    code = "import model; report(loss=1); open(os.environ['EDITED'], 'a').write('0')"
+    words = ("-m", *script(code, "task.command='sh run.sh'"), "name=x")
+    wrapper = f"PYTHONPATH=. {sys.executable} script.py --data=data/y.txt"
+    write_files({"model.py": "FACTOR = 1", "data/y.txt": "1", "run.sh": wrapper})
+    monkeypatch.setenv("EDITED", name)
+    assert f"{name} has changed since the launch" in go(*words, "seed=0,1", status=1)
+    assert [each["state"] for each in results()] == ["finished", "failed"]
+    assert f"{name}: has changed" in go(*words, "seed=2,3", status=2)
+    if name != "model.py":
+        assert f"{name}: has changed" in go("resume", "outputs/x", "--failed", status=2)
+
+
 def test_what_a_script_writes_is_no_input(go):
     write_files({"old.csv": ""})
     code = "for name in args.values(): open(name, 'a').write('x')"
