@@ -32,6 +32,7 @@ MIN_SECRET_DIGITS = 11
 MIN_PASSWORD_DIGITS = 4
 
 _FROM_VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env:")
+_WITH_DEFAULT = re.compile(r"""(\$\{oc\.env:(\w+), *)(["']?)([^"'${}]+)\3\}""")
 _NUMBER = re.compile(r"-\d+|[-+]?\d*\.\d+(e[-+]?\d+)?|[-+]?\de[-+]?\d\d?")
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[[A-Z_]+\]")
 _SHELL_EXPANSION = re.compile(r"\$[A-Z_]+\b|\$[({]|`")
@@ -76,6 +77,8 @@ class Hider:
             if is_secret or is_secret_name(key):
                 return [self.in_value(item, key, is_secret) for item in value]
             return self._in_words(value, key)
+        if isinstance(value, str):
+            value = self._in_defaults(value, key, is_secret or is_secret_name(key))
         if is_secret or is_secret_name(key):
             is_number = re.fullmatch(r"\d+", text_of(value))  # in `credentials`, maybe a port
             return self._hide(value, key, is_credential_name(key) or (is_secret and not is_number))
@@ -96,6 +99,17 @@ class Hider:
             lambda found: found[1] + self._hide_named(found[2], key, "password"),
             "".join([*pieces, text[end:]]),
         )
+
+    def _in_defaults(self, text: str, key: str, is_secret: bool) -> str:
+        """The fallback in `${oc.env:HF_TOKEN,hf_abc}` is a secret too."""
+
+        def replace(found: re.Match[str]) -> str:
+            if not (is_secret or is_secret_name(found[2])):
+                return found[0]
+            hidden = self._hide(found[4], f"{key}.{found[2]}", is_credential=False)
+            return found[0] if hidden == found[4] else f"{found[1]}{hidden}}}"
+
+        return _WITH_DEFAULT.sub(replace, text)
 
     def _in_words(self, words: Sequence[Any], key: str) -> list[Any]:
         hidden = []

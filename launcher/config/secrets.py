@@ -18,12 +18,14 @@ OWN_PREFIX = "LAUNCHER_SECRET_"
 MASK = "***"
 # Shorter values turn up in ordinary text, where masking them would give them away.
 MIN_MASKED_LENGTH = 4
+# The same for a variable that no config names, which may be a mere switch.
+MIN_UNNAMED_LENGTH = 12
 
 # These patterns are matched against a name's lower-case words, joined by underscores.
 _CREDENTIAL = re.compile(
     r"(passwords?|passwd|passphrase|secrets?|credentials?|authorization"
     r"|(api|access|private|license)_?keys?|(api|access|auth|bearer|refresh|hf|hub)_?tokens?)(_|$)"
-    r"|(db|smtp|user|admin|root)_(pass|pwd)$"
+    r"|(db|smtp|user|admin|root|sql|redis|proxy)_pass$|[a-z]_pwd$|(gh|github|gitlab)_pat$"
 )
 _TOKEN_OR_KEY = re.compile(r"(?:^|([a-z]+)_)(?:token|key)$|[a-z]token$")
 # As its last word, these make a name say something about a secret, as `password_file` does.
@@ -121,8 +123,12 @@ def revealed(value: Any, key: str) -> Any:
 
 
 def values_to_mask() -> list[str]:
-    """The secrets that this process has handled, longest first."""
-    values = {os.environ.get(variable, "") for variable in _variables_in_use}
+    """The secrets that this process has handled or that the user's code may read, longest first."""
+    values = {os.environ.get(variable, "") for variable in _variables_in_use} | {
+        value
+        for name, value in os.environ.items()
+        if len(value) >= MIN_UNNAMED_LENGTH and not value.startswith("/") and is_secret_name(name)
+    }
     return sorted((x for x in values if len(x) >= MIN_MASKED_LENGTH), key=len, reverse=True)
 
 

@@ -33,11 +33,18 @@ def command_to_run(settings: ScriptSettings, run_dir: Path) -> list[str]:
     if settings.arg_style == "flags":
         return _joined(settings, revealed_command, revealed_args)
     # Hydra writes its overrides into a file, so it is left to read the secrets' variables itself.
-    program = next((n for n, word in enumerate(command) if word.endswith(".py")), len(command))
+    program = _index_of_the_program(command)
     for index, word in enumerate(command):
         if index > program and "=" in word and not word.startswith("-"):
             revealed_command[index] = as_from_variables(word)
     return _joined(settings, revealed_command, args)
+
+
+def _index_of_the_program(command: list[str]) -> int:
+    """A `NAME=value` before it sets a variable, as with `env` or `sh -c`, and is no override."""
+    starts = (n for n, word in enumerate(command) if re.fullmatch(r"-m|[^=]*\.(py|sh|bash)", word))
+    is_direct = not any(re.fullmatch(r"(.*/)?env|-[a-z]*[ce]|--env", word) for word in command)
+    return next(starts, 0 if is_direct else len(command))
 
 
 def refuse_missing_secrets(settings: ScriptSettings) -> None:

@@ -10,6 +10,7 @@ from typing import IO
 
 from launcher.config.schema import Config
 from launcher.config.secrets import MASK, environment_for, values_to_mask
+from launcher.config.task import ScriptSettings
 
 POLL_SECONDS = 0.05
 PIPE_BYTES = 2**20
@@ -17,8 +18,9 @@ PIPE_BYTES = 2**20
 
 @contextmanager
 def masking(log: IO[str], config: Config) -> Iterator[IO[str]]:
-    """A stream that leads into the log. For a config without secrets, it is the log itself."""
-    if not (environment_for(config.to_values()) and (secrets := values_to_mask())):
+    """A stream that leads into the log. With no secrets about, it is the log itself."""
+    may_print_one = environment_for(config.to_values()) or isinstance(config.task, ScriptSettings)
+    if not (may_print_one and (secrets := values_to_mask())):
         yield log
         return
     source, sink = os.pipe()

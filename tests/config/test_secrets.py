@@ -48,7 +48,8 @@ def forget():
 
 def test_which_names_are_secrets():
     secrets = """token hf_token apiKey --api-key WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD key
-        client_secret SECRET_KEY_BASE openai_key HF_TOKEN_READ db.password db_pass GITHUBTOKEN"""
+        client_secret SECRET_KEY_BASE openai_key HF_TOKEN_READ db.password db_pass GITHUBTOKEN
+        MYSQL_PWD GH_PAT"""
     others = """max_tokens tokenizer eos_token pad_token_id sort_key key_dim token_dropout keys PWD
         password_file monkey monitor_key rng_key bypass secretary api_key_env"""
     assert [name for name in secrets.split() if not is_secret_name(name)] == []
@@ -65,6 +66,9 @@ def test_which_names_are_secrets():
         (["task.args.a='x ${oc.env:HF_TOKEN}/y'"], ["--a=x hf_MADEUP/y"]),
         (["task.args.token=${oc.env:HARMLESS}"], ["--token=MADEUP1"]),
         (["task.args.a=${oc.env:NO_SUCH_TOKEN,null}", "task.args.b=1"], ["--b=1"]),
+        (["task.args.a=${oc.env:NO_SUCH_TOKEN,MADEUP}"], ["--a=MADEUP"]),
+        (["task.args.token=${oc.env:NO_SUCH,MADEUP}"], ["--token=MADEUP"]),
+        (["task.args.token=${oc.env:HF_TOKEN,MADEUP}"], ["--token=hf_MADEUP"]),
         (["task.args.token=MADEUP", "task.args.a=${.token}"], ["--token=MADEUP", "--a=MADEUP"]),
         (["task.args={db:{password:MADEUP},v:1.10}"], ["--db.password=MADEUP", "--v=1.10"]),
         (["task.args.credentials={me:MADEUP}"], ["--credentials.me=MADEUP"]),
@@ -117,12 +121,13 @@ def test_a_users_class_gets_the_secret_and_its_errors_do_not_show_it():
         instantiate("task", "argparse.Namespace", arguments)
 
 
-def test_a_hydra_program_reads_the_variable_itself():
+@pytest.mark.parametrize("start", ["python a.py", "bash a.sh", "python -m a", "train"])
+def test_a_hydra_program_reads_the_variable_itself(start):
     task = plan(
-        *("task=script", "task.command='python a.py +b_token=MADEUP'", "task.arg_style=hydra"),
+        *("task=script", f"task.command='{start} +b_token=MADEUP'", "task.arg_style=hydra"),
         "task.args.a=x${oc.env:HF_TOKEN}",
     ).config.task
-    assert command_to_run(task, RUN)[2:4] == [
+    assert command_to_run(task, RUN)[-3:-1] == [
         "+b_token=${oc.env:LAUNCHER_SECRET_TASK__COMMAND__B_TOKEN}",
         "a='x${oc.env:HF_TOKEN}'",
     ]
@@ -223,6 +228,13 @@ def test_the_log_masks_a_secret_that_comes_in_pieces():
             os.write(stream.fileno(), piece.encode())
             time.sleep(0.02)
     assert Path("log").read_text() == "a *** b hf_x h"
+
+
+def test_a_secret_that_a_script_reads_itself_is_masked_too(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "MADEUP-and-long")
+    assert run([*script("raise KeyError(os.environ['WANDB_API_KEY'])"), "name=x"]) == 1
+    assert only_run("x").recorded_status().reason.endswith("KeyError: '***'")
+    assert files_with_a_secret() == []
 
 
 def test_a_copy_of_a_file_composes_as_the_file_does():
