@@ -22,6 +22,8 @@ Fingerprint = dict[str, Any] | None
 
 # Marks a name as the value of `task.init_from`, which may be a run or a model on the hub.
 WEIGHTS = "init_from="
+# The fingerprint of a missing file that is no output, so that its appearing is a change.
+ABSENT = {"absent": True}
 # The entries of a fingerprint that depend on content alone.
 CONTENT_KEYS = ("sha256", "version", "model")
 # A larger folder is compared by its files' names, sizes and times, and is never read.
@@ -157,6 +159,8 @@ def describe_input(name: str) -> str:
 
 
 def _is_same(before: Mapping[str, Any], now: Fingerprint) -> bool:
+    if before == ABSENT:
+        return now is None
     shared = next((key for key in CONTENT_KEYS if key in before and key in (now or {})), None)
     return bool(now and shared and before[shared] == now[shared])
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import yaml
 
 from launcher.experiment.files import to_json
-from launcher.experiment.fingerprints import Fingerprints
+from launcher.experiment.fingerprints import ABSENT, Fingerprints
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.project_files import is_source
 from launcher.experiment.run import RunFolder
@@ -40,7 +40,7 @@ class Move:
         code = {
             name: fingerprint
             for name, fingerprint in experiment.record()["files"].items()
-            if fingerprint and name.startswith("/") and is_source(Path(name))
+            if fingerprint not in (None, ABSENT) and name.startswith("/") and is_source(Path(name))
         }
         project = _moved_along(was, now, working_dir, code)
         if project is None and not now.is_relative_to(working_dir):

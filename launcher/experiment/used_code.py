@@ -36,6 +36,7 @@ WORD = re.compile(r"[\w./@+-]{1,200}")
 SAVING = re.compile(r"write_text|\b(dump|save)\w*\(")
 OPENED_TO_WRITE = re.compile(r"""["'][^"']*["']\)*(, *|\.open\()(mode *= *)?["'][wax][bt+]?["']""")
 REDIRECTION = re.compile(r">+ +\S+")
+OPTIONAL_DEFAULT = re.compile(r"^ *- +optional +([\w/]+)(?:@\S*)?: *([\w/-]+)", re.M)
 SHELL_VARIABLE = re.compile(r"\$\w+")
 # A Python that is started so does not get the PYTHONPATH that leads it to a local snapshot.
 DROPS_PYTHON_PATH = re.compile(
@@ -72,6 +73,7 @@ class UsedCode:
     def __init__(self, working_dir: Path) -> None:
         self.files: set[Path] = set()
         self.data: set[Path] = set()  # that config files and shell scripts name
+        self.optional: set[Path] = set()  # the config files that Hydra would read if they existed
         self._from_working_dir: set[Path] = set()
         self._from_own_folder: set[Path] = set()
         self._here = working_dir
@@ -134,6 +136,8 @@ class UsedCode:
     def _files_in_text(self, file: Path, text: str) -> list[Path]:
         if file.suffix != ".py" and not is_config(file):
             self._drops_python_path |= bool(DROPS_PYTHON_PATH.search(text))
+        for group, option in OPTIONAL_DEFAULT.findall(text) if is_config(file) else ():
+            self.optional.add(file.parent / group.lstrip("/") / f"{option}.yaml")
         if file.suffix != ".py" and self._commands:
             self.data.update(data_named_in(REDIRECTION.sub("", text), self._here))
         return [*self._named_files(file, text), *self._imported_files(file, text)]

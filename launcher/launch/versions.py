@@ -13,7 +13,7 @@ from pathlib import Path
 from launcher.config.cluster import Queue
 from launcher.config.schema import Config
 from launcher.errors import InputError, refuse
-from launcher.experiment.fingerprints import WEIGHTS, Fingerprint, describe_input
+from launcher.experiment.fingerprints import ABSENT, WEIGHTS, Fingerprint, describe_input
 from launcher.experiment.folder import Experiment, FileChanges
 from launcher.experiment.origin import Origin
 from launcher.experiment.project_files import is_source
@@ -122,6 +122,10 @@ class Versions:
             name: self._fingerprints.afresh(name, recorded.get(name))
             for name in sorted({*names, *changed} - {PREPARED_DATA})
         }
+        optional = {str(file) for used in self._used.values() for file in used.optional}
+        for name in sorted(optional):
+            if not ({**recorded, **files}.get(name) or Path(name).exists()):
+                files[name] = ABSENT
         return FileChanges(len(self._recorded), files, changed)
 
     def _stands(self, name: str) -> bool:

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 class Tracker:
     """After an error it gets nothing more in this attempt, and a note says so."""
 
+    writes_only_to_the_run = True
+
     def __init__(self, name: str, writer: RunWriter) -> None:
         self._name, self._writer = name, writer
         self.has_failed = False
@@ -43,11 +45,11 @@ class Tracker:
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
-        """A full disk is still raised: the checkpoints would be next."""
+        """A fault of the run's own disk is still raised: the checkpoints would be next."""
         try:
             yield
         except Exception as error:
-            if disk_fault(error):
+            if self.writes_only_to_the_run and disk_fault(error):
                 raise
             is_first, self.has_failed = not self.has_failed, True
             if is_first and not self._writer.is_lost:

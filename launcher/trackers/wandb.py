@@ -13,6 +13,8 @@ from launcher.trackers.tensorboard import Tracker
 class WeightsAndBiases(Tracker):
     """One tracked run for all of a run's attempts, in a group named after its experiment."""
 
+    writes_only_to_the_run = False  # also to the home folder, which may be read-only or full
+
     def __init__(self, project: str, writer: RunWriter) -> None:
         super().__init__("W&B", writer)
         self._run: Any = None

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli import clean, report, results
+from launcher.cli.stock_hydra import _refuse_other_direction
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import choose_ranking, default_objective
@@ -146,3 +147,10 @@ def test_clean_spares_a_run_that_was_never_scored():
     runs = finished(LINE[2:], *({5: x} for x in ({"eval_loss": 1}, {"eval_loss": 2}, {"loss": 0})))
     clean.main(["outputs/x", "--top", "1", "--yes"])
     assert [run.saved_steps() for run in runs] == [[5], [], [5]]
+
+
+def test_a_hydra_sweeper_may_not_optimise_backwards():
+    config = plan(*script("", "eval.metric=accuracy")).config.to_values()
+    _refuse_other_direction("maximize", config)
+    with pytest.raises(InputError, match="best accuracy is the highest"):
+        _refuse_other_direction("minimize", config)

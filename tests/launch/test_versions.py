@@ -154,6 +154,18 @@ def test_runs_from_before_and_after_an_edit_to_a_config_file_are_not_averaged(go
     assert means == {(2, 2), (3, 3)}
 
 
+def test_an_optional_config_file_that_appears_is_a_change_and_a_new_option_is_none(go, results):
+    words = ("-m", *script("config_path = 'app'\nreport(loss=1)"), "name=x")
+    write_files({"app/config.yaml": "defaults:\n  - optional local: default"})
+    go(*words, "seed=0")
+    write_files({"app/model/new.yaml": "a: 1"})
+    go(*words, "seed=1")
+    write_files({"app/local/default.yaml": "a: 2"})
+    assert "default.yaml: has changed" in go(*words, "seed=2", status=2)
+    go(*words, "seed=2", "--adopt")
+    assert sorted(each["settings"]["version"] for each in results()) == ["1", "1", "2"]
+
+
 def test_a_run_that_saved_nothing_takes_edited_code(go, results):
     words = ("-m", "task.args.x=0,1", "name=x")
     go(*script("report(step=7, old=1); 1 / 0"), *words, status=1)

@@ -46,6 +46,14 @@ def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
     assert len(EventAccumulator(str(run.tensorboard)).Reload().Scalars("loss")) == 3
 
 
+def test_wandb_may_find_the_home_folder_read_only(monkeypatch):
+    error = OSError(errno.EROFS, os.strerror(errno.EROFS), "/home/ada/.config/wandb")
+    wandb = SimpleNamespace(Settings=dict, init=raising(error), teardown=lambda: None)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    (note,) = track(frozen_run(*script("")), wandb="project")
+    assert note.startswith("W&B failed (OSError: [Errno 30] Read-only file system")
+
+
 @pytest.mark.parametrize("broken", ["__init__", "add_scalars", "add_histogram", "close"])
 def test_a_run_finishes_whatever_goes_wrong_with_tensorboard(broken, monkeypatch):
     monkeypatch.setattr(EventFile, broken, raising(PermissionError("no")))

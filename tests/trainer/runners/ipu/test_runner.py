@@ -139,7 +139,7 @@ def test_the_keys_reach_popart():
         "virtualGraphMode": "ExecutionPhases",
         "executionPhaseSettings": {"phases": 6, "stages": 2},
         "batchSerializationSettings": {"factor": 2},
-        "numIOTiles": [32],
+        "numIOTiles": 32,
         "weightTensorLocationSettings": off_chip,
         "optimizerStateTensorLocationSettings": off_chip,
     }

@@ -4,7 +4,7 @@ from .api import API, Record, popart_exception, require, strict
 
 SETTINGS = (
     *("AccumulateOuterFragmentSettings", "BatchSerializationSettings", "ExecutionPhaseSettings"),
-    *("NumIOTiles", "SessionOptions", "TensorLocation", "TensorLocationSettings"),
+    *("SessionOptions", "TensorLocation", "TensorLocationSettings"),
     *("AnchorReturnType", "DataFlow", "PyStepIO", "PyStepIOCallback", "PyWeightsIO"),
 )
 globals().update({name: strict(type(name, (Record,), {})) for name in SETTINGS})

@@ -62,7 +62,7 @@ class Session:
         )
         require(self._loss or not options.enableGradientAccumulation, "accumulation in inference")
         require(options.enableReplicatedGraphs or self._replicas == 1, "replication is off")
-        (tiles,) = options.numIOTiles._arguments or (0,)
+        tiles = options.numIOTiles or 0
         require(tiles == 0 or (tiles % 2 == 0 and tiles >= 32), "numIOTiles")
         mode, is_pipeline = options.virtualGraphMode.name, options.enablePipelining
         require(is_pipeline or options.autoRecomputation.name != "Pipeline", "no pipeline")
