@@ -17,7 +17,7 @@ def main(config):
     import optax
 
     from launcher import Dropout
-    from launcher.config.task import BertPretrainingSettings
+    from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
     from launcher.tasks.bert_pretraining import BertPretraining
     from launcher.trainer.data.cache import DataCache
 
