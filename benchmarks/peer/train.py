@@ -17,8 +17,8 @@ def main(config):
     import optax
 
     from launcher import Dropout
-    from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
     from launcher.tasks.bert_pretraining import BertPretraining
+    from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
     from launcher.trainer.data.cache import DataCache
 
     jax.config.update("jax_compilation_cache_dir", f"{config.cache_dir}/xla")

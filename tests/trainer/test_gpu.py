@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -10,8 +11,8 @@ import pytest
 from launcher.errors import InputError, RunError
 from launcher.experiment.naming import config_hash
 from launcher.experiment.origin import Origin
-from launcher.launch import memory
-from launcher.launch.problems import Problems
+from launcher.launch.launch import Launch
+from launcher.launch.versions import Versions
 from launcher.trainer import offline_compile
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
 from launcher.trainer.requests import MemoryReport
@@ -199,14 +200,17 @@ def compiled(monkeypatch):
         return MemoryReport(micro, 8, 0, 1)
 
     sizes = []
-    monkeypatch.setattr(memory, "compile_plan", compile_plan)
+    monkeypatch.setattr(offline_compile, "compile_plan", compile_plan)
     monkeypatch.setattr(offline_compile, "COMPILER_MODULES", {"gpu": ["jax"], "tpu": ["jax"]})
     return sizes
 
 
 def fitting(*words, skip_invalid=False):
-    launch = SimpleNamespace(problems=Problems(), skip_invalid=skip_invalid)
-    points = memory.points_that_fit(launch, asked(*words).planned.points)
+    """The micro batches of the points that a launch accepts, if no worker finds a fault."""
+    points = asked(*words).planned.points
+    versions = Versions(None, points[0], adopt=False, is_resume=False)
+    pool = SimpleNamespace(check=lambda requests: [Reply() for _ in requests])
+    points = Launch([], Path("outputs"), None, versions, skip_invalid).check(pool, points)
     return [point.config.batch.micro for point in points]
 
 
@@ -251,7 +255,7 @@ def test_a_compiler_that_dies_leaves_a_way_to_submit(compiled, monkeypatch):
     def die(plan, origin):
         raise RunError("the worker was killed by SIGKILL while compiling")
 
-    monkeypatch.setattr(memory, "compile_plan", die)
+    monkeypatch.setattr(offline_compile, "compile_plan", die)
     with pytest.raises(RunError, match=r"cluster\.check_memory=false"):
         fitting(*QUEUED)
 
