@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# `make run` installs no extra and the other targets install dev, unless EXTRAS names others.
 # The tests that need a compiler are skipped without it: EXTRAS=dev,gpu-compiler,tpu has both.
-EXTRAS ?= dev
-INSTALLED := .venv/.installed-$(EXTRAS)
+INSTALLED := .venv/.installed-$(or $(EXTRAS),dev)
 
 .PHONY: run test soak bench lint format
 
 # make run ARGS="optimizer=sgd train.steps=200"
-run: $(INSTALLED)
+run: .venv/.installed-$(or $(EXTRAS),base)
 	$(BIN)/launcher $(ARGS)
 
 # make test ARGS=tests runs the slow ones too.
@@ -42,7 +42,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-$(INSTALLED): pyproject.toml
+.venv/.installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
-	touch $@
+	$(BIN)/pip install --quiet --editable ".$(if $(filter-out base,$*),[$*])"
+	touch $@ .venv/.installed-base

@@ -37,4 +37,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
+    if _HOMES[name].startswith(("launcher.tasks.", "launcher.trainer.")):
+        from launcher.distribution import has_trainer
+        from launcher.errors import needs_extra
+
+        if not has_trainer():
+            raise ImportError(f"launcher.{name} {needs_extra('trainer')}")
     return getattr(import_module(_HOMES[name]), name)

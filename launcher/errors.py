@@ -7,6 +7,8 @@ import os
 import signal
 from collections.abc import Iterable
 
+from launcher.distribution import has_trainer, install_command
+
 
 class Problem(str):
     """The text of a problem, with the config keys that it is about. The first is its subject."""
@@ -53,12 +55,17 @@ def refuse(problems: Iterable[str]) -> None:
 
 
 def needs_extra(extra: str) -> str:
-    return f'needs the {extra} extra; run pip install ".[{extra}]"'
+    return f"needs the {extra} extra; run {install_command(extra)}"
 
 
 def require_extra(subject: str, extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
         raise InputError(f"{subject}: {needs_extra(extra)}")
+
+
+def require_trainer(subject: str) -> None:
+    if not has_trainer():
+        raise InputError(f"{subject}: {needs_extra('trainer')}")
 
 
 def refuse_newer_format(source: object, version: int, newest: int) -> None:

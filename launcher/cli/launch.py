@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import shlex
 import sys
 from collections.abc import Sequence
@@ -27,6 +26,7 @@ from launcher.config.run_values import JOB_NUMBER
 from launcher.config.schema import Config
 from launcher.config.sweep import key_of
 from launcher.config.values import lookup
+from launcher.distribution import own_version
 from launcher.errors import InputError, nearest
 from launcher.experiment.folder import Experiment
 from launcher.experiment.relocation import follow_move
@@ -157,8 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: only this section")
     add_continuing_flags(parser)
     add_launching_flags(parser)
-    version = f"launcher {importlib.metadata.version('accel-launcher')}"
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument("--version", action="version", version=f"launcher {own_version()}")
     return parser
 
 

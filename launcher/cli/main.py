@@ -10,7 +10,7 @@ from importlib import import_module
 
 from launcher.cli.workers import joined_group, joined_ranks
 from launcher.config.secrets import without_password
-from launcher.errors import InputError, RunError, disk_fault
+from launcher.errors import InputError, RunError, disk_fault, require_trainer
 from launcher.wording import counted
 
 # Each is a module of this package with a `main(arguments) -> int`, imported only when used.
@@ -28,6 +28,7 @@ COMMANDS = {
     "tune": "measure layouts and kernels, and keep the fastest",
     "clean": "drop all checkpoints but the best",
 }
+TRAINER_COMMANDS = ("tensors", "export", "convert", "tune")
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -42,10 +43,12 @@ def run(arguments: Sequence[str]) -> int:
         arguments = [*map(without_secrets, arguments)]
     has_command = bool(arguments) and arguments[0] in COMMANDS
     name = arguments[0] if has_command else "launch"
-    command = import_module(
-        "launcher.tuning.commands" if name == "tune" else f"launcher.cli.{name}"
-    )
     try:
+        if name in TRAINER_COMMANDS:
+            require_trainer(name)
+        command = import_module(
+            "launcher.tuning.commands" if name == "tune" else f"launcher.cli.{name}"
+        )
         with _leading() as is_leader:
             words = _with_search_path_as_flags(arguments[has_command:])
             return command.main(words) if is_leader else 0

@@ -1,16 +1,18 @@
 """`launcher report FOLDER`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.cli.arguments import add_ranking_flags, folder_parser
 from launcher.cli.watching import current_results
+from launcher.distribution import has_trainer
 from launcher.errors import InputError
 from launcher.experiment.files import write_atomically
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import choose_ranking
+from launcher.experiment.run import RunFolder
+from launcher.report.charts import Chart
 from launcher.report.page import render
-from launcher.trainer.debug.norms import norm_charts
 
 
 def main(words: Sequence[str]) -> int:
@@ -24,7 +26,7 @@ def main(words: Sequence[str]) -> int:
     experiment, runs = Experiment.find(arguments.folder)
     results = current_results(experiment, runs)
     ranking = choose_ranking(results, arguments.sort, arguments.goal)
-    page = render(experiment, results, ranking, norm_charts)
+    page = render(experiment, results, ranking, _norm_charts)
     file = (arguments.output or arguments.folder / "report.html").absolute()
     try:
         write_atomically(file, page)
@@ -32,3 +34,11 @@ def main(words: Sequence[str]) -> int:
         raise InputError(f"{file}: cannot be written ({error.strerror}); use --output") from None
     print(file)
     return 0
+
+
+def _norm_charts(run: RunFolder) -> Iterator[Chart]:
+    """Reading saved tensors takes the trainer's libraries. Without them, the page has no norms."""
+    if has_trainer():
+        from launcher.trainer.debug.norms import norm_charts
+
+        yield from norm_charts(run)

@@ -1,6 +1,5 @@
 """An experiment's folder: where it came from, and its runs."""
 
-import importlib.metadata
 import itertools
 import platform
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from launcher.config.inputs import MOUNT_ADVICE
+from launcher.distribution import FULL, SKINNY, installed_version
 from launcher.errors import InputError, RunError
 from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.lease import Lease, Owner, live_owner, wait_for_lease
@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 RECORD = "experiment.json"
 SET_ASIDE = "set-aside"
 LEASE_SECONDS = 30.0
-PACKAGES = ("accel-launcher", "hydra-core", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint")
+PACKAGES = (FULL, SKINNY, "hydra-core", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint")
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ def _now() -> str:
 
 
 def _first_record(command: Sequence[str]) -> dict[str, Any]:
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+    versions = {name: version for name in PACKAGES if (version := installed_version(name))}
     return {
         "created": _now(),
         "command": list(command),

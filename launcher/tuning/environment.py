@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.distribution import own_version
+
 # What changes the programs that JAX makes.
 VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64")
 
@@ -32,7 +34,7 @@ def here(kind: str = "cpu", device: str = "", count: int = 0, driver: str = "") 
     """Only JAX can name an accelerator, so for one its figures are handed in."""
     cores = len(os.sched_getaffinity(0))
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
-    versions |= {"launcher": importlib.metadata.version("accel-launcher"), "driver": driver}
+    versions |= {"launcher": own_version(), "driver": driver}
     versions["python"] = platform.python_version()
     variables = {name: os.environ[name] for name in VARIABLES if os.environ.get(name)}
     arch = re.sub(r"\W+", "-", (device or _processor()).lower()).strip("-")

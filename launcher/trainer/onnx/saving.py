@@ -1,13 +1,13 @@
 """Writing a graph and its weights as an ONNX file."""
 
 from collections.abc import Collection, Iterator, Mapping
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from launcher.distribution import own_version
 from launcher.trainer.onnx.graph import DETACH, OPSET, Graph, Value
 
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ def save(
         ir_version=IR_VERSION,
         opset_imports=opsets,
         producer_name="launcher",
-        producer_version=version("accel-launcher"),
+        producer_version=own_version(),
     )
     helper.set_model_props(model, {"format_version": str(FORMAT_VERSION)})
     file.write_bytes(model.SerializeToString())
