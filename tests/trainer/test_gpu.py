@@ -15,7 +15,7 @@ from launcher.launch.launch import Launch
 from launcher.launch.versions import Versions
 from launcher.trainer import offline_compile
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
-from launcher.trainer.requests import MemoryReport
+from launcher.trainer.requests import MemoryReport, SavedSizes
 from launcher.trainer.runners.xla.devices import described_mesh, find_mesh, peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options
 from launcher.workers.requests import Reply
@@ -101,9 +101,9 @@ def test_a_fraction_that_jax_cannot_use_is_named(variables, monkeypatch):
     ],
 )
 def test_a_job_is_compiled_under_the_fraction_that_it_will_have(words, fraction, monkeypatch):
-    def worker(share):
-        seen.update(share.environment)
-        reply = Reply(memory=MemoryReport(1, 2, 0, 1))
+    def worker(allocation):
+        seen.update(allocation.environment)
+        reply = Reply(result=MemoryReport(1, 2, 0, 1))
         return SimpleNamespace(ask=lambda request: reply, close=lambda: None)
 
     seen = {}
@@ -209,7 +209,9 @@ def fitting(*words, skip_invalid=False):
     """The micro batches of the points that a launch accepts, if no worker finds a fault."""
     points = asked(*words).planned.points
     versions = Versions(None, points[0], adopt=False, is_resume=False)
-    pool = SimpleNamespace(check=lambda requests: [Reply() for _ in requests])
+    pool = SimpleNamespace(
+        check=lambda requests: [Reply(result=SavedSizes(0, 0)) for _ in requests]
+    )
     points = Launch([], Path("outputs"), None, versions, skip_invalid).check(pool, points)
     return [point.config.batch.micro for point in points]
 
