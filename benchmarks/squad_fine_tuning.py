@@ -10,7 +10,7 @@ from pathlib import Path
 
 from timing import LAUNCHER, measure
 
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.squad.questions import read_questions
 from launcher.tasks.squad.scores import scores_of
 
@@ -19,7 +19,7 @@ LENGTH, STEP, BATCH, RATE, EPOCHS = 192, 128, 16, 5e-4, 2
 
 
 def main(peer_python, train, dev, seed=0):
-    questions = read_questions([Path(dev)], True, Faults("question", skip_invalid=False))
+    questions = read_questions([Path(dev)], True, InvalidItems("question", skip_invalid=False))
     with tempfile.TemporaryDirectory() as scratch:
         ours = [
             *LAUNCHER,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from timing import LAUNCHER, ONLY_TRAINING, arrivals, measure, spread
 
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.squad.questions import read_questions, write_questions
 
 # With the steps to make.
@@ -44,7 +44,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gpu", action="store_true", help="BERT-base, beside compiled PyTorch")
     options = parser.parse_args()
-    questions = read_questions([options.train_file], True, Faults("question", skip_invalid=False))
+    questions = read_questions(
+        [options.train_file], True, InvalidItems("question", skip_invalid=False)
+    )
     for model, steps in (ON_A_GPU if options.gpu else ON_A_CPU).items():
         with tempfile.TemporaryDirectory() as folder:
             write_questions(

@@ -44,7 +44,7 @@ AS_PLAIN_TEXT = "task.text_field=null reads a file as plain text"
 
 
 def detect_format(file: Path, text_field: str | None) -> Format:
-    """By the content where that tells, and else by the name. With no field, all is plain text."""
+    """A file's format, by its content or else its name. With no field, all is plain text."""
     if text_field is None:
         return "plain"
     with file.open("rb") as stream:
@@ -104,7 +104,10 @@ def _no_such_field(where: str, field: str, names: Sequence[str], hint: str = "")
 
 
 def _field_of(record: Any, field: str, where: str) -> Any:
-    """A name with dots may lead into nested records. A bare string is its own text."""
+    """A record's text field. A dotted name may lead into nested records.
+
+    A bare string is its own text.
+    """
     if not isinstance(record, dict):
         return record
     if field in record:
@@ -118,7 +121,7 @@ def _field_of(record: Any, field: str, where: str) -> Any:
 
 
 def _whole_lines(file: Path) -> Iterator[str]:
-    for number, line in enumerate(read_lines(file, longest=MAX_RECORD_CHARACTERS), 1):
+    for number, line in enumerate(read_lines(file, max_length=MAX_RECORD_CHARACTERS), 1):
         if len(line) == MAX_RECORD_CHARACTERS:
             raise _too_long(file, number)
         yield line.removeprefix("\ufeff")  # where files were joined
@@ -183,7 +186,10 @@ def _are_names(cells: list[str]) -> bool:
 
 
 def _looks_like_a_table(head: str, field: str) -> bool:
-    """Two of three signs: names without spaces, the text's column, and rows that fit the header."""
+    """Whether a file's start shows two of the three signs of a table.
+
+    They are names without spaces, the text's column, and rows that fit the header.
+    """
     header, *lines = head.lstrip("\r\n").splitlines(keepends=True) or [""]
     for delimiter in DELIMITERS:
         names = next(csv.reader([header], delimiter=delimiter), [])
@@ -202,7 +208,7 @@ def _looks_like_a_table(head: str, field: str) -> bool:
 
 
 def _is_header(above: list[list[str]], row: list[str], below: list[list[str]], field: str) -> bool:
-    """The field's name may also be a title, or a value, as in a column of media types."""
+    """Whether a row is the header. The field's name may also be a title, or a cell's value."""
     if not _matching(row, field):
         return False
     if len(list(filter(None, row))) == 1:

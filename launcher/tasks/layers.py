@@ -41,7 +41,7 @@ def truncated_normal(key: jax.Array, shape: tuple[int, ...], std: float) -> jax.
 
 
 def random_kernel(key: jax.Array, shape: tuple[int, ...], std: float | None) -> jax.Array:
-    """Glorot's uniform one, if no deviation is given."""
+    """A truncated normal kernel, or Glorot's uniform one if no deviation is given."""
     if std is None:
         return jax.nn.initializers.glorot_uniform()(key, shape)
     return truncated_normal(key, shape, std)

@@ -1,4 +1,4 @@
-"""Keeping count of what the preparation of data cuts or leaves out."""
+"""Helpers for preparing data: invalid items, notes that last, and ragged arrays on disk."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from launcher.wording import counted
 MAX_LISTED = 10
 
 
-class Faults:
+class InvalidItems:
     """The faulty items of a data set, each with its file and place."""
 
     def __init__(self, noun: str, skip_invalid: bool) -> None:
@@ -24,8 +24,8 @@ class Faults:
     def add(self, problem: str) -> None:
         self._problems.append(problem)
 
-    def settle(self) -> Iterator[str]:
-        """Refuse them all, or give a note on how many are left out."""
+    def report(self) -> Iterator[str]:
+        """Raise them all, or with `task.skip_invalid` yield a note on how many are left out."""
         if not (count := len(self._problems)):
             return
         tally = counted(count, f"faulty {self._noun}")
@@ -43,7 +43,7 @@ def cached_with_notes(
     build: Callable[[Path], Iterable[str]],
     label: str,
 ) -> Path:
-    """The notes that `build` gives are repeated for every run that uses its folder."""
+    """`workspace.cached`, with the notes that `build` yields repeated for every later run."""
 
     def build_and_record(folder: Path) -> None:
         (folder / "notes.json").write_text(json.dumps(list(build(folder))))

@@ -16,7 +16,7 @@ import zstandard
 from launcher.errors import InputError
 
 # A longer line comes in pieces, so that one endless line cannot fill the memory.
-LONGEST_LINE = 1 << 16
+MAX_LINE_CHARACTERS = 1 << 16
 HEAD_BYTES = 512
 
 
@@ -94,12 +94,14 @@ def _lookup(table: dict[bytes, Any], stream: io.BufferedReader) -> Any:
     return next((value for magic, value in table.items() if re.match(magic, head)), None)
 
 
-def read_lines(file: Path, other_way_out: str = "", longest: int = LONGEST_LINE) -> Iterator[str]:
-    """The lines of a UTF-8 file, each with its newline. One past `longest` comes in pieces."""
+def read_lines(
+    file: Path, other_way_out: str = "", max_length: int = MAX_LINE_CHARACTERS
+) -> Iterator[str]:
+    """The lines of a UTF-8 file, each with its newline. One past `max_length` comes in pieces."""
     with open_bytes(file) as content:
         stream = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
         number = 1
-        while line := stream.readline(longest):
+        while line := stream.readline(max_length):
             if "\0" in line or not is_unicode(line):
                 raise InputError(
                     f"{file}, line {number}: is not UTF-8 text; save it as UTF-8{other_way_out}"

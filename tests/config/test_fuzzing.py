@@ -14,7 +14,7 @@ from launcher.config.values import leaves
 from launcher.errors import InputError
 from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.mrpc.pairs import read_pairs
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.squad.questions import read_questions
 from launcher.trainer.debug.settings import CollectionSettings, HookSettings
 from tests.helpers import plan, problems, shared
@@ -128,7 +128,7 @@ def test_text_formats_with_any_bytes(pieces):
     for read in (
         read_flat_yaml,
         Vocabulary.read,
-        lambda x: list(read_pairs(x, True, Faults("row", True))),
+        lambda x: list(read_pairs(x, True, InvalidItems("row", True))),
     ):
         with contextlib.suppress(InputError):
             read(file)
@@ -159,7 +159,7 @@ def test_squad_with_any_value_anywhere(key, value):
     content = one(data=[one(paragraphs=[one(context="A cat.", qas=[question])])])
     Path("any.json").write_text(json.dumps(content))
     with contextlib.suppress(InputError):
-        read_questions([Path("any.json")], True, Faults("question", False))
+        read_questions([Path("any.json")], True, InvalidItems("question", False))
 
 
 @pytest.mark.parametrize(

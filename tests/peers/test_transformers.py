@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.squad.questions import read_questions, write_questions
 from launcher.tasks.squad.scores import scores_of
 from launcher.trainer.checkpoints.pretrained_weights import PretrainedWeights
@@ -114,7 +114,9 @@ def test_logits_and_gradients_match(name, task, factors, recorded):
 
 
 def test_distilbert_answers_as_it_does_in_transformers():
-    everything = read_questions([shared("squad/dev-v1.1.json")], True, Faults("question", False))
+    everything = read_questions(
+        [shared("squad/dev-v1.1.json")], True, InvalidItems("question", False)
+    )
     write_questions(Path("300.json"), questions := everything[::35][:300])
     # At this length a quarter of the passages need several windows.
     peer = ROOT / "benchmarks" / "peer" / "squad.py"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from launcher.tasks.mrpc.pairs import read_pairs
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.protocol import Results
 from tests.helpers import data_problems, prepared_task, shared, train
 
@@ -26,7 +26,7 @@ def as_a_spreadsheet_saves(quoting):
 
 def pairs_in(text):
     Path("pairs.tsv").write_bytes(text.encode())
-    return list(read_pairs(Path("pairs.tsv"), True, Faults("row", False)))
+    return list(read_pairs(Path("pairs.tsv"), True, InvalidItems("row", False)))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_file_as_people_save_it_gives_the_same_pairs(text):
 
 
 def test_stray_quotes_lose_no_row():
-    pairs = list(read_pairs(shared("mrpc/train.tsv"), True, Faults("row", False)))
+    pairs = list(read_pairs(shared("mrpc/train.tsv"), True, InvalidItems("row", False)))
     assert (len(pairs), sum(pair.label for pair in pairs)) == (8000, 3536)
 
 

@@ -18,7 +18,7 @@ Pair = tuple[str, str]
 
 
 def build_vocabulary(texts: Iterable[str], size: int, tokenization: Tokenization) -> Vocabulary:
-    """At most `size` tokens; a small text may yield fewer."""
+    """A vocabulary of at most `size` tokens. A small text may yield fewer."""
     special, prefix = tokenization.special_tokens, tokenization.settings.subword_prefix
     size -= len(tokenization.settings.added_tokens)
     word_counts = _count_words(texts, tokenization)
@@ -57,7 +57,7 @@ def _count_words(texts: Iterable[str], tokenization: Tokenization) -> dict[str, 
 
 
 def _count_chunks(texts: Iterable[str]) -> Iterator[Counter[str]]:
-    """Splitting at spaces first means that each spelling is normalised only once in a while."""
+    """Counts of the runs between spaces, so that each is normalised once per count."""
     chunks: Counter[str] = Counter()
     for text in texts:
         chunks.update(text.split())

@@ -1,5 +1,6 @@
-"""What SQuAD and MRPC share: cutting texts into tokens once, and lookup on the host."""
+"""What the fine-tuning tasks share: tokenising texts once, and embedding tables on the host."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -7,15 +8,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 from more_itertools import chunked
 
+from launcher.errors import InputError
 from launcher.tasks.bert.build_vocabulary import build_vocabulary
-from launcher.tasks.bert.data_version import changes_tokens
-from launcher.tasks.bert.host_embedding import HostEmbedding
-from launcher.tasks.bert.model import init_encoder
+from launcher.tasks.bert.model import init_encoder, position_table
+from launcher.tasks.bert.names import POSITIONS, WORDS
+from launcher.tasks.bert.settings import BertModelSettings
 from launcher.tasks.bert.task import BertTask, Params
-from launcher.tasks.bert.vocabulary import Vocabulary
+from launcher.tasks.bert.vocabulary import Vocabulary, changes_tokens
 from launcher.tasks.dropout import Dropout
+from launcher.tasks.layers import truncated_normal
 from launcher.tasks.preparing import cached_with_notes
 from launcher.tasks.protocol import Example, Workspace
 from launcher.trainer.checkpoints.weight_files import Tensors
@@ -24,16 +28,18 @@ from launcher.wording import counted
 TEXTS_PER_BATCH = 1024
 NOTABLE_UNKNOWN_SHARE = 0.05
 
+FILE_NAME = "host_embedding.safetensors"
 
-class Cutter:
-    """Cuts texts into tokens, and counts those that the model cannot tell apart."""
+
+class TextEncoder:
+    """Turns texts into token ids, and counts the tokens that become [UNK]."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._tokenizer, self._unk = vocabulary.tokenizer(), vocabulary.unk
         self._vocab_size = vocab_size
         self._total = self._unknown = self._beyond = 0
 
-    def cut(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def encode(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each text's ids, and each token's (start, stop) among its characters."""
         for batch in chunked(texts, TEXTS_PER_BATCH):
             for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
@@ -54,9 +60,61 @@ class Cutter:
             )
 
 
+class HostEmbedding:
+    """Word and position tables that stay on the host, and are not trained."""
+
+    def __init__(self, kind: str, sizes: BertModelSettings, vocab_size: int) -> None:
+        self._kind = kind
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            words, positions = jax.random.split(jax.random.key(0))
+            tables = {
+                WORDS: truncated_normal(words, (vocab_size, sizes.hidden_size), sizes.init_std)
+            }
+            if kind != "words":
+                tables[POSITIONS] = position_table(positions, sizes)
+        self._tables = {name: np.asarray(table) for name, table in tables.items()}
+
+    @property
+    def has_positions(self) -> bool:
+        return POSITIONS in self._tables
+
+    def take_from(self, tensors: Tensors) -> dict[str, bool]:
+        """Move the tables out of pretrained tensors. Returns whether each one was there."""
+        found = sorted(tensors.keys() & self._tables.keys())
+        for name in found:
+            if (shape := tensors[name].shape) != (needed := self._tables[name].shape):
+                raise InputError(
+                    f"task.init_from: its {name} has shape {list(shape)}, and the model needs "
+                    f"{list(needed)}; give task.model the checkpoint's sizes"
+                )
+            self._tables[name] = np.ascontiguousarray(tensors.pop(name), np.float32)
+        return {name: name in found for name in self._tables}
+
+    def keep(self, workspace: Workspace) -> None:
+        """Store the tables in the run's folder, since no checkpoint holds them."""
+
+        def write(folder: Path) -> None:
+            safetensors.numpy.save_file(self._tables, folder / FILE_NAME)
+
+        # By way of the cache, so that a resume notices if they are no longer the same.
+        checksums = {name: zlib.crc32(table.data) for name, table in self._tables.items()}
+        workspace.keep(workspace.cached("host_tables", [], checksums, write) / FILE_NAME, FILE_NAME)
+
+    def vectors(self, tokens: np.ndarray) -> Example:
+        words = self._tables[WORDS][tokens]
+        if not self.has_positions:
+            return {"word_vectors": words}
+        positions = self._tables[POSITIONS][: len(tokens)]
+        if self._kind == "merged":
+            return {"word_vectors": words + positions}
+        return {"word_vectors": words, "position_vectors": positions}
+
+
 class FineTuning(BertTask, ABC):
+    """The base of the tasks that put a new head on BERT's encoder."""
+
     # A pattern for what `task.data_version=1` read differently in this task's own format.
-    read_differently = ""
+    changed_since_version_1 = ""
 
     def __init__(self, host_embedding: str, skip_invalid: bool, **shared: Any) -> None:
         super().__init__(**shared)
@@ -67,7 +125,7 @@ class FineTuning(BertTask, ABC):
 
     @abstractmethod
     def texts(self, files: list[Path]) -> Iterable[str]:
-        """What a vocabulary is built from, if none is given."""
+        """The texts to build a vocabulary from, if none is given."""
 
     def import_weights(self, tensors: Tensors) -> Tensors:
         tensors = super().import_weights(tensors)
@@ -103,13 +161,17 @@ class FineTuning(BertTask, ABC):
             self._on_host.keep(workspace)
 
     def prepared(
-        self, name: str, split: str, settings: Any, build: Callable[[Path, Cutter], Iterable[str]]
+        self,
+        name: str,
+        split: str,
+        settings: Any,
+        build: Callable[[Path, TextEncoder], Iterable[str]],
     ) -> Path:
-        """The folder that `build` fills with a split's tokens. It gives notes on what it cut."""
+        """The cached folder that `build` fills with a split's tokens. `build` yields notes."""
 
-        def build_with_cutter(folder: Path) -> list[str]:
-            cutter = Cutter(self.vocabulary, self.vocab_size)
-            return [*build(folder, cutter), *cutter.notes()]
+        def build_with_encoder(folder: Path) -> list[str]:
+            encoder = TextEncoder(self.vocabulary, self.vocab_size)
+            return [*build(folder, encoder), *encoder.notes()]
 
         files = self.files[split]
         key = [
@@ -117,17 +179,19 @@ class FineTuning(BertTask, ABC):
             *(self.tokenization.cache_key, self.vocab_size, self.sequence_length),
             *self._version_key(files, self.vocabulary),
         ]
-        return cached_with_notes(self.workspace, name, files, key, build_with_cutter, split)
+        return cached_with_notes(self.workspace, name, files, key, build_with_encoder, split)
 
     def _version_key(self, files: list[Path], given: Vocabulary | None) -> list[int]:
-        matters = changes_tokens(files, self.tokenization, given, self.read_differently)
+        matters = changes_tokens(files, self.tokenization, given, self.changed_since_version_1)
         return [self.tokenization.data_version] if matters else []
 
     def augment(self, example: Example, rng: np.random.Generator) -> Example:
         return example | self._on_host.vectors(example["tokens"]) if self._on_host else example
 
-    def random_words(self, rng: np.random.Generator, most: int) -> np.ndarray:
-        return rng.integers(self.vocab_size, size=rng.integers(max(most // 2, 1), most + 1))
+    def random_words(self, rng: np.random.Generator, max_length: int) -> np.ndarray:
+        return rng.integers(
+            self.vocab_size, size=rng.integers(max(max_length // 2, 1), max_length + 1)
+        )
 
     def init_encoder(self, key: jax.Array) -> dict[str, Any]:
         has_positions = not (self._on_host and self._on_host.has_positions)

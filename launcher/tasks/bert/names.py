@@ -74,7 +74,7 @@ LAYER = re.compile(r"(?:Layer|(?:encoder|transformer)\.layer[._])(\d+)[./]")
 
 
 def renamed(tensors: Tensors, width: int) -> Tensors:
-    """A name that is ours already, or is not known, stays as it is."""
+    """The tensors under our names. A name that is ours already, or is unknown, stays."""
     ours = {}
     for name, tensor in tensors.items():
         new_name, tensor = _from_graphcore(name, tensor, width) or _from_others(name, tensor)

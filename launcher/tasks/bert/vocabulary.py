@@ -1,7 +1,9 @@
 """A WordPiece vocabulary, and the tokenizer that cuts text into its pieces."""
 
+import io
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,12 +14,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from launcher.errors import InputError
 from launcher.tasks.bert.settings import DATA_VERSION, TokenizerSettings
 from launcher.tasks.bert.tokenizer import ACCENTS, has_vowel_signs, read_tokens, token_ids
+from launcher.tasks.text_files import open_bytes
 from launcher.wording import first_line
+
+CHUNK_CHARACTERS = 1 << 20
+OVERLAP_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
 class Tokenization:
-    """All that decides how text is cut, but for the tokens."""
+    """The rules by which text is split into tokens, apart from the vocabulary itself."""
 
     lowercase: bool = True
     strip_accents: bool | None = None
@@ -30,7 +36,10 @@ class Tokenization:
 
     @property
     def may_keep_vowel_signs(self) -> bool:
-        """BERT's lowercasing strips every combining mark, though Hindi or Thai spell with them."""
+        """Whether lowercasing may spare vowel signs, which Hindi or Thai are spelt with.
+
+        BERT's own lowercasing strips every combining mark.
+        """
         is_open = self.strip_accents is None and self.settings.normalizer is None
         return self.lowercase and is_open and self.data_version > 1
 
@@ -110,12 +119,12 @@ class Vocabulary:
 
     @classmethod
     def numbered(cls, size: int) -> Self:
-        """Generated data needs ids, but no words."""
+        """A vocabulary of numbers, for generated data, which needs ids but no words."""
         return cls([*SPECIAL_TOKENS, *map(str, range(size - len(SPECIAL_TOKENS)))])
 
     @property
     def keeps_vowel_signs(self) -> bool:
-        """Without tokens for them, words that kept their signs would become [UNK]."""
+        """Whether vowel signs are kept. Without tokens for them, such words would become [UNK]."""
         return self.tokenization.may_keep_vowel_signs and has_vowel_signs(["".join(self.tokens)])
 
     def pair(self, first: np.ndarray, second: np.ndarray, length: int) -> dict[str, Any]:
@@ -135,3 +144,40 @@ class Vocabulary:
     def tokenizer(self) -> Tokenizer:
         ids = {token: index for index, token in enumerate(self.tokens)}
         return self.tokenization.tokenizer(ids, self.keeps_vowel_signs)
+
+
+def changes_tokens(
+    files: Iterable[Path], tokenization: Tokenization, given: Vocabulary | None, other: str = ""
+) -> bool:
+    """Whether `task.data_version` changes the tokens of these files.
+
+    A run continues only if its prepared data has the names that it had. So the version goes into
+    those names only where it matters, and a command repeated after an upgrade still finds its run.
+    `other` is a pattern for anything else in the files that version 1 read differently.
+    """
+    if tokenization.data_version == 1:
+        return False
+    if given and given.keeps_vowel_signs:
+        return True
+    special = "|".join(map(re.escape, tokenization.special_tokens))
+    patterns = [re.compile(pattern) for pattern in (special, other) if pattern]
+    looks_for_signs = not given and tokenization.may_keep_vowel_signs
+    return any(
+        any(pattern.search(chunk) for pattern in patterns)
+        or (looks_for_signs and has_vowel_signs([chunk, _escaped_characters(chunk)]))
+        for file in files
+        for chunk in _chunks(file)
+    )
+
+
+def _chunks(file: Path) -> Iterator[str]:
+    with open_bytes(file) as content:
+        stream, tail = io.TextIOWrapper(content, encoding="utf-8", errors="replace"), ""
+        while chunk := stream.read(CHUNK_CHARACTERS):
+            yield tail + chunk
+            tail = chunk[-OVERLAP_CHARACTERS:]
+
+
+def _escaped_characters(json_text: str) -> str:
+    codes = set(re.findall(r"\\u([0-9a-fA-F]{4})", json_text))
+    return "".join(chr(int(code, 16)) for code in codes)

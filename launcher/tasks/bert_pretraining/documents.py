@@ -7,20 +7,20 @@ from pathlib import Path
 
 from launcher.errors import refuse
 from launcher.tasks.corpus_files import detect_format, read_texts
-from launcher.tasks.text_files import LONGEST_LINE, read_lines
+from launcher.tasks.text_files import MAX_LINE_CHARACTERS, read_lines
 
 # The sentences of one document.
 Document = list[str]
 
 # A longer document is cut, so that a file with no blank lines still has some to hold out.
-LONGEST_DOCUMENT = 8_000
+MAX_DOCUMENT_CHARACTERS = 8_000
 RECORDS_HINT = ", or for Graphcore's binary records set task.format=records"
 
 SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'\u201d\u2019)]))\s+(?![a-z])|(?<=\u3002)")
 
 
 def read_documents(files: Sequence[Path], text_field: str | None = "text") -> Iterator[Document]:
-    """A line is a sentence or a paragraph. A blank line, a record or a file starts a document."""
+    """The documents of a corpus. A blank line, a record or a file starts a new one."""
     blank_files = []
     for file in files:
         count = 0
@@ -36,14 +36,14 @@ def read_documents(files: Sequence[Path], text_field: str | None = "text") -> It
 
 
 def _lines(file: Path, text_field: str | None) -> Iterator[str]:
-    """Records give the lines that a plain file would, with a blank one after each."""
+    """A file's lines. Records give those that a plain file would, with a blank one after each."""
     format = detect_format(file, text_field)
     if text_field is None or format == "plain":
         yield from read_lines(file, RECORDS_HINT)
         return
     for text in read_texts(file, format, text_field):
         stream = io.StringIO(text, newline=None)
-        while line := stream.readline(LONGEST_LINE):
+        while line := stream.readline(MAX_LINE_CHARACTERS):
             yield line
         yield ""
 
@@ -74,7 +74,7 @@ def _group(lines: Iterable[str]) -> Iterator[Document]:
             yield document
             document, size = [], 0
         for sentence in sentences:
-            if size >= LONGEST_DOCUMENT:
+            if size >= MAX_DOCUMENT_CHARACTERS:
                 yield document
                 document, size = [], 0
             document.append(sentence)

@@ -116,7 +116,10 @@ class RecordFormat:
 
 
 class Records:
-    """Each file holds the same text several times, masked anew. An epoch reads one such share."""
+    """The examples in record files.
+
+    Each file holds several copies of the same text, each masked anew. An epoch reads one copy.
+    """
 
     def __init__(
         self, files: Sequence[Path], format: RecordFormat, duplication: int, epochs_in_memory: int
@@ -125,7 +128,7 @@ class Records:
         self._sizes = [format.count(file) // duplication for file in files]
         self._starts = np.cumsum([0, *self._sizes])
         self._is_cached, self._lock = epochs_in_memory > 0, threading.Lock()
-        self._in_memory = functools.lru_cache(epochs_in_memory)(self._read_share)
+        self._in_memory = functools.lru_cache(epochs_in_memory)(self._read_copy)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -133,30 +136,32 @@ class Records:
     def __getitem__(self, index: int) -> Example:
         return self.example(0, index)
 
-    def for_epoch(self, epoch: int) -> "Share":
-        return Share(self, epoch % self._duplication)
+    def for_epoch(self, epoch: int) -> "EpochRecords":
+        return EpochRecords(self, epoch % self._duplication)
 
-    def example(self, share: int, index: int) -> Example:
+    def example(self, copy: int, index: int) -> Example:
         number = int(np.searchsorted(self._starts, index, "right")) - 1
         place = index - int(self._starts[number])
         if self._is_cached:
             with self._lock:  # or each thread would read its own copy
-                return self._format.example(self._in_memory(share)[number][place])
-        first = share * self._sizes[number] + place
+                return self._format.example(self._in_memory(copy)[number][place])
+        first = copy * self._sizes[number] + place
         return self._format.example(self._format.read(self._files[number], first, 1)[0])
 
-    def _read_share(self, share: int) -> list[np.ndarray]:
+    def _read_copy(self, copy: int) -> list[np.ndarray]:
         sized = zip(self._files, self._sizes, strict=True)
-        return [self._format.read(file, share * size, size) for file, size in sized]
+        return [self._format.read(file, copy * size, size) for file, size in sized]
 
 
 @dataclass(frozen=True)
-class Share:
+class EpochRecords:
+    """The copy of the records that one epoch reads."""
+
     records: Records
-    number: int
+    copy: int
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Example:
-        return self.records.example(self.number, index)
+        return self.records.example(self.copy, index)

@@ -1,4 +1,4 @@
-"""The pretraining task: its data, its heads and its losses.
+"""The pretraining task: its data and masking, its heads and its losses.
 
 Shapes: S positions, M masked positions, H width, V vocabulary.
 """
@@ -6,6 +6,7 @@ Shapes: S positions, M masked positions, H width, V vocabulary.
 import dataclasses
 import logging
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -18,10 +19,8 @@ from launcher.tasks.bert.settings import RECORD_SLOTS
 from launcher.tasks.bert.task import BertTask, Params
 from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.bert_pretraining import records
-from launcher.tasks.bert_pretraining.corpus import Corpus
-from launcher.tasks.bert_pretraining.masking import Masking
+from launcher.tasks.bert_pretraining.corpus import Corpus, CorpusBuilder
 from launcher.tasks.bert_pretraining.records import NO_PAIR_LABEL, RecordFormat, Records
-from launcher.tasks.bert_pretraining.text import Text
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import Dense, cross_entropy
 from launcher.tasks.preparing import cached_with_notes
@@ -30,6 +29,52 @@ from launcher.tasks.protocol import Example, Results, Workspace
 logger = logging.getLogger(__name__)
 
 Heads = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class Masking:
+    """Makes a masked example from a pair of token sequences."""
+
+    vocabulary: Vocabulary
+    sequence_length: int
+    mask_fraction: float
+    mask_tokens: int | None
+
+    @property
+    def window_length(self) -> int:
+        """The room for text beside [CLS] and two [SEP]."""
+        return self.sequence_length - 3
+
+    @property
+    def slots(self) -> int:
+        return self.mask_tokens or self.predictions_for(self.window_length)
+
+    def predictions_for(self, text_length: int) -> int:
+        return min(max(round(self.mask_fraction * text_length), 1), self.mask_tokens or text_length)
+
+    def example(
+        self, first: np.ndarray, second: np.ndarray, is_random: bool, rng: np.random.Generator
+    ) -> Example:
+        vocabulary = self.vocabulary
+        pair = vocabulary.pair(first, second, self.sequence_length)
+        tokens, separator, length = pair["tokens"], len(first) + 1, int(pair["length"])
+
+        count = self.predictions_for(length - 3)
+        chosen = 1 + np.sort(rng.permutation(length - 3)[:count])
+        chosen += chosen >= separator
+        positions, labels = np.zeros((2, self.slots), np.int32)
+        positions[:count], labels[:count] = chosen, tokens[chosen]
+
+        # Of the chosen tokens, 80% become [MASK], 10% a random token, and 10% stay.
+        draws = rng.random(count)
+        others = np.where(draws < 0.9, rng.integers(len(vocabulary), size=count), tokens[chosen])
+        tokens[chosen] = np.where(draws < 0.8, vocabulary.mask, others)
+        return pair | {
+            "masked_positions": positions,
+            "masked_labels": labels,
+            "masked_count": np.int32(count),
+            "is_random_next": np.int32(is_random),
+        }
 
 
 class BertPretraining(BertTask):
@@ -68,9 +113,15 @@ class BertPretraining(BertTask):
 
     def _prepare_text(self, workspace: Workspace) -> None:
         self.refuse_new_vocabulary_for_old_weights()
-        cutting = self.given_vocabulary, self.vocab_size, self.tokenization
-        reading = self.files, self.text_field, self.held_out_fraction
-        self.folder = Text(*reading, *cutting, self.masking.window_length).prepare(workspace)
+        self.folder = CorpusBuilder(
+            self.files,
+            self.text_field,
+            self.held_out_fraction,
+            self.given_vocabulary,
+            self.vocab_size,
+            self.tokenization,
+            self.masking.window_length,
+        ).prepare(workspace)
         workspace.keep(self.folder / "vocab.txt", "vocab.txt")
 
         self.vocabulary = Vocabulary.read(self.folder / "vocab.txt", self.tokenization)
@@ -86,14 +137,14 @@ class BertPretraining(BertTask):
         if not (files := self.files[split]):
             return None
         format = RecordFormat(self.sequence_length, self.masking.slots, self.vocab_size)
-        shares, kept = (
+        copies, in_memory = (
             (self.duplication_factor, self.epochs_in_memory) if split == "train" else (1, 0)
         )
-        settings = [records.FORMAT_VERSION, dataclasses.astuple(format), shares]
+        settings = [records.FORMAT_VERSION, dataclasses.astuple(format), copies]
         cached_with_notes(
-            self.workspace, "records", files, settings, lambda _: format.check(files, shares), split
+            self.workspace, "records", files, settings, lambda _: format.check(files, copies), split
         )
-        return Records(files, format, shares, kept)
+        return Records(files, format, copies, in_memory)
 
     def augment(self, example: Any, rng: np.random.Generator) -> Example:
         if not self.is_text:

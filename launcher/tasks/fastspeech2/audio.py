@@ -27,8 +27,10 @@ def has_extra() -> bool:
 
 @functools.cache
 def _librosa() -> ModuleType:
-    """One process at a time loads it. If two fill Numba's cache at once, as a sweep's workers
-    would, every later use of that install can end in a segmentation fault (numba/numba#10128).
+    """librosa, loaded by one process at a time.
+
+    If two fill Numba's cache at once, as a sweep's workers would, every later use of that install
+    can end in a segmentation fault (numba/numba#10128).
     """
     import librosa  # which loads its parts only when they are asked for
 
@@ -50,7 +52,7 @@ def _mel_filters(num_mels: int) -> np.ndarray:
 
 
 def read_sound(file: Path) -> np.ndarray:
-    """In mono, at our rate."""
+    """A file's samples, in mono at `SAMPLE_RATE`."""
     import soundfile
 
     channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
@@ -79,7 +81,7 @@ def features(sound: np.ndarray, num_mels: int) -> dict[str, np.ndarray]:
 
 
 def write_sound(file: Path, mel: np.ndarray) -> None:
-    """Griffin-Lim, from a log10 mel spectrum [frames, bins]."""
+    """Write the sound of a log10 mel spectrum [frames, bins], by Griffin-Lim."""
     import soundfile
 
     # An untrained model may give anything, and no frames at all.

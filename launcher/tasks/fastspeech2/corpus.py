@@ -17,7 +17,7 @@ from launcher.tasks.fastspeech2.prepared import (
     Utterances,
     load_array,
 )
-from launcher.tasks.preparing import Faults, cached_with_notes
+from launcher.tasks.preparing import InvalidItems, cached_with_notes
 from launcher.tasks.protocol import Workspace
 
 # Naming one of these stands for the folder that it is in, and keeps a config short.
@@ -26,7 +26,7 @@ SUFFIXES = (".npy", ".wav", ".textgrid")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundUtterances:
     ids: list[str]
     files: Files
     stored: Stats | None
@@ -40,7 +40,7 @@ class Corpus:
     skip_invalid: bool
 
     def prepare(self, workspace: Workspace, stats: Stats | None) -> dict[str, Utterances]:
-        """By split. Without `stats`, they are standardised as the training data asks."""
+        """Each split's utterances, standardised with `stats` or else the training data's own."""
         found = {
             split: self._find(workspace, split, named)
             for split, named in self.named.items()
@@ -60,7 +60,7 @@ class Corpus:
             for split, each in found.items()
         }
 
-    def _hold_out(self, workspace: Workspace, whole: Found) -> dict[str, Found]:
+    def _hold_out(self, workspace: Workspace, whole: FoundUtterances) -> dict[str, FoundUtterances]:
         if own := whole.files.get(ID_LISTS["eval"]):
             workspace.note(f"{own.name} is held out, in place of task.held_out_fraction")
             return {
@@ -77,7 +77,7 @@ class Corpus:
             "eval": dataclasses.replace(whole, ids=sorted(spread)),
         }
 
-    def _find(self, workspace: Workspace, split: str, named: list[Path]) -> Found:
+    def _find(self, workspace: Workspace, split: str, named: list[Path]) -> FoundUtterances:
         files = _by_name(_with_neighbours(named))
         # A list that is named by itself counts, whichever split it was made for.
         lists = [file for file in named if file.name in ID_LISTS.values()]
@@ -92,14 +92,14 @@ class Corpus:
 
     def _from_recordings(
         self, workspace: Workspace, split: str, ids: list[str], files: Files
-    ) -> Found:
+    ) -> FoundUtterances:
         def build(folder: Path) -> Iterator[str]:
             if not audio.has_extra():
                 raise InputError(f"task.{split}_files: preparing wavs {audio.NEEDS_EXTRA}")
-            faults, num_mels = Faults("recording", self.skip_invalid), self.shapes.num_mels
-            written = list(recordings.prepare_recordings(folder, ids, files, num_mels, faults))
+            invalid, num_mels = InvalidItems("recording", self.skip_invalid), self.shapes.num_mels
+            written = list(recordings.prepare_recordings(folder, ids, files, num_mels, invalid))
             (folder / "ids.json").write_text(json.dumps(written))
-            return faults.settle()
+            return invalid.report()
 
         settings = [recordings.FORMAT_VERSION, list(files), self.shapes.num_mels, self.skip_invalid]
         folder = cached_with_notes(
@@ -116,26 +116,26 @@ class Corpus:
         ids: list[str],
         files: Files,
         is_standardised: bool = True,
-    ) -> Found:
+    ) -> FoundUtterances:
         def check(folder: Path) -> Iterator[str]:
-            faults, sound = Faults("utterance", self.skip_invalid), []
+            invalid, valid = InvalidItems("utterance", self.skip_invalid), []
             for id in ids:
                 if problem := next(self.shapes.problems(id, files), None):
                     # A file in the cache would mean nothing to the user.
-                    faults.add(
+                    invalid.add(
                         problem if is_standardised else f"{id}.wav: {problem.split('.npy: ')[-1]}"
                     )
                 else:
-                    sound.append(id)
-            (folder / "ids.json").write_text(json.dumps(sound))
-            return faults.settle()
+                    valid.append(id)
+            (folder / "ids.json").write_text(json.dumps(valid))
+            return invalid.report()
 
         stored = Stats.of_prepared(files) if is_standardised else None
         settings = [ids, list(files), vars(self.shapes), self.skip_invalid]
         folder = cached_with_notes(
             workspace, "utterances", [*files.values()], settings, check, split
         )
-        return Found(json.loads((folder / "ids.json").read_bytes()), files, stored)
+        return FoundUtterances(json.loads((folder / "ids.json").read_bytes()), files, stored)
 
 
 def _listed(file: Path) -> list[str]:

@@ -23,13 +23,13 @@ def masked(x: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
 
 
-def with_positions(x_LH: jax.Array, is_real_L: jax.Array) -> jax.Array:
-    """Real positions count from 1, and padding gets none."""
+def with_positions(x_LH: jax.Array, mask_L: jax.Array) -> jax.Array:
+    """Add sinusoidal positions, which count from 1. Padding gets none."""
     length, width = x_LH.shape
     columns = np.arange(width)
     angles = np.arange(1, length + 1)[:, None] / 10_000 ** (2 * (columns // 2) / width)
     table_LH = np.where(columns % 2, np.cos(angles), np.sin(angles))
-    return x_LH + masked(jnp.asarray(table_LH, x_LH.dtype), is_real_L)
+    return x_LH + masked(jnp.asarray(table_LH, x_LH.dtype), mask_L)
 
 
 def regulate_length(x_SH: jax.Array, durations_S: jax.Array, frames: int) -> jax.Array:
@@ -80,16 +80,14 @@ class Block(eqx.Module):
         )
 
     def __call__(
-        self, x_LH: jax.Array, is_real_L: jax.Array, dropout: Dropout
+        self, x_LH: jax.Array, mask_L: jax.Array, dropout: Dropout
     ) -> tuple[jax.Array, jax.Array]:
         """The output, and the attention map."""
-        attended_LH, attention = self.attention(x_LH, is_real_L, dropout)
-        x_LH = masked(
-            self.attention_norm(x_LH + dropout(attended_LH, self.dropout_rate)), is_real_L
-        )
-        wide = ACTIVATIONS[self.activation](masked(self.ff_in(x_LH), is_real_L))
-        fed_LH = masked(self.ff_out(wide), is_real_L)
-        return masked(self.ff_norm(x_LH + dropout(fed_LH, self.dropout_rate)), is_real_L), attention
+        attended_LH, attention = self.attention(x_LH, mask_L, dropout)
+        x_LH = masked(self.attention_norm(x_LH + dropout(attended_LH, self.dropout_rate)), mask_L)
+        wide = ACTIVATIONS[self.activation](masked(self.ff_in(x_LH), mask_L))
+        fed_LH = masked(self.ff_out(wide), mask_L)
+        return masked(self.ff_norm(x_LH + dropout(fed_LH, self.dropout_rate)), mask_L), attention
 
 
 def _convs_and_norms(
@@ -101,7 +99,7 @@ def _convs_and_norms(
 
 
 class Predictor(eqx.Module):
-    """One number for each token."""
+    """Predicts one number for each token: its duration, pitch or energy."""
 
     convs: list[Conv]
     norms: list[LayerNorm]

@@ -129,7 +129,7 @@ class Shapes:
             yield "mel", f"has {frames} frames; raise task.max_frames={self.frames}"
 
     def padded(self, arrays: Mapping[str, np.ndarray]) -> Example:
-        """With f0 and energy by token."""
+        """An utterance as an example of fixed shapes. Its f0 and energy are given by token."""
 
         def pad(key: str, length: int, dtype: type) -> np.ndarray:
             array: np.ndarray = np.zeros((length, *arrays[key].shape[1:]), dtype)

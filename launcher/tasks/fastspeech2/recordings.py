@@ -10,7 +10,7 @@ import numpy as np
 from launcher.errors import InputError
 from launcher.tasks.fastspeech2 import audio
 from launcher.tasks.fastspeech2.prepared import ENDINGS, Files, Stats, load_array
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ LOGGED_EVERY = 100
 
 
 def prepare_recordings(
-    folder: Path, ids: Sequence[str], files: Files, num_mels: int, faults: Faults
+    folder: Path, ids: Sequence[str], files: Files, num_mels: int, invalid: InvalidItems
 ) -> Iterator[str]:
-    """Gives the ids that it has written. The mel is not standardised."""
+    """Write each recording's arrays, with the mel not standardised, and yield its id."""
     for count, id in enumerate(ids, 1):
         try:
             arrays = _utterance(id, files, num_mels)
         except InputError as error:
-            faults.add(str(error))
+            invalid.add(str(error))
             continue
         for key, array in arrays.items():
             np.save(folder / f"{id}{ENDINGS[key]}", array)
@@ -73,7 +73,7 @@ def _utterance(id: str, files: Files, num_mels: int) -> dict[str, np.ndarray]:
 
 
 def _phones(file: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Their ids, and the second at which each ends."""
+    """The ids of a TextGrid's phones, and the second at which each ends."""
     tokens, ends = [], [0.0]
     for number, (start, end, label) in enumerate(_intervals(file), 1):
         if not ends[-1] - TOUCHING <= start <= end:
@@ -116,7 +116,7 @@ def _intervals(file: Path) -> list[tuple[float, float, str]]:
 
 
 def measure(ids: Sequence[str], files: Files) -> Stats:
-    """An exact zero in f0 or energy means that there is none, and does not count."""
+    """The statistics of some utterances. An exact zero in f0 or energy does not count."""
     rows = {}
     for key in ("mel", "f0", "energy"):
         count, total, squares = 0, np.zeros(()), np.zeros(())

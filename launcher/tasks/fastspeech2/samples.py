@@ -1,17 +1,21 @@
-"""What an evaluation leaves of one utterance, to look at and to listen to."""
+"""The samples that an evaluation writes for one utterance: arrays, a picture and audio."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from launcher.tasks.fastspeech2 import audio
-from launcher.tasks.fastspeech2.pictures import write_picture
 from launcher.tasks.fastspeech2.prepared import Stats
 from launcher.tasks.protocol import Example
 
 logger = logging.getLogger(__name__)
+
+# From quiet to loud.
+COLOURS = np.array([(13, 8, 65), (106, 23, 110), (188, 55, 84), (243, 120, 25), (252, 255, 164)])
+ZOOM, TITLE_HEIGHT, MIN_WIDTH = 2, 16, 240
 
 
 def write_sample(
@@ -36,3 +40,21 @@ def write_sample(
     write_picture(folder / f"{name}.png", mels)
     for key in ("guided", "synthesized"):
         audio.write_sound(folder / f"{name}-{key}.wav", mels[key])
+
+
+def write_picture(file: Path, mels: Mapping[str, np.ndarray]) -> None:
+    """Draw mel spectrograms [frames, bins] one above the other. The first sets the colours."""
+    from PIL import Image, ImageDraw
+
+    first = next(iter(mels.values()))
+    levels = np.linspace(np.percentile(first, 1), first.max(), len(COLOURS))
+    width = max(ZOOM * max(map(len, mels.values())), MIN_WIDTH)
+    height = TITLE_HEIGHT + ZOOM * first.shape[1]
+    page = Image.new("RGB", (width, height * len(mels)), "white")
+    for row, (title, mel) in enumerate(mels.items()):
+        zoomed = np.nan_to_num(mel).T[::-1].repeat(ZOOM, axis=0).repeat(ZOOM, axis=1)
+        pixels = np.stack([np.interp(zoomed, levels, channel) for channel in COLOURS.T], axis=-1)
+        ImageDraw.Draw(page).text((2, row * height + 2), title, fill="black")
+        if len(mel):
+            page.paste(Image.fromarray(pixels.astype(np.uint8)), (0, row * height + TITLE_HEIGHT))
+    page.save(file)

@@ -61,7 +61,7 @@ class FastSpeech2(Task):
         self.corpus = Corpus(named, held_out_fraction, self.shapes, skip_invalid)
         self.stats_file, self.samples = stats_file, samples
         asked = {"attentions": output_attentions, "hidden_states": output_hidden_states}
-        self.insights = [name for name, is_asked in asked.items() if is_asked]
+        self.extra_outputs = [name for name, is_asked in asked.items() if is_asked]
         self.splits: dict[str, Utterances] = {}
 
     # Data
@@ -127,7 +127,7 @@ class FastSpeech2(Task):
             x_SH, attention = block(x_SH, is_token_S, dropout)
             seen["attentions"].append(attention)
             seen["hidden_states"].append(x_SH)
-        names = [] if dropout.enabled else self.insights
+        names = [] if dropout.enabled else self.extra_outputs
         return {"x": x_SH, "seen": {f"encoder_{name}": jnp.stack(seen[name]) for name in names}}
 
     def variance_adaptor(
@@ -157,16 +157,16 @@ class FastSpeech2(Task):
             )
             takes.append(take(predicted | {"durations": jnp.round(durations_S).astype(jnp.int32)}))
         x_KTH, is_frame_KT = map(jnp.stack, zip(*takes, strict=True))
-        seen = carry["seen"] | ({} if dropout.enabled else self._blank_insights(x_KTH[-1]))
+        seen = carry["seen"] | ({} if dropout.enabled else self._blank_extra_outputs(x_KTH[-1]))
         return {"x": x_KTH, "is_frame": is_frame_KT, "seen": seen, **predicted}
 
-    def _blank_insights(self, x_TH: jax.Array) -> Carry:
-        """A carry keeps its shapes, so there is room for all the layers from the start."""
+    def _blank_extra_outputs(self, x_TH: jax.Array) -> Carry:
+        """Zeros for every layer's attentions and hidden states, since a carry keeps its shapes."""
         frames, heads = len(x_TH), self.sizes.decoder.num_heads
         shapes = {"attentions": (heads, frames, frames), "hidden_states": x_TH.shape}
         return {
             f"decoder_{name}": jnp.zeros((self.sizes.num_layers, *shapes[name]), x_TH.dtype)
-            for name in self.insights
+            for name in self.extra_outputs
         }
 
     def layer(self, block: Block, carry: Carry, example: Example, dropout: Dropout) -> Carry:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import InputError
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.text_files import read_lines
 
 UNLABELLED = -1
@@ -25,7 +25,7 @@ class Pair:
     second: str
 
 
-def read_pairs(file: Path, needs_labels: bool, faults: Faults) -> Iterator[Pair]:
+def read_pairs(file: Path, needs_labels: bool, invalid: InvalidItems) -> Iterator[Pair]:
     lines = enumerate(read_lines(file), 1)
     rows = [(number, _cells(line)) for number, line in lines if line.strip()]
     columns, rows = _split_header(file, rows)
@@ -47,7 +47,7 @@ def read_pairs(file: Path, needs_labels: bool, faults: Faults) -> Iterator[Pair]
             index, label = int(row.get(INDEX, place)), LABELS.get(row.get(LABEL, ""), UNLABELLED)
             yield Pair(index, label, row[FIRST], row[SECOND])
             continue
-        faults.add(f"{file}, line {number}: {problem}")
+        invalid.add(f"{file}, line {number}: {problem}")
 
 
 def _cells(line: str) -> list[str]:

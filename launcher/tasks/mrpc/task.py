@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.tasks.bert.fine_tuning import Cutter, FineTuning
+from launcher.tasks.bert.fine_tuning import FineTuning, TextEncoder
 from launcher.tasks.bert.model import init_classifier
 from launcher.tasks.bert.task import Params
 from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import ACTIVATIONS, cross_entropy
 from launcher.tasks.mrpc.pairs import UNLABELLED, read_pairs
-from launcher.tasks.preparing import Faults, Ragged
+from launcher.tasks.preparing import InvalidItems, Ragged
 from launcher.tasks.protocol import Example, Results
 from launcher.trainer.checkpoints.weight_files import Tensors
 
@@ -50,7 +50,7 @@ class Mrpc(FineTuning):
 
     def texts(self, files: list[Path]) -> Iterator[str]:
         for file in files:
-            for pair in read_pairs(file, False, Faults("row", skip_invalid=True)):
+            for pair in read_pairs(file, False, InvalidItems("row", skip_invalid=True)):
                 yield from (pair.first, pair.second)
 
     def examples(self, split: str) -> Pairs | None:
@@ -62,16 +62,16 @@ class Mrpc(FineTuning):
             self.held_out = pairs
         return pairs
 
-    def _build(self, split: str, folder: Path, cutter: Cutter) -> Iterator[str]:
-        faults = Faults("row", self.skip_invalid)
+    def _build(self, split: str, folder: Path, encoder: TextEncoder) -> Iterator[str]:
+        invalid = InvalidItems("row", self.skip_invalid)
         pairs = [
             (number, pair)
             for number, file in enumerate(self.files[split])
-            for pair in read_pairs(file, split == "train", faults)
+            for pair in read_pairs(file, split == "train", invalid)
         ]
-        yield from faults.settle()
-        firsts = [ids for ids, _ in cutter.cut(pair.first for _, pair in pairs)]
-        seconds = [ids for ids, _ in cutter.cut(pair.second for _, pair in pairs)]
+        yield from invalid.report()
+        firsts = [ids for ids, _ in encoder.encode(pair.first for _, pair in pairs)]
+        seconds = [ids for ids, _ in encoder.encode(pair.second for _, pair in pairs)]
         room, too_long = self.sequence_length - 3, 0
         for index, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
             too_long += len(first) + len(second) > room
@@ -96,7 +96,7 @@ class Mrpc(FineTuning):
         return {**self.init_encoder(encoder), "pair_head": init_classifier(head, self.sizes)}
 
     def import_weights(self, tensors: Tensors) -> Tensors:
-        """The pooler that pretraining has taught goes on here."""
+        """Also load the pooler of the next-sentence head into the pair head."""
         tensors = super().import_weights(tensors)
         return {n.replace("nsp_head.pooler", "pair_head.pooler"): x for n, x in tensors.items()}
 
@@ -129,7 +129,7 @@ class Mrpc(FineTuning):
         return {"accuracy": 1 - wrong / tally.total(), "f1": f1, "pairs": tally.total()}
 
     def _write_predictions(self, pairs: Pairs, guesses: list[int], folder: Path) -> None:
-        """In the form that GLUE takes, with one file for each that was read."""
+        """Write the predictions as GLUE takes them, with one file for each that was read."""
         files = self.files["eval"]
         for number, file in enumerate(files):
             rows = zip(pairs.rows, guesses, strict=False)

@@ -36,7 +36,7 @@ class Decoder:
         logits: Sequence[np.ndarray],
         lists_null: bool,
     ) -> Answers:
-        """Each window has logits [2, S], in which the passage starts at `lead`."""
+        """A question's best answers. Each window has logits [2, S], its passage from `lead` on."""
         spans = sorted(self._spans(windows, lead, logits), key=lambda span: -span[2] - span[3])
         distinct: dict[str, tuple[float, float]] = {}
         for first, last, start_logit, end_logit in spans:
@@ -66,13 +66,13 @@ class Decoder:
     def _spans(
         self, windows: np.ndarray, lead: int, logits: Sequence[np.ndarray]
     ) -> Iterator[tuple[int, int, float, float]]:
-        """Each one's first and last token in the passage, and their logits."""
-        homes = _best_windows(windows)
+        """The candidate spans: first and last token in the passage, and their logits."""
+        best_window = _best_windows(windows)
         for number, scores in enumerate(logits):
             first, length = int(windows["first"][number]), int(windows["length"][number])
             starts, ends = (np.argsort(-scores, kind="stable")[:, : self.n_best] - lead).tolist()
             for start in starts:
-                if not (0 <= start < length and homes[first + start] == number):
+                if not (0 <= start < length and best_window[first + start] == number):
                     continue
                 for end in ends:
                     if start <= end < min(length, start + self.max_answer_length):
@@ -83,10 +83,10 @@ class Decoder:
 def _best_windows(windows: np.ndarray) -> np.ndarray:
     """For each of the passage's tokens, the window that gives it the most context on both sides."""
     total = windows["first"][-1] + windows["length"][-1]
-    best, homes = np.full(total, -1.0), np.zeros(total, int)
+    best, best_window = np.full(total, -1.0), np.zeros(total, int)
     for number, (first, length) in enumerate(windows[["first", "length"]].tolist()):
         left, own = np.arange(length), slice(first, first + length)
         context = np.minimum(left, left[::-1]) + 0.01 * length
-        homes[own] = np.where(context > best[own], number, homes[own])
+        best_window[own] = np.where(context > best[own], number, best_window[own])
         best[own] = np.maximum(context, best[own])
-    return homes
+    return best_window

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from launcher.config.json_files import parse_json
 from launcher.errors import InputError
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.text_files import is_unicode, open_bytes
 
 # What any file of version 2.0 has in its text.
@@ -61,7 +61,7 @@ class Question:
 
 
 def read_questions(
-    files: Sequence[Path], needs_answers: bool, faults: Faults, reads_version_2: bool = True
+    files: Sequence[Path], needs_answers: bool, invalid: InvalidItems, reads_version_2: bool = True
 ) -> list[Question]:
     questions: dict[str, Question] = {}
     for file in files:
@@ -78,13 +78,13 @@ def read_questions(
             try:
                 parsed = _Question.model_validate(entry)
             except ValidationError as error:
-                faults.add(f"{file}, {place}: {_first_problem(error)}")
+                invalid.add(f"{file}, {place}: {_first_problem(error)}")
                 continue
             if parsed.is_impossible is None:
                 parsed.is_impossible = is_empty_impossible and entry.get("answers") == []
             problem = next(_problems(parsed, passage, needs_answers, reads_version_2), None)
             if problem or parsed.id in questions:
-                faults.add(f"{file}, {place}: {problem or 'has the id of another; rename one'}")
+                invalid.add(f"{file}, {place}: {problem or 'has the id of another; rename one'}")
                 continue
             answers = [(answer.text, answer.answer_start) for answer in parsed.answers]
             questions[parsed.id] = Question(

@@ -33,7 +33,7 @@ def overlap_f1(guess: Sequence[Hashable], truth: Sequence[Hashable]) -> float:
 def match_and_f1(
     pairs: Sequence[tuple[Sequence[Hashable], Sequence[Sequence[Hashable]]]],
 ) -> dict[str, float]:
-    """In percent, from each guess with its right answers, of which the nearest counts."""
+    """Exact match and F1 in percent. Each guess is scored against its nearest right answer."""
     if not pairs:
         return {}
     f1 = sum(max(overlap_f1(guess, truth) for truth in truths) for guess, truths in pairs)
@@ -78,7 +78,7 @@ def scores_with_null(
 
 
 def _points(question: Question, guess: str) -> tuple[float, float]:
-    """An answer without words, such as "the", counts as none."""
+    """One guess's exact match and F1. An answer without words, such as 'the', counts as none."""
     truths = [words for text, _ in question.answers if (words := words_of(text))]
     words = words_of(guess)
     if not truths:
@@ -96,7 +96,7 @@ def _best_threshold(odds: np.ndarray, gains: np.ndarray) -> tuple[float, float]:
 
 
 def run_script(script: str, questions: Sequence[Question], predictions: Path) -> dict[str, float]:
-    """It is given just the questions that were answered, as one clean file."""
+    """The scores of the user's script, which gets the answered questions as one clean file."""
     with tempfile.TemporaryDirectory() as folder:
         write_questions(dataset := Path(folder, "questions.json"), questions)
         command = [sys.executable, script, str(dataset), str(predictions)]

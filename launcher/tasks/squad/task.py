@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from launcher.tasks.bert.fine_tuning import Cutter, FineTuning
+from launcher.tasks.bert.fine_tuning import FineTuning, TextEncoder
 from launcher.tasks.bert.task import Params
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import MASKED_SCORE, Dense, cross_entropy
-from launcher.tasks.preparing import Faults
+from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.protocol import Example, Results
 from launcher.tasks.squad import scores
 from launcher.tasks.squad.decoding import Answers, Decoder
@@ -32,7 +32,7 @@ from launcher.tasks.squad.windows import (
 
 
 class Squad(FineTuning):
-    read_differently = VERSION_2_MARKS
+    changed_since_version_1 = VERSION_2_MARKS
 
     def __init__(
         self,
@@ -55,18 +55,18 @@ class Squad(FineTuning):
     # Data
 
     def texts(self, files: list[Path]) -> list[str]:
-        faults = Faults("question", skip_invalid=True)
-        questions = read_questions(files, False, faults, self.reads_version_2)
+        invalid = InvalidItems("question", skip_invalid=True)
+        questions = read_questions(files, False, invalid, self.reads_version_2)
         return list(dict.fromkeys(text for each in questions for text in (each.passage, each.text)))
 
     def examples(self, split: str) -> Windows | None:
-        def build(folder: Path, cutter: Cutter) -> Iterator[str]:
-            faults = Faults("question", self.skip_invalid)
+        def build(folder: Path, encoder: TextEncoder) -> Iterator[str]:
+            invalid = InvalidItems("question", self.skip_invalid)
             questions = read_questions(
-                self.files[split], split == "train", faults, self.reads_version_2
+                self.files[split], split == "train", invalid, self.reads_version_2
             )
-            yield from faults.settle()
-            yield from write_windows(folder, questions, cutter, self.windowing)
+            yield from invalid.report()
+            yield from write_windows(folder, questions, encoder, self.windowing)
 
         if not self.files[split]:
             return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.tasks.bert.fine_tuning import Cutter
+from launcher.tasks.bert.fine_tuning import TextEncoder
 from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.preparing import Ragged
 from launcher.tasks.protocol import Example
@@ -33,7 +33,7 @@ class Windowing:
 
     @property
     def question_length(self) -> int:
-        """In a short sequence, a quarter is kept for the passage."""
+        """The most tokens of a question. A quarter of the sequence is kept for the passage."""
         return min(self.max_question_length, (self.sequence_length - 3) * 3 // 4)
 
     def spans(self, question_length: int, passage_length: int) -> Iterator[tuple[int, int]]:
@@ -45,12 +45,12 @@ class Windowing:
 
 
 def write_windows(
-    folder: Path, questions: Sequence[Question], cutter: Cutter, windowing: Windowing
+    folder: Path, questions: Sequence[Question], encoder: TextEncoder, windowing: Windowing
 ) -> Iterator[str]:
-    """Gives notes on what was cut."""
+    """Write the questions' windows to a folder, and yield notes on what was cut."""
     numbers = {text: n for n, text in enumerate(dict.fromkeys(q.passage for q in questions))}
-    passages = list(cutter.cut(numbers))
-    whole = [ids for ids, _ in cutter.cut(question.text for question in questions)]
+    passages = list(encoder.encode(numbers))
+    whole = [ids for ids, _ in encoder.encode(question.text for question in questions)]
     asked = [ids[: windowing.question_length] for ids in whole]
 
     windows, unseen = [], 0

@@ -16,8 +16,7 @@ from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.weight_files import Tensors, read_weights
-from launcher.trainer.data.cache import DataCache
-from launcher.trainer.data.downloads import fetch
+from launcher.trainer.data.cache import DataCache, fetch
 from launcher.trainer.runners.parameters import WHOLE, Parameters
 from launcher.wording import first_line
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from launcher.errors import InputError, refuse
 from launcher.tasks.protocol import Example, Task, overrides
-from launcher.trainer.data.copies import copied_fields
 from launcher.trainer.data.fields import Routed, conform, route, stack, unknown_fields
 from launcher.trainer.data.order import DataOrder
-from launcher.trainer.data.splits import Split, Stream
+from launcher.trainer.data.splits import Split, Stream, copied_fields
 from launcher.trainer.plan.infeed import InfeedPlan
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.protocol import Batch, Core
@@ -21,8 +20,10 @@ Blocks = dict[Core, Batch]
 
 
 class Batcher:
-    """A row's content and dropout key follow from its place in the global batch, and travel with
-    it. So it does not matter which host builds it, or which device gets it.
+    """Builds the blocks of rows that some hosts produce.
+
+    A row's content and dropout key follow from its place in the global batch, and travel with it.
+    So it does not matter which host builds it, or which device gets it.
     """
 
     def __init__(
@@ -51,13 +52,13 @@ class Batcher:
         return other
 
     def for_training(self, split: Split, order: DataOrder, steps: range) -> Blocks:
-        """A short call is filled up with copies of its last step, which the device skips."""
+        """The blocks of one host call. A short call is padded with steps that the device skips."""
         each_step = [self._for_step(split, order, step) for step in steps]
         each_step += each_step[-1:] * (self._layout.batch.device_iterations - len(steps))
         return _stacked(each_step)
 
     def for_evaluation(self, split: Split, indices: range) -> tuple[dict[int, Example], Blocks]:
-        """Also returns the host's side of the examples that were built here, by index."""
+        """The host's side of the examples that were built here, by index, and their blocks."""
         examples = {}
 
         def row(place: int) -> Routed:
@@ -98,7 +99,10 @@ class Batcher:
         return self._blocks(self._layout.infeed, row, keys, np.ones(len(indices), bool))
 
     def _route(self, example: Example) -> Routed:
-        """The task may change what it is shown, and may be holding this example for later."""
+        """Split an example into its fields for the device and for the host.
+
+        The task gets a copy, since it may change what it is shown.
+        """
         own = copied_fields(example) if self._shows_examples else example
         return route(self._task, own, self._passthrough)
 

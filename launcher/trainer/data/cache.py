@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.config import remote
+from launcher.config.inputs import is_path_key
 from launcher.errors import InputError
 from launcher.experiment.fingerprints import file_digest
 from launcher.experiment.lease import Lease, Owner, wait_for_lease
@@ -19,6 +21,8 @@ LEASE_SECONDS = 30.0
 
 
 class DataCache:
+    """The `Workspace` of one task, with what it has prepared, kept and noted."""
+
     def __init__(
         self, cache_dir: Path, rebuild: bool = False, recalled: Mapping[str, bytes] = {}
     ) -> None:
@@ -95,9 +99,37 @@ def _inventory(folder: Path) -> dict[str, int]:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Scratch disks are purged file by file, so the folder being there is not enough."""
+    """Whether a folder has all its files. Scratch disks are purged file by file."""
     try:
         expected = json.loads(_inventory_file(folder).read_bytes())
         return folder.is_dir() and expected.items() <= _inventory(folder).items()
     except (OSError, ValueError):
         return False
+
+
+def with_local_copies(arguments: Mapping[str, Any], cache: DataCache) -> dict[str, Any]:
+    """A task's arguments, with each path in cloud storage replaced by a copy in the cache."""
+
+    def local(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(local, value))
+        return str(fetch(value, cache)) if remote.is_address(value) else value
+
+    return {name: local(each) if is_path_key(name) else each for name, each in arguments.items()}
+
+
+def fetch(address: str, cache: DataCache) -> Path:
+    """The local copy of a remote file or folder, under its own name."""
+    parent, _, name = address.rstrip("/").rpartition("/")
+    versions = {each: remote.version(each) for each in remote.find(address)}
+    if not versions:
+        raise InputError(f"{address}: is no longer there; put it back")
+
+    def download(folder: Path) -> None:
+        for each in versions:
+            place = Path(each.removeprefix(f"{parent}/"))
+            if ".." in place.parts or place.is_absolute():
+                raise InputError(f"{each}: cannot be a file's name; rename the object")
+            remote.download(each, folder / place)
+
+    return cache.cached("download", [], versions, download) / name

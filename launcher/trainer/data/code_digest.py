@@ -33,7 +33,7 @@ _sources: dict[str, tuple[ModuleSpec, bytes]] = {}
 
 
 def code_digest(build: Callable[..., Any], caller: FrameType | None) -> str | None:
-    """None if only the launcher and libraries take part."""
+    """The digest of the user's code behind `build`, or None if there is no such code."""
     roots = _Roots()
     roots.add(build)
     # The callers choose the function and its arguments. The launcher's own are where they end.
@@ -136,7 +136,7 @@ def _read(name: str, tasks: set[str], left_out: frozenset[str]) -> _Module | Non
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """Without importing anything."""
+    """A module's spec, found without importing anything."""
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
     parent = name.rpartition(".")[0]

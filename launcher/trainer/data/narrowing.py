@@ -63,7 +63,7 @@ def _by_name(tree: Any) -> dict[str, Any]:
 
 
 def _stored_fields(split: Split, indices: list[int], names: list[str]) -> dict[str, np.ndarray]:
-    """Empty if they do not exist in this form before `augment` and `collate`."""
+    """The fields as the task stores them, or none if only `augment` or `collate` make them."""
     with suppress(Exception):
         if not isinstance(split, GeneratedSplit):
             examples = [_by_name(split.examples[index]) for index in indices]

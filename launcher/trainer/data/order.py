@@ -12,9 +12,10 @@ EXAMPLES_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class DataOrder:
-    """An epoch leaves out the examples that do not fill a batch; shuffled, others each time.
+    """The order of the examples in each epoch.
 
-    Unless they are to be kept: then the epoch's first examples fill its last batch up.
+    An epoch leaves out the examples that do not fill a batch; shuffled, others each time. With
+    `train.drop_remainder=false`, the epoch's first examples fill its last batch up.
     """
 
     examples: int

@@ -13,8 +13,7 @@ from launcher.tasks.protocol import Task, overrides
 from launcher.trainer.checkpoints import kept_source
 from launcher.trainer.checkpoints import pretrained_weights as pretrained_weights
 from launcher.trainer.checkpoints.weight_files import Tensors
-from launcher.trainer.data.cache import DataCache
-from launcher.trainer.data.downloads import with_local_copies
+from launcher.trainer.data.cache import DataCache, with_local_copies
 from launcher.trainer.data.splits import Split, held_out_split, training_split
 from launcher.trainer.plan.run_plan import RunPlan
 

@@ -6,7 +6,7 @@ import pytest
 
 from launcher.config.values import format_value, leaves
 from launcher.errors import InputError
-from launcher.trainer.data.prefetch import prefetched
+from launcher.trainer.data.feeder import prefetched
 from launcher.trainer.runners.xla.runner import XlaRunner
 from tests.helpers import column, oracle, problems, train, workload
 

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from launcher.trainer.runners.xla.rounding import round_stochastically
+from launcher.trainer.runners.xla.update import round_stochastically
 from tests.helpers import LINE, assert_same_bits, column, saved_arrays, train
 
 SIMULATED = (*LINE[2:], "hardware=ipu_pod4", "hardware.simulate=true", "precision=float16")

@@ -20,13 +20,13 @@ from launcher.trainer.debug.tensors import Readings, Tensor, TensorRequest, Tens
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.parameters import Arrays, Weights, path_name
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.runners.xla.by_layer import ByLayer
 from launcher.trainer.runners.xla.forward_probe import ForwardProbe, forward_tensors
 from launcher.trainer.runners.xla.gpus import compiler_options
 from launcher.trainer.runners.xla.modes.mode import PADDING
 from launcher.trainer.runners.xla.state import State
 from launcher.trainer.runners.xla.steps import Hyper, Live, Steps
 from launcher.trainer.runners.xla.storage import Storage
+from launcher.trainer.runners.xla.update import ByLayer
 
 # Brings a part's array to the first process, in the form that checkpoints have.
 Gather = Callable[[str, jax.Array], np.ndarray | None]

@@ -8,8 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
-from launcher.trainer.runners.xla.memory import belongs_on_host
-from launcher.trainer.runners.xla.modes.mode import PADDING, Mode
+from launcher.trainer.runners.xla.modes.mode import PADDING, Mode, belongs_on_host
 from launcher.trainer.runners.xla.state import State, map_parts
 
 

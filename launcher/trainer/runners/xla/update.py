@@ -1,21 +1,21 @@
 """The weight update, one part or one layer at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
+from launcher.tasks.dropout import random_bits
 from launcher.trainer.plan.optimizer import UpdateRule
 from launcher.trainer.runners.parameter_groups import ParameterGroup, ParameterGroups
 from launcher.trainer.runners.parameters import Arrays, Weights
-from launcher.trainer.runners.xla.by_layer import ByLayer
-from launcher.trainer.runners.xla.memory import to_host
-from launcher.trainer.runners.xla.modes.mode import Mode
+from launcher.trainer.runners.xla.modes.mode import CORE, Mode, to_device, to_host
 from launcher.trainer.runners.xla.optimizers import make_optimizer
-from launcher.trainer.runners.xla.rounding import round_stochastically
 from launcher.trainer.runners.xla.state import State
 
 
@@ -28,6 +28,38 @@ def init_optimizer(rule: UpdateRule, trained: Weights, tunings: ParameterGroups)
         for part, arrays in trained.items()
         if arrays
     }
+
+
+class ByLayer:
+    """Applies a function to the state as a mode stores it, one layer at a time if need be."""
+
+    def __init__(self, mode: Mode, mesh: Mesh) -> None:
+        self._mode, self._mesh = mode, mesh
+        self._is_streamed = mode.layout.offload_optimizer
+
+    def fetched(self, tree: Any) -> Any:
+        return to_device(tree) if self._is_streamed else tree
+
+    def by_layer(self, part: str, function: Callable[..., Any], shared: Any, *stacked: Any) -> Any:
+        """`function(shared, *stacked)`, for each layer if the part is the stack."""
+        if part != LAYERS:
+            return function(shared, *stacked)
+        if not self._is_streamed:
+            return jax.vmap(lambda each: function(shared, *each))(stacked)
+
+        # One after another, so that the device holds only one layer's state at a time.
+        def in_turn(shared: Any, stacked: Any) -> Any:
+            return jax.lax.map(lambda each: function(shared, *each), stacked)
+
+        if self._mode.has_stack_across_cores:
+            in_turn = jax.shard_map(
+                in_turn,
+                mesh=self._mesh,
+                in_specs=(P(), P(CORE)),
+                out_specs=P(CORE),
+                check_vma=False,
+            )
+        return in_turn(shared, stacked)
 
 
 class Updater(ByLayer):
@@ -79,3 +111,18 @@ class Updater(ByLayer):
 
 def _trained_only(gradients: Arrays, tuning: ParameterGroup) -> Arrays:
     return {name: jnp.where(tuning.is_trained[name], x, 0) for name, x in gradients.items()}
+
+
+def round_stochastically(x: jax.Array, key: jax.Array) -> jax.Array:
+    """Round to one of the two float16 neighbours so that the mean is `x`, as an IPU can.
+
+    The result is float32.
+    """
+    nearest = x.astype(jnp.float16)
+    near = nearest.astype(jnp.float32)
+    side = jnp.where(x > near, jnp.inf, -jnp.inf).astype(jnp.float16)
+    far = jnp.nextafter(nearest, side).astype(jnp.float32)
+    # The value's own bits tell apart the same place in different arrays.
+    places = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
+    bits = random_bits(key, random_bits(key, places) ^ jax.lax.bitcast_convert_type(x, jnp.uint32))
+    return jnp.where((bits >> 8) * 2.0**-24 < (x - near) / (far - near), far, near)

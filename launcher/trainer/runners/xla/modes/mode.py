@@ -1,5 +1,6 @@
-"""What an execution mode provides."""
+"""What an execution mode provides, and how it moves arrays to and from host memory."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +22,14 @@ PADDING = -1
 
 ByLoss = dict[str, jax.Array]
 
+TPU_LANES = 128
+
 
 class Mode(ABC):
-    """`gradients` and `reports` run on every device, on its own shards and its replica's rows."""
+    """An execution mode: where the state lives, and what one device does in a step.
+
+    `gradients` and `reports` run on every device, on its own shards and its replica's rows.
+    """
 
     has_weights_on_host = False
     has_stack_across_cores = False
@@ -58,3 +64,22 @@ class Mode(ABC):
             return function(carry, self.fetch(LAYERS, each[0]), each[1])
 
         return jax.lax.scan(one_layer, carry, (layers, np.arange(self.parameters.num_layers)))
+
+
+def belongs_on_host(shape: tuple[int, ...]) -> bool:
+    """Whether an array of this shape may be offloaded to host memory.
+
+    Vectors and scalars stay on the device. They are small, and the TPU compiler cannot write less
+    than a tile to host memory.
+    """
+    return len(shape) >= 2 and math.prod(shape) >= TPU_LANES
+
+
+def to_device(tree: Any) -> Any:
+    return jax.device_put(tree, jax.memory.Space.Device)
+
+
+def to_host(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Host) if belongs_on_host(x.shape) else x, tree
+    )

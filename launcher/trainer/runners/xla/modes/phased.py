@@ -14,8 +14,7 @@ from launcher.config.task import LAYERS
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import Arrays, Weights, merge
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.runners.xla.memory import to_device, to_host
-from launcher.trainer.runners.xla.modes.mode import REPLICA, ByLoss, Mode
+from launcher.trainer.runners.xla.modes.mode import REPLICA, ByLoss, Mode, to_device, to_host
 from launcher.trainer.runners.xla.modes.segments import Ends, vjp_of_floats, without_layers
 
 

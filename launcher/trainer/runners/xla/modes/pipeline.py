@@ -5,7 +5,7 @@ another one backward; then all devices hand their results to their neighbours. T
 differ only in which ticks those are. `sharded` is the sequential one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +22,6 @@ from launcher.trainer.runners.parameters import Arrays, Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.modes.mode import CORE, PADDING, REPLICA, ByLoss, Mode
 from launcher.trainer.runners.xla.modes.segments import Ends, floats, vjp_of_floats, without_layers
-from launcher.trainer.runners.xla.modes.stash import Stash
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,44 @@ class Timing:
         index, offset = jnp.divmod(ticks_since_start, self.period)
         is_due = (offset == 0) & (index >= 0) & (index < self.passes)
         return is_due, jnp.clip(index, 0, self.passes - 1)
+
+
+class Stash:
+    """What a stage keeps of each micro batch between its forward and backward pass.
+
+    A slot holds the results of `forward`: a carry, and the pullback from `jax.vjp`. A pullback is a
+    pytree of the values that the backward pass needs. Some of those are the `shared` weights
+    themselves, and they are left out, or each slot would hold a copy.
+    """
+
+    def __init__(self, forward: Callable[..., Any], example: Sequence[Any], shared: Any) -> None:
+        self._forward = forward
+        self._shared = {id(leaf): leaf for leaf in jax.tree.leaves(shared)}
+        self._form: Any
+        self._leaves: list[Any]  # a shared leaf, or None for one that goes into the slots
+        _, self._shapes = jax.eval_shape(lambda: self.run(*example))
+
+    def run(self, *arguments: Any) -> tuple[Any, list[jax.Array]]:
+        """The carry, and the arrays to `put`."""
+        result = self._forward(*arguments)
+        leaves, self._form = jax.tree.flatten(result)
+        self._leaves = [self._shared.get(id(leaf)) for leaf in leaves]
+        return result[0], [leaf for leaf in leaves if id(leaf) not in self._shared]
+
+    def empty(self, count: int) -> list[jax.Array]:
+        return [jnp.zeros((count, *shape.shape), shape.dtype) for shape in self._shapes]
+
+    def put(
+        self, slots: list[jax.Array], index: Any, arrays: list[jax.Array], condition: Any
+    ) -> list[jax.Array]:
+        return [
+            column.at[index].set(jnp.where(condition, array, column[index]))
+            for column, array in zip(slots, arrays, strict=True)
+        ]
+
+    def get(self, slots: list[jax.Array], index: Any) -> Any:
+        kept = (column[index] for column in slots)
+        return self._form.unflatten([next(kept) if x is None else x for x in self._leaves])
 
 
 class InFlight(NamedTuple):
