@@ -9,8 +9,8 @@ from launcher.cli.planning import print_warnings
 from launcher.config.overrides import as_text
 from launcher.experiment.origin import Origin
 from launcher.launch.points import Planner
-from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.presets.converting import as_experiment
+from launcher.trainer.runners.ipu.settings import Ipu
 
 
 def main(words: Sequence[str]) -> int:

@@ -42,6 +42,11 @@ class TaskSettings(TargetSettings):
         return False
 
     @property
+    def sliceable(self) -> dict[str, str]:
+        """The pieces that `Task.sliced_methods` can cut, each with the key that has its size."""
+        return {}
+
+    @property
     def is_generated(self) -> bool:
         return self.data != "files" or self.lacks_files
 

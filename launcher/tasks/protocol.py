@@ -12,6 +12,8 @@ from launcher.tasks.dropout import Dropout
 
 # One example: a dict of arrays and numbers, of the same shapes every time. It may be nested.
 Example = dict[str, Any]
+# A named scope such as phase+2 puts its work that many phases after the first of its part.
+PHASE_SCOPE = "phase+"
 
 
 class Examples(Protocol):
@@ -57,6 +59,16 @@ class Results:
 
     def __iter__(self) -> Iterator[tuple[Example, Any]]:
         return self.rows
+
+
+@dataclass(frozen=True)
+class Slices:
+    """How many slices, each with a phase of its own, a backend wants of the model's pieces."""
+
+    table: int
+    attention: int
+    feed_forward: int
+    split_layers: bool  # attention and feed-forward are in different phases
 
 
 class Task:
@@ -112,6 +124,10 @@ class Task:
     def predict(self, params: Any, example: Example, dropout: Dropout) -> Any:
         """The model's output: any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} has no predict()")
+
+    def sliced_methods(self, slices: Slices) -> Mapping[str, Callable[..., Any]]:
+        """Sliced forms of the parts' methods, by name, for what the settings call `sliceable`."""
+        return {}
 
     def losses(self, prediction: Any, example: Example) -> Mapping[str, jax.Array]:
         """Each named loss, summed within the example. Training minimises their total."""

@@ -22,7 +22,7 @@ from launcher.tasks.settings import built_in_tasks
 from launcher.trainer.config.compose import TrainerComposer
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
 from launcher.trainer.debug import hook_file
-from launcher.trainer.plan.planning import make_plan, on_smallest_pod
+from launcher.trainer.plan.planning import make_plan, on_sized_hardware
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, try_own_schedule
 
@@ -58,7 +58,7 @@ class TrainerApp(App):
         return make_plan(trainer_config(config), context)
 
     def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunPlan:
-        plan = on_smallest_pod(as_plan(spec))
+        plan = on_sized_hardware(as_plan(spec))
         try_own_schedule(plan.config)
         return plan
 

@@ -15,16 +15,16 @@ from launcher.trainer.debug.tensors import Tensor, host_tensors
 from launcher.trainer.evaluation import mean_losses
 from launcher.trainer.onnx.exporting import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.trainer.runners.ipu.program import IpuProgram
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.xla.devices import find_mesh, own_devices
-from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.trainer.runners.protocol import TracedModel
+from launcher.trainer.runners.runtimes import runtime_of
+from launcher.trainer.runners.xla.devices import own_devices
 
 # What runs with the same program share.
-Traced = tuple[Batcher, TracedProgram | IpuProgram, Exporter]
+Traced = tuple[Batcher, TracedModel, Exporter]
 
 
-def tensors_of(plan: RunPlan, traced: TracedProgram | IpuProgram, mode: Mode) -> list[Tensor]:
+def tensors_of(plan: RunPlan, traced: TracedModel, mode: Mode) -> list[Tensor]:
     """All that the debugger can see, in the order in which a step needs or makes them."""
     names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
     names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
@@ -50,8 +50,8 @@ def as_called(plan: RunPlan, data: TaskData) -> RunPlan:
 
 
 def mesh_of(plan: RunPlan) -> Mesh | None:
-    """None for IPUs, which JAX knows nothing of."""
-    return None if plan.layout.machine.platform == "ipu" else find_mesh(plan.layout.machine)
+    """None for devices that JAX knows nothing of."""
+    return runtime_of(plan).mesh(plan.layout.machine)
 
 
 def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher:
@@ -61,12 +61,10 @@ def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher
 
 def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
     machine, program = plan.layout.machine, plan.program
-    traced: TracedProgram | IpuProgram
     hosts = [host for host, _ in own_devices(machine, mesh)] if mesh else [0]
     with blaming(f"task._target_={plan.config.task.target}"):
         batcher = make_batcher(plan, data, hosts)
-        shared = program, plan.hyperparameters, data.task, batcher.example
-        traced = TracedProgram(*shared, mesh) if mesh else IpuProgram(*shared)
+        traced = runtime_of(plan).trace(plan, data.task, batcher.example, mesh)
         model = Model(data.task, traced.parameters, program, training=not plan.is_inference)
         for split in filter(None, [data.main, None if plan.is_inference else data.held_out]):
             refuse_ruined_fields(split, batcher, model)

@@ -15,15 +15,14 @@ from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.debug.tensor_space import tensor_bytes
 from launcher.trainer.inference import run_inference
-from launcher.trainer.memory_check import MemoryCheck, check_for_an_ipu
+from launcher.trainer.memory_check import MemoryCheck
 from launcher.trainer.onnx.export_command import export_run
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.requests import Compile, Export, MemoryReport, SavedSizes
-from launcher.trainer.runners.ipu.driver import require_sdk
-from launcher.trainer.runners.ipu.program import IpuProgram
+from launcher.trainer.runners.protocol import TracedModel
+from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import configure_jax
-from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.trainer.subfolders import running
 from launcher.trainer.tracing import as_called, mesh_of, trace
 from launcher.trainer.training import Training
@@ -53,8 +52,8 @@ class TrainerWorker:
         assert isinstance(request, Check | Train)
         if request.is_for_another_machine:
             plan = _on_virtual_devices(plan)
-        elif plan.program.ipu and plan.layout.machine.platform == "ipu":
-            require_sdk(plan.program.ipu.python)  # JAX's own devices are looked for when loading
+        else:
+            runtime_of(plan).require_software(plan)
         run, cluster = request.folder, plan.config.cluster
         if isinstance(request, Train):
             return self._load(plan, False, run)
@@ -64,8 +63,7 @@ class TrainerWorker:
 
     def _measure_memory(self, plan: RunPlan) -> MemoryReport:
         self._configure(plan, is_offline=True)
-        is_ipu = plan.layout.machine.platform == "ipu"
-        return check_for_an_ipu(plan) if is_ipu else MemoryCheck(plan).report()
+        return MemoryCheck(plan).report()
 
     def _trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
@@ -112,14 +110,15 @@ class TrainerWorker:
 
 
 def _on_virtual_devices(plan: RunPlan) -> RunPlan:
-    """Graphs for an IPU can be checked anywhere, as they are."""
-    if (hardware := plan.config.hardware).kind in ("cpu", "ipu"):
+    """The plan for a check on this host. What JAX does not run needs no devices to be checked."""
+    hardware = plan.config.hardware
+    if hardware.kind == "cpu" or not plan.layout.machine.backend.uses_xla:
         return plan
     simulated = hardware.model_copy(update={"simulate": True})
     return make_plan(plan.config.model_copy(update={"hardware": simulated}))
 
 
-def _checkpoint_bytes(traced: TracedProgram | IpuProgram) -> int:
+def _checkpoint_bytes(traced: TracedModel) -> int:
     if traced.program.update_rule is None:
         return 0
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(traced.plain_shapes))

@@ -22,11 +22,8 @@ from launcher.trainer.onnx.exporting import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, Schedules
 from launcher.trainer.rehearsal import dry_run_evaluation
-from launcher.trainer.runners.ipu.program import IpuProgram
-from launcher.trainer.runners.ipu.runner import IpuRunner
-from launcher.trainer.runners.protocol import Batch, Runner
-from launcher.trainer.runners.xla.runner import XlaRunner
-from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.trainer.runners.protocol import Batch, Runner, TracedModel
+from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.tracing import Traced, as_called, mesh_of, tensors_of, trace
 from launcher.workers.process_group import ProcessGroup
 
@@ -38,7 +35,7 @@ class Workload:
     plan: RunPlan
     data: TaskData
     batcher: Batcher
-    traced: TracedProgram | IpuProgram
+    traced: TracedModel
     exporter: Exporter
     runner: Runner
     feeder: Feeder
@@ -161,17 +158,13 @@ def _assemble(
     plan: RunPlan,
     data: TaskData,
     batcher: Batcher,
-    traced: TracedProgram | IpuProgram,
+    traced: TracedModel,
     exporter: Exporter,
     first_scale: float,
     process_group: ProcessGroup,
 ) -> Workload:
     config, pretrained_weights, evaluator = plan.config, None, None
-    runner: Runner = (
-        IpuRunner(traced, plan)
-        if isinstance(traced, IpuProgram)
-        else XlaRunner(traced, plan.hyperparameters, first_scale, process_group)
-    )
+    runner = runtime_of(plan).runner(traced, plan, first_scale, process_group)
     feeder = Feeder(config.infeed, runner, process_group)
     if data.imported:
         pretrained_weights = PretrainedWeights.match(*data.imported, traced.parameters, config.task)

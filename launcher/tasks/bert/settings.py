@@ -92,6 +92,14 @@ class BertSettings(BuiltInTask):
     )
     sequence_length: SequenceLength
 
+    @property
+    def sliceable(self) -> dict[str, str]:
+        return {
+            "table": "task.model.vocab_size",
+            "attention": "task.model.num_heads",
+            "feed_forward": "task.model.ff_size",
+        }
+
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
         """The data's version is no part of a run's hash, which is made from the non-defaults.
@@ -109,3 +117,10 @@ class FineTuningSettings(BertSettings):
         "none"
     )
     skip_invalid: bool = False
+
+    @property
+    def sliceable(self) -> dict[str, str]:
+        pieces = super().sliceable
+        if self.host_embedding != "none":
+            del pieces["table"]
+        return pieces

@@ -3,36 +3,29 @@
 Shapes: S positions, M masked positions, H width, V vocabulary.
 """
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from launcher.errors import InputError
 from launcher.tasks.bert.model import EncoderLayer, activate
-from launcher.tasks.bert.task import BertTask, Params
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import Attention, Dense
-from launcher.tasks.protocol import Example, Task
+from launcher.tasks.protocol import PHASE_SCOPE, Example, Slices
 
-# A scope such as phase+2 puts its work that many phases after the first of its part.
-PHASE_SCOPE = "phase+"
-
-
-@dataclass(frozen=True)
-class Slices:
-    table: int
-    attention: int
-    feed_forward: int
-    split_layers: bool
+if TYPE_CHECKING:
+    from launcher.tasks.bert.task import BertTask, Params
 
 
-def sliced_methods(task: Task, slices: Slices) -> dict[str, Callable[..., Any]]:
+def sliced_methods(task: BertTask, slices: Slices) -> dict[str, Callable[..., Any]]:
     """Those that take the place of the task's own."""
     methods: dict[str, Callable[..., Any]] = {}
     if slices.table > 1:

@@ -4,7 +4,7 @@ Shapes: S positions, H width.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from launcher.errors import InputError
-from launcher.tasks.bert import names
+from launcher.tasks.bert import names, sliced
 from launcher.tasks.bert.model import EncoderLayer
 from launcher.tasks.bert.pretrained_settings import LACKS_VOCABULARY
 from launcher.tasks.bert.settings import BertModelSettings, TokenizerSettings
 from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 from launcher.tasks.dropout import Dropout
-from launcher.tasks.protocol import Example, Task, Workspace
+from launcher.tasks.protocol import Example, Slices, Task, Workspace
 from launcher.trainer.checkpoints.weight_files import Tensors
 
 DEFAULT_VOCAB_SIZE = 2048
@@ -105,6 +105,9 @@ class BertTask(Task):
         self, layer: EncoderLayer, x_SH: jax.Array, example: Example, dropout: Dropout
     ) -> jax.Array:
         return layer(x_SH, self.is_token(example), dropout)
+
+    def sliced_methods(self, slices: Slices) -> Mapping[str, Callable[..., Any]]:
+        return sliced.sliced_methods(self, slices)
 
     def is_token(self, example: Example) -> jax.Array:
         size = len(example["segments"])

@@ -19,7 +19,7 @@ def conditions(layout: Layout) -> dict[str, str]:
     """Each under the name that the note gives it."""
     machine, batch, placement = layout.machine, layout.batch, layout.placement
     mode = [layout.mode, layout.schedule, "recompute" if layout.recompute else None]
-    kind = machine.kind if machine.platform == "ipu" else jax.local_devices()[0].device_kind
+    kind = jax.local_devices()[0].device_kind if machine.backend.uses_xla else machine.kind
     found = {
         "the execution mode": " ".join(filter(None, mode)),
         "the number of stages": str(placement.stages),

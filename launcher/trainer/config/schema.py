@@ -18,6 +18,7 @@ from launcher.trainer.config.sections import (
     TuningSettings,
 )
 from launcher.trainer.debug.settings import DebugSettings, ProfileSettings
+from launcher.trainer.runners.ipu.settings import Ipu
 
 GROUPS: dict[str, Kinds] = {
     "execution_mode": {
@@ -35,7 +36,7 @@ GROUPS: dict[str, Kinds] = {
         "polynomial": schedule.Polynomial,
         OWN: schedule.OwnSchedule,
     },
-    "hardware": {"cpu": hardware.Cpu, "gpu": hardware.Gpu, "tpu": tpu.Tpu, "ipu": hardware.Ipu},
+    "hardware": {"cpu": hardware.Cpu, "gpu": hardware.Gpu, "tpu": tpu.Tpu, "ipu": Ipu},
     "optimizer": {
         "adamw": optimizer.AdamW,
         "adam": optimizer.Adam,

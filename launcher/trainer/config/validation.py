@@ -7,7 +7,7 @@ from launcher.config.overrides import assign, settle_alternatives
 from launcher.config.schema import has_mark
 from launcher.config.values import Values, format_value, leaves, lookup
 from launcher.errors import refuse
-from launcher.trainer.config.hardware import PHASED_KEYS
+from launcher.trainer.backends import backend_of
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
 
 # Groups of which the validation may choose another option.
@@ -27,7 +27,8 @@ def validation_config(config: TrainerConfig) -> TrainerConfig:
     if "batch" in changes:
         values["batch"]["global_size"] = None  # scores do not depend on it, so it need not hold
     if lookup(changes, "execution_mode.kind") not in (None, "phased"):
-        values["hardware"] = {k: v for k, v in values["hardware"].items() if k not in PHASED_KEYS}
+        for name in backend_of(config.hardware).phased_keys:
+            values["hardware"].pop(name, None)
     for name, section in changes.items():
         if name in GROUPS and lookup(changes, f"{name}.kind"):
             values[name] = {}

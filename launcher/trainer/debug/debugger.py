@@ -107,7 +107,7 @@ class Debugger:
         """Look at everything in a step that has diverged. The runner has kept its state."""
         workload, selection = self._workload, self._training
         assert isinstance(workload, TrainingWorkload)
-        if not self._is_on or workload.plan.layout.machine.platform == "ipu":
+        if not self._is_on or not workload.plan.layout.machine.backend.uses_xla:
             raise error
         logger.info("step %d is not finite; looking for the cause", step)
         due = selection.due(step)

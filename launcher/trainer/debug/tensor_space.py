@@ -6,16 +6,13 @@ from launcher.trainer.debug.collections import Mode
 from launcher.trainer.debug.selection import Selection
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import sketched_length
-from launcher.trainer.runners.ipu.program import IpuProgram
-from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.trainer.runners.protocol import TracedModel
 from launcher.trainer.timetable import Cadence
 from launcher.trainer.tracing import tensors_of
 from launcher.trainer.workload import TrainingWorkload, Workload
 
 
-def tensor_bytes(
-    plan: RunPlan, traced: TracedProgram | IpuProgram, workload: Workload | None = None
-) -> int:
+def tensor_bytes(plan: RunPlan, traced: TracedModel, workload: Workload | None = None) -> int:
     """Without a workload the data is not counted: an epoch is guessed, and a pass is one batch."""
     config, batches = plan.config, int(plan.config.eval.max_examples != 0)
     if not config.debug.saves:

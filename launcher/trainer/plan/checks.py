@@ -35,9 +35,6 @@ def check_config(config: TrainerConfig) -> Iterator[str]:
             f"schedule.start_epoch={config.schedule.start_epoch}: leaves nothing of "
             f"train.epochs={config.train.epochs:g}; epochs count from 0, so raise that"
         )
-    mode = config.execution_mode
-    if config.hardware.kind != "ipu" and isinstance(mode, Staged) and mode.heads_return:
-        yield "execution_mode.heads_return=true: only an IPU sends the heads back; leave it out"
     if config.infeed.prefetch == 0:
         yield from unused(config.infeed, "infeed", ["parallelism"], "with infeed.prefetch=0")
     yield from _demo_data(config)

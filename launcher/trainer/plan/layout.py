@@ -5,29 +5,21 @@ from dataclasses import dataclass
 
 from launcher.config.values import format_value
 from launcher.errors import InputError, refuse
+from launcher.trainer.backends import backend_of
 from launcher.trainer.config import layout as modes
-from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.layout import PipelineSchedule
 from launcher.trainer.config.schema import TrainerConfig
+from launcher.trainer.plan.backend import Backend
 from launcher.trainer.plan.batch import BatchPlan, divisors, plan_batch
 from launcher.trainer.plan.infeed import InfeedPlan, check_infeed, plan_infeed
 from launcher.trainer.plan.machine import Machine, plan_machine, stated_size
 from launcher.trainer.plan.placement import (
     Placement,
-    place_in_phases,
     place_in_stages,
     place_on_one_device,
     split_layers,
 )
-from launcher.trainer.runners.ipu.rules import (
-    check_ipu_layout,
-    filling_the_pipeline,
-    pipeline_depth,
-)
 
-# One IPU for the word table, and one for the other embeddings and the heads.
-FIRST_LAYER_IPU = 2
-PING_PONG_IPUS = 2
 DEFAULT_STAGES = 2
 MAX_LAYERS = 10_000
 
@@ -56,28 +48,26 @@ class Layout:
 
 def plan_layout(config: TrainerConfig) -> Layout:
     mode, kind = config.execution_mode, config.infeed.kind
-    placement = _place(config)
     problems: list[str] = []
     settings, hardware = config.batch, config.hardware
     if config.infeed.benchmark_only and hardware.kind != "cpu":  # it needs no real device
         hardware = hardware.model_copy(update={"simulate": True})
+    backend = backend_of(hardware)
+    placement = _place(config, backend)
     if config.hardware.assignment and settings.replicas is None:
         settings = settings.model_copy(update={"replicas": len(config.hardware.assignment)})
-    if isinstance(hardware, Ipu) and isinstance(mode, modes.Pipeline):
-        depth = pipeline_depth(placement, is_training=not config.inference.enabled)
-        settings = filling_the_pipeline(settings, depth)
+    settings = backend.batch_settings(config, settings, placement)
     hosts = stated_size(hardware)[0]
-    batch = plan_batch(settings, _default_replicas(config, placement.devices), hosts, problems)
+    replicas = _default_replicas(config, backend, placement.devices)
+    batch = plan_batch(settings, replicas, hosts, problems)
     try:
-        machine = plan_machine(hardware, batch.replicas, placement.devices)
+        machine = plan_machine(hardware, backend, batch.replicas, placement.devices)
     except InputError as error:
-        if isinstance(hardware, Ipu) and not (problems or hardware.simulate):
-            problems += check_ipu_layout(hardware, config, placement, batch)
+        problems = problems or list(backend.check_layout(config, placement, batch))
         raise InputError(*problems, *error.problems) from None
     assignment = machine.assignment
     problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)
-    if isinstance(hardware, Ipu) and not (problems or hardware.simulate):
-        problems += check_ipu_layout(hardware, config, placement, batch)
+    problems = problems or list(backend.check_layout(config, placement, batch))
     refuse(problems or _part_of_a_slice(machine, placement))
     schedule: PipelineSchedule | None = "sequential" if isinstance(mode, modes.Sharded) else None
     return Layout(
@@ -112,9 +102,8 @@ def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
         )
 
 
-def _place(config: TrainerConfig) -> Placement:
+def _place(config: TrainerConfig, backend: Backend) -> Placement:
     mode, parts, num_layers = config.execution_mode, config.task.parts, config.task.num_layers
-    is_ipu = config.hardware.kind == "ipu"
     if parts is None:
         if isinstance(mode, modes.Staged | modes.Phased):
             raise InputError(
@@ -125,29 +114,18 @@ def _place(config: TrainerConfig) -> Placement:
     if num_layers > MAX_LAYERS:
         raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MAX_LAYERS}")
     if isinstance(mode, modes.Phased):
-        if not isinstance(ipu := config.hardware, Ipu):
-            return place_in_phases(parts, num_layers, 1)
-        slicing = ipu.phases_per_layer, ipu.embedding_slices
-        return place_in_phases(parts, num_layers, PING_PONG_IPUS, *slicing)
+        return backend.place_in_phases(parts, num_layers)
     if not isinstance(mode, modes.Staged):
         return place_on_one_device(parts, num_layers)
     first = mode.first_layer_device
     if first is None:
-        first = min(FIRST_LAYER_IPU, len(parts.before)) if is_ipu else 0
-    counts = split_layers(mode, num_layers, _default_stages(config, first))
-    if is_ipu and parts.ties and mode.heads_return is False:
-        raise InputError(
-            "execution_mode.heads_return=false: a tied weight can be read on only one IPU, so its "
-            "head has to return there; leave it out"
-        )
-    heads_return = mode.heads_return
-    if heads_return is None:  # without gradients and optimizer state, the last IPU has room
-        heads_return = is_ipu and (bool(parts.ties) or not config.inference.enabled)
-    is_pipeline = isinstance(mode, modes.Pipeline)
-    return place_in_stages(parts, counts, first, is_pipeline, is_ipu, heads_return)
+        first = backend.first_layer_device(parts)
+    counts = split_layers(mode, num_layers, _default_stages(config, backend, first))
+    locations = backend.place_parts(config, parts, first, first + len(counts))
+    return place_in_stages(locations, counts, first, isinstance(mode, modes.Pipeline))
 
 
-def _default_stages(config: TrainerConfig, first_device: int) -> int:
+def _default_stages(config: TrainerConfig, backend: Backend, first_device: int) -> int:
     """As many as the hardware has room for, and at most one per layer."""
     hardware, num_layers = config.hardware, config.task.num_layers
     hosts, per_host = stated_size(hardware)
@@ -157,19 +135,24 @@ def _default_stages(config: TrainerConfig, first_device: int) -> int:
         cores = first_device + max(
             DEFAULT_STAGES, hosts if config.infeed.kind == "partitioned" else 0
         )
-    elif config.batch.replicas or hardware.kind == "ipu" or config.infeed.kind == "partitioned":
+    elif config.batch.replicas or not _replicas_fill(config, backend):
         cores = hosts * per_host // (config.batch.replicas or 1)
     else:  # replicas will fill each host, so none of its devices may be left over
         cores = max(each for each in divisors(per_host) if each <= first_device + num_layers)
     return min(max(cores - first_device, 1), num_layers)
 
 
-def _default_replicas(config: TrainerConfig, cores: int) -> int:
+def _default_replicas(config: TrainerConfig, backend: Backend, cores: int) -> int:
     hosts, per_host = stated_size(config.hardware)
-    if config.hardware.kind == "ipu" or config.infeed.kind == "partitioned":
+    if not _replicas_fill(config, backend):
         return 1
     if per_host is None:
         return hosts
     if cores <= per_host:
         return hosts * (per_host // cores)
     return max(hosts * per_host // cores, 1)  # each replica spans hosts
+
+
+def _replicas_fill(config: TrainerConfig, backend: Backend) -> bool:
+    """Whether spare devices get more replicas, and not more stages."""
+    return backend.fills_with_replicas and config.infeed.kind != "partitioned"

@@ -9,6 +9,7 @@ from launcher.config.hardware import Assignment, HardwareSettings, Resources
 from launcher.errors import InputError, refuse
 from launcher.trainer.config import hardware as kinds
 from launcher.trainer.config.tpu import GENERATIONS, Slice, Tpu
+from launcher.trainer.plan.backend import Backend
 from launcher.trainer.plan.gpu import MODELS, GpuModel
 
 # More would take minutes to start, or is a slip of the finger.
@@ -19,6 +20,7 @@ MAX_DEVICES = 65_536
 @dataclass(frozen=True)
 class Machine:
     kind: str
+    backend: Backend
     is_simulated: bool
     hosts: int
     devices_per_host: int
@@ -50,13 +52,8 @@ class Machine:
 
     @property
     def devices_requested(self) -> int:
-        if self.kind == "ipu":  # they are attached in powers of two
-            return next_power_of_two(self.devices_needed)
-        return self.hosts * self.devices_per_host
-
-
-def next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+        available = self.hosts * self.devices_per_host
+        return self.backend.devices_requested(self.devices_needed, available)
 
 
 def stated_size(settings: HardwareSettings) -> tuple[int, int | None]:
@@ -74,17 +71,18 @@ def stated_size(settings: HardwareSettings) -> tuple[int, int | None]:
     return box.hosts, box.chips_per_host
 
 
-def plan_machine(settings: HardwareSettings, replicas: int, cores: int) -> Machine:
+def plan_machine(
+    settings: HardwareSettings, backend: Backend, replicas: int, cores: int
+) -> Machine:
     """`cores` is the number of devices in one replica."""
     hosts, per_host = stated_size(settings)
     needed = replicas * cores
     if per_host is None:
         named = [ordinal + 1 for replica in settings.assignment or () for _, ordinal in replica]
-        per_host = max([math.ceil(needed / hosts), *named])
-        per_host = next_power_of_two(per_host) if settings.kind == "ipu" else per_host
+        per_host = backend.round_devices(max([math.ceil(needed / hosts), *named]))
     _refuse_too_many(settings, hosts * per_host)
     if needed > hosts * per_host:
-        raise InputError(_too_few(settings, replicas, cores, hosts, per_host))
+        raise InputError(_too_few(settings, backend, replicas, cores, hosts, per_host))
 
     box = Slice.of(settings) if isinstance(settings, Tpu) else None
     assignment = settings.assignment or _assign(replicas, cores, hosts, per_host, box)
@@ -95,7 +93,7 @@ def plan_machine(settings: HardwareSettings, replicas: int, cores: int) -> Machi
         memory, peak = memory or generation.memory_gib, peak or generation.peak_tflops
     peak = None if settings.simulate else peak
     machine = Machine(
-        settings.kind, settings.simulate, hosts, per_host, assignment, box, memory, peak
+        settings.kind, backend, settings.simulate, hosts, per_host, assignment, box, memory, peak
     )
     if isinstance(settings, kinds.Gpu):
         model = MODELS[settings.model] if settings.model else None
@@ -112,11 +110,15 @@ def _refuse_too_many(settings: HardwareSettings, devices: int) -> None:
         )
 
 
-def _too_few(settings: HardwareSettings, replicas: int, cores: int, hosts: int, each: int) -> str:
+def _too_few(
+    settings: HardwareSettings, backend: Backend, replicas: int, cores: int, hosts: int, each: int
+) -> str:
     needed, found = replicas * cores, hosts * each
     fewer = f"batch.replicas={found // cores}" if found >= cores else "fewer stages"
-    more = {"tpu": "a larger hardware.topology", "ipu": f"{next_power_of_two(needed)} IPUs"}.get(
-        settings.kind, f"hardware.devices_per_host={math.ceil(needed / hosts)}"
+    more = backend.more_devices(needed) or (
+        "a larger hardware.topology"
+        if isinstance(settings, Tpu)
+        else f"hardware.devices_per_host={math.ceil(needed / hosts)}"
     )
     return (
         f"hardware: batch.replicas={replicas} with {cores} per replica needs {needed} devices, "

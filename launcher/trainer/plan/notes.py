@@ -7,19 +7,17 @@ from launcher.config.schema import keys_with
 from launcher.config.values import lookup
 from launcher.tasks.bert.settings import FineTuningSettings
 from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
-from launcher.trainer.config.hardware import Ipu
+from launcher.trainer.backends import backend_of
 from launcher.trainer.config.layout import Pipeline
 from launcher.trainer.config.schedule import Piecewise
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.plan.layout import Layout
-from launcher.trainer.runners.ipu.notes import notes_on_ipu
 
 
 def notes_on(config: TrainerConfig, layout: Layout) -> Iterator[str]:
     yield from _data(config)
     yield from _hardware(layout, config.inference.enabled)
-    if isinstance(config.hardware, Ipu):
-        yield from notes_on_ipu(config.hardware, config, layout)
+    yield from backend_of(config.hardware).notes(config, layout)
     yield from _inference(config, layout) if config.inference.enabled else _training(config)
 
 
@@ -81,10 +79,5 @@ def _hardware(layout: Layout, is_inference: bool) -> Iterator[str]:
             "hardware.deterministic=false: the last bits differ from run to run, so neither a "
             "repeat nor a resume is bit-identical, and layouts may drift apart"
         )
-    if is_inference:
-        return
-    is_pipeline = layout.mode == "pipeline" and layout.placement.stages > 1
-    if is_pipeline and batch.accumulation == 1 and machine.kind != "ipu":
-        yield "with one micro batch per step the stages cannot overlap; raise batch.accumulation"
-    if layout.mode == "fsdp" and batch.replicas == 1:
+    if layout.mode == "fsdp" and batch.replicas == 1 and not is_inference:
         yield "fsdp with one replica shards nothing; raise batch.replicas"

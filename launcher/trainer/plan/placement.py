@@ -67,59 +67,27 @@ def _balanced(num_layers: int, stages: int) -> list[int]:
 
 
 def place_in_stages(
-    parts: Parts,
-    counts: Sequence[int],
-    first_device: int,
-    is_pipeline: bool,
-    is_ipu: bool,
-    heads_return: bool,
+    locations: Mapping[str, Location], counts: Sequence[int], first_device: int, is_pipeline: bool
 ) -> Placement:
-    """Without a pipeline the devices take turns, and all is one stage."""
+    """Adds the layers to the parts. Without a pipeline the devices take turns, in one stage."""
     devices = first_device + len(counts)
-    beside_stack = max(first_device - 1, 0) if is_ipu else 0
-    locations = {name: Location(beside_stack, beside_stack) for name in parts.before}
-    locations[parts.before[0]] = Location(0, 0)
     layers = [
         Location(device, device)
         for device, count in enumerate(counts, start=first_device)
         for _ in range(count)
     ]
-    if heads_return:
-        locations |= _heads_on_an_ipu(parts, locations, first_device, first_stage=devices)
-    else:
-        # XLA gives the last device a copy of any tied weight, so nothing has to travel back.
-        locations |= dict.fromkeys(parts.after, Location(devices - 1, devices - 1))
     if not is_pipeline:
         locations = {name: Location(location.device) for name, location in locations.items()}
         layers = [Location(location.device) for location in layers]
     return Placement(locations, layers, devices)
 
 
-def _heads_on_an_ipu(
-    parts: Parts, before: Mapping[str, Location], first_device: int, first_stage: int
-) -> dict[str, Location]:
-    """Graphcore's habit: the heads return to the embeddings' IPUs, which have memory to spare.
-
-    A weight can be read on only one IPU, so a tied part goes to the IPU of the weight's owner.
-    """
-    final = {name: before[owner].device for name, owner in parts.ties.items()}
-    final = final or {parts.after[-1]: 0}
-    others = [name for name in parts.after if name not in final]
-    final_stage = first_stage + (bool(others) and first_device != 1)
-    return {
-        name: Location(final[name], final_stage)
-        if name in final
-        else Location(max(first_device - 1, 0), first_stage)
-        for name in parts.after
-    }
-
-
 def place_in_phases(
     parts: Parts, num_layers: int, devices: int, phases_per_layer: int = 1, table_slices: int = 1
 ) -> Placement:
-    """Phases alternate between the devices. A spot names the first phase of its part or layer.
+    """Phases alternate between the devices. A location names the first phase of its part or layer.
 
-    PopART can cut a layer into several phases, and the first part's table into slices.
+    A backend may cut a layer into several phases, and the first part's table into slices.
     """
     # A sliced table leaves phases 0 and 1 to its input, and its tied reader is sliced too.
     phases = {parts.before[0]: 0 if table_slices == 1 else 2}
@@ -136,12 +104,6 @@ def place_in_phases(
         phases[name] = phase + is_sliced
         phase += (index >= last_tied) + is_sliced * table_slices
 
-    for name, owner in parts.ties.items():
-        if (phases[name] - phases[owner]) % devices:
-            raise InputError(
-                f"task.model.num_layers={num_layers}: puts {name} and {owner}, whose weights it "
-                f"reads, on different IPUs; use {num_layers + 1} layers, or another execution_mode"
-            )
     return Placement(
         {name: Location(phase % devices, 0, phase) for name, phase in phases.items()},
         [Location(phase % devices, 0, phase) for phase in layers],

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from launcher.config.context import PlanContext
 from launcher.errors import InputError, refuse
-from launcher.trainer.config.hardware import Ipu
-from launcher.trainer.config.schedule import LossScaleSettings, Piecewise, ScheduleSettings
+from launcher.trainer.backends import backend_of
+from launcher.trainer.config.schedule import Piecewise, ScheduleSettings
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.config.validation import validation_config
 from launcher.trainer.debug.checks import check_debug
@@ -23,19 +23,16 @@ from launcher.trainer.plan.optimizer import coefficients, update_rule
 from launcher.trainer.plan.run_plan import Hyperparameters, Program, RunPlan
 from launcher.trainer.plan.stage_scaling import check_scaling, scale_stages
 from launcher.trainer.plan.task_checks import check_parts, check_task
-from launcher.trainer.runners.ipu.rules import HALF_PRECISION_LOSS_SCALE, check_ipu
-
-POD_SIZES = (4, 16, 64, 128, 256)
 
 
 def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunPlan:
     """Raises an `InputError` with all the problems that the config has."""
-    loss_scale, optimizer = _decide_loss_scale(config), config.optimizer
+    backend = backend_of(config.hardware)
+    loss_scale, optimizer = backend.loss_scale(config), config.optimizer
     context = context or PlanContext()
-    ipu = config.hardware if isinstance(config.hardware, Ipu) else None
     problems = [
         *check_config(config),
-        *(check_ipu(ipu, config) if ipu else ()),
+        *backend.check(config),
         *check_task(config),
         *check_inference(config, context.typed),
         *check_overruled(config.schedule, context.typed),
@@ -60,7 +57,7 @@ def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunP
 
     rule = None if config.inference.enabled else update_rule(optimizer)
     program = Program(
-        config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic), ipu
+        config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic)
     )
     hyperparameters = Hyperparameters(
         seed=config.seed,
@@ -87,28 +84,15 @@ def _joined(training: RunPlan, validation: RunPlan) -> RunPlan:
     return dataclasses.replace(training, validation=validation)
 
 
-def on_smallest_pod(plan: RunPlan) -> RunPlan:
-    """For real IPUs whose number is left open, as a preset leaves it."""
-    hardware = plan.config.hardware
-    if not isinstance(hardware, Ipu) or hardware.devices_per_host or hardware.model_version:
+def on_sized_hardware(plan: RunPlan) -> RunPlan:
+    """The plan on the smallest hardware that holds it, where the backend has to choose a size."""
+    devices = plan.layout.machine.devices_per_host
+    if (hardware := backend_of(plan.config.hardware).sized_hardware(devices)) is None:
         return plan
-    needed = plan.layout.machine.devices_per_host
-    size = next((pod for pod in POD_SIZES if pod >= needed), POD_SIZES[-1])
-    pod = hardware.model_copy(update={"devices_per_host": size})
-    return make_plan(plan.config.model_copy(update={"hardware": pod}), context=plan.context)
+    return make_plan(plan.config.model_copy(update={"hardware": hardware}), context=plan.context)
 
 
 def _check_linear_end(schedule: ScheduleSettings) -> Iterator[str]:
     if isinstance(schedule, Piecewise) and schedule.final_learning_rate is None:
         reason = "without schedule.final_learning_rate"
         yield from unused(schedule, "schedule", ["decay_every_steps"], reason)
-
-
-def _decide_loss_scale(config: TrainerConfig) -> LossScaleSettings:
-    settings = config.schedule.loss_scale
-    is_fixed = settings.value is not None or bool(settings.table)
-    if config.hardware.kind == "ipu" and config.precision == "float16" and not is_fixed:
-        return settings.model_copy(update={"dynamic": False, "value": HALF_PRECISION_LOSS_SCALE})
-    if settings.dynamic is not None:
-        return settings
-    return settings.model_copy(update={"dynamic": config.precision == "float16" and not is_fixed})

@@ -14,7 +14,6 @@ from launcher.config.task import TaskSettings
 from launcher.experiment.fingerprints import WEIGHTS
 from launcher.experiment.run_inputs import names_an_output
 from launcher.experiment.spec import RunInputs, RunSpec
-from launcher.trainer.config.hardware import Ipu
 from launcher.trainer.config.schedule import LossScaleSettings
 from launcher.trainer.config.schema import Precision, TrainerConfig
 from launcher.trainer.debug.checks import notes_on_debug
@@ -40,7 +39,6 @@ class Program:
     layout: Layout
     update_rule: UpdateRule | None  # None in inference
     dynamic_loss_scale: bool
-    ipu: Ipu | None
 
     @functools.cached_property
     def key(self) -> str:

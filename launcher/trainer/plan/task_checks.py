@@ -44,8 +44,6 @@ def _buckets(config: TrainerConfig, buckets: Sequence[int]) -> Iterator[str]:
     task = config.task
     if not (isinstance(task, FineTuningSettings) and task.model.mask_padding):
         yield "is for squad and mrpc, with task.model.mask_padding=true; leave it out"
-    elif config.hardware.kind == "ipu":
-        yield "an IPU's graph has one length; leave it out"
     elif max(buckets) >= task.sequence_length or len(buckets) > MAX_BUCKETS:
         yield f"give up to {MAX_BUCKETS}, all below task.sequence_length={task.sequence_length}"
 

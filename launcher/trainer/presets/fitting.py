@@ -7,7 +7,7 @@ from typing import Any
 from launcher.config.fields import Key
 from launcher.config.schema import keys_with, kind_of, kinds
 from launcher.config.values import Values, is_under, lookup
-from launcher.trainer.config.hardware import PHASED_KEYS
+from launcher.trainer.runners.ipu.settings import PHASED_KEYS
 
 # These fit the layers into an IPU's memory. Other devices balance them anew.
 PLACEMENT = tuple(

@@ -1,13 +1,20 @@
-"""What the loop asks of a runner, and the values that pass between them."""
+"""What the trainer asks of a backend at run time, and the values that pass between them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from jax.sharding import Mesh
 
-from launcher.trainer.debug.tensors import Readings, Wishes
+from launcher.tasks.protocol import Task
+from launcher.trainer.debug.tensors import Readings, Tensor, Wishes
+from launcher.trainer.plan.machine import Machine
+from launcher.trainer.plan.run_plan import Program, RunPlan
+from launcher.trainer.requests import MemoryReport
+from launcher.trainer.runners.parameters import Parameters
+from launcher.workers.process_group import ProcessGroup
 
 # A device: its host, and its ordinal on that host.
 Core = tuple[int, int]
@@ -70,3 +77,45 @@ class Runner(Protocol):
 
         `numbers` are a training step's rate and loss scale. Without them, it is an evaluation.
         """
+
+
+class TracedModel(Protocol):
+    """A task's steps, traced on shapes for one program. Runs that share a program share this."""
+
+    program: Program
+    parameters: Parameters
+    loss_names: list[str]
+    flops_per_example: float
+    peak_flops: float | None
+    plain_shapes: Any  # of the state, in a checkpoint's form
+
+    @property
+    def report_shapes(self) -> Any:
+        """The shapes of what `Runner.evaluate` returns."""
+
+    def tensors(self, is_training: bool) -> list[Tensor]:
+        """The tensors that the debugger can read from the device."""
+
+
+T = TypeVar("T", bound=TracedModel)
+
+
+class Runtime(Protocol[T]):
+    """The half of a backend that needs JAX. `plan.backend.Backend` is the other."""
+
+    def require_software(self, plan: RunPlan) -> None:
+        """Raise an `InputError` if this host lacks what drives the devices."""
+
+    def mesh(self, machine: Machine) -> Mesh | None:
+        """The devices, if they are JAX's own."""
+
+    def trace(self, plan: RunPlan, task: Task, example: Batch, mesh: Mesh | None) -> T:
+        """Check the task's code on shapes, without compiling."""
+
+    def runner(
+        self, traced: T, plan: RunPlan, first_scale: float, process_group: ProcessGroup
+    ) -> Runner:
+        """A runner with no state yet. `first_scale` is the loss scale of the first step."""
+
+    def measure_memory(self, traced: T, plan: RunPlan, evaluates: bool) -> MemoryReport:
+        """Compile the main step, as far as this host can, and tell what a device has to hold."""

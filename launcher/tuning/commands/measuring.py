@@ -36,8 +36,10 @@ def session(arguments: argparse.Namespace) -> int:
     if is_for_a_cluster(arguments):
         return on_the_cluster("session", arguments)
     machine = trainers_plan(Planner(origin_of(arguments)).plan(arguments.overrides)).layout.machine
-    if machine.platform == "ipu":
-        raise InputError("hardware: an IPU cannot be tuned; use cpu, gpu or a TPU")
+    if not machine.backend.uses_xla:
+        raise InputError(
+            f"hardware: {machine.kind.upper()}s cannot be tuned; use cpu, gpu or a TPU"
+        )
     with closing(Measurer()) as measurer:
         environment = measurer.environment(machine.platform)
     with Database(arguments.db, may_create=True).writing(alone=True) as connection:

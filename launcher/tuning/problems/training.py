@@ -85,7 +85,7 @@ def why_not_tunable(plan: RunPlan) -> str | None:
     machine, infeed = plan.layout.machine, plan.config.infeed
     reasons = {
         "inference.enabled=true": plan.is_inference,
-        "hardware: is an IPU": machine.kind == "ipu",
+        f"hardware: has {machine.kind.upper()}s": not machine.backend.uses_xla,
         "hardware.simulate=true": machine.is_simulated,
         f"hardware: has {machine.hosts} hosts": machine.hosts > 1,
         "infeed: is set to train nothing": infeed.skip_enqueue or infeed.benchmark_only,

@@ -26,7 +26,7 @@ PIPELINE = "execution_mode=pipeline"
         ("execution_mode=phased hardware.io_tiles=30", "an even 32 or more"),
         ("execution_mode=phased hardware.io_tiles=33", "an even 32 or more"),
         ("execution_mode=phased hardware.batch_slices=3", "does not divide batch.micro=16"),
-        ("execution_mode=phased task=fastspeech2 hardware.split_layers=true", "a built-in BERT"),
+        ("execution_mode=phased task=fastspeech2 hardware.split_layers=true", "offers no slices"),
         ("execution_mode=fsdp", "hardware.shard_weights"),
         ("hardware.assignment=[[[0,1]]]", "chooses the IPUs itself"),
         ("precision=float16 schedule.loss_scale.dynamic=true", "cannot skip a step"),

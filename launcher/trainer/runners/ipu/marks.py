@@ -7,13 +7,14 @@ from typing import Any
 
 from launcher.config.task import LAYERS
 from launcher.errors import InputError, refuse
-from launcher.tasks.bert.sliced import PHASE_SCOPE
-from launcher.trainer.config.hardware import Ipu
+from launcher.tasks.protocol import PHASE_SCOPE
 from launcher.trainer.onnx.graph import Graph, Node, Value
 from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.graphs import RESULTS
+from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.ipu.rules import memory_proportions
+from launcher.trainer.runners.ipu.settings import Ipu
 
 TAKE_A_PROPORTION = ("MatMul", "Conv", "Gather")
 VIEWS = ("Cast", "Reshape", "Transpose")
@@ -21,11 +22,11 @@ VIEWS = ("Cast", "Reshape", "Transpose")
 RESERVED = re.compile(r"___|[lL]ossScaling(Ratio)?_")
 
 
-def spots_of(graph: Graph, program: Program) -> dict[Node, Location]:
+def locations_of(graph: Graph, program: Program) -> dict[Node, Location]:
     placement = program.layout.placement
     locations = {**placement.parts, **{f"{LAYERS}.{n}": x for n, x in enumerate(placement.layers)}}
 
-    def spot_of(node: Node) -> Location:
+    def location_of(node: Node) -> Location:
         location = locations.get(node.part, Location())
         offset = re.search(rf"{re.escape(PHASE_SCOPE)}(\d+)", node.scope)
         if offset is None or location.phase is None:
@@ -33,7 +34,7 @@ def spots_of(graph: Graph, program: Program) -> dict[Node, Location]:
         phase = location.phase + int(offset[1])
         return Location(phase % placement.devices, 0, phase)
 
-    found = {node: spot_of(node) for node in graph.nodes if node.part != RESULTS}
+    found = {node: location_of(node) for node in graph.nodes if node.part != RESULTS}
     # The loss belongs with whatever runs last.
     locations[RESULTS] = max([*found.values()][::-1], key=_moment, default=Location())
     return {node: found.get(node, locations[RESULTS]) for node in graph.nodes}
@@ -50,7 +51,7 @@ def check_graph(graph: Graph, program: Program) -> None:
         for name in [*graph.inputs, *graph.weights]
         if (marker := RESERVED.search(name))
     )
-    refuse(_backward_flows(spots_of(graph, program)))
+    refuse(_backward_flows(locations_of(graph, program)))
 
 
 def _backward_flows(locations: dict[Node, Location]) -> Iterator[str]:
@@ -67,12 +68,11 @@ def _backward_flows(locations: dict[Node, Location]) -> Iterator[str]:
 
 def marked(graph: Graph, program: Program, mode: str) -> Graph:
     """`mode` is the session's, which has no pipeline if its calls are too short for one."""
-    assert program.ipu is not None
-    locations, weights = spots_of(graph, program), _views_of_weights(graph)
-    stages = sorted(
-        {location.stage for location in locations.values()}
-    )  # a part may compute nothing
-    proportions = memory_proportions(program.ipu, program.layout.placement)
+    ipu = ipu_of(program)
+    locations, weights = locations_of(graph, program), _views_of_weights(graph)
+    # A part may compute nothing, so the stages are numbered anew.
+    stages = sorted({location.stage for location in locations.values()})
+    proportions = memory_proportions(ipu, program.layout.placement)
     nodes = []
     for node, location in locations.items():
         marks: dict[str, Any] = {} if mode == "replicated" else {"__ipu_number": location.device}
@@ -83,7 +83,7 @@ def marked(graph: Graph, program: Program, mode: str) -> Graph:
         if node.op in TAKE_A_PROPORTION and location.device in proportions:
             marks["__available_memory"] = proportions[location.device]
         if node.op == "MatMul" and (weight := weights.get(node.inputs[1])):
-            marks |= _serialization(node, weight, program, program.ipu)
+            marks |= _serialization(node, weight, program, ipu)
         nodes.append(replace(node, attributes=node.attributes | marks))
     return replace(graph, nodes=nodes)
 

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import jax
 
-from launcher.tasks.bert.sliced import Slices, sliced_methods
 from launcher.tasks.dropout import Dropout
+from launcher.tasks.protocol import Slices
 from launcher.trainer.onnx.fused import device_dropout
+from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.model import Model
 
 
@@ -23,8 +24,7 @@ class IpuModel(Model):
     dropout_class = DeviceDropout
 
     def method(self, name: str) -> Callable[..., Any]:
-        ipu = self.program.ipu
-        assert ipu is not None
+        ipu = ipu_of(self.program)
         sizes = ipu.embedding_slices, ipu.attention_slices, ipu.feed_forward_slices
-        sliced = sliced_methods(self.task, Slices(*sizes, ipu.split_layers))
+        sliced = self.task.sliced_methods(Slices(*sizes, ipu.split_layers))
         return sliced.get(name) or super().method(name)

@@ -17,6 +17,7 @@ from launcher.trainer.onnx.graph import Graph, Value
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
 from launcher.trainer.runners.flops import flops_and_losses
 from launcher.trainer.runners.graphs import ModelGraph, by_path
+from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.ipu.marks import check_graph, marked
 from launcher.trainer.runners.ipu.memory import CHIP_BYTES, least_bytes
 from launcher.trainer.runners.ipu.model import IpuModel
@@ -43,10 +44,9 @@ class IpuProgram:
     def __init__(
         self, program: Program, hyper: Hyperparameters, task: Task, example: Batch
     ) -> None:
-        assert program.ipu is not None
         self.program, self.example, self._task = program, example, task
         self.parameters = parameters = Parameters(task, program.task)
-        self.peak_flops = None
+        self.peak_flops: float | None = None
         model = Model(task, parameters, program, training=bool(program.update_rule))
         self.flops_per_example, self.loss_names = flops_and_losses(model, example)
         self.first_state = jax.jit(functools.partial(first_state, program, parameters))
@@ -57,7 +57,7 @@ class IpuProgram:
         main = self.training or self.scoring()
         marked(main.graph, program, program.layout.mode)
         self.least_bytes = least_bytes(main.graph, main.trained, program)
-        self.chip_bytes = CHIP_BYTES[program.ipu.model_version or "ipu2"]
+        self.chip_bytes = CHIP_BYTES[ipu_of(program).model_version or "ipu2"]
         refuse(
             f"hardware: IPU {ipu} needs at least {needed:,} bytes ({format_bytes(needed)}), "
             "and has "
@@ -113,7 +113,7 @@ class IpuProgram:
         if not (trained := [name for name, value in unfrozen.items() if value in moving]):
             raise InputError("task: no trained parameter has a gradient; see losses()")
         # To nearest, half precision would lose the small updates.
-        if not (self.program.ipu and self.program.ipu.stochastic_rounding):
+        if not ipu_of(self.program).stochastic_rounding:
             graph = with_float32_weights(graph, trained)
         return IpuGraph(graph, sources, trained)
 

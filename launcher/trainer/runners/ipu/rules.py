@@ -4,19 +4,31 @@ from collections.abc import Iterator
 
 from launcher.config.fields import unused
 from launcher.config.values import format_value, lookup
-from launcher.tasks.bert.settings import BertSettings
-from launcher.trainer.config.hardware import PHASED_KEYS, SLICING_KEYS, Ipu
 from launcher.trainer.config.layout import Pipeline
 from launcher.trainer.config.optimizer import OwnOptimizer, Sgd
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.config.sections import BatchSettings
+from launcher.trainer.debug.checks import collection_key
+from launcher.trainer.debug.collections import ALWAYS_WHOLE, Collection, plan_collections
 from launcher.trainer.plan.batch import DEFAULT_MICRO, BatchPlan, divisors
-from launcher.trainer.plan.machine import next_power_of_two
 from launcher.trainer.plan.placement import Placement
+from launcher.trainer.runners.ipu.settings import PHASED_KEYS, SLICING_KEYS, Ipu
 
 MIN_IO_TILES = 32
-# PopART cannot skip a step that overflows, so the scale stays well below a dynamic one's start.
-HALF_PRECISION_LOSS_SCALE = 128.0
+GRADIENT_RULES = ("vanishing_gradient", "update_ratio", "all_zero", "unchanged")
+UNREADABLE_COLLECTIONS = ("gradients", "inputs", "layers", "outputs")
+READABLE = "an IPU gives only losses, weights and optimizer state"
+# The keys that cut a piece of the model into slices, and the task's name for that piece.
+SLICED_PIECES = {
+    "embedding_slices": "table",
+    "projection_slices": "table",
+    "attention_slices": "attention",
+    "feed_forward_slices": "feed_forward",
+}
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def pipeline_depth(placement: Placement, is_training: bool) -> int:
@@ -52,15 +64,16 @@ def check_ipu(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
         yield from _phases(ipu, config)
     else:
         yield from unused(ipu, "hardware", PHASED_KEYS, "without execution_mode=phased")
-    wholes = {
-        "embedding_slices": "task.model.vocab_size",
-        "projection_slices": "task.model.vocab_size",
-        "attention_slices": "task.model.num_heads",
-        "feed_forward_slices": "task.model.ff_size",
-    }
-    values = config.to_values()
-    for name, key in wholes.items():
-        if isinstance(whole := lookup(values, key), int) and whole % getattr(ipu, name):
+    yield from _slice_counts(ipu, config)
+    if not ipu.simulate:
+        yield from _debugger(config)
+
+
+def _slice_counts(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
+    values, offered = config.to_values(), config.task.sliceable
+    for name, piece in SLICED_PIECES.items():
+        key = offered.get(piece)
+        if key and isinstance(whole := lookup(values, key), int) and whole % getattr(ipu, name):
             yield (
                 f"hardware.{name}={getattr(ipu, name)}: does not divide {key}={whole}; change one "
                 "of the two"
@@ -78,6 +91,11 @@ def _without_counterpart(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
         )
     if isinstance(mode, Pipeline) and mode.differs_from_default("schedule"):
         yield f"execution_mode.schedule={mode.schedule}: PopART has only its own; leave it out"
+    if buckets := getattr(mode, "length_buckets", ()):
+        yield (
+            f"execution_mode.length_buckets={format_value(buckets)}: an IPU's graph has one "
+            "length; leave it out"
+        )
     if ipu.assignment:
         yield "hardware.assignment: PopART chooses the IPUs itself; leave it out"
     if is_training and isinstance(config.optimizer, OwnOptimizer):
@@ -112,10 +130,11 @@ def _idle_keys(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
 
 
 def _phases(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
-    if not isinstance(config.task, BertSettings):
-        yield from unused(ipu, "hardware", SLICING_KEYS, "unless the task is a built-in BERT")
-    elif getattr(config.task, "host_embedding", "none") != "none":
-        yield from unused(ipu, "hardware", ["embedding_slices"], "with task.host_embedding")
+    if not config.task.sliceable:
+        yield from unused(ipu, "hardware", SLICING_KEYS, "with a task that offers no slices")
+    elif "table" not in config.task.sliceable:
+        reason = "while the word table is on the host"
+        yield from unused(ipu, "hardware", ["embedding_slices"], reason)
     if ipu.attention_slices == 1:
         reason = "without hardware.attention_slices"
         yield from unused(ipu, "hardware", ["feed_forward_slices"], reason)
@@ -194,3 +213,47 @@ def _depth(config: TrainerConfig, placement: Placement, batch: BatchPlan) -> Ite
             f"optimizer.clip_norm={config.optimizer.clip_norm}: with {subject} each stage updates "
             f"before the norm is known; write null, or raise the accumulation to {needed}"
         )
+
+
+def _debugger(config: TrainerConfig) -> Iterator[str]:
+    debug, way_out = config.debug, "use debug=health_ipu or hardware.simulate=true"
+    asked = [f"debug.rules.{name}" for name in GRADIENT_RULES if name in debug.rules.active()]
+    asked += [
+        collection_key(debug, name)
+        for name in UNREADABLE_COLLECTIONS
+        if debug.collections.get(name)
+    ]
+    asked += ["debug.hook.save_all"] * debug.hook.save_all
+    asked += ["debug.hook.include_workers"] * (debug.hook.include_workers == "all")
+    if asked:
+        yield f"{', '.join(asked)}: {READABLE}; {way_out}"
+    if debug.float_checks:
+        yield "debug.float_checks=true: an IPU has its own; use hardware.floating_point_exceptions"
+    if config.profile.steps or config.profile.memory:
+        yield "profile: is for JAX's devices; on an IPU use hardware.reports=true"
+    if (size := config.batch.device_iterations) > 1 and not config.inference.enabled:
+        yield from _debug_steps(config, size)
+
+
+def _debug_steps(config: TrainerConfig, size: int) -> Iterator[str]:
+    """Cutting a call short to look would change the run, as an IPU holds its rate for a call."""
+    debug = config.debug
+    of_state = [each for each in plan_collections(debug) if _needs_state(each)]
+    steps = [each.steps["TRAIN"] for each in of_state]
+    numbers = [number for each in steps for number in (each.interval, *each.listed)]
+    numbers += [debug.every_steps] * bool(debug.rules.non_finite.action)
+    if not numbers:
+        return
+    cadences = config.eval, config.checkpoint
+    numbers += [each.every_steps or 0 for each in cadences]
+    if any(number % size for number in numbers) or any(each.every_epochs for each in cadences):
+        yield (
+            f"batch.device_iterations={size}: an IPU shows its weights only between calls; make "
+            "debug's intervals and steps, eval.every_steps and checkpoint.every_steps multiples "
+            f"of {size}, and use no every_epochs"
+        )
+
+
+def _needs_state(collection: Collection) -> bool:
+    is_known_on_host = collection.name in (*ALWAYS_WHOLE, "all", "default")
+    return bool(collection.patterns) or not is_known_on_host

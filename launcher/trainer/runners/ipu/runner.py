@@ -12,18 +12,24 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from launcher.errors import RunError
+from launcher.errors import InputError, RunError
+from launcher.tasks.protocol import Task
 from launcher.trainer.debug.tensors import Readings, TensorSummary, Wishes
+from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.graphs import by_path
-from launcher.trainer.runners.ipu.driver import Driver, OutOfMemory
+from launcher.trainer.runners.ipu.backend import ipu_of
+from launcher.trainer.runners.ipu.driver import Driver, OutOfMemory, require_sdk
 from launcher.trainer.runners.ipu.program import BATCH, FACTORS, LOSS_SUMS, REPORT, IpuProgram
 from launcher.trainer.runners.ipu.sessions import SCORING, SINGLE_STEPS, TRAINING, Session
 from launcher.trainer.runners.ipu.state import HostState
 from launcher.trainer.runners.parameter_groups import make_parameter_groups
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
 from launcher.trainer.runners.xla.state import named_arrays, refuse_other_shapes, with_given_weights
+from launcher.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +45,41 @@ class Column:
         return np.asarray(self.table.result()[:, self.index], dtype)
 
 
+class PopartRuntime:
+    def require_software(self, plan: RunPlan) -> None:
+        require_sdk(ipu_of(plan.program).python)
+
+    def mesh(self, machine: Machine) -> None:
+        return None
+
+    def trace(self, plan: RunPlan, task: Task, example: Batch, mesh: Mesh | None) -> IpuProgram:
+        return IpuProgram(plan.program, plan.hyperparameters, task, example)
+
+    def runner(
+        self, traced: IpuProgram, plan: RunPlan, first_scale: float, process_group: ProcessGroup
+    ) -> "IpuRunner":
+        return IpuRunner(traced, plan)
+
+    def measure_memory(self, traced: IpuProgram, plan: RunPlan, evaluates: bool) -> MemoryReport:
+        """Lowering checks the graphs and their least memory. Only an SDK can compile them."""
+        if evaluates:
+            traced.scoring()
+        if has_sdk := ipu_of(plan.program).python is not None:
+            runner = IpuRunner(traced, plan)
+            with tempfile.TemporaryDirectory() as reports, runner.running(Path(reports)):
+                try:
+                    runner.compile()
+                except RunError as error:
+                    raise InputError(f"hardware: {error}") from None
+        least, count = max(traced.least_bytes.values()), traced.parameters.count
+        return MemoryReport(
+            least, traced.chip_bytes, 0, count, is_lower_bound=True, is_compiled=has_sdk
+        )
+
+
 class IpuRunner:
     def __init__(self, lowered: IpuProgram, plan: RunPlan) -> None:
-        assert plan.program.ipu is not None
-        self._lowered, self._plan, self._python = lowered, plan, plan.program.ipu.python
+        self._lowered, self._plan, self._python = lowered, plan, ipu_of(plan.program).python
         self._tunings = make_parameter_groups(
             plan.program, plan.hyperparameters, lowered.parameters
         )
@@ -197,8 +234,8 @@ class IpuRunner:
         logger.info("compiled the %s graph in %.1f s", session.name, time.perf_counter() - started)
 
     def _optimizer(self, session: Session, rate: float, scale: float) -> dict[str, Any]:
-        rule, ipu = self._plan.program.update_rule, self._plan.program.ipu
-        assert rule is not None and ipu is not None
+        rule, ipu = self._plan.program.update_rule, ipu_of(self._plan.program)
+        assert rule is not None
         # Which weights have values of their own must not change with the rate, not even at 0.
         usual, *_ = (at_one := self._state.optimizer_values(session.lowered, 1)).values()
         return {

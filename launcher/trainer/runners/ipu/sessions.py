@@ -10,6 +10,7 @@ import numpy as np
 
 from launcher.trainer.onnx.saving import save
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.ipu.marks import marked
 from launcher.trainer.runners.ipu.program import LOSS, IpuGraph
 from launcher.trainer.runners.ipu.rules import pipeline_depth
@@ -45,8 +46,7 @@ class Session:
 
     @property
     def has_constant_weights(self) -> bool:
-        ipu = self.plan.program.ipu
-        return bool(self.plan.is_inference and ipu and ipu.constant_weights)
+        return self.plan.is_inference and ipu_of(self.plan.program).constant_weights
 
     def write(self, weights: Mapping[str, np.ndarray], folder: Path) -> dict[str, Any]:
         """Write its ONNX file. Returns the settings that the driver needs for it."""
@@ -55,8 +55,7 @@ class Session:
         fixed = [x for x in typed if x not in self.lowered.trained and self.name != SCORING]
         save(graph, typed, folder / f"{self.name}.onnx", fixed)
 
-        config, layout, ipu = self.plan.config, self.plan.layout, self.plan.program.ipu
-        assert ipu is not None
+        config, layout, ipu = self.plan.config, self.plan.layout, ipu_of(self.plan.program)
         compiled_in = typed if self.has_constant_weights else {name: typed[name] for name in fixed}
         return {
             "file": f"{self.name}.onnx",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from launcher.config.task import LAYERS
-from launcher.tasks.bert.sliced import PHASE_SCOPE
+from launcher.tasks.protocol import PHASE_SCOPE
 from launcher.trainer.checkpoints.weight_files import UNNAMED
 from launcher.trainer.onnx.builder import onnx_type
 from launcher.trainer.onnx.graph import Graph, Node, Value

@@ -26,7 +26,7 @@ from launcher.wording import first_line
 from launcher.workers.process_group import LOOPBACK, ProcessGroup
 
 # Naming the platforms keeps JAX from falling back to the CPU, and from probing for a TPU.
-PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu", "ipu": "cpu"}
+PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
 
 def configure_jax(
@@ -37,7 +37,8 @@ def configure_jax(
         raise InputError(f"hardware: a TPU {needs_extra('tpu')}")
     if machine.platform == "gpu":
         memory_fraction()  # JAX answers a bad one with a traceback, and then finds no GPU
-    platform = "cpu" if is_offline and machine.is_described else machine.platform
+    is_host_only = not machine.backend.uses_xla or (is_offline and machine.is_described)
+    platform = "cpu" if is_host_only else machine.platform
     jax.config.update("jax_platforms", PLATFORMS[platform])
     if machine.platform == "cpu":
         devices = machine.hosts * machine.devices_per_host // process_group.size

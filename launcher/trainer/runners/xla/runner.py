@@ -1,6 +1,7 @@
 """The XLA runner: it holds one run's state on the devices, and calls the compiled steps."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -8,12 +9,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from launcher.errors import InputError
+from launcher.tasks.protocol import Task
 from launcher.trainer.debug.tensors import Readings, Wishes
-from launcher.trainer.plan.run_plan import Hyperparameters
+from launcher.trainer.plan.machine import Machine
+from launcher.trainer.plan.run_plan import Hyperparameters, RunPlan
+from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.parameters import path_name
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
-from launcher.trainer.runners.xla.devices import own_devices
+from launcher.trainer.runners.xla.devices import find_mesh, memory_limit, own_devices
 from launcher.trainer.runners.xla.loss_scale import DynamicScale
 from launcher.trainer.runners.xla.state import (
     State,
@@ -24,7 +30,41 @@ from launcher.trainer.runners.xla.state import (
 from launcher.trainer.runners.xla.steps import Live
 from launcher.trainer.runners.xla.storage import put
 from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.wording import first_line
 from launcher.workers.process_group import ProcessGroup
+
+UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+class XlaRuntime:
+    def require_software(self, plan: RunPlan) -> None:
+        """JAX looks for its plugins when it is configured."""
+
+    def mesh(self, machine: Machine) -> Mesh:
+        return find_mesh(machine)
+
+    def trace(self, plan: RunPlan, task: Task, example: Batch, mesh: Mesh | None) -> TracedProgram:
+        assert mesh is not None
+        return TracedProgram(plan.program, plan.hyperparameters, task, example, mesh)
+
+    def runner(
+        self, traced: TracedProgram, plan: RunPlan, first_scale: float, process_group: ProcessGroup
+    ) -> "XlaRunner":
+        return XlaRunner(traced, plan.hyperparameters, first_scale, process_group)
+
+    def measure_memory(self, traced: TracedProgram, plan: RunPlan, evaluates: bool) -> MemoryReport:
+        limit, parameters = memory_limit(plan.layout.machine, traced.mesh), traced.parameters.count
+        try:
+            analysis = traced.compiled(traced.main_step).memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                words = first_line(error)[:300]
+                raise InputError(
+                    f"hardware: the compiler cannot build this plan: {words}"
+                ) from None
+            return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0, parameters)
+        on_host = analysis.host_argument_size_in_bytes + analysis.host_temp_size_in_bytes
+        return MemoryReport(traced.peak_bytes(analysis), limit, on_host, parameters)
 
 
 class XlaRunner:
@@ -57,7 +97,7 @@ class XlaRunner:
         def load(path: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
             return put(self._storage.padded(_part(path), arrays[path_name(path)]), stored.sharding)
 
-        # A run that comes from an IPU has had no dynamic loss scale.
+        # A checkpoint from another backend may have no dynamic loss scale.
         fresh = DynamicScale(self._start[1], np.int32(0))
         arrays = {**named_arrays({"loss_scale": fresh}), **arrays}
         refuse_other_shapes(arrays, self._traced.plain_shapes)
@@ -135,3 +175,10 @@ class XlaRunner:
 
 def _part(path: Any) -> str | None:
     return getattr(path[1], "key", None)
+
+
+def _bytes_named_in(message: str) -> int:
+    """The largest size in the first lines of the compiler's refusal, which is what it wanted."""
+    sizes = re.findall(r"(\d+(?:\.\d+)?)([BKMGT])i?B?\b", message[:400])
+    sizes += [(number, "B") for number in re.findall(r"size=(\d+)", message[:400])]
+    return max((int(float(number) * UNITS[unit]) for number, unit in sizes), default=0)

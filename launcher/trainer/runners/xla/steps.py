@@ -121,8 +121,9 @@ class Steps:
         else:
             has_diverged = ~is_applied & (scale <= SMALLEST_DYNAMIC_SCALE)
             loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
-        ipu, rounding_key = self._program.ipu, None
-        if ipu and ipu.stochastic_rounding:  # a key that is the step's own, in any layout
+        rounding_key = None
+        if self._program.layout.machine.backend.stochastic_rounding:
+            # The key is the step's own, in any layout.
             rounding_key = jnp.where(batch.mask[..., None], batch.keys, 0).sum(axis=(0, 1))
         trained, optimizer = updater.update(
             state, gradients, hyper.tunings, rate, factor, is_applied, rounding_key
