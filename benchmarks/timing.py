@@ -12,7 +12,7 @@ from pathlib import Path
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from launcher.config.sources import built_in_conf
+from launcher.config.sources import built_in_conf, register_search_path
 
 LAUNCHER = [sys.executable, "-m", "launcher"]
 ONLY_TRAINING = ["eval.max_examples=0", "export=false", "checkpoint.keep_last=0"]
@@ -82,6 +82,7 @@ def spread(ratios):
 
 def hydra_composing(points):
     """Seconds to compose and resolve each point once. A stock multirun does it twice."""
+    register_search_path()
     started = time.perf_counter()
     with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
         for overrides in points:

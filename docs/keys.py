@@ -1,12 +1,23 @@
-"""Writes keys.md: the types come from the schemas, and the defaults and comments from conf/."""
+"""Writes keys.md from the schemas, with the values and comments that the files in conf/ add."""
 
+import ast
 import functools
+import inspect
+import itertools
 import re
+import textwrap
 from pathlib import Path
 
-from launcher.config.schema import OWN, kinds, root_app
-from launcher.config.sources import built_in_conf
+from hydra.core.object_type import ObjectType
 
+from launcher.config.defaults import defaults_of
+from launcher.config.fields import Settings
+from launcher.config.schema import OWN, kinds, root_app, sections_in
+from launcher.config.sources import BuiltInFolder, built_in_conf
+from launcher.config.values import format_value
+
+CONF = BuiltInFolder("main", str(built_in_conf()))
+REMARK = re.compile(r"# ([a-z_]+): (.*)")  # what an inherited key means under this option
 LINE = re.compile(r"( *)([\w]+): *(.*?)(?:  # (.*))?")
 WORDS = {"integer": "whole number", "string": "text", "boolean": "true or false", "array": "list"}
 BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "ge": "from", "gt": "above"}
@@ -54,44 +65,95 @@ def json_schema(settings):
     return settings.model_json_schema()
 
 
-def rows(file, prefix):
-    path = []
-    for line in file.read_text().splitlines():
+@functools.cache
+def docstrings(settings):
+    """The docstring under each field that this class itself declares."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(settings))).body
+    return {
+        field.target.id: " ".join(text.value.value.split())
+        for field, text in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def meaning(schema, path):
+    """A field that a subclass declares again keeps its docstring, unless it is given another."""
+    name = next(name for name, x in schema.model_fields.items() if (x.alias or name) == path[0])
+    if path[1:]:
+        (section,) = sections_in(schema.model_fields[name].annotation)
+        return meaning(section, path[1:])
+    classes = (each for each in schema.__mro__ if issubclass(each, Settings))
+    return next((docstrings(each)[name] for each in classes if name in docstrings(each)), "")
+
+
+def described_keys(schema, values, path=()):
+    """Each key's path, default and meaning. A section is listed if it has a meaning of its own."""
+    for name, value in values.items():
+        text = meaning(schema, [*path, name])
+        if not (isinstance(value, dict) and value and is_section(schema, [*path, name])):
+            yield (*path, name), value, text
+            continue
+        if text:
+            yield (*path, name), ..., text
+        yield from described_keys(schema, value, (*path, name))
+
+
+def is_section(schema, path):
+    sections = sections_in(schema.model_fields[path[0]].annotation)
+    return is_section(sections[0], path[1:]) if path[1:] else bool(sections)
+
+
+def keys_of_file(name):
+    """The keys that a file brings: its schema's, and those that it sets or has a comment on."""
+    text, _ = CONF.as_written(name)
+    schema = root_app().schema if name == "config.yaml" else CONF.schema_of(name)
+    defaults = CONF.defaults_under(name)
+    keys = {path: rest for path, *rest in described_keys(schema, defaults)} if schema else {}
+    path = ()
+    for line in text.partition("\nhydra:")[0].splitlines():
         if found := LINE.fullmatch(line):
-            indent, name, default, comment = found.groups()
-            path = [*path[: len(indent) // 2], name]
-            if comment and name not in ("kind", OWN):
-                kind = type_of([*prefix, *path])
-                cells = (
-                    f"`{'.'.join([*prefix, *path])}`",
-                    kind,
-                    f"`{default}`" * bool(default),
-                    comment,
-                )
-                yield "| " + " | ".join(re.sub(r"([|*<])", r"\\\1", cell) for cell in cells) + " |"
+            indent, key, value, comment = found.groups()
+            path = (*path[: len(indent) // 2], key)
+            if comment and key not in ("kind", OWN):
+                keys[path] = [value or ..., comment]
+        elif schema and (found := REMARK.fullmatch(line)):
+            keys[found[1],] = [defaults_of(schema)[found[1]], found[2]]
+    return keys
+
+
+def rows(name, prefix):
+    for path, (default, text) in keys_of_file(name).items():
+        shown = "" if default is ... else f"`{format_value(default)}`"
+        cells = f"`{'.'.join([*prefix, *path])}`", type_of([*prefix, *path]), shown, text
+        yield "| " + " | ".join(re.sub(r"([|*<])", r"\\\1", cell) for cell in cells) + " |"
+
+
+def sections():
+    """The title, file name and key prefix of each table."""
+    yield "In every run", "config.yaml", []
+    for group in [*kinds(), "task/model", "debug"]:
+        options = CONF.list(group, ObjectType.CONFIG)
+        for file in sorted(built_in_conf().glob(f"{group}/shared/*.yaml")):
+            texts = {option: CONF.as_written(f"{group}/{option}.yaml")[0] for option in options}
+            users = [option for option, text in texts.items() if f"shared/{file.stem}@" in text]
+            title = "Shared by " + ", ".join(f"`{group}={option}`" for option in users)
+            yield title, f"{group}/shared/{file.name}", [group]
+        for option in options:
+            if (built_in_conf() / group / f"{option}.yaml").exists():
+                yield f"`{group}={option}`", f"{group}/{option}.yaml", group.split("/")
 
 
 def reference():
-    conf = built_in_conf()
     lines = [
         "# Keys",
         "",
         "`python docs/keys.py` writes this page. An option lists only what it adds or changes.",
         "Counts and seeds must be below 2^31.",
     ]
-    groups = [*kinds(), "task/model", "debug"]
-    options = ((group, file) for group in groups for file in sorted(conf.glob(f"{group}/*.yaml")))
-    for group, file in [("", conf / "config.yaml"), *options]:
-        if found := list(rows(file, group.split("/") if group else [])):
-            title = f"`{group}={file.stem}`" if group else "In every run"
-            lines += [
-                "",
-                f"## {title}",
-                "",
-                "| Key | Takes | Default | Meaning |",
-                "|---|---|---|---|",
-                *found,
-            ]
+    for title, name, prefix in sections():
+        if found := list(rows(name, prefix)):
+            heading = ["| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
+            lines += ["", f"## {title}", "", *heading, *found]
     return "\n".join(lines) + "\n"
 
 

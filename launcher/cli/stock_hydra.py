@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
@@ -20,7 +17,7 @@ from launcher.config.hiding import by_reference
 from launcher.config.interpolation import unresolved
 from launcher.config.overrides import typed_spellings
 from launcher.config.resolvers import references_to_secrets
-from launcher.config.sources import YamlFolder, built_in_conf, explaining_hydra
+from launcher.config.sources import built_in_conf, explaining_hydra, register_search_path
 from launcher.config.sweep import Sweep
 from launcher.config.values import Values
 from launcher.errors import InputError, RunError
@@ -42,11 +39,6 @@ def main(words: Sequence[str]) -> int:
     words = [x if x.lstrip("+~").startswith("hydra") else by_reference(x) for x in words]
     typed = typed_spellings(words)
 
-    class UsersOptionsFirst(SearchPathPlugin):
-        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-            for folder in origin.config_dirs:
-                search_path.prepend("user", f"yaml://{folder}", SearchPathQuery(provider="main"))
-
     @hydra.main(version_base="1.3", config_path=str(built_in_conf()), config_name="config")
     def job(_: Any) -> float | None:
         os.environ[FULL_ERRORS] = users_choice  # a script of theirs may use Hydra too
@@ -55,8 +47,7 @@ def main(words: Sequence[str]) -> int:
         finally:
             os.environ[FULL_ERRORS] = "1"
 
-    Plugins.instance().register(YamlFolder)
-    Plugins.instance().register(UsersOptionsFirst)
+    register_search_path(origin.config_dirs)
     sys.argv[1:] = words
     users_choice = os.environ.get(FULL_ERRORS, "0")
     os.environ[FULL_ERRORS] = "1"

@@ -35,10 +35,9 @@ class Key(enum.Flag):
 
 
 class Settings(BaseModel):
-    """One section of the config. Its defaults repeat those in conf/, and a test compares them.
+    """One section of the config. A key's default and its docstring stand here, and nowhere else.
 
-    They stand here too so that a user's own option, or a config frozen by an older release,
-    may leave keys out.
+    A user's own option, or a config frozen by an older release, may therefore leave keys out.
     """
 
     model_config = ConfigDict(

@@ -23,9 +23,13 @@ class Resources:
 class HardwareSettings(Settings):
     kind: Annotated[str, Key.OF_THE_WEIGHTS]
     hosts: Annotated[Count | None, Key.OF_THE_WEIGHTS] = None
+    """Processes, each with its own devices; null is 1, or the MPI size."""
     devices_per_host: Annotated[Count | None, Key.OF_THE_WEIGHTS] = None
+    """null is as many as the plan needs."""
     assignment: Annotated[Assignment | None, Key.TRAINER_ONLY] = None
+    """[host, ordinal] for each device of each replica; null counts up."""
     simulate: Annotated[bool, Key.OF_THE_WEIGHTS] = False
+    """Run this plan on virtual CPU devices."""
 
     def resources(self) -> Resources:
         """Those that the keys state. What they leave open is one host, with one device."""

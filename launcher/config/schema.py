@@ -52,11 +52,18 @@ OPERATIONAL = Key.INCIDENTAL | Key.RESUMABLE
 
 class Config(Settings):
     name: Annotated[Text | None, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.TEXT] = None
+    """The experiment's folder; repeating a named command continues it."""
     seed: Index = 0
+    """Decides initial weights, data order, masking and dropout."""
     output_dir: Annotated[Text, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.PATH] = "outputs"
+    """Experiments go here."""
     cache_dir: Annotated[Text | None, OPERATIONAL | Key.PATH] = None
+    """Prepared data and compiled programs; null is ~/.cache/launcher."""
     rebuild_cache: Annotated[bool, OPERATIONAL | Key.OF_THE_COMMAND] = False
+    """Prepare the data again, even if it is cached."""
     ignore_changes: Annotated[Texts, OPERATIONAL] = ()
+    """Patterns of files or folders whose changes do not count, such as those that a script
+    writes."""
 
     task: Annotated[TaskSettings, OneKindOf("task"), Key.FOR_VALIDATION]
     hardware: Annotated[HardwareSettings, OneKindOf("hardware"), Key.RESUMABLE | Key.FOR_VALIDATION]
@@ -143,14 +150,14 @@ def _marked_keys() -> list[tuple[str, Key]]:
         for name, field in schema.model_fields.items():
             key = prefix + (field.alias or name)
             yield from ((key, each) for each in field.metadata if isinstance(each, Key))
-            below = kinds()[key].values() if key in kinds() else _sections_in(field.annotation)
+            below = kinds()[key].values() if key in kinds() else sections_in(field.annotation)
             for section in dict.fromkeys(below):
                 yield from walk(section, f"{key}.")
 
     return list(walk(root_app().schema, ""))
 
 
-def _sections_in(annotation: Any) -> list[type[Settings]]:
+def sections_in(annotation: Any) -> list[type[Settings]]:
     options = get_args(annotation) if type(None) in get_args(annotation) else [annotation]
     return [each for each in options if isinstance(each, type) and issubclass(each, Settings)]
 

@@ -1,5 +1,6 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
+import builtins
 import importlib.util
 import math
 import re
@@ -13,17 +14,30 @@ import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
+from launcher.config.defaults import (
+    added_defaults,
+    base_schema,
+    over,
+    plugin_options,
+    schema_of_file,
+    top_level_defaults,
+)
+from launcher.config.fields import Settings
 from launcher.config.hiding import Hider, has_secrets
 from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
 from launcher.config.override_lines import parse_line, without_secrets
+from launcher.config.schema import kinds
 from launcher.config.typed_text import mark, text_of, value_of
 from launcher.config.values import Values, format_value, is_under, lookup, map_leaves
 from launcher.errors import InputError, refuse
@@ -52,17 +66,16 @@ class YamlFolder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         name = self._normalize_file_name(config_path)
-        file = Path(self.path, name)
-        if self.provider == "main":
-            text = _yaml_text(file)
-            package, content = _package(text, name), _parse(text, file)
-        else:
-            package, content = _read_users_file(Path(self.path), name)
-            _files_read.get(set()).add(file)
-        with _explaining(file):
+        package, content = self._read(name)
+        with _explaining(Path(self.path, name)):
             config = OmegaConf.create(map_leaves(self._converted, content, _section(package, name)))
-        address = f"{self.scheme()}://{self.path}"
-        return ConfigResult(self.provider, address, config, {"package": package})
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+    def _read(self, name: str) -> tuple[str | None, Values]:
+        """A file's package and content."""
+        found = _read_users_file(Path(self.path), name)
+        _files_read.get(set()).add(Path(self.path, name))
+        return found
 
     def _converted(self, key: str, value: Any) -> Any:
         return value_of(value)
@@ -77,6 +90,58 @@ class TextKeepingFolder(YamlFolder):
 
     def _converted(self, key: str, value: Any) -> Any:
         return value_of(value) if is_under(key, "hydra") else value
+
+
+class BuiltInFolder(YamlFolder):
+    """conf/, with the schemas' defaults under each file. A kind without a file is an option too."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "builtin"
+
+    def is_config(self, config_path: str) -> bool:
+        group, _, option = config_path.removesuffix(".yaml").rpartition("/")
+        return super().is_config(config_path) or option in self._options_without_file(group)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
+        more = self._options_without_file(config_path) if results_filter != ObjectType.GROUP else []
+        return sorted([*super().list(config_path, results_filter), *more])
+
+    def _options_without_file(self, group: str) -> builtins.list[str]:
+        return [
+            x for x in plugin_options(group) if not Path(self.path, group, f"{x}.yaml").exists()
+        ]
+
+    def _read(self, name: str) -> tuple[str | None, Values]:
+        text, content = self.as_written(name)
+        return _package(text, name), over(self.defaults_under(name), content)
+
+    def as_written(self, name: str) -> tuple[str, Values]:
+        """A file's text and its content."""
+        file = Path(self.path, name)
+        if not file.is_file():
+            return "", {"kind": file.stem}
+        text = _yaml_text(file)
+        return text, _parse(text, file)
+
+    def schema_of(self, name: str) -> type[Settings] | None:
+        text, content = self.as_written(name)
+        header = self._get_header_dict(text).get("schema")
+        return schema_of_file(name.partition("/")[0], content, header)
+
+    def defaults_under(self, name: str) -> Values:
+        """Those that neither config.yaml nor a file in this one's defaults list has given."""
+        if name == "config.yaml":
+            return top_level_defaults()
+        if (schema := self.schema_of(name)) is None:
+            return {}
+        group, listed = name.partition("/")[0], self.as_written(name)[1].get("defaults", [])
+        files = [x.partition("@")[0] for x in listed if isinstance(x, str) and x != "_self_"]
+        included = (self.schema_of(f"{Path(name).parent}/{file}.yaml") for file in files)
+        is_option = group in kinds() and issubclass(schema, base_schema(group))
+        earlier = [*[base_schema(group)] * is_option, *filter(None, included)]
+        subgroups = {key for entry in listed if isinstance(entry, dict) for key in entry}
+        return {k: v for k, v in added_defaults(schema, earlier).items() if k not in subgroups}
 
 
 @contextmanager
@@ -283,12 +348,26 @@ def explaining_hydra(*also: type[Exception]) -> Iterator[None]:
 def make_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
     """Stock Hydra searches a user's folder last, which hides options named like built-in ones."""
     setup_globals()
-    Plugins.instance().register(YamlFolder)
+    Plugins.instance().register(BuiltInFolder)
     Plugins.instance().register(TextKeepingFolder)
     search_path = ConfigSearchPathImpl()
     search_path.append("hydra", "pkg://hydra.conf")
     for folder in config_dirs:
         search_path.append("command-line", f"text://{folder}")
-    search_path.append("main", f"yaml://{built_in_conf()}")
+    search_path.append("main", f"builtin://{built_in_conf()}")
     search_path.append("schema", "structured://")
     return ConfigLoaderImpl(search_path)
+
+
+def register_search_path(config_dirs: Sequence[str] = ()) -> None:
+    """Make stock Hydra read the user's folders first, and then conf/ with its defaults."""
+
+    class LaunchersSources(SearchPathPlugin):
+        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+            main = SearchPathQuery(provider="main")
+            for folder in config_dirs:
+                search_path.prepend("user", f"yaml://{folder}", main)
+            search_path.prepend("launcher", f"builtin://{built_in_conf()}", main)
+
+    for plugin in (YamlFolder, BuiltInFolder, LaunchersSources):
+        Plugins.instance().register(plugin)

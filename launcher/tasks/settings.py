@@ -19,7 +19,9 @@ class BuiltInTask(TaskSettings):
     model_config = ConfigDict(extra="forbid")
 
     train_files: Annotated[Texts | None, Key.OF_THE_WEIGHTS] = None
+    """The training data: files, folders or globs."""
     eval_files: Texts | None = None
+    """The held-out data."""
 
     @property
     def lacks_files(self) -> bool:

@@ -1,17 +1,22 @@
+import runpy
 from pathlib import Path
+from typing import Literal
 
 import pytest
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 
+from launcher import plugins
 from launcher.config.compose import Composer
+from launcher.config.defaults import base_schema, defaults_of
 from launcher.config.schema import kind_of, kinds
-from launcher.config.sources import built_in_conf
+from launcher.config.sources import BuiltInFolder, built_in_conf
+from launcher.config.typed_text import value_of
 from launcher.config.validate import parse_config
+from launcher.config.values import leaves, lookup
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
 from launcher.launch.points import Planner
 from launcher.trainer.config.compose import TrainerComposer
+from tests.config.stock_hydra import composed_by_hydra
 from tests.helpers import composer, plan, problems
 
 REQUIRED = {
@@ -44,8 +49,7 @@ def own_config(*overrides):
 def test_every_option_composes_as_in_stock_hydra(choice):
     overrides = [choice, "seed=3", "schedule.loss_scale.value=8", "log.window=${seed}"]
     overrides += required(*choice.split("="))
-    with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
-        expected = OmegaConf.to_container(compose("config", overrides), resolve=True)
+    expected = composed_by_hydra(overrides)
     values = composer().compose(overrides, [])
     if choice.startswith("experiment=bert"):
         expected["schedule"]["warmup_fraction"] = None  # gives way to the recipe's own warm-up
@@ -56,7 +60,7 @@ def test_every_option_composes_as_in_stock_hydra(choice):
 
 
 @pytest.mark.parametrize("group", kinds())
-def test_yaml_and_schemas_have_the_same_keys_and_defaults(group):
+def test_an_option_composes_to_the_defaults_of_its_schema(group):
     for option in set(composer().options(group)) & set(kinds()[group]):
         values = composer().compose([f"{group}={option}", *required(group, option)], [])
         bare = {
@@ -70,12 +74,51 @@ def test_yaml_and_schemas_have_the_same_keys_and_defaults(group):
         assert parse_config(bare).to_values() == values
 
 
-def test_every_key_in_conf_has_a_comment():
+def test_no_default_is_written_twice():
+    conf, repeated = BuiltInFolder("main", str(built_in_conf())), []
     for file in built_in_conf().glob("**/*.yaml"):
-        if file.parent.name != "experiment":
-            for line in file.read_text().partition("\nhydra:")[0].splitlines():
-                is_setting = ": " in line and not line.lstrip().startswith(("-", "_target_"))
-                assert not is_setting or "# " in line, f"{file}: {line}"
+        name = str(file.relative_to(built_in_conf()))
+        schema = conf.schema_of(name)
+        defaults = defaults_of(schema) if schema else conf.defaults_under(name)
+        repeated += [
+            f"{name}: {key}"
+            for key, value in leaves(conf.as_written(name)[1])
+            if lookup(defaults, key, ...) == value_of(value)
+        ]
+    assert repeated == []
+
+
+def test_every_key_has_its_meaning_in_the_reference():
+    reference = runpy.run_path(str(built_in_conf().parent / "docs" / "keys.py"))["reference"]()
+    assert [row for row in reference.splitlines() if row.endswith("|  |")] == []
+
+
+def test_an_options_own_default_wins_over_a_users_copy_of_the_top_level_config():
+    shared = "execution_mode:\n  recompute: false\n"
+    write("mine/config.yaml", (built_in_conf() / "config.yaml").read_text() + shared)
+    assert own_config("execution_mode=fsdp").execution_mode.recompute
+
+
+def test_a_users_file_builds_on_shared_keys_and_interpolates_a_default():
+    text = "defaults: [shared/queue@_here_, _self_]\nkind: slurm\ncpus: ${.max_retries}\n"
+    write("mine/cluster/ours.yaml", text)
+    cluster = own_config("cluster=ours", "task.data=generated").cluster
+    assert cluster.cpus == cluster.max_retries
+
+
+def test_a_plugins_option_needs_no_file(monkeypatch):
+    class Batch(base_schema("cluster")):
+        kind: Literal["batch"]
+        queue: str
+        slots: int = 3
+
+    clusters = plugins.entry_points(plugins.CLUSTERS)
+    monkeypatch.setitem(clusters, "batch", "elsewhere:Batch")
+    monkeypatch.setitem(kinds(), "cluster", {"batch": Batch})
+    found = []
+    values = Composer().compose(["cluster=batch", "seed=${cluster.slots}"], found)
+    assert (values["cluster"]["kind"], values["seed"]) == ("batch", 3)
+    assert found == ["cluster.queue=???: has no value yet; give one, as cluster.queue=VALUE"]
 
 
 @pytest.mark.parametrize("prefix", ["", "+", "++"])

@@ -3,16 +3,14 @@ import re
 from pathlib import Path
 
 import pytest
-from hydra import compose, initialize_config_dir
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from omegaconf import OmegaConf
 
-from launcher.config.sources import built_in_conf
 from launcher.config.values import leaves
 from launcher.errors import InputError
+from tests.config.stock_hydra import composed_by_hydra
 from tests.helpers import asked, composer, launcher
 
 
@@ -130,8 +128,7 @@ def test_the_shortcut_equals_a_full_compose(lines):
     """The one composer serves every example, so a leak from point to point would show too."""
     problems = []
     ours = composer().compose(lines, problems)
-    with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
-        hydras = OmegaConf.to_container(compose("config", lines), resolve=True)
+    hydras = composed_by_hydra(lines)
     assert (dict(leaves(ours)), problems) == (dict(leaves(hydras)), [])
 
 

@@ -21,10 +21,16 @@ class ScriptSettings(TaskSettings):
     TARGET = "script"
 
     command: Annotated[Words, Field(min_length=1), Key.ARGUMENT | Key.EXTENDS]
+    """A list of words, or one line that is split as a shell would; no shell runs it."""
     args: Annotated[dict[Text, Any], Key.ARGUMENT | Key.EXTENDS] = {}
+    """Free-form, such as task.args.lr=0.1; they follow the command."""
     args_as_typed: Annotated[dict[Text, Text], Key.RESUMABLE] = {}
+    """Filled in by the launcher: the text of arguments such as 1e-3, which is passed as it
+    stands."""
     arg_style: Literal["flags", "hydra"] = "flags"
+    """flags gives --lr=0.1, and hydra gives lr=0.1."""
     grace_seconds: Annotated[Positive, Key.RESUMABLE] = 60.0
+    """The time from SIGTERM to SIGKILL when the run is stopped."""
 
     @model_serializer(mode="wrap", when_used="json")
     def _as_hashed(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

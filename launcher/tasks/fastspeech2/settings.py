@@ -9,36 +9,58 @@ from launcher.tasks.settings import BuiltInTask
 
 class BlockSettings(Settings):
     hidden_size: Count = 64
+    """The width."""
     num_heads: Count = 2
+    """Attention heads; they must divide the width."""
     ff_size: Count = 128
+    """The width between the two convolutions."""
     kernel_size: Count = 3
+    """Of both convolutions."""
     activation: Literal["mish", "relu", "gelu", "gelu_tanh", "swish", "tanh", "identity"] = "mish"
+    """mish, relu, gelu, gelu_tanh, swish, tanh or identity."""
 
 
 class PredictorSettings(Settings):
     num_layers: Count = 2
+    """Convolutions."""
     filters: Count = 64
+    """Their width."""
     kernel_size: Count = 3
+    """In tokens."""
     dropout: BelowOne = 0.5
+    """After each."""
 
 
 class PostnetSettings(Settings):
     num_layers: Index = 3
+    """Convolutions; 0 leaves the postnet out."""
     filters: Count = 64
+    """Their width."""
     kernel_size: Count = 5
+    """In frames."""
     dropout: BelowOne = 0.1
+    """After each."""
 
 
 class FastSpeech2ModelSettings(Settings):
     num_layers: Count = 2
+    """Decoder blocks, which are the stack of layers."""
     encoder_layers: Count = 2
+    """Encoder blocks."""
     vocab_size: Count = 149
+    """Rows of the token table; token 0 is padding."""
     num_mels: Count = 80
+    """Mel bins."""
     max_positions: Count = 2048
+    """Rows of the fixed position table."""
     dropout: BelowOne = 0.2
+    """On each block's two outputs."""
     attention_dropout: BelowOne = 0.1
+    """On attention probabilities."""
     layer_norm_eps: Positive = 1e-3
+    """Added to the variance."""
     init_std: Positive = 0.02
+    """Of the truncated normal that the token table and the blocks start from."""
     encoder: BlockSettings = BlockSettings.model_construct()
     decoder: BlockSettings = BlockSettings.model_construct()
     duration_predictor: PredictorSettings = PredictorSettings.model_construct()
@@ -56,13 +78,21 @@ class FastSpeech2Settings(BuiltInTask):
         FastSpeech2ModelSettings.model_construct()
     )
     held_out_fraction: BelowOne = 0.05
+    """The share of wavs held out when there are no eval_files."""
     stats_file: Annotated[Text | None, Key.OF_THE_WEIGHTS] = None
+    """A run's stats.json, to standardise with; null is that of init_from, or the data's own."""
     sequence_length: Count = 189
+    """Tokens per utterance, with padding."""
     max_frames: Count = 870
+    """Mel frames per utterance, with padding."""
     skip_invalid: bool = False
+    """Count and leave out faulty or overlong utterances, in place of refusing them."""
     samples: Index = 2
+    """Held-out utterances to write pictures and audio of."""
     output_attentions: bool = False
+    """Also write their attention maps."""
     output_hidden_states: bool = False
+    """Also write their hidden states."""
 
 
 SETTINGS = FastSpeech2Settings

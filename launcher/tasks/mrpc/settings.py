@@ -12,7 +12,9 @@ class MrpcSettings(FineTuningSettings):
 
     parts: Parts = Parts.model_construct(before=EMBEDDINGS, after=("pair_head",), ties={})
     sequence_length: SequenceLength = 128
+    """Tokens per pair, with [CLS] and both [SEP]; the longer sentence is cut first."""
     pooler_activation: Annotated[Literal["tanh", "relu"], Key.OF_THE_WEIGHTS] = "tanh"
+    """tanh, or relu as in DistilBERT."""
 
 
 SETTINGS = MrpcSettings

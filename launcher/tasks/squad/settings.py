@@ -16,12 +16,20 @@ class SquadSettings(FineTuningSettings):
 
     parts: Parts = Parts.model_construct(before=EMBEDDINGS, after=("span_head",), ties={})
     sequence_length: SequenceLength = 384
+    """Tokens per window, with the question, [CLS] and both [SEP]."""
     stride: Count | None = None
+    """Tokens from one window's start to the next; null is 128, or 64 below length 384."""
     max_question_length: Count = 64
+    """A longer question is cut, in tokens."""
     max_answer_length: Count = 30
+    """A longer span is no answer, in tokens."""
     n_best: Count = 20
+    """Starts and ends to pair per window, and answers to keep per question."""
     null_threshold: Annotated[float, NUMBER] | None = None
+    """Give no answer if that scores this much above the best span; null is 0 for SQuAD 2.0, else
+    never."""
     evaluation_script_file: Text | None = None
+    """A Python script that is given the questions and predictions.json."""
 
 
 SETTINGS = SquadSettings

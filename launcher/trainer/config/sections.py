@@ -10,32 +10,51 @@ from launcher.config.sections import EvalSettings
 
 class BatchSettings(Settings):
     micro: Count | None = None
+    """Examples per replica and pass; null is 16, or fewer if global_size asks for it."""
     accumulation: Annotated[Count | None, Key.ALTERNATIVE] = None
+    """Passes per weight update; null is 1 or what fills an IPU pipeline, or follows from
+    global_size."""
     replicas: Count | None = None
+    """Copies of the model; null fills the GPUs or TPU chips, and is otherwise 1 per host."""
     global_size: Annotated[Count | None, Key.ALTERNATIVE] = None
+    """Examples per weight update: micro x accumulation x replicas."""
     device_iterations: Count = 1
+    """Weight updates per host call."""
 
 
 class TrainSettings(Settings):
     steps: Annotated[Count | None, Key.ALTERNATIVE | Key.RESUMABLE | Key.EXTENDS] = 500
+    """Length in weight updates."""
     epochs: Annotated[Positive | None, Key.ALTERNATIVE | Key.RESUMABLE | Key.EXTENDS] = None
+    """Length in passes over the data, in place of steps."""
     shuffle: bool = True
+    """A new order of examples in each epoch."""
     drop_remainder: bool = True
+    """false fills an epoch's last batch with its first examples."""
 
 
 class InferenceSettings(Settings):
     enabled: Annotated[bool, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = False
+    """Train nothing; score and time the model on the held-out data."""
     passes: Count = 1
+    """How often to go through that data."""
     low_latency: bool = False
+    """Hand over one micro batch at a time, and wait for its result."""
     realtime: bool = False
+    """Ask the kernel for real-time scheduling, where the process is allowed it."""
 
 
 class CheckpointSettings(Settings):
     every_steps: Count | None = None
+    """Save this often; there is always a save at the end and on a signal."""
     every_epochs: Count | None = None
+    """Save after this many epochs."""
     every_minutes: Positive | None = 10.0
+    """Save when the last save is this old."""
     keep_last: Index = 2
+    """How many of the newest to keep; 0 without keep_best or eval.patience saves nothing."""
     keep_best: bool = False
+    """Also keep the best by eval.metric, as the run's result."""
 
     def keeps_best(self, evaluation: EvalSettings) -> bool:
         """Whether the best checkpoint is kept, and is the run's result."""
@@ -50,5 +69,9 @@ def _golden_version(value: Any) -> Any:
 
 class TuningSettings(Settings):
     golden: Annotated[Any, AfterValidator(_golden_version)] = None
+    """latest, or a version: take the fastest known layout from the tuning database."""
     db: Text | None = None
+    """A file or a PostgreSQL URL; null is $LAUNCHER_TUNING_DB, or else outputs/tuning.db."""
     arch: Text | None = None
+    """Whose measurements to go by, as launcher tune status names them; null is this machine's, or
+    the only ones."""

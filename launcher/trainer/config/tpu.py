@@ -16,7 +16,9 @@ from launcher.trainer.config.hardware import XlaHardware
 class Tpu(XlaHardware):
     kind: Literal["tpu"]
     generation: Annotated[Literal["v4", "v5e", "v5p", "v6e"], Key.OF_THE_WEIGHTS]
+    """v4, v5e, v5p or v6e."""
     topology: Annotated[Text, Key.OF_THE_WEIGHTS]
+    """The slice, in chips."""
 
     def resources(self) -> Resources:
         box = Slice.of(self)
