@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from launcher.experiment.files import to_json
 from launcher.experiment.run import RunWriter
-from launcher.trainer.checkpoints import kept_source
-from launcher.trainer.checkpoints import pretrained_weights as pretrained_weights
+from launcher.trainer.checkpoints import pretrained_weights
 from launcher.trainer.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -17,10 +16,10 @@ def introduce(workload: Workload, writer: RunWriter | None) -> None:
     if writer is None:
         return
     files, notes = dict(workload.data.cache.kept), list(workload.data.cache.notes)
-    if (first := workload.pretrained_weights) and not writer.folder.saved_steps():
-        files[pretrained_weights.RECORD] = to_json(first.record(), indent=1).encode()
-        notes.append(first.describe())
-    elif record := kept_source.record(writer.folder):
+    if (pretrained := workload.pretrained_weights) and not writer.folder.saved_steps():
+        files[pretrained_weights.RECORD] = to_json(pretrained.record(), indent=1).encode()
+        notes.append(pretrained.describe())
+    elif record := pretrained_weights.stored_record(writer.folder):
         notes.append(pretrained_weights.describe_record(record))
     for name, content in files.items():
         (writer.folder.path / name).parent.mkdir(exist_ok=True)

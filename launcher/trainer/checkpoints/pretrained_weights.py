@@ -1,5 +1,11 @@
-"""`task.init_from`: reading the weights, and matching them with the task's parameters."""
+"""`task.init_from`: reading the weights, matching them with the task's parameters, and keeping
+what else the run takes from there, so that it resumes and exports without that source.
 
+A run's checkpoints hold the weights. Its folder `init_from/` holds the sidecar files, such as a
+vocabulary, and the source's tensors if the user's task has stored anything in `import_weights`.
+"""
+
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from launcher.config import pretrained, remote
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
+from launcher.tasks.protocol import Task
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.weight_files import Tensors, read_weights
 from launcher.trainer.data.cache import DataCache, fetch
@@ -28,20 +36,25 @@ MAX_NAMED = 4
 # A task's key that is left null takes the file which lies with the weights.
 COMPANIONS = {"vocab_file": pretrained.VOCABULARIES, "stats_file": ("stats.json",)}
 
+KEPT_FOLDER = "init_from"
+KEPT_TENSORS = f"{KEPT_FOLDER}/tensors.safetensors"
+
 
 def local_copy(source: str, cache: DataCache) -> Path:
+    """The path of a source of weights, which is downloaded if it is remote or on the hub."""
     if remote.is_address(source):
         return fetch(source, cache)
     return Path(source) if Path(source).is_absolute() else pretrained.from_hub(source, True)
 
 
-def companions_in(folder: Path) -> dict[str, str]:
+def sidecars_in(folder: Path) -> dict[str, str]:
+    """The files that lie beside some weights, by the task's key that they can fill."""
     found = {key: pretrained.first_of(names, folder) for key, names in COMPANIONS.items()}
     return {key: str(file) for key, file in found.items() if file}
 
 
 def read_tensors(path: Path) -> tuple[Path, Tensors]:
-    """Also returns what exactly was read: of a run, the weights that are its result."""
+    """The path that was read, and its tensors. A run gives the weights that are its result."""
     run = RunFolder(pretrained.home_of(path))
     if not (path / pretrained.MANIFEST).is_file():
         if not (path.is_dir() and run.plan_file.is_file()):
@@ -64,12 +77,13 @@ def read_tensors(path: Path) -> tuple[Path, Tensors]:
 
 
 def kept_weights(run: RunFolder) -> Tensors:
-    """What a task keeps on the host is in no checkpoint."""
+    """The tables that a run's task has kept on the host, which are in no checkpoint."""
     files = run.path.glob("*.safetensors")
     return {name: tensor for file in files for name, tensor in read_weights(file).items()}
 
 
 def named_weights(state: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """A checkpoint's weights under the names that users see, with each layer on its own."""
     places = [name.split(".", 2) for name in state]
     places = [place for place in places if place[0] in ("trained", "frozen")]
     has_parts = any(part != WHOLE for _, part, _ in places)
@@ -83,6 +97,8 @@ def named_weights(state: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.nda
 
 @dataclass(frozen=True)
 class PretrainedWeights:
+    """The tensors of `task.init_from`, matched with a task's parameters."""
+
     source: Path
     loaded: Tensors
     new: list[str]
@@ -118,7 +134,7 @@ class PretrainedWeights:
         return describe_record(self.record())
 
     def record(self) -> dict[str, Any]:
-        """For init_from.json."""
+        """The content of init_from.json."""
         return {
             "format_version": FORMAT_VERSION,
             "source": str(self.source),
@@ -148,8 +164,87 @@ def _tensor_problems(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> I
 
 
 def _summary(names: Iterable[str]) -> str:
-    """With the layers' numbers as *, and a module's tensors as one."""
+    """A short list of names, with the layers' numbers as * and a module's tensors as one."""
     kinds = list(dict.fromkeys(re.sub(r"(?<=[._])\d+(?=[./])", "*", name) for name in names))
     if len(kinds) > MAX_NAMED:
         kinds = list(dict.fromkeys(re.sub(r"(?<=[./]).*", "*", kind) for kind in kinds))
     return ", ".join(kinds[:MAX_NAMED] + ["..."] * (len(kinds) > MAX_NAMED))
+
+
+def keep_sidecars(files: dict[str, str], cache: DataCache) -> None:
+    for file in files.values():
+        cache.keep(file, f"{KEPT_FOLDER}/{Path(file).name}")
+
+
+def import_and_keep(task: Task, tensors: Tensors, cache: DataCache) -> Tensors:
+    """Call the task's `import_weights`, and keep its input if the task will need that again."""
+    before, given = _attributes(task), dict(tensors)
+    imported = task.import_weights(tensors)
+    if _has_own_import(task) and _attributes(task) != before:
+        plain = {name: np.asarray(tensor, order="C") for name, tensor in given.items()}
+        cache.kept[KEPT_TENSORS] = safetensors.numpy.save(plain)
+    return imported
+
+
+def kept_sidecars(run: RunFolder, source: str) -> dict[str, str]:
+    """The vocabulary and statistics that the run took from its source, by the task's key."""
+    if _is_self_contained(run):
+        return sidecars_in(run.path / KEPT_FOLDER)
+    # An older run has only what its task chose to keep.
+    path = _if_still_here(source)
+    return sidecars_in(pretrained.home_of(path) if path else run.path)
+
+
+def import_again(task: Task, run: RunFolder, source: str, cache: DataCache) -> None:
+    """Give the task back what it took from the source beside its parameters."""
+    if (run.path / KEPT_TENSORS).is_file():
+        task.import_weights(read_weights(run.path / KEPT_TENSORS))
+    elif not _has_own_import(task):
+        if host_tables := kept_weights(run):
+            task.import_weights(host_tables)
+    elif not _is_self_contained(run):
+        try:
+            _, tensors = read_tensors(local_copy(source, cache))
+        except (InputError, OSError):
+            cache.note("task.init_from: is gone, so the task's import_weights was not called again")
+        else:
+            task.import_weights(tensors)
+
+
+def recall_download(run: RunFolder, source: str, cache: DataCache) -> None:
+    """Count a remote source among the run's prepared data again, without fetching it.
+
+    The download was the first entry of that list, which must look unchanged on a resume.
+    """
+    if remote.is_address(source) and (data := run.provenance().data):
+        cache.entries += data["prepared"][:1]
+
+
+def stored_record(run: RunFolder) -> dict[str, Any]:
+    file = run.path / RECORD
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _is_self_contained(run: RunFolder) -> bool:
+    return bool(stored_record(run).get("is_self_contained"))
+
+
+def _if_still_here(source: str) -> Path | None:
+    path = Path(source)
+    return path if path.is_absolute() and pretrained.is_here(path) else None
+
+
+def _has_own_import(task: Task) -> bool:
+    """Whether `import_weights` is the user's. Built-in ones keep what they take as tables."""
+    return not type(task).import_weights.__module__.startswith("launcher.")
+
+
+def _attributes(task: Task) -> dict[str, Any]:
+    """A snapshot that differs once an attribute, or a list or dict among them, is changed."""
+
+    def identity(value: Any) -> Any:
+        if isinstance(value, dict):
+            return [(key, identity(item)) for key, item in value.items()]
+        return [id(item) for item in value] if isinstance(value, list) else id(value)
+
+    return {name: identity(value) for name, value in vars(task).items()}

@@ -36,7 +36,10 @@ class Saver:
 
     @property
     def can_rescue(self) -> bool:
-        """A save needs all processes, and after one's error the others may be waiting elsewhere."""
+        """Whether a save is possible after an error.
+
+        A save needs all processes, and after one's error the others may be waiting elsewhere.
+        """
         return self._settings.keep_last > 0 and self._process_group.size == 1
 
     def is_due(self, done: int, is_best: bool, is_stopping: bool) -> bool:

@@ -33,10 +33,9 @@ class Checkpoint:
 
 
 def write(writer: RunWriter, checkpoint: Checkpoint) -> None:
-    """It is committed only once it is synced, and has been read back with the right checksums."""
-    from launcher.trainer.checkpoints import (
-        array_store,
-    )  # the first step should not wait for Orbax's import
+    """Save a checkpoint. It is committed once it is synced, and reads back as it was written."""
+    # Imported late, so that the first step does not wait for Orbax.
+    from launcher.trainer.checkpoints import array_store
 
     scratch = writer.scratch()
     scratch.mkdir()
@@ -79,7 +78,7 @@ def _sync(path: Path) -> None:
 
 
 def write_host_state(writer: RunWriter, checkpoint: Checkpoint) -> None:
-    """For one whose arrays are on disk already."""
+    """Replace the host's state in a checkpoint whose arrays are on disk already."""
     file = writer.folder.checkpoint(checkpoint.steps_done) / MANIFEST
     manifest = json.loads(file.read_bytes()) | {"host_state": checkpoint.host_state}
     writer.write(file, to_json(manifest, indent=1))
@@ -127,7 +126,7 @@ def read_newest(writer: RunWriter) -> Checkpoint | None:
 
 
 def read_if_sound(writer: RunWriter, steps_done: int) -> Checkpoint | None:
-    """None if that checkpoint is not there, or is damaged, in which case it is renamed."""
+    """One checkpoint, or None if it is missing or damaged. A damaged one is renamed."""
     folder = writer.folder.checkpoint(steps_done)
     if not folder.exists():
         return None

@@ -10,15 +10,14 @@ from launcher.config.task import TaskSettings
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
 from launcher.tasks.protocol import Task, overrides
-from launcher.trainer.checkpoints import kept_source
-from launcher.trainer.checkpoints import pretrained_weights as pretrained_weights
+from launcher.trainer.checkpoints import pretrained_weights
 from launcher.trainer.checkpoints.weight_files import Tensors
 from launcher.trainer.data.cache import DataCache, with_local_copies
 from launcher.trainer.data.splits import Split, held_out_split, training_split
 from launcher.trainer.plan.run_plan import RunPlan
 
-# Of generated data, when it is scored beside a training.
-HELD_OUT_SHARE = 8
+# Generated data has one held-out example for so many training examples.
+GENERATED_PER_HELD_OUT = 8
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class TaskData:
 
 
 def data_key(plan: RunPlan, resumed: RunFolder | None) -> object:
-    """Equal for runs that can share their `TaskData`."""
+    """A key that is equal for runs that can share their `TaskData`."""
     return repr(plan.config.task), plan.is_inference, plan.config.eval.max_examples == 0, resumed
 
 
@@ -48,48 +47,49 @@ def load_data(
 ) -> TaskData:
     settings = plan.config.task
     cache = DataCache(Path(str(plan.config.cache_dir)), rebuild_cache, recalled)
-    source, path, companions, imported = settings.init_from, None, {}, None
+    source, path, sidecars, imported = settings.init_from, None, {}, None
     if source and resumed:
-        kept_source.recall_download(resumed, source, cache)
-        companions = kept_source.companions(resumed, source)
+        pretrained_weights.recall_download(resumed, source, cache)
+        sidecars = pretrained_weights.kept_sidecars(resumed, source)
     elif source:
         path = pretrained_weights.local_copy(source, cache)
-        companions = pretrained_weights.companions_in(pretrained.home_of(path))
-        kept_source.keep_companions(_wanted(companions, settings), cache)
-    task = _make_task(settings, cache, companions)
+        sidecars = pretrained_weights.sidecars_in(pretrained.home_of(path))
+        pretrained_weights.keep_sidecars(_wanted(sidecars, settings), cache)
+    task = _make_task(settings, cache, sidecars)
     with blaming(f"task._target_={settings.target}"):
         if source and resumed:
-            kept_source.import_again(task, resumed, source, cache)
+            pretrained_weights.import_again(task, resumed, source, cache)
         elif path:
             read, tensors = pretrained_weights.read_tensors(path)
-            imported = read, kept_source.import_and_keep(task, tensors, cache)
+            imported = read, pretrained_weights.import_and_keep(task, tensors, cache)
         return TaskData(task, cache, *_splits(task, plan, cache, settings.is_generated), imported)
 
 
 def data_for_shapes(plan: RunPlan, run: RunFolder | None = None) -> TaskData:
-    """No weights are read, and a task that can generate an example is spared its preparation.
+    """Data that is only good for tracing.
 
-    `run` is given if it has started, and so has its own copy of what lay with task.init_from.
+    No weights are read, and a task that can generate an example is spared its preparation. `run` is
+    given if it has started, and so has its own copy of the sidecar files of task.init_from.
     """
     settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)))
-    path, companions = Path(settings.init_from or ""), {}
+    path, sidecars = Path(settings.init_from or ""), {}
     if settings.init_from and run:
-        companions = kept_source.companions(run, settings.init_from)
+        sidecars = pretrained_weights.kept_sidecars(run, settings.init_from)
     elif path.is_absolute() and pretrained.is_here(path):
-        companions = pretrained_weights.companions_in(pretrained.home_of(path))
-    task = _make_task(settings, cache, companions)
+        sidecars = pretrained_weights.sidecars_in(pretrained.home_of(path))
+    task = _make_task(settings, cache, sidecars)
     is_generated = settings.is_generated or overrides(task, "generate")
     with blaming(f"task._target_={settings.target}"):
         return TaskData(task, cache, *_splits(task, plan, cache, is_generated), None)
 
 
-def _wanted(companions: Mapping[str, str], settings: TaskSettings) -> dict[str, str]:
-    """Those whose key the task has, and leaves null."""
-    return {key: x for key, x in companions.items() if settings.arguments.get(key, ...) is None}
+def _wanted(sidecars: Mapping[str, str], settings: TaskSettings) -> dict[str, str]:
+    """The sidecar files whose key the task has, and leaves null."""
+    return {key: x for key, x in sidecars.items() if settings.arguments.get(key, ...) is None}
 
 
-def _make_task(settings: TaskSettings, cache: DataCache, companions: Mapping[str, str]) -> Task:
-    arguments = with_local_copies(settings.arguments, cache) | _wanted(companions, settings)
+def _make_task(settings: TaskSettings, cache: DataCache, sidecars: Mapping[str, str]) -> Task:
+    arguments = with_local_copies(settings.arguments, cache) | _wanted(sidecars, settings)
     task = instantiate("task", settings.target, arguments)
     if not isinstance(task, Task):
         raise InputError(f"task._target_={settings.target}: should subclass launcher.Task")
@@ -109,5 +109,5 @@ def _splits(
     training = training_split(task, settings, is_generated)
     if plan.config.eval.max_examples == 0:
         return training, None
-    size = settings.generated_examples // HELD_OUT_SHARE if is_generated else None
+    size = settings.generated_examples // GENERATED_PER_HELD_OUT if is_generated else None
     return training, held_out_split(task, size)

@@ -27,7 +27,7 @@ ParameterGroups = dict[str, ParameterGroup]
 def make_parameter_groups(
     program: Program, hyper: Hyperparameters, parameters: Parameters
 ) -> ParameterGroups:
-    """In the stack's tuning, every number has one entry per layer."""
+    """Each part's group. In that of the stack, every number has one entry per layer."""
     refuse(
         [
             *parameters.unmatched("optimizer.rate_factors", hyper.rate_factors),
@@ -38,7 +38,7 @@ def make_parameter_groups(
     stages = weight_stages(program.task.parts, placement)
     layer_stages = [location.stage for location in placement.layers]
     return {
-        part: _tuning(
+        part: _group(
             hyper,
             parameters,
             part,
@@ -49,7 +49,7 @@ def make_parameter_groups(
     }
 
 
-def _tuning(
+def _group(
     hyper: Hyperparameters,
     parameters: Parameters,
     part: str,

@@ -19,24 +19,24 @@ from launcher.trainer.runners.parameters import Arrays
 
 
 def import_optimizer(rule: UpdateRule) -> None:
-    """Before any tracing: an array that a module made on import would be a part of that trace."""
+    """Import a user's optimizer before tracing, or its module's arrays would join a trace."""
     if rule.target is not None:
         import_targets("optimizer", {OWN: rule.target, **rule.arguments})
 
 
 def make_optimizer(
-    rule: UpdateRule, rate: Any, tuning: ParameterGroup
+    rule: UpdateRule, rate: Any, group: ParameterGroup
 ) -> optax.GradientTransformation:
     # The links' names become names in checkpoints, so they must stay as they are.
-    return optax.named_chain(*_links(rule, rate, tuning), ("factors", _scale_each(tuning)))
+    return optax.named_chain(*_links(rule, rate, group), ("factors", _scale_each(group)))
 
 
-def _links(rule: UpdateRule, rate: Any, tuning: ParameterGroup) -> list[tuple[str, Any]]:
+def _links(rule: UpdateRule, rate: Any, group: ParameterGroup) -> list[tuple[str, Any]]:
     if rule.target is not None:
         return [("own", _own(rule.target, {"learning_rate": rate, **rule.arguments}))]
 
-    numbers = tuning.coefficients
-    decay, descend = ("decay", _add_decay(tuning)), ("rate", optax.scale(-rate))
+    numbers = group.coefficients
+    decay, descend = ("decay", _add_decay(group)), ("rate", optax.scale(-rate))
     if rule.kind == "sgd":
         return [decay, ("velocity", _velocity(numbers)), descend]
     moments = ("moments", _moments(numbers, rule.bias_correction))
@@ -48,7 +48,7 @@ def _links(rule: UpdateRule, rate: Any, tuning: ParameterGroup) -> list[tuple[st
 
 
 def _own(target: str, arguments: dict[str, Any]) -> optax.GradientTransformation:
-    """The user's. It is traced along with the task, which would get the blame for its errors."""
+    """A user's optimizer, whose errors name it and not the task that is traced along."""
     subject, own = f"optimizer.{OWN}={target}", instantiate("optimizer", target, arguments)
     if not (hasattr(own, "init") and hasattr(own, "update")):
         raise InputError(
@@ -78,17 +78,17 @@ def _own(target: str, arguments: dict[str, Any]) -> optax.GradientTransformation
     return optax.GradientTransformation(init, update)
 
 
-def _scale_each(tuning: ParameterGroup) -> optax.GradientTransformation:
+def _scale_each(group: ParameterGroup) -> optax.GradientTransformation:
     def scale(updates: Arrays, _: Arrays) -> Arrays:
-        factors, is_trained = tuning.rate_factors, tuning.is_trained
+        factors, is_trained = group.rate_factors, group.is_trained
         return {n: jnp.where(is_trained[n], factors[n] * step, 0) for n, step in updates.items()}
 
     return optax.stateless(scale)
 
 
-def _add_decay(tuning: ParameterGroup) -> optax.GradientTransformation:
+def _add_decay(group: ParameterGroup) -> optax.GradientTransformation:
     def add(updates: Arrays, params: Arrays) -> Arrays:
-        decay, is_decayed = tuning.coefficients["weight_decay"], tuning.is_decayed
+        decay, is_decayed = group.coefficients["weight_decay"], group.is_decayed
         return {n: step + decay * is_decayed[n] * params[n] for n, step in updates.items()}
 
     return optax.stateless(add)

@@ -19,12 +19,12 @@ from launcher.trainer.runners.xla.optimizers import make_optimizer
 from launcher.trainer.runners.xla.state import State
 
 
-def init_optimizer(rule: UpdateRule, trained: Weights, tunings: ParameterGroups) -> dict[str, Any]:
-    def init(arrays: Arrays, tuning: ParameterGroup) -> Any:
-        return make_optimizer(rule, jnp.zeros(()), tuning).init(arrays)
+def init_optimizer(rule: UpdateRule, trained: Weights, groups: ParameterGroups) -> dict[str, Any]:
+    def init(arrays: Arrays, group: ParameterGroup) -> Any:
+        return make_optimizer(rule, jnp.zeros(()), group).init(arrays)
 
     return {
-        part: (jax.vmap(init) if part == LAYERS else init)(arrays, tunings[part])
+        part: (jax.vmap(init) if part == LAYERS else init)(arrays, groups[part])
         for part, arrays in trained.items()
         if arrays
     }
@@ -67,50 +67,58 @@ class Updater(ByLayer):
         super().__init__(mode, mesh)
         self._rule = rule
 
-    def gradient_norm(self, gradients: Weights, scale: Any, tunings: ParameterGroups) -> jax.Array:
-        def square(scale: Any, arrays: Arrays, tuning: ParameterGroup) -> jax.Array:
+    def gradient_norm(self, gradients: Weights, scale: Any, groups: ParameterGroups) -> jax.Array:
+        def square(scale: Any, arrays: Arrays, group: ParameterGroup) -> jax.Array:
             unscaled = optax.tree.scale(1 / scale, self.fetched(arrays))
-            return optax.tree.norm(_trained_only(unscaled, tuning), squared=True)
+            return optax.tree.norm(_trained_only(unscaled, group), squared=True)
 
         squares = [
-            self.by_layer(part, square, scale, arrays, tunings[part]).sum()
+            self.by_layer(part, square, scale, arrays, groups[part]).sum()
             for part, arrays in gradients.items()
             if arrays
         ]
         return jnp.sqrt(sum(squares))
 
     def update(
-        self, state: State, gradients: Weights, tunings: ParameterGroups, *numbers: Any
+        self, state: State, gradients: Weights, groups: ParameterGroups, *numbers: Any
     ) -> tuple[Weights, dict[str, Any]]:
-        """`numbers`: the rate, a factor on the gradients, whether to apply them, and a key for
-        rounding at random (or None).
+        """The new weights and optimizer state.
+
+        `numbers` are the rate, a factor on the gradients, whether to apply them, and a key for
+        stochastic rounding (or None).
         """
         trained, optimizer = dict(state.trained), {}
-        for part, memory in state.optimizer.items():
+        for part, part_state in state.optimizer.items():
             trained[part], optimizer[part] = self.by_layer(
-                part, self._update, numbers, (trained[part], memory, gradients[part]), tunings[part]
+                part,
+                self._update,
+                numbers,
+                (trained[part], part_state, gradients[part]),
+                groups[part],
             )
         return trained, optimizer
 
-    def _update(self, numbers: Any, stored: Any, tuning: ParameterGroup) -> tuple[Arrays, Any]:
+    def _update(self, numbers: Any, stored: Any, group: ParameterGroup) -> tuple[Arrays, Any]:
         rate, factor, is_applied, rounding_key = numbers
-        arrays, memory, gradients = self.fetched(stored)
-        gradients = _trained_only(optax.tree.scale(factor, gradients), tuning)
-        steps, new_memory = make_optimizer(self._rule, rate, tuning).update(
-            gradients, memory, arrays
+        arrays, optimizer_state, gradients = self.fetched(stored)
+        gradients = _trained_only(optax.tree.scale(factor, gradients), group)
+        steps, new_state = make_optimizer(self._rule, rate, group).update(
+            gradients, optimizer_state, arrays
         )
         moved = optax.apply_updates(arrays, steps)
         if rounding_key is not None:
             moved = jax.tree.map(lambda x: round_stochastically(x, rounding_key), moved)
-        arrays, memory = optax.tree.where(is_applied, (moved, new_memory), (arrays, memory))
+        arrays, optimizer_state = optax.tree.where(
+            is_applied, (moved, new_state), (arrays, optimizer_state)
+        )
         return (
             to_host(arrays) if self._mode.has_weights_on_host else arrays,
-            to_host(memory) if self._is_streamed else memory,
+            to_host(optimizer_state) if self._is_streamed else optimizer_state,
         )
 
 
-def _trained_only(gradients: Arrays, tuning: ParameterGroup) -> Arrays:
-    return {name: jnp.where(tuning.is_trained[name], x, 0) for name, x in gradients.items()}
+def _trained_only(gradients: Arrays, group: ParameterGroup) -> Arrays:
+    return {name: jnp.where(group.is_trained[name], x, 0) for name, x in gradients.items()}
 
 
 def round_stochastically(x: jax.Array, key: jax.Array) -> jax.Array:

@@ -47,11 +47,11 @@ class Mode(ABC):
     def gradients(
         self, model: Model, trained: Weights, frozen: Weights, batch: Batch, factors: ByLoss
     ) -> tuple[Weights, ByLoss]:
-        """Gradients and loss sums of the whole global batch. `batch` is [passes, micro]."""
+        """Gradients and loss sums of the whole global batch. `batch` is [micro batches, rows]."""
 
     @abstractmethod
     def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
-        """`model.report` of every pass, stacked."""
+        """`model.report` of every micro batch, stacked."""
 
     def fetch(self, part: str, arrays: Arrays) -> Arrays:
         """A part's or one layer's arrays, from how this device stores them to whole ones."""

@@ -25,18 +25,20 @@ class Phased(Mode):
         self, model: Model, trained: Weights, frozen: Weights, batch: Batch, factors: ByLoss
     ) -> tuple[Weights, ByLoss]:
         ends = Ends(model, *to_device((without_layers(trained), without_layers(frozen))))
-        outputs, inputs = self._forward(model, ends.weights, merge(trained, frozen)[LAYERS], batch)
+        outputs, layer_inputs = self._forward(
+            model, ends.weights, merge(trained, frozen)[LAYERS], batch
+        )
 
-        def leave(total: Any, one_pass: Any) -> tuple[Any, Any]:
-            output, micro = one_pass
+        def leave(total: Any, inputs: Any) -> tuple[Any, Any]:
+            output, micro = inputs
             gradients, cotangent, sums = ends.leave_backward(output, micro, factors)
             return optax.tree.add(total, (gradients, sums)), cotangent
 
         def back_through_layer(cotangents: Any, on_host: Any) -> tuple[Any, Arrays]:
             layer, frozen_layer, carries, index = to_device(on_host)
 
-            def add_pass(total: Arrays, one_pass: Any) -> tuple[Arrays, Any]:
-                carry, micro, cotangent = one_pass
+            def accumulate(total: Arrays, inputs: Any) -> tuple[Arrays, Any]:
+                carry, micro, cotangent = inputs
                 _, pull = vjp_of_floats(
                     lambda arrays, x: model.layer(arrays | frozen_layer, index, x, micro),
                     layer,
@@ -45,24 +47,26 @@ class Phased(Mode):
                 gradients, cotangent = pull(cotangent)
                 return optax.tree.add(total, gradients), cotangent
 
-            passes = carries, batch, cotangents
-            total, cotangents = jax.lax.scan(add_pass, optax.tree.zeros_like(layer), passes)
+            micro_batches = carries, batch, cotangents
+            total, cotangents = jax.lax.scan(
+                accumulate, optax.tree.zeros_like(layer), micro_batches
+            )
             return cotangents, to_host(jax.lax.psum(total, REPLICA))
 
-        def enter(total: Weights, one_pass: Any) -> tuple[Weights, None]:
-            return optax.tree.add(total, ends.enter_backward(*one_pass)), None
+        def enter(total: Weights, inputs: Any) -> tuple[Weights, None]:
+            return optax.tree.add(total, ends.enter_backward(*inputs)), None
 
         zeros = optax.tree.zeros_like((ends.trained, factors))
         (total, sums), cotangents = jax.lax.scan(leave, zeros, (outputs, batch))
-        layers = trained[LAYERS], frozen[LAYERS], inputs, jnp.asarray(self.slots)
+        layers = trained[LAYERS], frozen[LAYERS], layer_inputs, jnp.asarray(self.slots)
         cotangents, of_layers = jax.lax.scan(back_through_layer, cotangents, layers, reverse=True)
         total, _ = jax.lax.scan(enter, total, (cotangents, batch))
         total, sums = jax.lax.psum((total, sums), REPLICA)
         return total | {LAYERS: of_layers}, sums
 
     def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
-        def report(one_pass: Any) -> Any:
-            carry, micro = one_pass
+        def report(inputs: Any) -> Any:
+            carry, micro = inputs
             return model.report(model.after(ends, carry, micro), micro)
 
         ends = to_device(without_layers(weights))
@@ -73,7 +77,7 @@ class Phased(Mode):
         return to_device(arrays)
 
     def _forward(self, model: Model, ends: Weights, layers: Arrays, batch: Batch) -> Any:
-        """The stack's output for every pass, and on the host each layer's input."""
+        """The stack's output for every micro batch, and on the host each layer's input."""
 
         def run_layer(carries: Any, on_host: Any) -> tuple[Any, Any]:
             layer, index = to_device(on_host)

@@ -26,29 +26,31 @@ from launcher.trainer.runners.xla.modes.segments import Ends, floats, vjp_of_flo
 
 @dataclass(frozen=True)
 class Timing:
-    passes: int
+    """The ticks at which a schedule runs each micro batch."""
+
+    micro_batches: int
     cores: int
     period: int  # ticks between one micro batch and the next
     turn: int  # the tick at which the last device starts on the first backward pass
     in_flight: int  # the most micro batches that a device has to remember
 
     @classmethod
-    def of(cls, schedule: str | None, passes: int, cores: int) -> Self:
+    def of(cls, schedule: str | None, micro_batches: int, cores: int) -> Self:
         round_trip = 2 * cores - 1
         if schedule == "grouped":
-            return cls(passes, cores, 1, passes + cores - 2, passes)
+            return cls(micro_batches, cores, 1, micro_batches + cores - 2, micro_batches)
         if schedule == "interleaved":
-            return cls(passes, cores, 1, cores - 1, min(round_trip, passes))
-        return cls(passes, cores, round_trip, cores - 1, 1)
+            return cls(micro_batches, cores, 1, cores - 1, min(round_trip, micro_batches))
+        return cls(micro_batches, cores, round_trip, cores - 1, 1)
 
     def ticks(self, last_start: int) -> jax.Array:
-        return jnp.arange(last_start + (self.passes - 1) * self.period + 1)
+        return jnp.arange(last_start + (self.micro_batches - 1) * self.period + 1)
 
     def due(self, ticks_since_start: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Whether a micro batch is due, and which. The index is in range even if none is."""
         index, offset = jnp.divmod(ticks_since_start, self.period)
-        is_due = (offset == 0) & (index >= 0) & (index < self.passes)
-        return is_due, jnp.clip(index, 0, self.passes - 1)
+        is_due = (offset == 0) & (index >= 0) & (index < self.micro_batches)
+        return is_due, jnp.clip(index, 0, self.micro_batches - 1)
 
 
 class Stash:
@@ -99,7 +101,7 @@ class InFlight(NamedTuple):
 
 
 class Pipeline(Mode):
-    """Each device stores its own layers, padded to the largest stage, and a copy of the ends."""
+    """Each device stores its own layers, padded to the largest stage, and all other parts."""
 
     has_stack_across_cores = True
 

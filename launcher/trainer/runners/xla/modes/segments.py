@@ -47,7 +47,7 @@ class Ends:
         return merge(self.trained, self.frozen)
 
     def enter_backward(self, cotangent: Any, micro: Batch) -> Weights:
-        """This runs the parts before the stack again, which is cheaper than keeping their work."""
+        """The gradients of the parts before the stack, which are recomputed for them."""
 
         def enter(trained: Weights, _: None) -> Any:
             return self.model.before(merge(trained, self.frozen), micro)

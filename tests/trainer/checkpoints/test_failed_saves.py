@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from launcher.experiment.run import RunFolder
-from launcher.trainer import checkpoints
-from launcher.trainer.checkpoints.quiet_failures import hide_echoes_of_failed_saves
+from launcher.trainer.checkpoints import store
+from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_errors
 
 
 class Careless:
@@ -20,14 +20,14 @@ class Careless:
 
 logging.basicConfig()
 if sys.argv[1] == "hidden":
-    hide_echoes_of_failed_saves()
+    silence_repeats_of_save_errors()
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
 arrays = {f"a{n}": np.random.default_rng(n).random(2**n) for n in range(12, 22)}
 Path("run").mkdir(exist_ok=True)
 with RunFolder(Path("run").absolute()).take() as writer:
     try:
-        checkpoints.write(writer, checkpoints.Checkpoint(1, arrays, {}))
+        store.write(writer, store.Checkpoint(1, arrays, {}))
     except Exception as error:
         print("File too large" in str(error))
 time.sleep(0.5)
@@ -43,7 +43,7 @@ def printed(how):
     return done.stderr
 
 
-def test_a_failed_save_is_not_echoed_and_other_errors_still_show():
+def test_a_failed_save_is_reported_once_and_other_errors_still_show():
     assert "_SignalingThread.run() raised" in printed("shown")
     hidden = printed("hidden")
     assert "File too large" not in hidden and "Event loop is closed" not in hidden, hidden
