@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from launcher.errors import InputError
     from launcher.tasks.dropout import Dropout
     from launcher.tasks.protocol import Task, Workspace
+    from launcher.trackers.tracker import Tracker
     from launcher.trainer.debug.trial import StepUnavailable, TensorUnavailable, create_trial
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "StepUnavailable",
     "Task",
     "TensorUnavailable",
+    "Tracker",
     "Workspace",
     "create_trial",
 ]
@@ -27,6 +29,7 @@ _HOMES = {
     "Dropout": "launcher.tasks.dropout",
     "InputError": "launcher.errors",
     "Task": "launcher.tasks.protocol",
+    "Tracker": "launcher.trackers.tracker",
     "Workspace": "launcher.tasks.protocol",
     **dict.fromkeys(
         ["create_trial", "StepUnavailable", "TensorUnavailable"], "launcher.trainer.debug.trial"

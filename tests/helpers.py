@@ -267,6 +267,19 @@ def script(code, *words):
     )
 
 
+def run_script(run):
+    """One attempt at a frozen script, with this process as the worker."""
+    from launcher.apps.protocol import plan_stored
+    from launcher.apps.script.worker import ScriptWorker
+    from launcher.workers.attempt import Attempt
+
+    request = Train(plan_stored(run.config()), run.provenance().origin, run)
+    work = ScriptWorker()
+    work.prepare(request)
+    Attempt(request, ProcessGroup(), lambda: None).run(work.run)
+    return run.status()
+
+
 def are_gone(processes):
     def is_gone(process):
         try:

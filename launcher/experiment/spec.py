@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from launcher.config.context import PlanContext
+from launcher.config.fields import Key
 from launcher.config.hardware import Resources
-from launcher.config.schema import Config
+from launcher.config.schema import Config, has_mark
+from launcher.config.values import Values, leaves
 
 PLAN_VERSION = 1
 
@@ -75,6 +77,14 @@ class RunSpec(ABC):
 
     @abstractmethod
     def inputs(self, working_dir: str) -> RunInputs: ...
+
+    def params(self) -> Values:
+        """Its hyperparameters for a tracker, by dotted key: all that is set and can matter."""
+        return {
+            key: value
+            for key, value in leaves(self.config.to_values())
+            if value not in (None, {}, []) and not has_mark(key, Key.INCIDENTAL)
+        }
 
     def summary(self) -> dict[str, str]:
         """Its cells in the table of a sweep's plan, by heading."""

@@ -7,6 +7,7 @@ from launcher.config.fields import unused
 from launcher.config.goals import evaluation_goal, goal_of
 from launcher.config.schema import Config
 from launcher.config.sections import SearchSettings
+from launcher.trackers.tracker import check_trackers
 
 
 def check_launch(config: Config) -> Iterator[str]:
@@ -15,6 +16,7 @@ def check_launch(config: Config) -> Iterator[str]:
         yield f"eval.metric={config.eval.metric}: is more better or worse? Add eval.goal=max or min"
     yield from _search(config)
     yield from check_cluster(config)
+    yield from check_trackers(config)
 
 
 def _name(name: str | None) -> Iterator[str]:

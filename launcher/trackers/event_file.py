@@ -2,6 +2,7 @@
 
 tensorboardX supplies the messages but not the writer: its thread dies on a full disk and hangs
 the run, and its checksums, in pure Python, cost several times as much as all the rest.
+The libraries are imported late, since every command loads this module.
 """
 
 import functools
@@ -11,12 +12,12 @@ import struct
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
-
-import google_crc32c
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from launcher.experiment.mounts import open_growing
+
+if TYPE_CHECKING:
+    import numpy as np
 
 HISTOGRAM_BINS = 64
 # The launcher's own files end with the attempt's number. A script may put others beside them.
@@ -54,8 +55,10 @@ class EventFile:
             add(tag=_tag(name), simple_value=float(value))
         self._records += _record(event.SerializeToString())
 
-    def add_histogram(self, name: str, array: np.ndarray, step: int) -> None:
+    def add_histogram(self, name: str, array: "np.ndarray", step: int) -> None:
         """Of the finite values, if there are any."""
+        import numpy as np
+
         wide = array.astype(np.float64)
         if (finite := wide[np.isfinite(wide)]).size:
             self._add(step, summary=self._histogram(_tag(name), finite, HISTOGRAM_BINS))
@@ -107,5 +110,7 @@ def _record(body: bytes) -> bytes:
 
 
 def _checksum(content: bytes) -> bytes:
+    import google_crc32c
+
     crc = google_crc32c.value(content)
     return CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,19 +1,15 @@
-"""Where lines of metrics go. Each file forgets the steps that a resumed run will redo."""
+"""Writing a run's metrics to metrics.jsonl and status.json."""
 
 import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from pathlib import Path
 
-from launcher.config.sections import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line
 from launcher.experiment.mounts import publish
 from launcher.experiment.run import RunWriter
-from launcher.trackers.tensorboard import TensorBoard, Tracker
-from launcher.trackers.wandb import WeightsAndBiases
 
 STATUS_EVERY_SECONDS = 2.0
 
@@ -21,6 +17,8 @@ MetricsSink = Callable[[Line], None]
 
 
 class MetricsFile:
+    """Appends to metrics.jsonl, after dropping the steps that a resumed run will redo."""
+
     def __init__(self, writer: RunWriter, first_step: int) -> None:
         self._file = file = writer.folder.metrics_file
         self._stream = writer.open_to_append(file, _bytes_before(file, first_step))
@@ -73,14 +71,3 @@ class StatusFile:
         if (step := self._metrics.get("step")) is not None:
             done = max(int(step) + 1, self._writer.status.steps_done)
             self._writer.update(steps_done=done, metrics=dict(self._metrics))
-
-
-def open_trackers(
-    stack: ExitStack, settings: LogSettings, writer: RunWriter, first_step: int
-) -> list[Tracker]:
-    trackers: list[Tracker] = []
-    if settings.tensorboard:
-        trackers.append(stack.enter_context(closing(TensorBoard(writer, first_step))))
-    if settings.wandb:
-        trackers.append(stack.enter_context(closing(WeightsAndBiases(settings.wandb, writer))))
-    return trackers

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from launcher.experiment.metrics import Line
-from launcher.trackers.files import MetricsFile, MetricsSink, open_trackers
+from launcher.trackers.files import MetricsFile, MetricsSink
 from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler, write_memory_report
@@ -103,8 +103,8 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
         sinks: list[MetricsSink] = []
         if writer:
             writer.update(steps=config.inference.passes, steps_done=0, metrics={})
-            sinks = [stack.enter_context(closing(MetricsFile(writer, 0)))]
-            sinks += open_trackers(stack, config.log, writer, 0)
+            sinks = [stack.enter_context(closing(MetricsFile(writer, 0))), attempt.trackers]
+            attempt.trackers.start(0)
         write_memory_report(workload, writer)
         profiler = stack.enter_context(closing(Profiler(config.profile, writer)))
         inference = Inference(

@@ -9,8 +9,7 @@ from typing import Any
 
 from launcher.experiment.metrics import Line
 from launcher.experiment.run_result import scores_after
-from launcher.trackers.files import MetricsFile, MetricsSink, StatusFile, open_trackers
-from launcher.trackers.tensorboard import TensorBoard, Tracker
+from launcher.trackers.files import MetricsFile, MetricsSink, StatusFile
 from launcher.trainer.checkpoints import repeatability
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
@@ -48,8 +47,8 @@ class Training:
         saved["repeatability"] = self._compare_conditions(done, saved, best)
         with ExitStack() as stack:
             writer, first = self._writer, first_step_to_log(done, saved.get("recorder", {}))
-            trackers = open_trackers(stack, self._config.log, writer, first) if writer else []
-            loop = self._make_loop(stack, done, saved, best, trackers)
+            self._attempt.trackers.start(first)
+            loop = self._make_loop(stack, done, saved, best)
             write_memory_report(self._workload, writer)
             end = self._end_of_attempt(done)
             if not best.is_out_of_patience(settings):
@@ -63,7 +62,7 @@ class Training:
             if is_over:
                 loop.profiler.note_if_never_reached()
                 export_model(self._workload, writer)
-            validated = self._validate(done, trackers, loop.debugger) if is_over else None
+            validated = self._validate(done, loop.debugger) if is_over else None
 
         metrics = loop.recorder.latest | (validated or {})
         if best.value is not None:
@@ -116,13 +115,13 @@ class Training:
             evaluate_into("eval", evaluator, self._attempt)
         return True
 
-    def _validate(self, done: int, trackers: list[Tracker], debugger: Debugger) -> Line | None:
+    def _validate(self, done: int, debugger: Debugger) -> Line | None:
         """None if it was stopped."""
         if self._workload.validation is None:
             return {}
         figures = validate(self._workload, self._workload.validation, self._attempt, debugger)
-        for tracker in trackers if figures else ():
-            tracker({"step": done - 1, **(figures or {})})
+        if figures:
+            self._attempt.trackers({"step": done - 1, **figures})
         return figures
 
     def _restore(self) -> tuple[int, dict[str, Any]]:
@@ -158,14 +157,14 @@ class Training:
         done: int,
         saved: dict[str, Any],
         best: BestSoFar,
-        trackers: list[Tracker],
     ) -> Loop:
         config, workload, writer = self._config, self._workload, self._writer
         global_batch, evaluator = workload.order.global_batch, workload.evaluator
         display = ProgressDisplay(
             done, self._length.steps, global_batch, has_bar=writer is not None
         )
-        sinks: list[MetricsSink] = [stack.enter_context(closing(display)), *trackers]
+        trackers = self._attempt.trackers
+        sinks: list[MetricsSink] = [stack.enter_context(closing(display)), trackers]
         if writer:
             first = first_step_to_log(done, saved.get("recorder", {}))
             metrics_file = stack.enter_context(closing(MetricsFile(writer, first)))
@@ -199,9 +198,8 @@ class Training:
             if writer:
                 metrics_file.sync()
                 saver.save(writer, checkpoint, best.steps_done)
-            for tracker in trackers if config.log.histograms else ():
-                if isinstance(tracker, TensorBoard):
-                    tracker.add_weights(named_weights(checkpoint.arrays), done - 1)
+            if config.log.histograms:
+                trackers.add_weights(partial(named_weights, checkpoint.arrays), done - 1)
 
         return Loop(
             runner=workload.runner,

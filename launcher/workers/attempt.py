@@ -19,6 +19,7 @@ from launcher.experiment.fingerprints import describe_input
 from launcher.experiment.mounts import open_growing
 from launcher.experiment.run import ACTIVE, RunWriter, Stop
 from launcher.experiment.run_inputs import changed_inputs
+from launcher.trackers.tracker import Trackers
 from launcher.wording import first_line
 from launcher.workers.display import file_handler, logging_to, output_to
 from launcher.workers.masked_log import masking
@@ -38,13 +39,14 @@ Ending = dict[str, Any]
 
 @dataclass
 class Attempt:
-    """Of several processes, only the leader has a writer."""
+    """Of several processes, only the leader has a writer and trackers."""
 
     request: Train
     process_group: ProcessGroup
     signalled_stop: Callable[[], Stop | None]
     writer: RunWriter | None = None
     log: IO[str] | None = None
+    trackers: Trackers = dataclasses.field(default_factory=Trackers)
     has_crashed: bool = False
     # Given up at a failure, so that a full disk can take its reason.
     _spare_room: Path | None = None
@@ -147,7 +149,7 @@ class Attempt:
                 self._logging_to(writer.open_to_append(writer.folder.log_file)),
                 watching_for_a_stall(self.request.config.stall_warning_seconds(), writer),
             ):
-                ending = self._work_or_explain(work)
+                ending = self._tracked(writer, work)
             if ending["state"] == "failed":
                 self._name_original_files(writer, ending)
             self._mark_if_inputs_changed(writer)
@@ -159,6 +161,16 @@ class Attempt:
                 raise
             message = "another process has taken the run over; nothing more was written"
             raise RunError(message) from None
+
+    def _tracked(self, writer: RunWriter, work: Callable[["Attempt"], Ending]) -> Ending:
+        ending: Ending = {"state": "failed"}
+        try:
+            self.trackers.open(self.request.spec, writer)
+            ending = self._work_or_explain(work)
+        finally:
+            changes = {"state": "lost"} if writer.is_lost else ending
+            self.trackers.close(dataclasses.replace(writer.status, **changes))
+        return ending
 
     @contextmanager
     def _logging_to(self, file: IO[str]) -> Iterator[None]:

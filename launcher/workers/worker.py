@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from typing import Protocol
 
 from launcher import plugins
-from launcher.errors import InputError, RunError, require_extra
+from launcher.errors import InputError, RunError
 from launcher.experiment.run import PAUSE, Stop
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.display import ConsoleHandler, logging_to
 from launcher.workers.process_group import ProcessGroup
-from launcher.workers.requests import Check, Reply, Request, Train
+from launcher.workers.requests import Reply, Request, Train
 from launcher.workers.signals import PAUSE_SIGNAL, handle_stop_signals
 
 
@@ -57,8 +57,6 @@ class Worker:
     def _answer(self, request: Request) -> Reply:
         if (name := request.spec.app) not in self._apps:
             self._apps[name] = plugins.load(plugins.APPS, name)().worker(self._process_group)
-        if request.config.log.wandb and isinstance(request, Check | Train):
-            require_extra("log.wandb", "wandb", "wandb")
         checked = self._apps[name].prepare(request)
         if not isinstance(request, Train):
             return checked

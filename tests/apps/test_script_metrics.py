@@ -8,24 +8,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from launcher.apps.protocol import plan_stored
 from launcher.apps.script.metric_history import MetricHistory
 from launcher.apps.script.metrics import ScriptMetrics
 from launcher.experiment.metrics import read_metrics, series
+from launcher.trackers.tracker import Trackers
 from tests.helpers import frozen_run, lines, script
 
 
 @pytest.fixture
 def run():
-    return frozen_run(*script(""))
+    return frozen_run(*script("", "log.tensorboard=true"))
 
 
 @contextmanager
 def attempt(run):
     with run.take() as writer:
         writer.update(attempts=writer.status.attempts + 1)
-        metrics = ScriptMetrics(writer, run.config().log.model_copy(update={"tensorboard": True}))
+        (trackers := Trackers()).open(plan_stored(run.config()), writer)
+        metrics = ScriptMetrics(writer, trackers)
         yield metrics
         metrics.close()
+        trackers.close(writer.status)
 
 
 def text(reports):

@@ -13,16 +13,21 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.apps.protocol import plan_stored
 from launcher.apps.script import supervisor as script_supervisor
 from launcher.apps.script.supervisor import Silence, last_exception
-from launcher.apps.script.worker import ScriptWorker
 from launcher.errors import RunError
-from launcher.workers.attempt import Attempt
 from launcher.workers.keeper import Keeper, new_mark
-from launcher.workers.process_group import ProcessGroup
-from launcher.workers.requests import Train
-from tests.helpers import LINE, are_gone, frozen_run, launcher, only_run, script, started, wait_for
+from tests.helpers import (
+    LINE,
+    are_gone,
+    frozen_run,
+    launcher,
+    only_run,
+    run_script,
+    script,
+    started,
+    wait_for,
+)
 
 # A daemon: in another session, after a double fork, with no environment, and deaf to SIGTERM.
 ESCAPE = """
@@ -55,18 +60,9 @@ def workers_and_scripts(count):
     return [tuple(map(int, line.split())) for line in Path("pids").read_text().splitlines()]
 
 
-def run_here(run):
-    """One attempt, with this process as the worker."""
-    request = Train(plan_stored(run.config()), run.provenance().origin, run)
-    work = ScriptWorker()
-    work.prepare(request)
-    Attempt(request, ProcessGroup(), lambda: None).run(work.run)
-    return run.status()
-
-
 def test_a_daemon_ends_with_the_script_that_started_it():
     with subprocess.Popen(["sleep", "600"]) as bystander:
-        assert run_here(frozen_run(*script(ESCAPE))).state == "finished"
+        assert run_script(frozen_run(*script(ESCAPE))).state == "finished"
         assert (is_gone(daemon()), bystander.poll()) == (True, None)
         bystander.kill()
 
@@ -146,7 +142,7 @@ def test_the_script_of_a_deleted_run_is_killed_and_nothing_is_made_anew():
 
     threading.Thread(target=delete).start()
     with pytest.raises(RunError):
-        run_here(run)
+        run_script(run)
     assert is_gone(workers_and_scripts(1)[0][1])
     assert not run.path.exists()
 
@@ -162,7 +158,7 @@ time.sleep(600)
 @pytest.mark.parametrize("wrapper", [None, f"task.command=[sh,-c,'{sys.executable} script.py; :']"])
 def test_a_stalled_script_gets_sigterm_and_time_to_save(wrapper):
     words = script(SAVE_AT_SIGTERM, "cluster.stall_seconds=1", *filter(None, [wrapper]))
-    status = run_here(frozen_run(*words))
+    status = run_script(frozen_run(*words))
     assert (status.state, status.metrics["saved"]) == ("failed", 1)
     assert status.reason == "it hung: no progress in cluster.stall_seconds=1"
 
@@ -175,7 +171,7 @@ def test_writing_checkpoints_is_progress():
         open(folder + "/last", "w").write("x")
         time.sleep(0.05)
     """
-    assert run_here(frozen_run(*script(code, "cluster.stall_seconds=1"))).state == "finished"
+    assert run_script(frozen_run(*script(code, "cluster.stall_seconds=1"))).state == "finished"
 
 
 def test_a_large_folder_is_scanned_in_parts_and_only_during_a_silence(monkeypatch):
@@ -220,7 +216,7 @@ def test_a_large_folder_is_scanned_in_parts_and_only_during_a_silence(monkeypatc
 def test_a_failed_scripts_reason_quotes_its_exception(code, reason):
     run = frozen_run(*script(code))
     run.log_file.write_text('  File "a", line 1\nAnEarlierAttemptsError: no\n')
-    assert run_here(run).reason == f"the script exited with status {reason}"
+    assert run_script(run).reason == f"the script exited with status {reason}"
 
 
 def test_the_exception_of_a_rank_is_quoted_and_not_torchruns_own():

@@ -1,7 +1,7 @@
 import errno
 import os
 import sys
-from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from launcher.errors import disk_fault
 from launcher.trackers.event_file import EventFile
-from launcher.trackers.files import open_trackers
-from tests.helpers import column, frozen_run, script, train
+from tests.helpers import column, frozen_run, run_script, script, train
 
 
 def raising(error):
@@ -20,27 +19,23 @@ def raising(error):
     return fail
 
 
-def track(run, **settings):
-    with run.take() as writer, ExitStack() as stack:
-        for tracker in open_trackers(
-            stack, run.config().log.model_copy(update=settings), writer, 0
-        ):
-            for step in range(3):
-                tracker({"step": step, "loss": 1.0})
-    return run.status().notes
+def tracked(*overrides):
+    run = frozen_run(*script("for step in range(3): report(step=step, loss=1.0)", *overrides))
+    assert run_script(run).state == "finished"
+    return run
 
 
 @pytest.mark.parametrize("broken", ["init", "define_metric", "log", "finish"])
 def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
     calls = []
-    wandb = SimpleNamespace(Settings=dict)
+    wandb = SimpleNamespace(Settings=dict, __spec__=ModuleSpec("wandb", None))
     for name in ("init", "define_metric", "log", "finish", "teardown"):
         setattr(wandb, name, lambda *_, name=name, **__: calls.append(name) or wandb)
     setattr(wandb, broken, raising(ConnectionResetError("the helper is gone")))
     monkeypatch.setitem(sys.modules, "wandb", wandb)
 
-    run = frozen_run(*script(""))
-    (note,) = track(run, wandb="project", tensorboard=True)
+    run = tracked("log.wandb=project", "log.tensorboard=true")
+    (note,) = run.status().notes
     assert "W&B failed (ConnectionResetError: the helper is gone)" in note
     assert calls[-1] == "teardown"
     assert len(EventAccumulator(str(run.tensorboard)).Reload().Scalars("loss")) == 3
@@ -49,8 +44,9 @@ def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
 def test_wandb_may_find_the_home_folder_read_only(monkeypatch):
     error = OSError(errno.EROFS, os.strerror(errno.EROFS), "/home/ada/.config/wandb")
     wandb = SimpleNamespace(Settings=dict, init=raising(error), teardown=lambda: None)
+    wandb.__spec__ = ModuleSpec("wandb", None)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
-    (note,) = track(frozen_run(*script("")), wandb="project")
+    (note,) = tracked("log.wandb=project").status().notes
     assert note.startswith("W&B failed (OSError: [Errno 30] Read-only file system")
 
 

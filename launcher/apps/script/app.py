@@ -14,7 +14,8 @@ from launcher.config.fields import Key
 from launcher.config.hardware import Resources
 from launcher.config.schema import Config, has_mark
 from launcher.config.task import TaskSettings
-from launcher.config.values import format_value, leaves, lookup
+from launcher.config.typed_text import AS_TYPED
+from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.errors import Problem, refuse
 from launcher.experiment.naming import run_name
 from launcher.experiment.spec import RunInputs, RunSpec
@@ -44,6 +45,15 @@ class ScriptSpec(RunSpec):
 
     def inputs(self, working_dir: str) -> RunInputs:
         return script_inputs(self.task, working_dir)
+
+    def params(self) -> Values:
+        """Without the other keys' defaults, such as a learning rate that the script never had."""
+        given = {key for key, _ in leaves(self.config.model_dump(exclude_defaults=True))}
+        return {
+            key: value
+            for key, value in super().params().items()
+            if key in (*given, "seed") and not is_under(key, f"task.{AS_TYPED}")
+        }
 
 
 class ScriptApp(App):

@@ -7,16 +7,15 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.apps.script.metric_history import MetricHistory
-from launcher.config.sections import LogSettings
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line, parse_lines
 from launcher.experiment.run import RunWriter
-from launcher.trackers.files import STATUS_EVERY_SECONDS, MetricsFile, open_trackers
-from launcher.trackers.tensorboard import Tracker
+from launcher.trackers.files import STATUS_EVERY_SECONDS, MetricsFile
+from launcher.trackers.tracker import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +29,12 @@ MAX_REWRITING_SHARE = 0.1
 class ScriptMetrics:
     """The script writes to an inbox in the lease, so a superseded one can spoil nothing."""
 
-    def __init__(self, writer: RunWriter | None, settings: LogSettings) -> None:
-        self._writer, self._settings = writer, settings
+    def __init__(self, writer: RunWriter | None, trackers: Trackers) -> None:
+        self._writer, self._trackers = writer, trackers
         self.inbox = writer.busy_scratch() if writer else Path(os.devnull)
         self._reader = InboxReader(self.inbox)
         self._history = MetricHistory(self._stored_lines)
         self._file: MetricsFile | None = None
-        self._trackers: list[Tracker] = []
-        self._stack = ExitStack()
         self._steps: dict[int, int] = {}  # those given to lines without one, by line number
         self._lines_seen = 0
         self._complaints: set[str] = set()
@@ -59,13 +56,16 @@ class ScriptMetrics:
         return has_news
 
     def close(self) -> None:
-        with self._stack:
+        try:
             if self._writer and not self._writer.is_lost:
                 self._reader.rewind()  # a change in the middle of a long file shows only now
                 while self._take_lines(is_complete=True) or self._reader.has_more:
                     self._writer.note_progress()
                 self._history.finish()
                 self._update_files(math.inf)
+        finally:
+            if self._file:
+                self._file.close()
 
     def _take_lines(self, is_complete: bool) -> bool:
         texts, lines = self._reader.new_lines(is_complete), []
@@ -89,8 +89,8 @@ class ScriptMetrics:
                 if len(line := self._history.add(step, values, is_rewritten)) > 1:
                     file(line)
                     lines.append(line)
-        for tracker in self._trackers if lines else ():
-            tracker.add_lines(lines)
+        if lines:
+            self._trackers.add_lines(lines)
         return bool(texts)
 
     def _parse(self, text: bytes) -> tuple[int | None, dict[str, float]]:
@@ -125,14 +125,8 @@ class ScriptMetrics:
     def _open_files(self) -> MetricsFile:
         assert self._writer
         self._file = MetricsFile(self._writer, sys.maxsize)
-        self._stack.callback(self._close_file)
-        first_step = self._history.last_step + 1
-        self._trackers = open_trackers(self._stack, self._settings, self._writer, first_step)
+        self._trackers.start(self._history.last_step + 1)
         return self._file
-
-    def _close_file(self) -> None:
-        if self._file:  # it is another after each rewrite
-            self._file.close()
 
     def _update_files(self, now: float) -> None:
         writer, history = self._writer, self._history
@@ -143,8 +137,7 @@ class ScriptMetrics:
             self._file.close()
             writer.write(writer.folder.metrics_file, "".join(map(to_json, lines)))
             self._file = MetricsFile(writer, sys.maxsize)
-            for tracker in self._trackers:
-                tracker.replace_lines(lines)
+            self._trackers.replace_lines(lines)
             history.is_changed, self._is_status_outdated = False, True
             pause = (time.monotonic() - started) / MAX_REWRITING_SHARE
             self._rewrite_due = now + max(pause, STATUS_EVERY_SECONDS)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +26,8 @@ MAX_TICK_SECONDS = 2.0
 LOG_DELAY_SECONDS = 0.2
 SCANS_PER_LIMIT = 4
 FILES_PER_LOOK = 2000
+# What the launcher itself keeps touching in a run's folder.
+KEPT_FRESH = (".lease", "status.json")
 QUOTED_BYTES, MAX_QUOTE_LENGTH, LAST_LINES = 2**16, 300, 10
 
 Processes = dict[int, subprocess.Popen[bytes]]
@@ -47,7 +49,8 @@ class Supervisor:
         self._log_sizes: list[int] = []
         limit, warning = request.config.stall_limit()[0], request.config.stall_warning_seconds()
         shortest = min(limit, warning)
-        self._silence = Silence(request.folder.path, limit, shortest / SCANS_PER_LIMIT)
+        ignored = (*KEPT_FRESH, *attempt.trackers.busy_folders)
+        self._silence = Silence(request.folder.path, limit, shortest / SCANS_PER_LIMIT, ignored)
 
     def watch(self, processes: Processes) -> Ending:
         attempt, process_group = self._attempt, self._process_group
@@ -147,7 +150,14 @@ class Silence:
     The folder may be large, so it is scanned only during a silence, and a part at each look.
     """
 
-    def __init__(self, folder: Path, limit_seconds: float, scan_every_seconds: float) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        limit_seconds: float,
+        scan_every_seconds: float,
+        ignored: Collection[str] = KEPT_FRESH,
+    ) -> None:
+        self._ignored = ignored
         self._folder, self._limit, self._scan_every = folder, limit_seconds, scan_every_seconds
         self._last_look = time.monotonic()
         self._seconds = self._seconds_at_scan = 0.0
@@ -170,7 +180,7 @@ class Silence:
         if self._scan is None:
             if self._seconds < min(self._seconds_at_scan + self._scan_every, self._limit):
                 return False
-            self._scan, self._checksum_so_far = _file_hashes(self._folder, is_top=True), 0
+            self._scan, self._checksum_so_far = _file_hashes(self._folder, self._ignored), 0
             self._seconds_at_scan = self._seconds
         hashes = list(itertools.islice(self._scan, FILES_PER_LOOK))
         self._checksum_so_far += sum(hashes)
@@ -180,14 +190,14 @@ class Silence:
         return self._checksum != before
 
 
-def _file_hashes(folder: str | Path, is_top: bool = False) -> Iterator[int]:
-    """Of each file's path, size and time, but for those that the launcher keeps touching."""
+def _file_hashes(folder: str | Path, ignored: Collection[str] | None = None) -> Iterator[int]:
+    """A hash of each file's path, size and time. Only the top folder is given `ignored` names."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if is_top and entry.name in (".lease", "status.json", "wandb"):
+            if ignored and entry.name in ignored:
                 continue
             with suppress(OSError):
-                if entry.is_dir(follow_symlinks=is_top):
+                if entry.is_dir(follow_symlinks=ignored is not None):
                     yield from _file_hashes(entry.path)
                 else:
                     stat = entry.stat(follow_symlinks=False)

@@ -63,7 +63,7 @@ class ScriptWorker:
         command = [*map(self._origin.in_command, words)]
         log = attempt.log.fileno()
         with (
-            closing(ScriptMetrics(attempt.writer, attempt.request.config.log)) as metrics,
+            closing(ScriptMetrics(attempt.writer, attempt.trackers)) as metrics,
             _sole_keeper(attempt) as keeper,
         ):
             supervisor = Supervisor(attempt, keeper, metrics, self._settings.grace_seconds)

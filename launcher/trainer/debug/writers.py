@@ -10,7 +10,7 @@ from launcher.errors import RunError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.trackers.event_file import EventFile, new_name
-from launcher.trackers.tensorboard import Tracker
+from launcher.trackers.tracker import ErrorGuard
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.debug.collections import ALWAYS_WHOLE, Collection
 from launcher.trainer.debug.selection import Selection
@@ -57,7 +57,7 @@ class TensorOutlets:
             self._store.close()
 
 
-class _Board(Tracker):
+class _Board(ErrorGuard):
     """An event file for each mode."""
 
     def __init__(self, writer: RunWriter, folder: Path, first_step: int) -> None:
@@ -86,9 +86,10 @@ class _Board(Tracker):
                         events.add_scalars(scalars, step)
             events.flush()
 
-    def _close(self) -> None:
-        for events in self._events.values():
-            events.close()
+    def close(self) -> None:
+        with self.noting_errors():
+            for events in self._events.values():
+                events.close()
 
     def _events_of(self, mode: str) -> EventFile:
         if mode not in self._events:
