@@ -13,6 +13,7 @@ from hydra.core.object_type import ObjectType
 from launcher.config.defaults import defaults_of
 from launcher.config.fields import Settings
 from launcher.config.schema import OWN, kinds, root_app, sections_in
+from launcher.config.sections import log_schema
 from launcher.config.sources import BuiltInFolder, built_in_conf
 from launcher.config.values import format_value
 
@@ -54,9 +55,10 @@ def find(node, path, schema):
 def type_of(key):
     """A group's keys are in the schemas of its options."""
     group, *rest = key
-    options = kinds()[group].values() if group in kinds() else [root_app().schema]
-    schemas = (json_schema(option) for option in options)
-    found = ((find(each, rest if group in kinds() else key, each), each) for each in schemas)
+    sections = sections_in(root_app().schema.model_fields[group].annotation) if rest else []
+    options = kinds()[group].values() if group in kinds() else sections
+    schemas = map(json_schema, options or [root_app().schema])
+    found = ((find(each, rest if options else key, each), each) for each in schemas)
     return next((described(node, schema) for node, schema in found if node is not None), "")
 
 
@@ -82,7 +84,10 @@ def meaning(schema, path):
     if path[1:]:
         (section,) = sections_in(schema.model_fields[name].annotation)
         return meaning(section, path[1:])
-    classes = (each for each in schema.__mro__ if issubclass(each, Settings))
+    if description := schema.model_fields[name].description:  # a tracker's key has no source
+        return description
+    mro = (each for each in schema.__mro__ if each is not log_schema())
+    classes = (each for each in mro if issubclass(each, Settings))
     return next((docstrings(each)[name] for each in classes if name in docstrings(each)), "")
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, SerializeAsAny
 from pydantic_core import PydanticCustomError, core_schema
 
 from launcher import plugins
@@ -16,7 +16,7 @@ from launcher.config import cluster
 from launcher.config.cluster import ClusterSettings
 from launcher.config.fields import Index, Key, Settings, Text, Texts
 from launcher.config.hardware import HardwareSettings
-from launcher.config.sections import EvalSettings, LogSettings, SearchSettings
+from launcher.config.sections import EvalSettings, LogSettings, SearchSettings, log_schema
 from launcher.config.task import TaskSettings
 from launcher.config.values import is_under
 
@@ -46,6 +46,8 @@ class OneKindOf:
 
 # `~search` leaves None, and turns a section off.
 EMPTY_IF_DELETED = BeforeValidator(lambda section: section or {})
+# The trackers' keys are added late, since their modules import this one.
+WITH_TRACKERS = BeforeValidator(lambda section: log_schema().model_validate(section))
 # For how a run is carried out and watched, which any command may change.
 OPERATIONAL = Key.INCIDENTAL | Key.RESUMABLE
 
@@ -70,7 +72,9 @@ class Config(Settings):
     cluster: Annotated[ClusterSettings, OneKindOf("cluster"), OPERATIONAL]
 
     eval: EvalSettings = EvalSettings.model_construct()
-    log: Annotated[LogSettings, OPERATIONAL] = LogSettings.model_construct()
+    log: Annotated[SerializeAsAny[LogSettings], WITH_TRACKERS, OPERATIONAL] = Field(
+        default_factory=lambda: log_schema().model_construct()
+    )
     search: Annotated[
         SearchSettings, EMPTY_IF_DELETED, OPERATIONAL | Key.WHOLE_SWEEP | Key.OF_THE_COMMAND
     ] = SearchSettings.model_construct()
@@ -158,6 +162,8 @@ def _marked_keys() -> list[tuple[str, Key]]:
 
 
 def sections_in(annotation: Any) -> list[type[Settings]]:
+    if annotation is LogSettings:
+        return [log_schema()]
     options = get_args(annotation) if type(None) in get_args(annotation) else [annotation]
     return [each for each in options if isinstance(each, type) and issubclass(each, Settings)]
 

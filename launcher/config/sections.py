@@ -1,10 +1,13 @@
 """Schemas of the sections that are no groups."""
 
-from typing import Annotated, Literal
+import functools
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
+from launcher import plugins
 from launcher.config.fields import Count, Index, Key, NonNegative, Settings, Text
+from launcher.errors import InputError
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
@@ -30,18 +33,36 @@ class EvalSettings(Settings):
 
 
 class LogSettings(Settings):
+    """The keys of `log` that belong to no tracker. `log_schema` has them all."""
+
     every_steps: Annotated[Count, Key.TRAINING_ONLY] = 10
     """A line in metrics.jsonl this often."""
     window: Annotated[Count, Key.TRAINING_ONLY] = 1
     """Logged losses are averaged over this many steps."""
     level: LogLevel = "info"
     """debug, info, warning or error."""
-    tensorboard: bool = True
-    """Write the metrics for TensorBoard too."""
     histograms: Annotated[bool, Key.TRAINING_ONLY | Key.TRAINER_ONLY] = False
     """Add the weights' histograms and L2 norms to TensorBoard at each checkpoint."""
-    wandb: Text | None = None
-    """A Weights & Biases project to send the metrics to; needs the wandb extra."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle cannot find the class of `log_schema` by its name."""
+        return _unpickled_log, (dict(self),)
+
+
+@functools.cache
+def log_schema() -> type[LogSettings]:
+    """`LogSettings` with a key for each installed tracker, named after its entry point."""
+    fields: dict[str, Any] = {}
+    for name, target in plugins.entry_points(plugins.TRACKERS).items():
+        if name in LogSettings.model_fields:
+            raise InputError(f"{plugins.TRACKERS}: log.{name} is taken; rename that of {target}")
+        tracker = plugins.load(plugins.TRACKERS, name)
+        fields[name] = tracker.key_type, Field(tracker.key_default, description=tracker.key_help)
+    return create_model("LogSettings", __base__=LogSettings, **fields)
+
+
+def _unpickled_log(values: dict[str, Any]) -> LogSettings:
+    return log_schema().model_construct(**values)
 
 
 class SearchSettings(Settings):

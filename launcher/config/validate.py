@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from launcher.config.fields import SHAPE_TAGS, broken_rule
 from launcher.config.schema import OWN, Config, kind_of, kinds, root_app
+from launcher.config.sections import log_schema
 from launcher.config.values import Values, format_value, leaves
 from launcher.errors import InputError, Problem, nearest
 
@@ -25,6 +26,9 @@ NICKNAMES = {
 def parse_config(values: Values) -> Config:
     """For values that were checked before, such as those of a frozen config.yaml."""
     problems: list[str] = []
+    if isinstance(log := values.get("log"), dict):  # a tracker that was off may be gone by now
+        known = log_schema().model_fields
+        values = values | {"log": {key: x for key, x in log.items() if x or key in known}}
     config = validate(values, problems)
     if problems or config is None:
         raise InputError(*problems)

@@ -199,5 +199,5 @@ def check_trackers(config: Config) -> Iterator[str]:
 
 def _turned_on(config: Config) -> Iterator[tuple[str, Any, type[Tracker]]]:
     for name in plugins.entry_points(plugins.TRACKERS):
-        if value := getattr(config.log, name, None):
+        if value := getattr(config.log, name):
             yield name, value, plugins.load(plugins.TRACKERS, name)

@@ -2,14 +2,27 @@ import errno
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from launcher.config.validate import parse_config
 from launcher.errors import disk_fault
 from launcher.trackers.event_file import EventFile
-from tests.helpers import column, frozen_run, run_script, script, train
+from tests.helpers import (
+    column,
+    frozen_run,
+    launcher,
+    needs,
+    plan,
+    problems,
+    run_script,
+    script,
+    train,
+    write_files,
+)
 
 
 def raising(error):
@@ -63,3 +76,56 @@ def test_a_full_disk_is_still_reported(monkeypatch):
     monkeypatch.setattr(EventFile, "add_scalars", raising(full))
     status = train("task=line", "train.steps=3", "log.tensorboard=true").status()
     assert (status.state, status.reason) == ("failed", disk_fault(full))
+
+
+OUTSIDE = """
+import json
+import launcher
+
+class Diary(launcher.Tracker):
+    requires = ["diary_client"]
+
+    def add_lines(self, lines):
+        self.write(lines)
+
+    def close(self, status):
+        self.write([status.state, self.run.params["task.args.x"]])
+
+    def write(self, entries):
+        with open(self.value, "a") as file:
+            file.writelines(json.dumps(each) + "\\n" for each in entries)
+"""
+
+
+def test_a_package_adds_a_tracker_by_its_entry_point():
+    write_files(
+        {
+            "site/diary.py": OUTSIDE,
+            "site/diary-1.dist-info/METADATA": "Name: diary\nVersion: 1\n",
+            "site/diary-1.dist-info/entry_points.txt": "[launcher.trackers]\ndiary = diary:Diary\n",
+        }
+    )
+    installed = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    words = script("report(loss=1)", "task.args.x=3", "name=x", "log.diary=diary.txt")
+    refused = launcher("plan", *words, env=installed, status=2)
+    assert "log.diary=diary.txt: needs the module diary_client" in refused.stderr
+
+    write_files({"site/diary_client.py": "raise SystemExit('it is only looked for')"})
+    launcher(*words, env=installed)
+    assert Path("diary.txt").read_text() == '{"step": 0, "loss": 1.0}\n"finished"\n3\n'
+
+
+def test_a_run_opens_after_a_tracker_that_it_did_not_use_is_uninstalled():
+    values = plan().config.to_values()
+    assert parse_config(values | {"log": values["log"] | {"gone": None}}).to_values() == values
+    assert "unknown key" in problems("log.gone=null")[0]
+
+
+def test_plan_imports_no_trackers_library():
+    needs("mlflow")
+    needs("wandb")
+    words = script("", "log.mlflow=a", "log.wandb=b", "log.tensorboard=true")
+    report = launcher("plan", *words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "pydantic" in imported
+    assert imported.isdisjoint({"mlflow", "wandb", "tensorboardX", "google_crc32c", "numpy"})
