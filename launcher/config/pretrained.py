@@ -12,9 +12,12 @@ from launcher.errors import InputError
 from launcher.wording import first_line
 
 RUN_CONFIG, MANIFEST = "config.yaml", "checkpoint.json"
-DESCRIPTIONS = (
-    *(RUN_CONFIG, "config.json", "bert_config.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+# The small files that Transformers saves beside a model's weights.
+HUB_CONFIGS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
 )
 VOCABULARIES = ("vocab.txt", "tokenizer.json")
 SUFFIXES = (".safetensors", ".onnx", ".index")
@@ -27,7 +30,7 @@ def is_here(path: Path) -> bool:
 
 
 def refuse_if_no_weights(path: Path) -> None:
-    """As far as the names tell. A run may have yet to save its first checkpoint."""
+    """Refuse a path whose file names show no weights. A run may have yet to save any."""
     if not is_here(path):
         raise InputError(f"{path}: there is no such file or folder; check the path")
     files = list(path.iterdir()) if path.is_dir() else [path] if path.exists() else None
@@ -43,7 +46,10 @@ def refuse_if_no_weights(path: Path) -> None:
 
 
 def is_hub_name(source: str, working_dir: str) -> bool:
-    """Whatever could be meant as a path is one, so that a slip in it is not sent to the hub."""
+    """Whether a source names a model on the hub.
+
+    Whatever could be meant as a path is one, so that a slip in it is not sent to the hub.
+    """
     has_the_form = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
     has_suffix = re.search(r"\.(onnx|safetensors|ckpt(-\d+)?|index)$", source)
     return bool(has_the_form and not has_suffix) and not any(
@@ -52,12 +58,13 @@ def is_hub_name(source: str, working_dir: str) -> bool:
 
 
 @functools.cache
-def from_hub(name: str, with_weights: bool) -> Path:
+def from_hub(name: str, with_weights: bool, *other_files: str) -> Path:
+    """The local snapshot of a model on Hugging Face, with its small files at least."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    patterns = [*DESCRIPTIONS[1:], *VOCABULARIES, *(WEIGHTS if with_weights else ())]
+    patterns = [*HUB_CONFIGS, *VOCABULARIES, *other_files, *(WEIGHTS if with_weights else ())]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client has its own, for the network, access and names
@@ -88,13 +95,15 @@ def first_of(names: Sequence[str], folder: Path) -> Path | None:
 
 
 @contextmanager
-def small_files(source: str) -> Iterator[Path]:
-    """A folder with a frozen source's config and vocabulary. No weights are fetched for it."""
+def small_files(source: str, *other_files: str) -> Iterator[Path]:
+    """A folder with a source's config, its vocabulary and any other files named, but no weights."""
     if not remote.is_address(source):
-        yield home_of(Path(source)) if Path(source).is_absolute() else from_hub(source, False)
+        is_path = Path(source).is_absolute()
+        yield home_of(Path(source)) if is_path else from_hub(source, False, *other_files)
         return
+    wanted = (RUN_CONFIG, *HUB_CONFIGS, *VOCABULARIES, *other_files)
     with tempfile.TemporaryDirectory() as folder:
         for address in remote.find(source):
-            if (name := address.rpartition("/")[2]) in (*DESCRIPTIONS, *VOCABULARIES):
+            if (name := address.rpartition("/")[2]) in wanted:
                 remote.download(address, Path(folder, name))
         yield Path(folder)

@@ -1,5 +1,7 @@
 """Schemas of the `task` group: what all tasks share."""
 
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from launcher.config.fields import (
@@ -10,17 +12,28 @@ from launcher.config.fields import (
     Text,
     Texts,
 )
+from launcher.config.values import Values
 
 # The name of the stack of like blocks, among a task's parts and parameters.
 LAYERS = "layers"
 
 
 class Parts(Settings):
-    """How a task runs layer by layer. It stands in YAML so that planning imports no task."""
+    """How a task runs layer by layer. It is a setting so that planning imports no model."""
 
     before: Texts
     after: Texts
     ties: Annotated[dict[Text, Text], Key.TABLE] = {}
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Where a task's examples have padding that `execution_mode.length_buckets` may cut off."""
+
+    length_field: str  # holds an example's length without its padding
+    fields: tuple[str, ...]  # those whose first axis is padded
+    full_length: int
+    needs: str | None = None  # a setting that is missing, without which the model reads it
 
 
 class TaskSettings(TargetSettings):
@@ -35,6 +48,27 @@ class TaskSettings(TargetSettings):
     parts: Annotated[Parts | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
     init_from: Annotated[Text | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TEXT] = None
     init_except: Annotated[Texts, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = ()
+
+    @classmethod
+    def complete(cls, task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:
+        """Fill in the values that a new run takes from its files, and return notes on that.
+
+        `task` is not validated yet. The `chosen` keys were set by the user, and are left alone.
+        `is_source_there` is false if `init_from` is missing or has been refused.
+        """
+        return []
+
+    def problems(self, is_inference: bool) -> Iterator[str]:
+        """The broken rules among those that span several of the task's own keys."""
+        return iter(())
+
+    def data_notes(self, is_inference: bool) -> Iterator[str]:
+        """What `plan` should say about the task's data, unless that is generated."""
+        return iter(())
+
+    @property
+    def skippable_padding(self) -> Padding | None:
+        return None
 
     @property
     def lacks_files(self) -> bool:

@@ -12,12 +12,15 @@ from launcher.tasks.dropout import Dropout
 
 # One example: a dict of arrays and numbers, of the same shapes every time. It may be nested.
 Example = dict[str, Any]
+
+# Weights on the host, by name.
+Tensors = dict[str, np.ndarray]
 # A named scope such as phase+2 puts its work that many phases after the first of its part.
 PHASE_SCOPE = "phase+"
 
 
 class Examples(Protocol):
-    """A list will do, as will anything else with a length and random access.
+    """A split's examples: a list, or anything else with a length and random access.
 
     Training examples that differ between epochs have a `for_epoch(epoch)` too, which gives as many.
     """
@@ -51,11 +54,11 @@ class Workspace(Protocol):
 
 @dataclass(frozen=True)
 class Results:
-    """What `score` gets. It gives each held-out example with its decoded prediction, once."""
+    """The argument of `score`: each held-out example with its decoded prediction, once."""
 
     rows: Iterator[tuple[Example, Any]]
     folder: Path  # files written here appear in the run's folder
-    is_rehearsal: bool = False  # the predictions are blank, and the files will be thrown away
+    is_rehearsal: bool = False  # a dry run, with blank predictions and files that are dropped
 
     def __iter__(self) -> Iterator[tuple[Example, Any]]:
         return self.rows
@@ -107,7 +110,7 @@ class Task:
         raise NotImplementedError(f"{type(self).__name__} has no lookup()")
 
     def collate(self, examples: Sequence[Example], shards: int) -> Example | list[Example]:
-        """Stack the examples that this host builds for one pass, in order.
+        """Stack the examples that this host builds for one micro step, in order.
 
         A list of `shards` equal batches counts as already sharded, one for each device that is fed.
         """
@@ -117,7 +120,7 @@ class Task:
         """The initial parameters: any pytree."""
         raise NotImplementedError(f"{type(self).__name__} has no init()")
 
-    def import_weights(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def import_weights(self, tensors: Tensors) -> Tensors:
         """The tensors of `task.init_from`, under this task's names. It precedes `prepare`."""
         return tensors
 

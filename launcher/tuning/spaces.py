@@ -4,7 +4,6 @@ from typing import Any
 
 from launcher.config.values import leaves
 from launcher.errors import InputError
-from launcher.tasks.bert.settings import FineTuningSettings
 from launcher.trainer.config.layout import Staged
 from launcher.trainer.plan.batch import divisors
 from launcher.tuning.environment import Environment
@@ -97,8 +96,8 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
         case "Replicated" | "ReplicatedRecompute" if layers or solver.name == "Replicated":
             start[RECOMPUTE] = solver.name == "ReplicatedRecompute"
             return Space(start, {REPLICAS: replicas, **axes})
-        case "Bucketed" if isinstance(config.task, FineTuningSettings):
-            length = config.task.sequence_length
+        case "Bucketed" if padding := config.task.skippable_padding:
+            length = padding.full_length
             buckets = sorted({length * share // 12 for share in (4, 5, 6, 8)} - {0})
             # Small passes hold rows of like length. On a CPU they cost little.
             start |= {MICRO: 2, REPLICAS: replicas[-1]} if environment.platform == "cpu" else {}

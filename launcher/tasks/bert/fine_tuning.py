@@ -21,8 +21,7 @@ from launcher.tasks.bert.vocabulary import Vocabulary, changes_tokens
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import truncated_normal
 from launcher.tasks.preparing import cached_with_notes
-from launcher.tasks.protocol import Example, Workspace
-from launcher.trainer.checkpoints.weight_files import Tensors
+from launcher.tasks.protocol import Example, Tensors, Workspace
 from launcher.wording import counted
 
 TEXTS_PER_BATCH = 1024

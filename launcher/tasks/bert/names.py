@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from launcher.trainer.checkpoints.weight_files import Tensors
+from launcher.tasks.protocol import Tensors
 
 WORDS, POSITIONS = "word_embedding.table", "input_embedding.positions"
 SEGMENTS = "input_embedding.segments"

@@ -1,4 +1,4 @@
-"""Taking a built-in task's model and tokenizer settings from the weights that it starts from."""
+"""Taking BERT's model and tokenizer settings from the weights that a run starts from."""
 
 import os
 import tempfile
@@ -8,25 +8,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from launcher.config import pretrained, remote
 from launcher.config.fields import listed
 from launcher.config.json_files import read_json_object
-from launcher.config.schema import kind_of, kinds
-from launcher.config.values import Values, format_value, is_under, leaves, lookup, store
+from launcher.config.schema import kind_of
+from launcher.config.values import Values, lookup
 from launcher.errors import InputError
 from launcher.tasks.bert import tokenizer
-from launcher.tasks.bert.settings import DATA_VERSION, BertSettings, TokenizerSettings
-from launcher.tasks.settings import BuiltInTask
+from launcher.tasks.settings import BuiltInTask, built_in_tasks, task_of_run
 
-# What a run's weights depend on.
-OF_THE_TOKENIZER = ("lowercase", "strip_accents", "tokenizer")
-OF_THE_WORD_TABLE = ("model.vocab_size", *OF_THE_TOKENIZER)
-OF_THE_WEIGHTS = ("model", *OF_THE_TOKENIZER, "mlm_transform", "mlm_bias", "pooler_activation")
-# These may differ from the checkpoint's without a word: a mismatch is harmless, or is found later.
-FREE = ("model.dropout", "model.attention_dropout", "model.init_std", "model.ff_size")
+TOKENIZER_KEYS = ("lowercase", "strip_accents", "tokenizer")
+WORD_TABLE_KEYS = ("model.vocab_size", *TOKENIZER_KEYS)
+GOOGLES_CONFIG = "bert_config.json"
 
 # A word table is often padded or cut to a round number of rows.
 MAX_TABLE_PADDING = 128
@@ -55,31 +50,24 @@ ACTIVATIONS = {
 }
 
 
-def complete_task(task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:
+def complete_from_files(
+    schema: type[BuiltInTask], task: Values, chosen: Collection[str], is_pretraining: bool
+) -> list[str]:
     """Fill in what a new run takes from its checkpoint and tokenizer, and check that they agree.
 
-    Only defaults that nobody has chosen are replaced. Returns notes on what was done.
+    Returns notes on what was done.
     """
-    schema = kinds()["task"].get(kind_of(task))
-    if not (schema and issubclass(schema, BuiltInTask)):
-        return []
-    is_bert = issubclass(schema, BertSettings)
-    if is_bert and task.get("data_version") is None:
-        task["data_version"] = DATA_VERSION
-    source = task.get("init_from")
-    if source and not (isinstance(source, str) and is_source_there):
-        return []
-    defaults = schema.model_construct(target="").model_dump()
+    for key in TOKENIZER_KEYS:  # a task file of the user's own may be older than these
+        task.setdefault(key, schema.model_fields[key].default)
     with ExitStack() as stack:
-        folder = stack.enter_context(pretrained.small_files(source)) if source else None
-        described = dict(_describe(folder, is_bert)) if folder else {}
-        if not is_bert:
-            return _follow(task, described, defaults, chosen, "task.init_from")
-
+        source, folder, described = task.get("init_from"), None, {}
+        if source:
+            folder = stack.enter_context(pretrained.small_files(source, GOOGLES_CONFIG))
+            described = _describe_model(schema, folder)
         own_file = stack.enter_context(_local_vocabulary(task.get("vocab_file")))
         if task.get("vocab_file") and _starts_new_word_table(task):
             folder = None
-            described = {key: x for key, x in described.items() if key not in OF_THE_WORD_TABLE}
+            described = {key: x for key, x in described.items() if key not in WORD_TABLE_KEYS}
         reads_text = task.get("data", "files") == "files" and task.get("format") != "records"
         try:
             if folder:
@@ -90,51 +78,27 @@ def complete_task(task: Values, chosen: Collection[str], is_source_there: bool) 
             if reads_text:
                 raise
         origin = "task.init_from" if source else "task.vocab_file"
-        notes = _follow(task, described, defaults, chosen, origin)
+        notes = schema.adopt(task, described, chosen, origin)
         if reads_text:
-            _check_vocabulary(task, own_file, folder, described.get("model.vocab_size"))
+            rows = described.get("model.vocab_size")
+            _check_vocabulary(task, own_file, folder, rows, is_pretraining)
         return notes
 
 
-def _follow(
-    task: Values, described: Values, defaults: Values, chosen: Collection[str], origin: str
-) -> list[str]:
-    taken, kept = [], []
-    for key, value in described.items():
-        # A task file of the user's own may be older than the tokenizer's keys.
-        own = task.get(key, defaults[key]) if key in OF_THE_TOKENIZER else lookup(task, key, ...)
-        if own is ... or own == value:
-            continue
-        if own == lookup(defaults, key) and not is_under(f"task.{key}", *chosen):
-            store(task, key, value)
-            shown = (
-                f" ({', '.join(value)})" if isinstance(value, dict) else f"={format_value(value)}"
-            )
-            taken.append(f"task.{key}{shown}")
-        elif key not in FREE and value is not None:
-            kept.append(f"task.{key}={format_value(own)[:80]} (there {format_value(value)[:80]})")
-    notes = {f"taken from {origin}": taken, f"unlike in {origin}": kept}
-    return [f"{title}: {', '.join(keys)}" for title, keys in notes.items() if keys]
-
-
-def _describe(folder: Path, is_bert: bool) -> Iterator[tuple[str, Any]]:
-    if task := _task_of_run(folder):
-        other = kinds()["task"].get(kind_of(task), object)
-        if issubclass(other, BuiltInTask) and issubclass(other, BertSettings) != is_bert:
-            raise InputError(
-                f"task.init_from={folder}: is a run of task={kind_of(task)}, which is another "
-                "model; name a run of this one"
-            )
-        if is_bert and task.get("tokenizer"):
-            yield "tokenizer", task.pop("tokenizer")
-        yield from ((key, value) for key, value in leaves(task) if is_under(key, *OF_THE_WEIGHTS))
-    elif is_bert and (file := pretrained.first_of(["config.json", "bert_config.json"], folder)):
-        yield from _from_transformers(file)
+def _describe_model(schema: type[BuiltInTask], folder: Path) -> Values:
+    """The task's keys that a run's config, or else a Transformers config, decides."""
+    if run := task_of_run(folder):
+        # A tokenizer's settings are taken whole.
+        whole = {"tokenizer": run["tokenizer"]} if run.get("tokenizer") else {}
+        inherited = schema.inherited_from_run(folder).items()
+        return whole | {key: x for key, x in inherited if not key.startswith("tokenizer.")}
+    file = pretrained.first_of(["config.json", GOOGLES_CONFIG], folder)
+    return dict(_from_transformers(file)) if file else {}
 
 
 def _describe_tokenizer(folder: Path, described: Values) -> Values:
-    """A run's own settings are in `described` already."""
-    if not (run := _task_of_run(folder)):
+    """The keys that a checkpoint's tokenizer decides. A run's are in `described` already."""
+    if not (run := task_of_run(folder)):
         described = described | tokenizer.describe_tokenizer(folder)
     elif run.get("data_version") not in (None, 1):
         return {}
@@ -153,7 +117,7 @@ def _vocabulary_in(folder: Path | None) -> Path | None:
 
 @contextmanager
 def _local_vocabulary(name: Any) -> Iterator[Path | None]:
-    """None for a file that is missing or empty, which is reported where paths are frozen."""
+    """The vocabulary as a local file. None if it is missing or empty, as is reported elsewhere."""
     if remote.is_address(name) and remote.version(name):
         with tempfile.TemporaryDirectory() as folder:
             remote.download(name, file := Path(folder, name.rpartition("/")[2]))
@@ -170,16 +134,22 @@ def _starts_new_word_table(task: Values) -> bool:
     )
 
 
-def _check_vocabulary(task: Values, own_file: Path | None, folder: Path | None, rows: Any) -> None:
-    """`folder` is the checkpoint's, and `rows` the size that it states for its word table."""
+def _check_vocabulary(
+    task: Values, own_file: Path | None, folder: Path | None, rows: Any, is_pretraining: bool
+) -> None:
+    """Refuse a vocabulary that does not fit the checkpoint or the model.
+
+    `folder` is the checkpoint's, and `rows` the size that it states for its word table. Pretraining
+    always has text to read, and needs a row for every token.
+    """
     if not (file := own_file if task.get("vocab_file") else _vocabulary_in(folder)):
-        has_text = kind_of(task) == "bert_pretraining" or task.get("train_files")
-        has_words = folder and rows and not _task_of_run(folder)  # a run may have yet to start
+        has_text = is_pretraining or task.get("train_files")
+        has_words = folder and rows and not task_of_run(folder)  # a run may have yet to start
         if has_words and (has_text or task.get("eval_files")) and not task.get("vocab_file"):
             raise InputError(LACKS_VOCABULARY)
         return
     try:
-        settings = TokenizerSettings.model_validate(task.get("tokenizer") or {})
+        settings = tokenizer.TokenizerSettings.model_validate(task.get("tokenizer") or {})
     except ValidationError:
         return  # reported with the other keys
     tokens = tokenizer.read_tokens(file)
@@ -195,7 +165,7 @@ def _check_vocabulary(task: Values, own_file: Path | None, folder: Path | None, 
                     f"is {token!r} here and {their_token!r} in {theirs}; "
                     + (way_out if own_file else f"name {theirs.name} in task.vocab_file")
                 )
-    elif folder and not _task_of_run(folder):  # a run's table may have any size
+    elif folder and not task_of_run(folder):  # a run's table may have any size
         excess = abs(len(tokens) - rows) if type(rows) is int else 0
         if excess > MAX_TABLE_PADDING:
             raise InputError(
@@ -204,20 +174,10 @@ def _check_vocabulary(task: Values, own_file: Path | None, folder: Path | None, 
             )
     size = max(tokenizer.token_ids(tokens, settings, subject).values()) + 1
     limit = lookup(task, "model.vocab_size")
-    if kind_of(task) == "bert_pretraining" and type(limit) is int and size > limit:
+    if is_pretraining and type(limit) is int and size > limit:
         raise InputError(
             f"task.model.vocab_size={limit}: the vocabulary has {size} tokens; use {size} or null"
         )
-
-
-def _task_of_run(folder: Path) -> Values:
-    """Empty if the folder is no run's."""
-    if not (file := folder / pretrained.RUN_CONFIG).is_file():
-        return {}
-    try:
-        return dict(yaml.load(file.read_bytes(), yaml.CSafeLoader)["task"])
-    except (yaml.YAMLError, KeyError, TypeError, ValueError):
-        return {}  # another program's file of this name
 
 
 def _from_transformers(file: Path) -> Iterator[tuple[str, Any]]:
@@ -239,3 +199,8 @@ def _from_transformers(file: Path) -> Iterator[tuple[str, Any]]:
     yield "model.attention_bias", True
     if config.get("model_type") == "distilbert":
         yield from {"model.segments": False, "pooler_activation": "relu"}.items()
+
+
+def complete_task(task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:
+    schema = built_in_tasks().get(kind_of(task))
+    return schema.complete(task, chosen, is_source_there) if schema else []

@@ -1,23 +1,28 @@
-"""Schemas of the tasks that are built on BERT."""
+"""The keys, checks and notes that the tasks built on BERT share."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
+from launcher.config import pretrained
 from launcher.config.fields import (
     BelowOne,
     Count,
-    Index,
     Key,
     NonNegative,
     Positive,
     Settings,
     Text,
+    unused,
 )
-from launcher.tasks.settings import BuiltInTask
+from launcher.config.task import Padding
+from launcher.config.values import Values
+from launcher.tasks.bert.pretrained_settings import TOKENIZER_KEYS, complete_from_files
+from launcher.tasks.bert.tokenizer import TokenizerSettings
+from launcher.tasks.settings import BuiltInTask, check_heads, check_positions
 
 EMBEDDINGS = ("word_embedding", "input_embedding")
-RECORD_SLOTS = 20  # for masked tokens, unless task.mask_tokens says otherwise
 
 # How text is prepared. A launch records the newest version in `task.data_version`, and a run that
 # was stored without the key has the first, so that it resumes with the tokens that it had.
@@ -47,41 +52,13 @@ class BertModelSettings(Settings):
     train_word_lookup: bool = True
 
 
-class SpecialTokens(Settings):
-    pad: Text = "[PAD]"
-    unk: Text = "[UNK]"
-    cls: Text = "[CLS]"
-    sep: Text = "[SEP]"
-    mask: Text = "[MASK]"
-
-
-class AddedToken(Settings):
-    """A token that is matched whole, with the flags that the tokenizers library gives it."""
-
-    content: Text
-    id: Index | None = None
-    single_word: bool = False
-    lstrip: bool = False
-    rstrip: bool = False
-    normalized: bool = True
-    special: bool = False
-
-
-class TokenizerSettings(Settings):
-    """Where a tokenizer differs from BERT's, beside letter case and accents."""
-
-    normalizer: dict[str, Any] | None = None  # as in tokenizer.json
-    pre_tokenizer: dict[str, Any] | None = None  # as in tokenizer.json
-    split_chinese: bool = True
-    clean_text: bool = True
-    subword_prefix: str = "##"
-    max_word_length: Count = 100
-    split_special_tokens: bool = False
-    special_tokens: SpecialTokens = SpecialTokens.model_construct()
-    added_tokens: tuple[AddedToken, ...] = ()
-
-
 class BertSettings(BuiltInTask):
+    FAMILY = "bert"
+    INHERITED_KEYS = ("model", *TOKENIZER_KEYS)
+    FREE_KEYS = (*BuiltInTask.FREE_KEYS, "model.ff_size")
+    SIDECAR_FILES = {"vocab_file": pretrained.VOCABULARIES}
+    IS_PRETRAINING: ClassVar[bool] = False
+
     model: Annotated[BertModelSettings, Key.OF_THE_WEIGHTS] = BertModelSettings.model_construct()
     vocab_file: Annotated[Text | None, Key.OF_THE_WEIGHTS] = None
     lowercase: Annotated[bool, Key.OF_THE_WEIGHTS] = True
@@ -100,9 +77,32 @@ class BertSettings(BuiltInTask):
             "feed_forward": "task.model.ff_size",
         }
 
+    def problems(self, is_inference: bool) -> Iterator[str]:
+        yield from super().problems(is_inference)
+        model = self.model
+        yield from check_heads("task.model", model.num_heads, model.hidden_size)
+        yield from check_positions(
+            "task.sequence_length", self.sequence_length, model.max_positions
+        )
+        if model.activation != "leaky_relu":
+            reason = "without task.model.activation=leaky_relu"
+            yield from unused(model, "task.model", ["relu_leak"], reason)
+        if self.tokenizer and self.tokenizer.normalizer:
+            reason = "with a tokenizer that has its own normalizer"
+            yield from unused(self, "task", ["lowercase", "strip_accents"], reason)
+
+    @classmethod
+    def complete(cls, task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:
+        if task.get("data_version") is None:
+            task["data_version"] = DATA_VERSION
+        source = task.get("init_from")
+        if source and not (isinstance(source, str) and is_source_there):
+            return []
+        return complete_from_files(cls, task, chosen, cls.IS_PRETRAINING)
+
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        """The data's version is no part of a run's hash, which is made from the non-defaults.
+        """Leave `data_version` out of the non-default values, which make up a run's hash.
 
         Where the version changes the tokens, the names of the prepared data say so.
         """
@@ -124,3 +124,13 @@ class FineTuningSettings(BertSettings):
         if self.host_embedding != "none":
             del pieces["table"]
         return pieces
+
+    @property
+    def skippable_padding(self) -> Padding:
+        fields = ("tokens", "segments", "word_vectors", "position_vectors")
+        needs = None if self.model.mask_padding else "task.model.mask_padding=true"
+        return Padding("length", fields, self.sequence_length, needs)
+
+    def data_notes(self, is_inference: bool) -> Iterator[str]:
+        if not self.eval_files:
+            yield "without task.eval_files, the training is not scored on held-out data"

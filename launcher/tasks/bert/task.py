@@ -16,11 +16,11 @@ from launcher.errors import InputError
 from launcher.tasks.bert import names, sliced
 from launcher.tasks.bert.model import EncoderLayer
 from launcher.tasks.bert.pretrained_settings import LACKS_VOCABULARY
-from launcher.tasks.bert.settings import BertModelSettings, TokenizerSettings
+from launcher.tasks.bert.settings import BertModelSettings
+from launcher.tasks.bert.tokenizer import TokenizerSettings
 from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 from launcher.tasks.dropout import Dropout
-from launcher.tasks.protocol import Example, Slices, Task, Workspace
-from launcher.trainer.checkpoints.weight_files import Tensors
+from launcher.tasks.protocol import Example, Slices, Task, Tensors, Workspace
 
 DEFAULT_VOCAB_SIZE = 2048
 

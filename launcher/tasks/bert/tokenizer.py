@@ -1,4 +1,4 @@
-"""Reading a WordPiece tokenizer's files, as Google's BERT and Transformers save them.
+"""A WordPiece tokenizer's settings, and its files as Google's BERT and Transformers save them.
 
 The tokens stay in their file. All other settings become values of the task's config, so that they
 are frozen with the run and pass to any run that starts from it.
@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.config.fields import Count, Index, Settings, Text
 from launcher.config.json_files import read_json_object
 from launcher.config.values import Values
 from launcher.errors import InputError
-from launcher.tasks.bert.settings import SpecialTokens, TokenizerSettings
 from launcher.wording import first_line
 
 # Combining marks that are accents on Latin, Greek or Cyrillic letters, or that decorate symbols.
@@ -37,6 +37,40 @@ NO_STEP = {
     "pre_tokenizer": {"type": "Sequence", "pretokenizers": []},
 }
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class SpecialTokens(Settings):
+    pad: Text = "[PAD]"
+    unk: Text = "[UNK]"
+    cls: Text = "[CLS]"
+    sep: Text = "[SEP]"
+    mask: Text = "[MASK]"
+
+
+class AddedToken(Settings):
+    """A token that is matched whole, with the flags that the tokenizers library gives it."""
+
+    content: Text
+    id: Index | None = None
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = True
+    special: bool = False
+
+
+class TokenizerSettings(Settings):
+    """Where a tokenizer differs from BERT's, beside letter case and accents."""
+
+    normalizer: dict[str, Any] | None = None  # as in tokenizer.json
+    pre_tokenizer: dict[str, Any] | None = None  # as in tokenizer.json
+    split_chinese: bool = True
+    clean_text: bool = True
+    subword_prefix: str = "##"
+    max_word_length: Count = 100
+    split_special_tokens: bool = False
+    special_tokens: SpecialTokens = SpecialTokens.model_construct()
+    added_tokens: tuple[AddedToken, ...] = ()
 
 
 def has_vowel_signs(texts: Iterable[str]) -> bool:

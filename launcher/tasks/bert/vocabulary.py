@@ -12,8 +12,14 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from launcher.errors import InputError
-from launcher.tasks.bert.settings import DATA_VERSION, TokenizerSettings
-from launcher.tasks.bert.tokenizer import ACCENTS, has_vowel_signs, read_tokens, token_ids
+from launcher.tasks.bert.settings import DATA_VERSION
+from launcher.tasks.bert.tokenizer import (
+    ACCENTS,
+    TokenizerSettings,
+    has_vowel_signs,
+    read_tokens,
+    token_ids,
+)
 from launcher.tasks.text_files import open_bytes
 from launcher.wording import first_line
 

@@ -1,5 +1,6 @@
-"""The keys of `task=bert_pretraining`."""
+"""The keys, checks and notes of `task=bert_pretraining`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -11,13 +12,19 @@ from launcher.config.fields import (
     Key,
     Positive,
     Text,
+    unused,
 )
 from launcher.config.task import Parts
+from launcher.errors import Problem
 from launcher.tasks.bert.settings import EMBEDDINGS, BertSettings, SequenceLength
+
+RECORD_SLOTS = 20  # for masked tokens, unless task.mask_tokens says otherwise
 
 
 class BertPretrainingSettings(BertSettings):
     TARGET = "launcher.tasks.bert_pretraining.BertPretraining"
+    INHERITED_KEYS = (*BertSettings.INHERITED_KEYS, "mlm_transform", "mlm_bias")
+    IS_PRETRAINING = True
 
     parts: Parts = Parts.model_construct(
         before=EMBEDDINGS,
@@ -49,7 +56,36 @@ class BertPretrainingSettings(BertSettings):
 
     @property
     def lacks_files(self) -> bool:
-        return self.format == "records" and super().lacks_files  # for text there is a demo
+        return super().lacks_files and not self.has_demo_data
+
+    @property
+    def has_demo_data(self) -> bool:
+        return self.format == "text"
+
+    @property
+    def holds_out_data(self) -> bool:
+        return self.format == "text"
+
+    def problems(self, is_inference: bool) -> Iterator[str]:
+        yield from super().problems(is_inference)
+        of_other_format = {
+            "text": ["duplication_factor", "epochs_in_memory"],
+            "records": ["text_field", "held_out_fraction", "mask_fraction"],
+        }[self.format]
+        yield from unused(self, "task", of_other_format, f"with task.format={self.format}")
+        if self.format == "text" and not (self.train_files or self.eval_files):
+            yield from unused(self, "task", ["text_field"], "without task.train_files")
+        slots = self.mask_tokens or (RECORD_SLOTS if self.format == "records" else 0)
+        if slots >= self.sequence_length:
+            yield Problem(
+                f"task.mask_tokens={slots}: leaves no room in task.sequence_length="
+                f"{self.sequence_length}; lower it",
+                *("task.mask_tokens", "task.sequence_length"),
+            )
+
+    def data_notes(self, is_inference: bool) -> Iterator[str]:
+        if not (self.train_files or (is_inference and self.eval_files)):
+            yield "demo data: the text of Python's own help; name yours in task.train_files"
 
 
 SETTINGS = BertPretrainingSettings

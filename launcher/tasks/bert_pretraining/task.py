@@ -15,12 +15,12 @@ import numpy as np
 
 from launcher.errors import InputError
 from launcher.tasks.bert import model as bert
-from launcher.tasks.bert.settings import RECORD_SLOTS
 from launcher.tasks.bert.task import BertTask, Params
 from launcher.tasks.bert.vocabulary import Vocabulary
 from launcher.tasks.bert_pretraining import records
 from launcher.tasks.bert_pretraining.corpus import Corpus, CorpusBuilder
 from launcher.tasks.bert_pretraining.records import NO_PAIR_LABEL, RecordFormat, Records
+from launcher.tasks.bert_pretraining.settings import RECORD_SLOTS
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import Dense, cross_entropy
 from launcher.tasks.preparing import cached_with_notes

@@ -1,10 +1,11 @@
-"""Schemas of `task=fastspeech2`."""
+"""The keys and checks of `task=fastspeech2`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from launcher.config.fields import BelowOne, Count, Index, Key, Positive, Settings, Text
+from launcher.config.fields import BelowOne, Count, Index, Key, Positive, Settings, Text, unused
 from launcher.config.task import Parts
-from launcher.tasks.settings import BuiltInTask
+from launcher.tasks.settings import BuiltInTask, check_heads, check_positions
 
 
 class BlockSettings(Settings):
@@ -70,6 +71,7 @@ class FastSpeech2ModelSettings(Settings):
 
 class FastSpeech2Settings(BuiltInTask):
     TARGET = "launcher.tasks.fastspeech2.FastSpeech2"
+    SIDECAR_FILES = {"stats_file": ("stats.json",)}
 
     parts: Parts = Parts.model_construct(
         before=("encoder", "variance_adaptor"), after=("mel_head", "postnet"), ties={}
@@ -93,6 +95,23 @@ class FastSpeech2Settings(BuiltInTask):
     """Also write their attention maps."""
     output_hidden_states: bool = False
     """Also write their hidden states."""
+
+    @property
+    def holds_out_data(self) -> bool:
+        return True
+
+    def problems(self, is_inference: bool) -> Iterator[str]:
+        yield from super().problems(is_inference)
+        model = self.model
+        for name, block in (("encoder", model.encoder), ("decoder", model.decoder)):
+            yield from check_heads(f"task.model.{name}", block.num_heads, block.hidden_size)
+        yield from check_positions(
+            "task.sequence_length", self.sequence_length, model.max_positions
+        )
+        yield from check_positions("task.max_frames", self.max_frames, model.max_positions)
+        if self.samples == 0:
+            names = ["output_attentions", "output_hidden_states"]
+            yield from unused(self, "task", names, "with task.samples=0")
 
 
 SETTINGS = FastSpeech2Settings

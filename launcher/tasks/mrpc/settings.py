@@ -9,6 +9,7 @@ from launcher.tasks.bert.settings import EMBEDDINGS, FineTuningSettings, Sequenc
 
 class MrpcSettings(FineTuningSettings):
     TARGET = "launcher.tasks.mrpc.Mrpc"
+    INHERITED_KEYS = (*FineTuningSettings.INHERITED_KEYS, "pooler_activation")
 
     parts: Parts = Parts.model_construct(before=EMBEDDINGS, after=("pair_head",), ties={})
     sequence_length: SequenceLength = 128

@@ -18,8 +18,7 @@ from launcher.tasks.dropout import Dropout
 from launcher.tasks.layers import ACTIVATIONS, cross_entropy
 from launcher.tasks.mrpc.pairs import UNLABELLED, read_pairs
 from launcher.tasks.preparing import InvalidItems, Ragged
-from launcher.tasks.protocol import Example, Results
-from launcher.trainer.checkpoints.weight_files import Tensors
+from launcher.tasks.protocol import Example, Results, Tensors
 
 # Part of the cache key. Raise it when the files, or the way pairs are cut, change.
 FORMAT_VERSION = 1

@@ -1,13 +1,16 @@
-"""The keys of `task=squad`."""
+"""The keys and checks of `task=squad`."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 from launcher.config.fields import (
     NUMBER,
     Count,
     Text,
+    unused,
 )
 from launcher.config.task import Parts
+from launcher.errors import Problem
 from launcher.tasks.bert.settings import EMBEDDINGS, FineTuningSettings, SequenceLength
 
 
@@ -30,6 +33,24 @@ class SquadSettings(FineTuningSettings):
     never."""
     evaluation_script_file: Text | None = None
     """A Python script that is given the questions and predictions.json."""
+
+    def problems(self, is_inference: bool) -> Iterator[str]:
+        yield from super().problems(is_inference)
+        if (self.stride or 0) > self.sequence_length:
+            yield Problem(
+                f"task.stride={self.stride}: would skip text between windows of "
+                f"task.sequence_length={self.sequence_length}; lower it",
+                *("task.stride", "task.sequence_length"),
+            )
+        if self.data != "files" and self.evaluation_script_file:
+            yield Problem(
+                f"task.evaluation_script_file: is not read with task.data={self.data}; leave one "
+                "out",
+                *("task.evaluation_script_file", "task.data"),
+            )
+        if self.lacks_files:
+            names = ["evaluation_script_file", "null_threshold"]
+            yield from unused(self, "task", names, "without task.eval_files")
 
 
 SETTINGS = SquadSettings

@@ -21,9 +21,10 @@ from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import Task, Tensors
+from launcher.tasks.settings import sidecar_files
 from launcher.trainer.checkpoints import store as checkpoints
-from launcher.trainer.checkpoints.weight_files import Tensors, read_weights
+from launcher.trainer.checkpoints.weight_files import read_weights
 from launcher.trainer.data.cache import DataCache, fetch
 from launcher.trainer.runners.parameters import WHOLE, Parameters
 from launcher.wording import first_line
@@ -32,9 +33,6 @@ FORMAT_VERSION = 1
 RECORD = "init_from.json"
 MAX_PROBLEMS = 5
 MAX_NAMED = 4
-
-# A task's key that is left null takes the file which lies with the weights.
-COMPANIONS = {"vocab_file": pretrained.VOCABULARIES, "stats_file": ("stats.json",)}
 
 KEPT_FOLDER = "init_from"
 KEPT_TENSORS = f"{KEPT_FOLDER}/tensors.safetensors"
@@ -49,7 +47,7 @@ def local_copy(source: str, cache: DataCache) -> Path:
 
 def sidecars_in(folder: Path) -> dict[str, str]:
     """The files that lie beside some weights, by the task's key that they can fill."""
-    found = {key: pretrained.first_of(names, folder) for key, names in COMPANIONS.items()}
+    found = {key: pretrained.first_of(names, folder) for key, names in sidecar_files().items()}
     return {key: str(file) for key, file in found.items() if file}
 
 

@@ -14,9 +14,8 @@ import safetensors.numpy
 
 from launcher.config.pretrained import SUFFIXES
 from launcher.errors import InputError, require_extra
+from launcher.tasks.protocol import Tensors
 from launcher.wording import last_line
-
-Tensors = dict[str, np.ndarray]
 
 # ONNX has no empty name, which is that of a task's parameters if they are one bare array.
 UNNAMED = "weights."

@@ -21,8 +21,8 @@ class ModeSettings(Settings):
 class Replicated(ModeSettings):
     kind: Literal["replicated"]
     length_buckets: Annotated[tuple[Count, ...], Key.TRAINING_ONLY] = ()
-    """Such as [128, 192, 256]: squad and mrpc cut each micro batch's padding down to one of these
-    lengths."""
+    """Such as [128, 192, 256]: the fine-tuning tasks cut each micro batch's padding down to one of
+    these lengths."""
 
 
 class Fsdp(ModeSettings):

@@ -9,9 +9,8 @@ from launcher.config.targets import blaming, instantiate
 from launcher.config.task import TaskSettings
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
-from launcher.tasks.protocol import Task, overrides
+from launcher.tasks.protocol import Task, Tensors, overrides
 from launcher.trainer.checkpoints import pretrained_weights
-from launcher.trainer.checkpoints.weight_files import Tensors
 from launcher.trainer.data.cache import DataCache, with_local_copies
 from launcher.trainer.data.splits import Split, held_out_split, training_split
 from launcher.trainer.plan.run_plan import RunPlan

@@ -1,12 +1,14 @@
 """Rules that span several keys. Each yields problems, and names every key that it read."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from launcher.config.cluster import Queue
 from launcher.config.fields import Key, one_of, unused
 from launcher.config.schema import keys_with
-from launcher.config.values import is_under
+from launcher.config.task import LAYERS, TaskSettings
+from launcher.config.values import format_value, is_under
+from launcher.errors import Problem
 from launcher.trainer.config.layout import Staged
 from launcher.trainer.config.schedule import (
     DecayToEnd,
@@ -16,6 +18,8 @@ from launcher.trainer.config.schedule import (
 )
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.config.sections import InferenceSettings, TuningSettings
+
+MAX_BUCKETS = 16  # each compiles the model once more
 
 
 def check_config(config: TrainerConfig) -> Iterator[str]:
@@ -125,4 +129,58 @@ def _demo_data(config: TrainerConfig) -> Iterator[str]:
         yield (
             "task.train_files=null: the job would spend its allocation on demo data; name your "
             "files, or ask for it with cluster.demo_data=true or task.data=generated"
+        )
+
+
+def check_task(config: TrainerConfig) -> Iterator[str]:
+    """The rules for the keys that every task has, and then the task's own."""
+    task = config.task
+    if not task.is_generated:
+        yield from unused(task, "task", ["generated_examples"], "with task.data=files")
+    for name in ("train_files", "eval_files"):
+        if task.data != "files" and task.arguments.get(name):
+            yield Problem(
+                f"task.{name}: is not read with task.data={task.data}; leave one out",
+                *(f"task.{name}", "task.data"),
+            )
+    if not task.init_from:
+        yield from unused(task, "task", ["init_except"], "without task.init_from")
+    yield from task.problems(config.inference.enabled)
+    if buckets := getattr(config.execution_mode, "length_buckets", ()):
+        key = "execution_mode.length_buckets"
+        for reason in _length_buckets(task, buckets):
+            yield Problem(f"{key}={format_value(buckets)}: {reason}", key)
+
+
+def _length_buckets(task: TaskSettings, buckets: Sequence[int]) -> Iterator[str]:
+    if (padding := task.skippable_padding) is None:
+        yield "this task has no padding that can be skipped; leave it out"
+    elif padding.needs:
+        yield f"needs {padding.needs}; set that, or leave it out"
+    elif max(buckets) >= padding.full_length or len(buckets) > MAX_BUCKETS:
+        yield f"give up to {MAX_BUCKETS}, all below the task's length of {padding.full_length}"
+
+
+def check_parts(settings: TaskSettings) -> Iterator[str]:
+    if (parts := settings.parts) is None:
+        return
+    names = [*parts.before, *parts.after]
+    if not (parts.before and parts.after) or len({*names, LAYERS, "layer"}) != len(names) + 2:
+        yield Problem(
+            f"task.parts: before and after each need a part, and {format_value(names)} must "
+            f"differ from one another, from layer and from {LAYERS}",
+            "task.parts",
+        )
+    for part, owner in parts.ties.items():
+        if part not in parts.after or owner not in parts.before:
+            yield Problem(
+                f"task.parts.ties.{part}={owner}: should tie one of {format_value(parts.after)} "
+                f"to one of {format_value(parts.before)}",
+                f"task.parts.ties.{part}",
+            )
+    if type(settings.num_layers) is not int or settings.num_layers < 1:
+        yield Problem(
+            f"task.model.num_layers={format_value(settings.num_layers)}: a task with parts gives "
+            "its number of layers here; use 1 or more",
+            "task.model.num_layers",
         )

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from launcher.config.fields import Key
 from launcher.config.schema import keys_with
 from launcher.config.values import lookup
-from launcher.tasks.bert.settings import FineTuningSettings
-from launcher.tasks.bert_pretraining.settings import BertPretrainingSettings
 from launcher.trainer.backends import backend_of
 from launcher.trainer.config.layout import Pipeline
 from launcher.trainer.config.schedule import Piecewise
@@ -60,12 +58,8 @@ def _data(config: TrainerConfig) -> Iterator[str]:
     elif task.lacks_files:
         key = "task.eval_files" if config.inference.enabled else "task.train_files"
         yield f"generated data: the losses mean nothing; name yours in {key}"
-    elif isinstance(task, FineTuningSettings) and not task.eval_files:
-        yield "without task.eval_files, the training is not scored on held-out data"
-    elif isinstance(task, BertPretrainingSettings) and not task.train_files:
-        if config.inference.enabled and task.eval_files:
-            return
-        yield "demo data: the text of Python's own help; name yours in task.train_files"
+    else:
+        yield from task.data_notes(config.inference.enabled)
 
 
 def _hardware(layout: Layout, is_inference: bool) -> Iterator[str]:

@@ -15,6 +15,8 @@ from launcher.trainer.plan.checks import (
     check_inference,
     check_loss_scale,
     check_overruled,
+    check_parts,
+    check_task,
     check_tuning,
     unused,
 )
@@ -22,7 +24,6 @@ from launcher.trainer.plan.layout import plan_layout
 from launcher.trainer.plan.optimizer import coefficients, update_rule
 from launcher.trainer.plan.run_plan import Hyperparameters, Program, RunPlan
 from launcher.trainer.plan.stage_scaling import check_scaling, scale_stages
-from launcher.trainer.plan.task_checks import check_parts, check_task
 
 
 def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunPlan:

@@ -7,17 +7,18 @@ import yaml
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
-from launcher.config.schema import keys_with
+from launcher.config.schema import keys_with, kind_of
 from launcher.config.values import Values, is_under, store
-from launcher.tasks.bert.pretrained_settings import OF_THE_WEIGHTS
+from launcher.tasks.settings import BuiltInTask, built_in_tasks
 
 
 def as_experiment(composer: Composer, lines: Sequence[str]) -> str:
     """For lines that are known to be sound."""
     choices, values = composer.merge(lines, [], context := PlanContext())
     files = composer.merge_files(choices, [])
+    inherited = built_in_tasks().get(kind_of(values["task"]), BuiltInTask).INHERITED_KEYS
     for key in [*context.from_preset, *context.typed] if values["task"]["init_from"] else ():
-        if key.startswith("task.") and is_under(key.removeprefix("task."), *OF_THE_WEIGHTS):
+        if key.startswith("task.") and is_under(key.removeprefix("task."), *inherited):
             store(files, key, ...)  # left out, it would give way to the checkpoint's
     changes = _changes(files, values | {"preset": None})
     pairs = (choice.partition("=")[::2] for choice in choices)

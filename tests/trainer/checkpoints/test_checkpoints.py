@@ -87,8 +87,9 @@ def test_a_checkpoint_without_arrays_counts_as_damaged(reference):
 
 def test_a_worker_lets_other_libraries_warn():
     program = (
-        "from absl import logging; from launcher.workers.process_group import Peers;"
-        "from launcher.workers.worker import Worker; Worker(Peers()); logging.warning('heed me')"
+        "from absl import logging; from launcher.workers.process_group import ProcessGroup;"
+        "from launcher.trainer.worker import TrainerWorker; TrainerWorker(ProcessGroup());"
+        "logging.warning('heed me')"
     )
     assert (
         "heed me"

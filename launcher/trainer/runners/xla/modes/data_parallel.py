@@ -1,16 +1,17 @@
 """Modes in which one device runs the whole model on its replica's rows."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from launcher.config.task import LAYERS
+from launcher.config.task import LAYERS, Padding
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import Arrays, Weights, merge
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.runners.xla.modes.buckets import over_buckets
 from launcher.trainer.runners.xla.modes.mode import REPLICA, ByLoss, Mode
 
 
@@ -22,18 +23,22 @@ class Replicated(Mode):
             prediction = model.predict(merge(trained, frozen), micro, self.fetch)
             return model.objective(prediction, micro, factors)
 
-        def add_pass(total: Any, micro: Batch) -> tuple[Any, None]:
-            return optax.tree.add(total, one_pass(trained, micro)), None
+        def accumulate(total: Any, micro: Batch) -> Any:
+            return optax.tree.add(total, gradients_of(trained, micro))
 
-        one_pass = jax.grad(objective, has_aux=True)
+        gradients_of = jax.grad(objective, has_aux=True)
         if buckets := self.layout.length_buckets:
             zeros = optax.tree.zeros_like((trained, factors))
-            gradients, sums = over_buckets(lambda *each: add_pass(*each)[0], zeros, batch, buckets)
+            padding = model.program.task.skippable_padding
+            assert padding is not None
+            gradients, sums = _over_buckets(accumulate, zeros, batch, buckets, padding)
         elif len(batch.mask) == 1:  # which needs no second copy of the gradients
-            gradients, sums = one_pass(trained, jax.tree.map(lambda leaf: leaf[0], batch))
+            gradients, sums = gradients_of(trained, jax.tree.map(lambda leaf: leaf[0], batch))
         else:
             zeros = optax.tree.zeros_like((trained, factors))
-            (gradients, sums), _ = jax.lax.scan(add_pass, zeros, batch)
+            (gradients, sums), _ = jax.lax.scan(
+                lambda *each: (accumulate(*each), None), zeros, batch
+            )
         return self.exchange(gradients), jax.lax.psum(sums, REPLICA)
 
     def reports(self, model: Model, weights: Weights, batch: Batch) -> Any:
@@ -43,8 +48,38 @@ class Replicated(Mode):
         return jax.lax.map(report, batch)
 
     def exchange(self, gradients: Weights) -> Weights:
-        """Once per step, however many passes it has."""
+        """Sum the gradients over the replicas: once per step, whatever the accumulation."""
         return jax.lax.psum(gradients, REPLICA)
+
+
+def _over_buckets(
+    accumulate: Callable[[Any, Batch], Any],
+    total: Any,
+    batch: Batch,
+    buckets: Sequence[int],
+    padding: Padding,
+) -> Any:
+    """Sort the rows by length, and accumulate each micro batch cut to the bucket that holds it.
+
+    A row's counts and dropout key travel with it, so the total is that of the rows as they came.
+    """
+    lengths = batch.fields[padding.length_field]
+    order = jnp.argsort(lengths.ravel()).reshape(lengths.shape)
+    batch = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[order], batch)
+    longest, start = batch.fields[padding.length_field][:, -1], jnp.zeros((), jnp.int32)
+    for size in (*buckets, padding.full_length):
+        fields = {
+            name: x[:, :, :size] if name in padding.fields else x
+            for name, x in batch.fields.items()
+        }
+
+        def add_micro_batch(index: Any, total: Any, fields: Any = fields) -> Any:
+            cut = batch._replace(fields=fields)
+            return accumulate(total, jax.tree.map(lambda leaf: leaf[index], cut))
+
+        stop = jnp.sum(longest <= size)
+        total, start = jax.lax.fori_loop(start, stop, add_micro_batch, total), stop
+    return total
 
 
 class Fsdp(Replicated):
