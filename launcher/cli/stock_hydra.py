@@ -15,7 +15,7 @@ from launcher.cli.launch import launch
 from launcher.cli.planning import PlannedCommand
 from launcher.config.hiding import by_reference
 from launcher.config.interpolation import unresolved
-from launcher.config.overrides import typed_spellings
+from launcher.config.overrides import lines_as_typed
 from launcher.config.resolvers import references_to_secrets
 from launcher.config.sources import built_in_conf, explaining_hydra, register_search_path
 from launcher.config.sweep import Sweep
@@ -37,7 +37,7 @@ def main(words: Sequence[str]) -> int:
     words = [word for word in words if not word.startswith("--config-dir=")]
     # Hydra resolves the task's overrides too, if they name its folders.
     words = [x if x.lstrip("+~").startswith("hydra") else by_reference(x) for x in words]
-    typed = typed_spellings(words)
+    typed = lines_as_typed(words)
 
     @hydra.main(version_base="1.3", config_path=str(built_in_conf()), config_name="config")
     def job(_: Any) -> float | None:

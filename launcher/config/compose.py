@@ -14,19 +14,19 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.config import overrides as value_overrides
-from launcher.config.carrying import carry, interpolations_in, with_interpolations
 from launcher.config.context import PlanContext
+from launcher.config.fields import Key
 from launcher.config.hiding import Hider, with_earlier_references
-from launcher.config.interpolation import Resolver
+from launcher.config.interpolation import Resolver, carry, interpolations_in, with_interpolations
 from launcher.config.late_values import misplaced, pass_secrets_to_jobs
 from launcher.config.override_lines import without_secrets
 from launcher.config.resolvers import load_users_resolvers
 from launcher.config.run_values import JOB_NUMBER, RunValues
-from launcher.config.schema import OWN, kind_of, kinds
+from launcher.config.schema import OWN, has_own_mark, keys_with, kind_of, kinds, open_groups
 from launcher.config.sources import explaining_hydra, make_loader, noting_files_in
-from launcher.config.typed_text import marked_for_scripts, settle, unsettle
-from launcher.config.values import Values
-from launcher.errors import InputError, nearest, refuse
+from launcher.config.typed_text import freeze_text, marked_in_arguments, thaw_text
+from launcher.config.values import Values, is_under
+from launcher.errors import InputError, Problem, nearest, refuse
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,13 @@ class _Merged:
     """What the files give for one combination of options."""
 
     pickled_values: bytes  # unpickling is the quickest way to a deep copy
-    hydra: Any  # Hydra's own section, in the form that HydraConfig keeps
+    composed: Any  # the DictConfig, for Hydra's own section
+
+    @functools.cached_property
+    def hydra(self) -> Any:
+        """That section as `HydraConfig` keeps it. Copying it is slow, and seldom needed."""
+        HydraConfig.instance().set_config(self.composed)
+        return HydraConfig.instance().cfg
 
 
 def group_of(choice: str) -> str:
@@ -64,7 +70,8 @@ class Composer:
         self._loader = make_loader(self.config_dirs)
         self._config_name, self._working_dir = config_name, working_dir
         self._merged: dict[tuple[str, ...], _Merged | InputError] = {}
-        self._resolve = Resolver(self.config_dirs).resolve
+        self._last_merged: _Merged | None = None
+        self._resolver = Resolver(self.config_dirs)
         self._merged_secrets: dict[str, list[str]] = {}
         self.options = functools.cache(self._loader.repository.get_group_options)
         self.is_group = functools.cache(self._loader.repository.group_exists)
@@ -82,7 +89,7 @@ class Composer:
         run_values = run_values or RunValues.of(lines)
         context.interpolations = interpolations_in(values)
         resolved = self._resolve(values, problems, run_values)
-        context.launch_values = run_values.asked
+        context.launch_values = run_values.used
         return _with_late_values_checked(resolved, problems)
 
     def merge(
@@ -95,7 +102,7 @@ class Composer:
 
         choices, values = self._overridden(choices, overrides, problems, context)
         _hide_secrets(values, Hider("merged", seen=self._merged_secrets))
-        _settle(values)
+        freeze_text(values)
         return choices, values
 
     def _overridden(
@@ -107,7 +114,7 @@ class Composer:
     ) -> tuple[list[str], Values]:
         """The options' files with the value overrides on top. An app may put more in between."""
         values = self.merge_files(choices, problems)
-        unsettle(values.get("task"))
+        thaw_text(values)
         value_overrides.apply(values, overrides, problems)
         return choices, values
 
@@ -120,7 +127,7 @@ class Composer:
         merged = self._merged_for(self._sort(lines, [])[0])
         if isinstance(merged, InputError):
             return [], False  # composing will say why
-        hydra = merged.hydra.hydra
+        hydra = merged.composed.hydra
         params = cast(Values, OmegaConf.to_container(hydra.sweeper)).get("params") or {}
         return [f"{key}={text}" for key, text in params.items()], hydra.mode == RunMode.MULTIRUN
 
@@ -149,9 +156,9 @@ class Composer:
                 values[group] = fresh[group]
         elif "${hydra:" in repr([lines, interpolations]):
             self.merge_files([], problems)
-        unsettle(values.get("task"))
+        thaw_text(values)
         value_overrides.apply(values, overrides, problems, keeps_arguments=True)
-        _settle(values)
+        freeze_text(values)
         context.interpolations = interpolations_in(values)
         typed = value_overrides.given_keys(overrides)
         if standing := {
@@ -166,9 +173,17 @@ class Composer:
         resolved = self._resolve(values, problems, run_values := RunValues())
         problems += [
             f"${{hydra:{path}}}: belongs to the launch, and has no value in a resume; write it out"
-            for path in sorted(run_values.asked)
+            for path in sorted(run_values.used)
         ]
         return _with_late_values_checked(with_earlier_references(resolved, frozen), problems)
+
+    def _resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
+        text = repr(values)
+        if "${" not in text and "???" not in text:
+            return values
+        if self._last_merged:  # serves ${hydra:runtime.cwd} and the like
+            HydraConfig.instance().cfg = self._last_merged.hydra
+        return self._resolver.resolve(values, problems, run_values)
 
     def _sort(self, lines: Sequence[str], problems: list[str]) -> tuple[list[str], list[Override]]:
         """Tell the choices of options, which are Hydra's to carry out, from value overrides."""
@@ -176,9 +191,8 @@ class Composer:
         for override in value_overrides.parse([*map(without_secrets, lines)], problems):
             line, group = str(override.input_line), override.key_or_group.replace(".", "/")
             if override.is_sweep_override():
-                problems.append(
-                    f"{line}: is a sweep; add -m, or write a list as [a,b] and text in quotes"
-                )
+                text = f"{line}: is a sweep; add -m, or write a list as [a,b] and text in quotes"
+                problems.append(Problem(text, override.key_or_group))
             elif override.key_or_group == JOB_NUMBER:
                 if not line.partition("=")[2].isdecimal():
                     problems.append(f"{line}: should be a whole number, 0 or more")
@@ -210,7 +224,7 @@ class Composer:
         merged = self._merged_for(choices)
         if isinstance(merged, InputError):
             raise InputError(*problems, *merged.problems)
-        HydraConfig.instance().cfg = merged.hydra  # serves ${hydra:runtime.cwd} and the like
+        self._last_merged = merged
         return pickle.loads(merged.pickled_values)
 
     def _merged_for(self, choices: list[str]) -> _Merged | InputError:
@@ -232,15 +246,14 @@ class Composer:
         chosen = composed.hydra.runtime.choices
         names = [str(name) for name in composed if name != "hydra"]
         values = cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(composed, names)))
-        values = marked_for_scripts(values)
+        values = marked_in_arguments(values)
         for group, known in kinds().items():
             # A user's own cosine.yaml need not repeat that its kind is cosine.
             section = values.get(group)
             is_plain = group != "task" and isinstance(section, dict) and OWN not in section
             if is_plain and str(chosen.get(group)) in known:
                 values[group].setdefault("kind", chosen[group])
-        HydraConfig.instance().set_config(composed)
-        return _Merged(pickle.dumps(values), HydraConfig.instance().cfg)
+        return _Merged(pickle.dumps(values), composed)
 
     def _load(self, choices: list[str]) -> Any:
         with explaining_hydra(), warnings.catch_warnings(), noting_files_in(self.files_read):
@@ -250,14 +263,11 @@ class Composer:
 
 def _hide_secrets(values: Values, hider: Hider) -> None:
     """A defaults list may have moved a file's values under a key that is named like a secret."""
-    for group in ("task", "optimizer", "schedule"):
-        if kind_of(values.get(group)) in (OWN, "script"):
+    for group in {*open_groups(), *(key.partition(".")[0] for key in keys_with(Key.ARGUMENT))}:
+        arguments = (key for key in keys_with(Key.ARGUMENT) if is_under(key, group))
+        is_own = kind_of(values.get(group)) == OWN
+        if is_own or any(has_own_mark(values, key, Key.ARGUMENT) for key in arguments):
             values[group] = hider.in_value(values[group], group)
-
-
-def _settle(values: Values) -> None:
-    if isinstance(task := values.get("task"), dict):
-        settle(task, is_script=kind_of(task) == "script")
 
 
 def _with_late_values_checked(values: Values, problems: list[str]) -> Values:

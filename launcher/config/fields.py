@@ -28,6 +28,13 @@ class Key(enum.Flag):
     TABLE = enum.auto()  # a mapping that an override replaces whole
     ALTERNATIVE = enum.auto()  # one of its section's ways to say the same thing
     ARGUMENT = enum.auto()  # passed on to the user's program as typed; --adopt may change it
+    COMMAND = enum.auto()  # a command line, in whose words secrets are looked for
+    SHELL = enum.auto()  # lines for a shell, which may read a secret from its variable
+    NO_SECRET = enum.auto()  # holds no secret, whatever its keys are called
+    OVERLAY = enum.auto()  # holds changes to the rest of the config, under the same keys
+    LAYOUT = enum.auto()  # spreads the work over devices, which never changes the answer
+    DERIVED = enum.auto()  # filled in by the launcher, so an override may not set it
+    PLANNED_ONCE = enum.auto()  # records how a run was planned, so a repeated command keeps it
     TRAINER_ONLY = enum.auto()  # other apps refuse it
     TRAINING_ONLY = enum.auto()  # inference does not read it
     FOR_VALIDATION = enum.auto()  # the validation after training may change it ...
@@ -52,7 +59,7 @@ class Settings(BaseModel):
     )
 
     def differs_from_default(self, name: str) -> bool:
-        return bool(getattr(self, name) != type(self).model_fields[name].default)
+        return bool(getattr(self, name) != type(self).__pydantic_fields__[name].default)
 
 
 class TargetSettings(Settings):
@@ -66,13 +73,28 @@ class TargetSettings(Settings):
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
+    @classmethod
+    def freeze_text(cls, section: dict[str, Any]) -> None:
+        """Store the text with which `Key.ARGUMENT` values were typed. See typed_text.py."""
 
-def unused(settings: Settings, section: str, names: list[str], reason: str) -> Iterator[str]:
-    """A problem for each of these keys that is set, although it does nothing for this reason."""
+    @classmethod
+    def thaw_text(cls, section: dict[str, Any]) -> None:
+        """The reverse of `freeze_text`, so that overrides replace a value and its text together."""
+
+
+def unused(
+    settings: Settings, section: str, names: list[str], reason: str, *causes: str
+) -> Iterator[str]:
+    """A problem for each of these keys that is set, although it does nothing for this reason.
+
+    `causes` are the keys that the reason is about.
+    """
     for name in names:
         if settings.differs_from_default(name) and getattr(settings, name) is not None:
             key, value = f"{section}.{name}", format_value(getattr(settings, name))
-            yield Problem(f"{key}={value}: does nothing {reason}; change one of the two", key)
+            yield Problem(
+                f"{key}={value}: does nothing {reason}; change one of the two", key, *causes
+            )
 
 
 def one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:

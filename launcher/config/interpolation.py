@@ -1,21 +1,28 @@
-"""Resolving `${...}` in plain values, key by key, so that each broken one is named."""
+"""Resolving `${...}` in plain values, key by key, so that each broken one is named.
 
+A resume resolves them again, to carry its changes into the keys that interpolated them.
+"""
+
+import copy
+import os
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, UnsupportedInterpolationType
 
-from launcher.config.hiding import Outputs, hidden_after_resolving
+from launcher.config.hiding import Outputs, hidden_after_resolving, with_earlier_references
 from launcher.config.limits import refuse_if_tangled
+from launcher.config.overrides import put, value_at
 from launcher.config.resolvers import ADVICE, launchers_resolvers, load_users_resolvers
 from launcher.config.run_values import RunValues
 from launcher.config.secrets import masked
-from launcher.config.values import Values
-from launcher.errors import InputError
+from launcher.config.values import Values, format_value, leaves, map_leaves
+from launcher.errors import InputError, Problem
 from launcher.wording import first_line
 
 
@@ -43,20 +50,21 @@ class Resolver:
 
     def resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
         """Keys that cannot be resolved are dropped."""
-        if _is_settled(values):
+        if _is_resolved(values):
             return values
         root = _as_config(values, problems)
         OmegaConf.set_cache(root, self._cache)
         # Each step runs some of the user's code, so it is taken only while a resolver is unknown.
         loading = load_users_resolvers(self._config_dirs, values)
         while True:
-            outputs, errors = Outputs(), dict[str, Exception]()
+            outputs, errors = Outputs(), dict[str, tuple[Any, Exception]]()
             with launchers_resolvers(run_values, outputs):
                 resolved = _resolve_section(root, values, "", errors)
-            if not any(map(_lacks_a_resolver, errors.values())) or next(loading, ...) is ...:
+            is_unknown = any(_lacks_a_resolver(error) for _, error in errors.values())
+            if not is_unknown or next(loading, ...) is ...:
                 break
         self._cache.update(OmegaConf.get_cache(root))
-        problems += [_explained(setting, error) for setting, error in errors.items()]
+        problems += [_explained(key, *failure) for key, failure in errors.items()]
         return hidden_after_resolving(resolved, values, outputs, self._secrets, problems)
 
 
@@ -75,35 +83,35 @@ def _lacks_a_resolver(error: Exception) -> bool:
     return isinstance(error, UnsupportedInterpolationType)
 
 
-def _explained(setting: str, error: Exception) -> str:
+def _explained(key: str, value: Any, error: Exception) -> Problem:
     if isinstance(error, _NoValue):
-        return f"{setting}=???: has no value yet; give one, as {setting}=VALUE"
+        return Problem(f"{key}=???: has no value yet; give one, as {key}=VALUE", key)
     advice = ADVICE if _lacks_a_resolver(error) else "mend the interpolation"
-    return f"{setting}: {_reason(error)}; {advice}"
+    return Problem(f"{key}={value}: {_reason(error)}; {advice}", key)
 
 
 class _NoValue(Exception):
     pass
 
 
-def _is_settled(value: Any) -> bool:
+def _is_resolved(value: Any) -> bool:
     if isinstance(value, str):
         return value != "???" and "${" not in value
     if isinstance(value, dict):
-        return all(map(_is_settled, value.values()))
-    return not isinstance(value, list) or all(map(_is_settled, value))
+        return all(map(_is_resolved, value.values()))
+    return not isinstance(value, list) or all(map(_is_resolved, value))
 
 
 def _resolve_section(
-    node: DictConfig, raw: Values, prefix: str, errors: dict[str, Exception]
+    node: DictConfig, raw: Values, prefix: str, errors: dict[str, tuple[Any, Exception]]
 ) -> Values:
     resolved = {}
     for name, value in raw.items():
         key = f"{prefix}{name}"
-        if _is_settled(value):
+        if _is_resolved(value):
             resolved[name] = value
         elif value == "???":
-            errors[key] = _NoValue()
+            errors[key] = value, _NoValue()
         elif isinstance(value, dict):
             resolved[name] = _resolve_section(node[name], value, f"{key}.", errors)
         else:
@@ -113,9 +121,74 @@ def _resolve_section(
                     item = OmegaConf.to_container(item, resolve=True, throw_on_missing=True)
                 resolved[name] = item
             except OmegaConfBaseException as error:
-                errors[f"{key}={value}"] = error
+                errors[key] = value, error
     return resolved
 
 
 def _reason(error: Exception) -> str:
     return masked(first_line(error)).rstrip(".")
+
+
+INTERPOLATION = re.compile(r"(?<!\\)\$\{(?!secret:\w+\})")
+
+
+def interpolations_in(values: Values) -> dict[str, Any]:
+    """Each key of unresolved values that interpolates, with its text or its list."""
+    return {
+        key: copy.deepcopy(value)
+        for key, value in leaves(values if "${" in repr(values) else {})
+        if isinstance(value, str | list) and INTERPOLATION.search(format_value(value))
+    }
+
+
+def with_interpolations(frozen: Values, interpolations: Mapping[str, Any]) -> Values:
+    """Unresolved values, as they were before they were frozen."""
+    values = escaped(frozen)
+    for key, text in interpolations.items():
+        if value_at(values, key) is not ...:
+            put(values, key, copy.deepcopy(text))
+    return values
+
+
+def carry(
+    frozen: Values,
+    amended: Values,
+    interpolations: Mapping[str, Any],
+    resolve: Callable[[Values], Values],
+    working_dir: str,
+    problems: list[str],
+) -> set[str]:
+    """Freeze again the `interpolations` in `amended` that no change reaches. Return the others."""
+    before = resolve(with_interpolations(frozen, interpolations))
+    after, carried = resolve(amended), set()
+    for key, text in interpolations.items():
+        old, new, stored = (value_at(each, key) for each in (before, after, frozen))
+        is_unknown = old is ... and _names_a_changed_key(text, frozen, after)
+        if repr(old) == repr(new) and not is_unknown:
+            put(amended, key, escaped(stored))
+        elif new is None or not _freezes_to(old, stored, working_dir):
+            put(amended, key, escaped(stored))
+            message = (
+                f"{key}={format_value(text)}: follows a key that you change, "
+                "and cannot be worked out "
+                f"again; give its value too, as {key}=VALUE"
+            )
+            problems.append(Problem(message, key))
+        else:
+            carried.add(key)
+    return carried
+
+
+def _names_a_changed_key(text: Any, frozen: Values, after: Values) -> bool:
+    keys = re.findall(r"\$\{([\w.]+)\}", format_value(text))
+    return any(value_at(after, key) not in (..., value_at(frozen, key)) for key in keys)
+
+
+def _freezes_to(value: Any, stored: Any, working_dir: str) -> bool:
+    """Freezing turns numbers into text, splits a command, and makes a path absolute."""
+    forms = [value, [value], map_leaves(lambda _, item: str(item), value)]
+    if isinstance(value, str):
+        forms.append(os.path.normpath(os.path.join(working_dir, value)))  # noqa: PTH118
+        if isinstance(stored, list):
+            forms += [shlex.split(value), [forms[-1]]]
+    return any(with_earlier_references(form, stored) == stored for form in forms)

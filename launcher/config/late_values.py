@@ -4,35 +4,39 @@ import re
 from collections.abc import Iterator
 
 from launcher.config.cluster import Queue
+from launcher.config.fields import Key
 from launcher.config.hiding import SHELL_LINES
 from launcher.config.inputs import is_path_key
 from launcher.config.run_values import PLACEHOLDER
-from launcher.config.schema import OWN, kind_of, kinds
+from launcher.config.schema import OWN, has_own_mark, keys_with, kind_of, kinds
 from launcher.config.secrets import REFERENCE, references
-from launcher.config.typed_text import SCRIPT_KEYS
 from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
+from launcher.errors import Problem
 
 
 def misplaced(values: Values) -> Iterator[str]:
     for key, value in leaves(values, into_lists=True):
         if not (isinstance(value, str) and "${" in value):
             continue
-        if is_under(key, *SCRIPT_KEYS) and kind_of(values["task"]) == "script":
+        if has_own_mark(values, key, Key.ARGUMENT):
             continue
         if PLACEHOLDER.search(value):
-            yield (
+            yield Problem(
                 f"{key}: takes a run's folder from ${{hydra:...}}, which only task.args and "
-                "task.command of task=script can, since the rest is needed before the folder exists"
+                "task.command of a script can, since the rest is needed before the folder exists",
+                key,
             )
         elif REFERENCE.search(value) and not _may_be_secret(values, key):
-            yield (
+            yield Problem(
                 f"{key}={value}: would write a secret down; only a script's arguments, those of "
-                "your own classes and cluster.setup take one, and cluster.env passes a variable on"
+                "your own classes and cluster.setup take one, and cluster.env passes a variable on",
+                key,
             )
 
 
 def _may_be_secret(values: Values, key: str) -> bool:
-    group, name, *_ = *key.removeprefix("validation.").split("."), ""
+    overlaid = key.partition(".")[2] if is_under(key, *keys_with(Key.OVERLAY)) else key
+    group, name, *_ = *overlaid.split("."), ""
     if kind_of(values.get(group)) != OWN or OWN not in kinds().get(group, {}):
         return is_under(key, SHELL_LINES)
     return name not in (OWN, *kinds()[group][OWN].model_fields) and not is_path_key(name)

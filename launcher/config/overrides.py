@@ -24,15 +24,25 @@ from launcher.config.fields import Key
 from launcher.config.inputs import is_path_key
 from launcher.config.limits import MAX_LEVELS, bracket_levels, too_deep
 from launcher.config.override_lines import key_of, parse_line
-from launcher.config.schema import OWN, keys_with, kind_of, kinds, root_app
-from launcher.config.typed_text import AS_TYPED, SCRIPT_KEYS, marked_for_scripts, value_of
+from launcher.config.schema import (
+    OWN,
+    has_mark,
+    has_own_mark,
+    keys_with,
+    kind_of,
+    kinds,
+    marks_of,
+    root_app,
+    schema_of,
+)
+from launcher.config.typed_text import marked_in_arguments, value_of
 from launcher.config.values import Values, is_under, leaves, map_leaves
 from launcher.errors import InputError, Problem, nearest
 from launcher.wording import first_line
 
 
 def _keeps_text(key: str) -> bool:
-    return key in (*keys_with(Key.TEXT), "task") or is_path_key(key) or is_under(key, *SCRIPT_KEYS)
+    return key in (*keys_with(Key.TEXT), "task") or is_path_key(key) or has_mark(key, Key.ARGUMENT)
 
 
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
@@ -51,13 +61,14 @@ def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:
                 table, _, entry = key.partition("/")[0].rpartition(".")
                 advice = f"write such a key inside braces, as in '{table}={{{entry}/...:value}}'"
             reason = first_line(error)
-            problems.append(f"{line}: Hydra cannot read this override ({reason}); {advice}")
+            text = f"{line}: Hydra cannot read this override ({reason}); {advice}"
+            problems.append(Problem(text, key_of(line)))
     return overrides
 
 
-def typed_spellings(words: Sequence[str]) -> dict[str, str]:
-    """Stock Hydra writes each job's overrides anew. This leads from its lines to those typed."""
-    spellings: dict[str, str] = {}
+def lines_as_typed(words: Sequence[str]) -> dict[str, str]:
+    """Maps each override as stock Hydra rewrites it for a job to the line that was typed."""
+    originals: dict[str, str] = {}
     for typed in parse([word for word in words if _keeps_text(key_of(word))], []):
         key, line = typed.get_key_element(), str(typed.input_line)
         if typed.is_delete() or isinstance(typed.value(), Glob | IntervalSweep | RangeSweep):
@@ -65,9 +76,9 @@ def typed_spellings(words: Sequence[str]) -> dict[str, str]:
         texts = typed.sweep_string_iterator() if typed.is_sweep_override() else None
         for text in texts or [typed.get_value_element_as_str()]:
             anew = f"{key}={parse_line(f'key={text}', False).get_value_element_as_str()}"
-            if spellings.setdefault(anew, f"{key}={text}") != f"{key}={text}":
+            if originals.setdefault(anew, f"{key}={text}") != f"{key}={text}":
                 raise InputError(f"{line}: stock Hydra reads two of these as one; quote them")
-    return spellings
+    return originals
 
 
 def as_text(value: str) -> str:
@@ -81,7 +92,7 @@ def apply(
     problems: list[str],
     keeps_arguments: bool = False,
 ) -> None:
-    """With `keeps_arguments`, a script's `model=big` spares the `model.width` that is there."""
+    """With `keeps_arguments`, a program's `model=big` spares the `model.width` that is there."""
     setters: dict[str, Override] = {}  # each key that has been set, and the override that did it
     # A new target goes first, since it clears away the keys of the built-in option.
     for override in sorted(overrides, key=lambda each: not each.key_or_group.endswith(OWN)):
@@ -113,7 +124,7 @@ def _arguments_below(values: Values, override: Override) -> Values:
 
 def _is_single_argument(values: Values, override: Override) -> bool:
     is_single = isinstance(override.value(), str | int | float) and not override.is_delete()
-    return is_single and _is_script_argument(values, override.key_or_group)
+    return is_single and _is_named_argument(values, override.key_or_group)
 
 
 def put(values: Values, key: str, value: Any) -> None:
@@ -147,8 +158,8 @@ def _apply_one(values: Values, override: Override) -> None:
     key = override.key_or_group
     if override.package is not None:
         raise ValueError(f"{key} is not a config group, so it takes no @package")
-    if is_under(key, f"task.{AS_TYPED}"):
-        raise ValueError("is the launcher's record of how task.args were typed; set those")
+    if has_mark(key, Key.DERIVED):
+        raise ValueError("is the launcher's record of how other keys were typed; set those")
     node, name = _locate(values, key, create=not override.is_delete())
     if override.is_delete():
         if isinstance(node, dict) and name not in node:
@@ -161,7 +172,7 @@ def _apply_one(values: Values, override: Override) -> None:
     group = key.removesuffix(f".{OWN}")
     if group != "task" and OWN in kinds().get(group, ()) and key != group and OWN not in node:
         _keep_shared_keys(node, group)
-    elif _is_a_stranger_to_own_code(values, key) and not (
+    elif _is_undeclared_argument(values, key) and not (
         override.is_add() or override.is_force_add()
     ):
         raise ValueError(_unknown_argument(values, key))
@@ -176,7 +187,7 @@ def _locate(values: Values, key: str, create: bool) -> tuple[Any, Any]:
     node: Any = values
     for depth, word in enumerate(path):
         name: Any = word
-        if isinstance(node, dict) and _is_script_argument(values, ".".join(path[: depth + 1])):
+        if isinstance(node, dict) and _is_named_argument(values, ".".join(path[: depth + 1])):
             # A program may take both model=big and model.width=4. The second keeps its dots.
             rest = ".".join(path[depth:])
             if rest in node or not isinstance(node.get(word), dict | list | None):
@@ -225,12 +236,12 @@ def _typed_value(override: Override) -> Any:
     if isinstance(value, int | float) and (key in keys_with(Key.TEXT) or is_path_key(key)):
         # Read as a number, name=1.10 would become "1.1".
         return str(override.input_line).partition("=")[2].strip()
-    return marked_for_scripts(value, key)
+    return marked_in_arguments(value, key)
 
 
 def _keep_shared_keys(section: Values, group: str) -> None:
     """Drop the keys that only the built-in option has, and the defaults that only it gives."""
-    built_in, shared = kinds()[group].get(kind_of(section)), kinds()[group][OWN].model_fields
+    built_in, shared = schema_of(group, section), kinds()[group][OWN].model_fields
     for name, value in list(section.items()):
         if name not in shared:
             del section[name]
@@ -238,19 +249,20 @@ def _keep_shared_keys(section: Values, group: str) -> None:
             section[name] = shared[name].default if _is_alternative(shared[name]) else value
 
 
-def _is_script_argument(values: Values, key: str) -> bool:
-    return key.startswith("task.args.") and kind_of(values.get("task")) == "script"
+def _is_named_argument(values: Values, key: str) -> bool:
+    """Whether a key lies in a mapping that is passed on to the user's program."""
+    return key.count(".") > 1 and has_own_mark(values, key, Key.ARGUMENT)
 
 
 def _is_own_argument(values: Values, group: str, key: str) -> bool:
-    if _is_script_argument(values, key):
+    if _is_named_argument(values, key):
         return True
     if group not in kinds() or key == group or kind_of(values.get(group)) != OWN:
         return False
     return key.split(".")[1] not in {OWN, *kinds()[group][OWN].model_fields}
 
 
-def _is_a_stranger_to_own_code(values: Values, key: str) -> bool:
+def _is_undeclared_argument(values: Values, key: str) -> bool:
     """No schema knows the arguments of a user's class, so its YAML file stands in for one."""
     group, _, _ = key.partition(".")
     if not _is_own_argument(values, group, key) or kind_of(values[group]) != OWN:
@@ -292,4 +304,4 @@ def _defaults_of_alternatives(section: str, kind: str) -> Values:
 
 
 def _is_alternative(field: FieldInfo) -> bool:
-    return any(isinstance(each, Key) and Key.ALTERNATIVE in each for each in field.metadata)
+    return Key.ALTERNATIVE in marks_of(field)

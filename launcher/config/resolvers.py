@@ -15,7 +15,7 @@ from omegaconf.resolvers import oc
 
 from launcher.config.hiding import Outputs
 from launcher.config.run_values import RunValues, placeholder
-from launcher.config.schema import OWN
+from launcher.config.schema import OWN, built_in_targets
 from launcher.config.secrets import REFERENCE, is_secret_name, reference_to
 from launcher.config.targets import blaming, locate
 from launcher.config.values import Values, leaves
@@ -104,7 +104,7 @@ def load_users_resolvers(config_dirs: Sequence[Path], values: Values) -> Iterato
         yield
     for key, target in leaves(values, into_lists=True):
         is_users = isinstance(target, str) and not target.startswith(("launcher.", "${"))
-        if key.endswith(f".{OWN}") and is_users and target != "script":
+        if key.endswith(f".{OWN}") and is_users and target not in built_in_targets():
             locate(key.removesuffix(f".{OWN}"), target)
             yield
 

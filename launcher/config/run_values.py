@@ -32,7 +32,7 @@ class RunValues:
 
     lines: Sequence[str] = ()
     number: int = 0
-    asked: set[str] = field(default_factory=set)  # those paths that depend on the two above
+    used: set[str] = field(default_factory=set)  # those paths in use that depend on the two above
 
     @classmethod
     def of(cls, lines: Sequence[str]) -> Self:
@@ -52,7 +52,7 @@ class RunValues:
             "overrides.task": lines,
         }
         if path in of_the_point:
-            self.asked.add(path)
+            self.used.add(path)
             return of_the_point[path]
         settings: Any = HydraConfig.get()
         value = OmegaConf.select(settings, path)

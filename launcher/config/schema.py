@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError, core_schema
 
 from launcher import plugins
@@ -18,7 +19,7 @@ from launcher.config.fields import Index, Key, Settings, Text, Texts
 from launcher.config.hardware import HardwareSettings
 from launcher.config.sections import EvalSettings, LogSettings, SearchSettings, log_schema
 from launcher.config.task import TaskSettings
-from launcher.config.values import is_under
+from launcher.config.values import Values, is_under
 
 # The kind of a section that names the user's own code in `_target_`.
 OWN = "_target_"
@@ -39,7 +40,7 @@ class OneKindOf:
         )
 
     def _validated(self, section: Any) -> Settings:
-        if (schema := kinds()[self._group].get(kind_of(section))) is None:
+        if (schema := schema_of(self._group, section)) is None:
             raise PydanticCustomError("unknown_kind", "is of no known kind")
         return schema.model_validate(section)
 
@@ -50,16 +51,18 @@ EMPTY_IF_DELETED = BeforeValidator(lambda section: section or {})
 WITH_TRACKERS = BeforeValidator(lambda section: log_schema().model_validate(section))
 # For how a run is carried out and watched, which any command may change.
 OPERATIONAL = Key.INCIDENTAL | Key.RESUMABLE
+LAYOUT = Key.LAYOUT | Key.RESUMABLE | Key.FOR_VALIDATION
+FOLDER = Key.PATH | Key.NO_SECRET
 
 
 class Config(Settings):
-    name: Annotated[Text | None, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.TEXT] = None
+    name: Annotated[Text | None, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.TEXT | Key.NO_SECRET] = None
     """The experiment's folder; repeating a named command continues it."""
     seed: Index = 0
     """Decides initial weights, data order, masking and dropout."""
-    output_dir: Annotated[Text, Key.INCIDENTAL | Key.WHOLE_SWEEP | Key.PATH] = "outputs"
+    output_dir: Annotated[Text, Key.INCIDENTAL | Key.WHOLE_SWEEP | FOLDER] = "outputs"
     """Experiments go here."""
-    cache_dir: Annotated[Text | None, OPERATIONAL | Key.PATH] = None
+    cache_dir: Annotated[Text | None, OPERATIONAL | FOLDER] = None
     """Prepared data and compiled programs; null is ~/.cache/launcher."""
     rebuild_cache: Annotated[bool, OPERATIONAL | Key.OF_THE_COMMAND] = False
     """Prepare the data again, even if it is cached."""
@@ -68,8 +71,8 @@ class Config(Settings):
     writes."""
 
     task: Annotated[TaskSettings, OneKindOf("task"), Key.FOR_VALIDATION]
-    hardware: Annotated[HardwareSettings, OneKindOf("hardware"), Key.RESUMABLE | Key.FOR_VALIDATION]
-    cluster: Annotated[ClusterSettings, OneKindOf("cluster"), OPERATIONAL]
+    hardware: Annotated[HardwareSettings, OneKindOf("hardware"), LAYOUT]
+    cluster: Annotated[ClusterSettings, OneKindOf("cluster"), OPERATIONAL | Key.NO_SECRET]
 
     eval: EvalSettings = EvalSettings.model_construct()
     log: Annotated[SerializeAsAny[LogSettings], WITH_TRACKERS, OPERATIONAL] = Field(
@@ -138,6 +141,29 @@ def kind_of(section: Any) -> str:
     return str(section.get("kind"))
 
 
+def schema_of(group: str, section: Any) -> type[Settings] | None:
+    """The schema of a group's section. None if it is of no known kind."""
+    return kinds().get(group, {}).get(kind_of(section))
+
+
+def marks_of(field: FieldInfo) -> Key:
+    return functools.reduce(Key.__or__, (x for x in field.metadata if isinstance(x, Key)), Key(0))
+
+
+def has_own_mark(values: Values, key: str, mark: Key) -> bool:
+    """Whether a key is, or is in, a field that the chosen option of its group marks so."""
+    group, name, *_ = *key.split("."), ""
+    schema = schema_of(group, values.get(group))
+    field = schema.model_fields.get(name) if schema else None
+    return field is not None and mark in marks_of(field)
+
+
+@functools.cache
+def open_groups() -> tuple[str, ...]:
+    """The groups whose section may name the user's own code, and so have keys of their own."""
+    return tuple(group for group, known in kinds().items() if OWN in known)
+
+
 @functools.cache
 def keys_with(mark: Key) -> tuple[str, ...]:
     """The keys and sections that have this mark, under any option of their group."""
@@ -153,7 +179,7 @@ def _marked_keys() -> list[tuple[str, Key]]:
     def walk(schema: type[Settings], prefix: str) -> Iterator[tuple[str, Key]]:
         for name, field in schema.model_fields.items():
             key = prefix + (field.alias or name)
-            yield from ((key, each) for each in field.metadata if isinstance(each, Key))
+            yield key, marks_of(field)
             below = kinds()[key].values() if key in kinds() else sections_in(field.annotation)
             for section in dict.fromkeys(below):
                 yield from walk(section, f"{key}.")

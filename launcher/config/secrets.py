@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from launcher.config.values import Values, leaves, map_leaves
-from launcher.errors import refuse
+from launcher.errors import Problem, refuse
 
 REFERENCE = re.compile(r"\$\{secret:(\w+)\}")
 # Begins the name of the variable that takes a value which was typed, or written in a file.
@@ -104,9 +104,10 @@ def missing_secrets(values: Values) -> Iterator[str]:
     for key, variable in references(values):
         if variable not in os.environ:
             key = re.sub(r"\.\d+$", "", key)
-            yield (
+            yield Problem(
                 f"{key}: needs a secret, which is never stored; export {variable}, "
-                f"or add {key}=... to the command"
+                f"or add {key}=... to the command",
+                key,
             )
 
 

@@ -1,19 +1,19 @@
 """Keeping the text of values that Hydra and YAML read as numbers or booleans, as 1.10 and `no`.
 
 While a config is merged, such a value is a *marked* string that holds both its text and what it
-was read as. Only a script's command and arguments keep the text. Their frozen form is plain:
-`task.args` has the values, and `task.args_as_typed` the text of each that is passed bare.
+was read as. Only keys with `Key.ARGUMENT` keep the mark, until their section's
+`freeze_text` stores the text in plain values.
 """
 
 import json
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, Self
 
-from launcher.config.values import Values, is_under, map_leaves
+from launcher.config.fields import Key, TargetSettings
+from launcher.config.schema import keys_with, schema_of
+from launcher.config.values import Values, is_under, lookup, map_leaves, store
 
-SCRIPT_KEYS = ("task.args", "task.command")
 AS_TYPED = "args_as_typed"
 MARK = "\uf8ff"  # a private-use character; OmegaConf's nodes take no subclass of str
 
@@ -49,34 +49,31 @@ class TypedFloat(TypedNumber, float):
     pass
 
 
-class Bare(str):
-    """Text that is passed to a program without quotes, for it to read in its own way."""
-
-
 def mark(text: str, value: float | str) -> str:
     return f"{MARK}{json.dumps(value)}{MARK}{text}"
 
 
-def _is_marked(value: Any) -> bool:
+def is_marked(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(MARK) and value.count(MARK) == 2
 
 
 def text_of(value: Any) -> str:
-    return value.rpartition(MARK)[2] if _is_marked(value) else str(value)
+    return value.rpartition(MARK)[2] if is_marked(value) else str(value)
 
 
 def value_of(value: Any) -> Any:
     """What Hydra or YAML would have read."""
     if isinstance(value, TypedNumber):
         return json.loads(json.dumps(value))
-    return json.loads(value.split(MARK)[1]) if _is_marked(value) else value
+    return json.loads(value.split(MARK)[1]) if is_marked(value) else value
 
 
-def marked_for_scripts(value: Any, key: str = "") -> Any:
-    """A copy in which only what may be a script's command or argument has its text."""
+def marked_in_arguments(value: Any, key: str = "") -> Any:
+    """A copy in which only the values of `Key.ARGUMENT` keys have their text."""
+    arguments = keys_with(Key.ARGUMENT)
 
     def convert(inner: str, item: Any) -> Any:
-        if not is_under(inner, *SCRIPT_KEYS):
+        if not is_under(inner, *arguments):
             return value_of(item)
         return mark(item.text, value_of(item)) if isinstance(item, TypedNumber) else item
 
@@ -94,47 +91,21 @@ def means_the_number(text: str, value: Any) -> bool:
     return is_exact and (isinstance(value, int) or math.isfinite(value))
 
 
-def settle(task: Values, is_script: bool) -> None:
-    """Replace the marked values of a task's section by their frozen form."""
-    texts = {}
-
-    def argument(key: str, item: Any) -> Any:
-        text, value = text_of(item), value_of(item)
-        is_nan = isinstance(value, float) and math.isnan(value)
-        if not (is_script and (_is_marked(item) or is_nan)):
-            return value
-        texts[key] = text
-        return value if means_the_number(text, value) else text
-
-    def word(_: str, item: Any) -> Any:
-        if is_script and isinstance(item, bool):
-            return json.dumps(item)
-        return text_of(item) if is_script and _is_marked(item) else value_of(item)
-
-    for name, convert in {"args": argument, "command": word}.items():
-        if name in task:
-            task[name] = map_leaves(convert, task[name])
-    if texts:
-        task[AS_TYPED] = texts
+def freeze_text(values: Values) -> None:
+    """Remove all marks. The task's schema keeps what it needs of their text."""
+    if schema := _task_schema(values):
+        schema.freeze_text(values["task"])
+    for key in keys_with(Key.ARGUMENT):
+        if (value := lookup(values, key)) is not None:
+            store(values, key, map_leaves(lambda _, item: value_of(item), value))
 
 
-def unsettle(task: Any) -> None:
-    """The reverse of `settle`, so that overrides replace a value and its text together."""
-    texts = task.get(AS_TYPED) if isinstance(task, dict) else None
-    if texts and isinstance(texts, dict) and isinstance(task.get("args"), dict):
-        task[AS_TYPED] = {}
-        task["args"] = map_leaves(
-            lambda key, item: mark(texts[key], item) if _fits(texts.get(key), item) else item,
-            task["args"],
-        )
+def thaw_text(values: Values) -> None:
+    """Mark frozen values again, before overrides are applied to them."""
+    if schema := _task_schema(values):
+        schema.thaw_text(values["task"])
 
 
-def as_typed(args: Values, texts: Mapping[str, str]) -> Values:
-    return map_leaves(lambda key, x: Bare(texts[key]) if _fits(texts.get(key), x) else x, args)
-
-
-def _fits(text: Any, value: Any) -> bool:
-    """In a config that was edited by hand, a value wins over the text that it once had."""
-    if not isinstance(text, str) or not isinstance(value, int | float | str):
-        return False
-    return text == value or (means_the_number(text, value) and float(text) == float(value))
+def _task_schema(values: Values) -> type[TargetSettings] | None:
+    schema = schema_of("task", values.get("task"))
+    return schema if schema and issubclass(schema, TargetSettings) else None

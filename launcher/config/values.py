@@ -57,7 +57,10 @@ def store(values: Values, key: str, value: Any) -> None:
 
 
 def is_under(key: str, *sections: str) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+    """Whether a key is one of these sections, or lies in one."""
+    return key in sections or (
+        key.startswith(sections) and any(key.startswith(f"{section}.") for section in sections)
+    )
 
 
 def format_value(value: Any) -> str:

@@ -9,16 +9,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from launcher.config.schema import Config
+from launcher.config.fields import Key
+from launcher.config.schema import Config, has_mark, open_groups
 from launcher.config.secrets import REFERENCE
 from launcher.config.sweep import key_of
-from launcher.config.typed_text import AS_TYPED, means_the_number
+from launcher.config.typed_text import means_the_number
 from launcher.config.validate import validate
-from launcher.config.values import Values, is_under, map_leaves
+from launcher.config.values import Values, map_leaves
 from launcher.experiment.naming import config_hash
 from launcher.experiment.run import RunFolder
-
-GROUPS = ("task", "optimizer", "schedule")
 
 
 def older_run(
@@ -53,7 +52,11 @@ def _revealed(_: str, value: Any) -> Any:
 
 
 def _renumbered(key: str, value: Any) -> Any:
-    if is_under(key, "task.command") and re.fullmatch(r"[-+]?\.?\d[\d_]*\.?\d*(e[-+]?\d+)?", value):
+    if (
+        has_mark(key, Key.COMMAND)
+        and has_mark(key, Key.ARGUMENT)
+        and re.fullmatch(r"[-+]?\.?\d[\d_]*\.?\d*(e[-+]?\d+)?", value)
+    ):
         try:
             number = int(value) if value.lstrip("+-").replace("_", "").isdecimal() else float(value)
         except ValueError:
@@ -71,5 +74,9 @@ def _hash(values: Values, config: Config, swept: Sequence[str]) -> str:
 
 
 def _arguments(values: Values) -> str:
-    task = {key: value for key, value in values["task"].items() if key != AS_TYPED}
-    return repr([task.get("args", task), *(values[group] for group in GROUPS[1:])])
+    """What the user's code is given: a program's named arguments, or else the whole section."""
+    task = {k: v for k, v in values["task"].items() if not has_mark(f"task.{k}", Key.DERIVED)}
+    named = [
+        v for k, v in task.items() if isinstance(v, dict) and has_mark(f"task.{k}", Key.ARGUMENT)
+    ]
+    return repr([named or task, *(values[group] for group in open_groups() if group != "task")])

@@ -34,6 +34,8 @@ from launcher.launch.checks import check_launch
 from launcher.launch.older_runs import older_run
 from launcher.launch.problems import Problems
 
+NUMBERS = {"job.num", "job.id"}  # the ${hydra:...} values that give a point's place in its sweep
+
 
 @dataclass(frozen=True)
 class Point:
@@ -147,7 +149,7 @@ class Planner:
         """`number` is its place in the sweep, for `${hydra:job.num}`."""
         overrides = tuple(map(without_secrets, sweep.overrides(chosen)))
         spec = self.plan(overrides)
-        if spec.context.launch_values:
+        if spec.context.launch_values - NUMBERS:
             # What depends on the rest of the command must not rename the run when that changes.
             typed_number = [line for line in overrides if key_of(line) == JOB_NUMBER]
             unnumbered = self.plan(overrides, RunValues.of(typed_number))
@@ -210,7 +212,7 @@ def with_search_path(origin: Origin) -> Origin:
 
 
 def _needs_a_number(point: Point) -> bool:
-    is_used = point.spec.context.launch_values & {"job.num", "job.id"}
+    is_used = point.spec.context.launch_values & NUMBERS
     return bool(is_used) and JOB_NUMBER not in map(key_of, point.provenance.overrides)
 
 
@@ -260,8 +262,9 @@ def _disagreements(points: Sequence[Point]) -> Iterator[str]:
 
         return {key.removesuffix(".kind"): value_of(key) for key in keys_with(Key.WHOLE_SWEEP)}
 
+    first = whole_sweep_settings(points[0].config) if points else {}
     for point in points[1:]:
-        first, own = map(whole_sweep_settings, (points[0].config, point.config))
+        own = whole_sweep_settings(point.config)
         for key in first:
             if first[key] != own[key]:
                 yield f"{key}: differs between points, and holds for a whole sweep; give one value"

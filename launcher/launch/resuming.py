@@ -8,10 +8,10 @@ from typing import Any
 
 from launcher.apps.protocol import plan_stored
 from launcher.clusters.tracking import Queued
-from launcher.config.carrying import interpolations_in
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
+from launcher.config.interpolation import interpolations_in
 from launcher.config.schema import Config, has_mark, keys_with
 from launcher.config.sweep import key_of
 from launcher.config.validate import parse_config
@@ -25,14 +25,13 @@ from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
 from launcher.launch.points import Planner, Point
 
-# Incidental, and yet a record of how the run was planned.
-FROZEN_CHOICES = ("tuning",)
-
 
 def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[Point]:
     """For a repeated command: a point that has a folder takes its plan from there."""
     runs = _runs_of(experiment, points)
-    return [_continued(run, x.config) if run else x for x, run in zip(points, runs, strict=True)]
+    return [
+        _continued(run, x.config, x.spec) if run else x for x, run in zip(points, runs, strict=True)
+    ]
 
 
 def to_restart(
@@ -65,12 +64,19 @@ def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
     return [_continued(run, like) for run in runs]
 
 
-def _continued(run: RunFolder, asked: Config) -> Point:
+def _continued(run: RunFolder, requested: Config, planned: RunSpec | None = None) -> Point:
     # A resume may have changed the length or the layout since, and that stands.
     incidental = {
-        key: getattr(asked, key) for key in keys_with(Key.INCIDENTAL) if key not in FROZEN_CHOICES
+        key: getattr(requested, key)
+        for key in keys_with(Key.INCIDENTAL)
+        if not has_mark(key, Key.PLANNED_ONCE)
     }
-    point = Point(plan_stored(run.config().model_copy(update=incidental)), run.provenance(), run)
+    config = run.config().model_copy(update=incidental)
+    if planned and repr(config.to_values()) == repr(planned.config.to_values()):
+        spec = dataclasses.replace(planned, context=PlanContext())
+    else:
+        spec = plan_stored(config)
+    point = Point(spec, run.provenance(), run)
     # The command was composed from the files as they are now, and so it takes that code too.
     return point.moved(point.origin.with_snapshot(None))
 
@@ -95,7 +101,7 @@ def sort_out(
 
 
 def _goes_on(run: RunFolder, point: Point, retry_failed: bool, is_named_alone: bool) -> bool:
-    """A run that is asked for by itself goes on even if it has failed or was pruned."""
+    """A run that is requested for by itself goes on even if it has failed or was pruned."""
     run.refuse_if_live()
     match run.status().state:
         case "finished":
@@ -208,14 +214,18 @@ def _with_resume(
 def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
     """Choosing an option anew drops the keys that were set on the old one."""
     replaced = [key_of(line) for line in overrides]
-    # A script gets both `model=big` and `model.width=4`, so there one does not replace the other.
+    # A program gets both `model=big` and `model.width=4`, so there one does not replace the other.
     sections = [
         key_of(line)
         for line in overrides
-        if not key_of(line).startswith("task.args.") or line.startswith("~")
+        if not _is_named_argument(key_of(line)) or line.startswith("~")
     ]
     kept = (x for x in lines if key_of(x) not in replaced and not is_under(key_of(x), *sections))
     return (*kept, *overrides)
+
+
+def _is_named_argument(key: str) -> bool:
+    return has_mark(key, Key.ARGUMENT) and key not in keys_with(Key.ARGUMENT)
 
 
 def _differ(old: object, new: object) -> bool:

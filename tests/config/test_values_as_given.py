@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from launcher.apps.script.command import command_to_run, script_command
 from launcher.config.context import PlanContext
-from launcher.config.overrides import typed_spellings
+from launcher.config.overrides import lines_as_typed
 from launcher.config.sweep import read_sweep
 from launcher.config.validate import parse_config
 from launcher.errors import InputError
@@ -91,11 +91,11 @@ def test_values_that_only_look_alike_are_points_of_their_own():
 
 
 def test_stock_hydras_spelling_is_undone():
-    assert typed_spellings(["-m", "+task.args.v=1.10,2", "seed=1"])["+task.args.v=1.1"].endswith(
+    assert lines_as_typed(["-m", "+task.args.v=1.10,2", "seed=1"])["+task.args.v=1.1"].endswith(
         "10"
     )
     with pytest.raises(InputError, match="reads two of these as one"):
-        typed_spellings(["+task.args.v=3.1,3.10"])
+        lines_as_typed(["+task.args.v=3.1,3.10"])
 
 
 # The hashes are those of the first release.

@@ -13,7 +13,7 @@ from launcher.config import overrides as value_overrides
 from launcher.config.compose import Composer, group_of
 from launcher.config.context import PlanContext
 from launcher.config.schema import kinds
-from launcher.config.typed_text import unsettle
+from launcher.config.typed_text import thaw_text
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError
 from launcher.trainer.config import validation
@@ -42,7 +42,7 @@ class TrainerComposer(Composer):
         context: PlanContext,
     ) -> tuple[list[str], Values]:
         def override(values: Values, problems: list[str]) -> None:
-            unsettle(values.get("task"))
+            thaw_text(values)
             self._choose_for_validation(values, overrides, problems)
             rest = [each for each in overrides if not _is_choice_for_validation(each)]
             value_overrides.apply(values, rest, problems)

@@ -21,7 +21,7 @@ class OptimizerSettings(Settings):
     """mean divides each loss by its count over the global batch; sum does not."""
     clip_norm: Positive | None = 1.0
     """Scale gradients down to this global norm; null for no clipping."""
-    rate_factors: Annotated[dict[Text, NonNegative], Key.TABLE] = {}
+    rate_factors: Annotated[dict[Text, NonNegative], Key.TABLE | Key.NO_SECRET] = {}
     """Pattern to factor on the rate, such as {word_embedding.*: 8}."""
 
 

@@ -4,7 +4,15 @@ import math
 from typing import Annotated, Any, Literal, get_args
 
 from launcher.config.fields import Key, Text
-from launcher.config.schema import EMPTY_IF_DELETED, OPERATIONAL, OWN, Config, Kinds, OneKindOf
+from launcher.config.schema import (
+    EMPTY_IF_DELETED,
+    LAYOUT,
+    OPERATIONAL,
+    OWN,
+    Config,
+    Kinds,
+    OneKindOf,
+)
 from launcher.config.validate import parse_config
 from launcher.config.values import Values
 from launcher.trainer.config import hardware, layout, optimizer, schedule, tpu
@@ -48,19 +56,17 @@ GROUPS: dict[str, Kinds] = {
 }
 
 Precision = Literal["float32", "bfloat16", "float16"]
-# For how the work is spread over devices, which never changes the answer.
-LAYOUT = Key.RESUMABLE | Key.FOR_VALIDATION
 
 
 class TrainerConfig(Config):
     precision: Annotated[Precision, Key.FOR_VALIDATION] = "float32"
     export: Annotated[bool, OPERATIONAL | Key.TRAINER_ONLY] = True
-    preset: Annotated[Text | None, Key.PATH | Key.TEXT] = None
+    preset: Annotated[Text | None, Key.PATH | Key.TEXT | Key.NO_SECRET] = None
 
     execution_mode: Annotated[layout.ModeSettings, OneKindOf("execution_mode"), LAYOUT]
     schedule: Annotated[ScheduleSettings, OneKindOf("schedule"), Key.TRAINING_ONLY]
     optimizer: Annotated[OptimizerSettings, OneKindOf("optimizer"), Key.TRAINING_ONLY]
-    infeed: Annotated[layout.InfeedSettings, OneKindOf("infeed"), Key.FOR_VALIDATION]
+    infeed: Annotated[layout.InfeedSettings, OneKindOf("infeed"), Key.LAYOUT | Key.FOR_VALIDATION]
 
     batch: Annotated[BatchSettings, LAYOUT] = BatchSettings.model_construct()
     train: Annotated[TrainSettings, Key.TRAINING_ONLY] = TrainSettings.model_construct()
@@ -71,18 +77,18 @@ class TrainerConfig(Config):
     validation: Annotated[
         dict[str, Any],
         EMPTY_IF_DELETED,
-        Key.RESUMABLE | Key.EXTENDS | Key.TRAINING_ONLY | Key.TRAINER_ONLY,
+        Key.OVERLAY | Key.RESUMABLE | Key.EXTENDS | Key.TRAINING_ONLY | Key.TRAINER_ONLY,
     ] = {}
     checkpoint: Annotated[CheckpointSettings, OPERATIONAL | Key.TRAINING_ONLY] = (
         CheckpointSettings.model_construct()
     )
-    debug: Annotated[DebugSettings, OPERATIONAL] = DebugSettings.model_construct()
+    debug: Annotated[DebugSettings, OPERATIONAL | Key.NO_SECRET] = DebugSettings.model_construct()
     profile: Annotated[ProfileSettings, OPERATIONAL | Key.TRAINER_ONLY] = (
         ProfileSettings.model_construct()
     )
-    tuning: Annotated[TuningSettings, Key.INCIDENTAL | Key.TRAINER_ONLY] = (
-        TuningSettings.model_construct()
-    )
+    tuning: Annotated[
+        TuningSettings, Key.INCIDENTAL | Key.PLANNED_ONCE | Key.TRAINER_ONLY | Key.NO_SECRET
+    ] = TuningSettings.model_construct()
 
     @classmethod
     def groups(cls) -> dict[str, Kinds]:
