@@ -6,7 +6,7 @@ It prints the table of docs/layouts.md, and needs the gpu-compiler extra and no 
 import json
 import subprocess
 
-from timing import LAUNCHER
+from timing import LAUNCHER, SMALL_TASK, sized
 
 COMMAND = "plan --compile experiment=bert_large hardware=gpu_h100 hardware.devices_per_host=8"
 ROWS = (
@@ -23,9 +23,9 @@ ROWS = (
 def main():
     print("| Overrides | GiB per GPU | Of the first row | GiB on the host |\n|---|---|---|---|")
     first = None
-    for overrides in ROWS:
+    for overrides in sized(ROWS, short=ROWS[:1]):
         words = f"{COMMAND} --json {overrides}".split()
-        plan = json.loads(subprocess.check_output([*LAUNCHER, *words]))
+        plan = json.loads(subprocess.check_output([*LAUNCHER, *words, *SMALL_TASK]))
         peak, host = (plan[f"{name}_memory_bytes"] / 2**30 for name in ("peak", "host"))
         first = first or peak
         name, on_host = f"`{overrides}`" if overrides else "none", f"{host:.2f}" if host else ""

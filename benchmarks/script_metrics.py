@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, spread
+from timing import LAUNCHER, sized, spread
 
 SCRIPT = """
 import os, sys
@@ -25,10 +25,10 @@ def cpu_seconds(folder, *words):
 
 with tempfile.TemporaryDirectory() as scratch:
     Path(scratch, "report.py").write_text(SCRIPT)
-    for lines, names in ((100_000, 2), (10_000, 30)):
+    for lines, names in sized([(100_000, 2), (10_000, 30)], short=[(100, 2)]):
         run = "task=script", f"task.command={sys.executable} report.py {lines} {names}"
         ratios = [
             cpu_seconds(scratch, *run) / cpu_seconds(scratch, *run, "log.tensorboard=false")
-            for _ in range(3)
+            for _ in range(sized(3, short=1))
         ]
         print(f"{lines:,} lines of {names} metrics: {spread(ratios)} times the CPU time without")

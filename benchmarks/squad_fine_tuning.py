@@ -8,14 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, measure
+from timing import LAUNCHER, measure, sized
 
 from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.squad.questions import read_questions
 from launcher.tasks.squad.scores import scores_of
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
-LENGTH, STEP, BATCH, RATE, EPOCHS = 192, 128, 16, 5e-4, 2
+LENGTH, STEP, RATE = 192, 128, 5e-4
+BATCH, EPOCHS = sized((16, 2), short=(2, 1))
 
 
 def main(peer_python, train, dev, seed=0):
@@ -27,6 +28,7 @@ def main(peer_python, train, dev, seed=0):
             *(f"task.train_files={train}", f"task.eval_files={dev}", "eval.every_steps=null"),
             *(f"task.sequence_length={LENGTH}", f"task.stride={STEP}", f"batch.micro={BATCH}"),
             *("schedule=polynomial", f"schedule.learning_rate={RATE}", f"train.epochs={EPOCHS}"),
+            *sized([], short=["export=false"]),
         ]
         theirs = [
             *(peer_python, Path(__file__).parent / "peer" / "squad.py", MODEL, dev),

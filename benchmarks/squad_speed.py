@@ -10,15 +10,16 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, ONLY_TRAINING, arrivals, measure, spread
+from timing import LAUNCHER, ONLY_TRAINING, arrivals, measure, sized, spread
 
 from launcher.tasks.preparing import InvalidItems
 from launcher.tasks.squad.questions import read_questions, write_questions
 
-# With the steps to make.
-ON_A_CPU = {"google/bert_uncased_L-2_H-128_A-2": 32, "sentence-transformers/all-MiniLM-L6-v2": 6}
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+# Each model, with the steps to make.
+ON_A_CPU = sized({TINY: 32, "sentence-transformers/all-MiniLM-L6-v2": 6}, short={TINY: 4})
 ON_A_GPU = {"google-bert/bert-base-uncased": 400}
-BUCKETS = "execution_mode.length_buckets=[128,160,192,256]"
+BUCKETS = f"execution_mode.length_buckets={sized('[128,160,192,256]', short='[256]')}"
 
 
 def ours(model, file, precision, is_gpu):
@@ -41,7 +42,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer_python")
     parser.add_argument("train_file", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, short=1))
     parser.add_argument("--gpu", action="store_true", help="BERT-base, beside compiled PyTorch")
     options = parser.parse_args()
     questions = read_questions(
@@ -52,7 +53,7 @@ def main():
             write_questions(
                 file := Path(folder, "some.json"), random.Random(0).sample(questions, 16 * steps)
             )
-            for precision in ("float32", "bfloat16"):
+            for precision in sized(["float32", "bfloat16"], short=["float32"]):
                 case = model, file, precision, options.gpu
                 pairs = [
                     (ours(*case), theirs(options.peer_python, *case)) for _ in range(options.rounds)

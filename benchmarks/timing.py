@@ -1,5 +1,6 @@
-"""What the benchmarks share."""
+"""What the benchmarks share: timing commands, and the `--short` flag."""
 
+import itertools
 import json
 import os
 import signal
@@ -16,6 +17,19 @@ from launcher.config.sources import built_in_conf, register_search_path
 
 LAUNCHER = [sys.executable, "-m", "launcher"]
 ONLY_TRAINING = ["eval.max_examples=0", "export=false", "checkpoint.keep_last=0"]
+
+# Every benchmark takes this flag. It then only shows that it still runs; its figures mean nothing.
+IS_SHORT = "--short" in sys.argv
+sys.argv = [word for word in sys.argv if word != "--short"]
+
+
+def sized(full, *, short):
+    return short if IS_SHORT else full
+
+
+# Overrides that shrink a BERT task in the short form.
+SMALL_MODEL = sized([], short=["task.model={num_layers:1,hidden_size:16,num_heads:2}"])
+SMALL_TASK = sized([], short=[*SMALL_MODEL, "task.data=generated", "task.sequence_length=16"])
 
 
 def measure(command, **options):
@@ -80,11 +94,42 @@ def spread(ratios):
     return f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
 
 
-def hydra_composing(points):
+def grid(points):
+    """The values of each key in a sweep of this many points."""
+    rates = min(10, points // 4)
+    return {
+        "optimizer": ["adamw", "sgd"],
+        "schedule": ["cosine", "constant"],
+        "schedule.learning_rate": [f"{n + 1}e-4" for n in range(rates)],
+        "seed": list(map(str, range(points // (4 * rates)))),
+    }
+
+
+def sweep_of(axes):
+    return ["-m", *(f"{key}={','.join(values)}" for key, values in axes.items())]
+
+
+def hydra_composing(axes):
     """Seconds to compose and resolve each point once. A stock multirun does it twice."""
     register_search_path()
+    lines = ([f"{key}={value}" for value in values] for key, values in axes.items())
     started = time.perf_counter()
     with initialize_config_dir(str(built_in_conf()), version_base="1.3"):
-        for overrides in points:
-            OmegaConf.to_container(compose("config", overrides), resolve=True)
+        for overrides in itertools.product(*lines):
+            OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
     return time.perf_counter() - started
+
+
+def initialized_workload(words):
+    """The trainer's data and step for these overrides, in this process and without the loop."""
+    from launcher.experiment.origin import Origin
+    from launcher.launch.points import Planner
+    from launcher.trainer.runners.xla.devices import configure_jax
+    from launcher.trainer.workload import Workloads
+    from launcher.workers.process_group import ProcessGroup
+
+    plan = Planner(Origin(str(Path.cwd()))).plan(words)
+    configure_jax(plan.layout.machine, Path(plan.config.cache_dir), ProcessGroup(), False)
+    workload = Workloads(ProcessGroup()).load(plan)
+    workload.initialize()
+    return workload

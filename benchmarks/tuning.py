@@ -1,16 +1,19 @@
 """What `tune auto` gains on two tasks, and how importing and loading grow with the configs."""
 
+import functools
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, ONLY_TRAINING, logged, measure, spread
+from timing import LAUNCHER, ONLY_TRAINING, SMALL_TASK, logged, measure, sized, spread
 
 TASKS = {
     "bert_pretraining": ["batch.global_size=32"],
     "mrpc": ["task=mrpc", "batch.global_size=32"],
 }
+# A placement that has to stay leaves the tuner few layouts to compile.
+FEW_LAYOUTS = ["batch.global_size=1", "hardware.assignment=[[[0,0]]]", *SMALL_TASK]
 QUIET = ["train.steps=31", *ONLY_TRAINING]
 
 
@@ -20,17 +23,19 @@ def examples_per_second(words, folder):
         return statistics.median(line["examples_per_second"] for line in logged(outputs)[1:])
 
 
-def gains(rounds=2):
+def gains():
     """From whole runs, and not from the tuner's own times."""
-    for name, words in TASKS.items():
+    for name, words in sized(TASKS, short={"bert_pretraining": FEW_LAYOUTS}).items():
         with tempfile.TemporaryDirectory() as folder:
             seconds, _ = measure([*LAUNCHER, "tune", "auto", *words], cwd=folder)
             sides = [*words, "tuning.golden=latest"], words
-            rates = [[examples_per_second(side, folder) for side in sides] for _ in range(rounds)]
+            rounds = range(sized(2, short=1))
+            rates = [[examples_per_second(side, folder) for side in sides] for _ in rounds]
         ratios = [tuned / untuned for tuned, untuned in rates]
         print(f"{name}: tuned in {seconds:.0f} s, to {spread(ratios)} times the examples/s")
 
 
+@functools.cache
 def seconds_to_import_and_load(configs):
     sizes = (f"-n {1 + n % 100} -c {1 + n // 100}" for n in range(configs))
     with tempfile.TemporaryDirectory() as folder:
@@ -41,8 +46,9 @@ def seconds_to_import_and_load(configs):
 
 
 def growth():
-    small, large = map(seconds_to_import_and_load, (5_000, 50_000))
-    print(f"50,000 configs: {large:.1f} s, {large / small:.1f} times as long as 5,000")
+    few, many = sized((5_000, 50_000), short=(5, 5))
+    small, large = map(seconds_to_import_and_load, (few, many))
+    print(f"{many:,} configs: {large:.1f} s, {large / small:.1f} times as long as {few:,}")
 
 
 if __name__ == "__main__":

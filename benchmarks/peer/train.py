@@ -22,7 +22,8 @@ def main(config):
     from launcher.trainer.data.cache import DataCache
 
     jax.config.update("jax_compilation_cache_dir", f"{config.cache_dir}/xla")
-    task = BertPretraining(**BertPretrainingSettings(_target_="bert").arguments)
+    settings = BertPretrainingSettings(_target_="bert", model=dict(config.model))
+    task = BertPretraining(**settings.arguments)
     task.prepare(DataCache(Path(config.cache_dir)))
     rng = np.random.default_rng(0)
 

@@ -1,3 +1,4 @@
 lr: 0.001
 steps: 50
+model: {}  # what differs from the tiny model
 cache_dir: ???

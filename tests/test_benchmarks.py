@@ -1,0 +1,74 @@
+"""Each benchmark in its short form. They import private names, so a rename can break them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.clusters.servers import require
+from tests.helpers import ROOT, TINY_BERT, from_hub, needs, shared
+
+pytestmark = pytest.mark.slow
+
+FOLDER = ROOT / "benchmarks"
+NUMBER = r"-?\d[\d.e+-]*"
+# What each prints last.
+LAST_LINES = {
+    "check_points": f"points: .* {NUMBER} times as long",
+    "debug_health": f"keeps {NUMBER} ",
+    "gpu_memory": rf"\| none \| {NUMBER} \| 1.00 ",
+    "growth": f"points against 1: {NUMBER} times the memory",
+    "on_a_gpu": f"says {NUMBER} of the true peak",
+    "overheads": f"{NUMBER} .* of the bare step's rate",
+    "rate_sweep": f"launcher, 1 worker: .* {NUMBER} times as fast",
+    "script_metrics": f"{NUMBER} .* times the CPU time",
+    "squad_fine_tuning": f"time ratio {NUMBER}",
+    "squad_speed": f"{NUMBER} examples/s",
+    "submit_points": f"status: {NUMBER} s",
+    "tuning": f"configs: .* {NUMBER} times as long",
+}
+MARKS = {"gpu_memory": pytest.mark.gpu_compiler}
+
+
+def squad_arguments(paragraphs):
+    """The peer's Python, and a file with the questions on so many paragraphs."""
+    if not (python := ROOT / ".peers" / "bin" / "python").exists():
+        pytest.skip("Transformers is not installed; run .ci/install-peers")
+    from_hub(TINY_BERT)
+    article = json.loads(shared("squad/dev-v1.1.json").read_bytes())["data"][0]
+    article["paragraphs"] = article["paragraphs"][:paragraphs]
+    Path("squad.json").write_text(json.dumps({"data": [article]}))
+    return [python, "squad.json"]
+
+
+def prepared_arguments(name):
+    match name:
+        case "rate_sweep":
+            return [sys.executable]
+        case "squad_fine_tuning":
+            return [*squad_arguments(1), "squad.json"]
+        case "squad_speed" | "on_a_gpu":
+            return squad_arguments(3)
+        case "submit_points":
+            require("sbatch")
+        case "tuning":
+            needs("alembic")
+    return []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(file.stem, marks=MARKS.get(file.stem, ()))
+        for file in sorted(FOLDER.glob("*.py"))
+        if file.stem != "timing"
+    ],
+)
+def test_a_benchmark_runs_and_prints_its_figures(name):
+    command = [sys.executable, FOLDER / f"{name}.py", "--short", *prepared_arguments(name)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(LAST_LINES[name], done.stdout.splitlines()[-1]), done.stdout
