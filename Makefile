@@ -15,7 +15,7 @@ run: .venv/.installed-$(or $(EXTRAS),base)
 # is told to write no byte code.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q launcher
-	$(BIN)/pytest -n 2 --dist loadfile $(or $(ARGS),-m "not slow")
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(or $(ARGS),-m "not slow")
 
 # make soak ARGS="KILLS SEED"
 soak: $(INSTALLED)

@@ -56,6 +56,11 @@ def reference(tmp_path_factory):
     return trained
 
 
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that no core is left alone with one of them at the end."""
+    items.sort(key=lambda item: not item.getparent(pytest.File).get_closest_marker("slow"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tpu_compiler") and not importlib.util.find_spec("libtpu"):
         pytest.skip("the tpu extra is not installed")
