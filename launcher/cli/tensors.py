@@ -1,23 +1,15 @@
 """`launcher tensors FOLDER [PATTERN]`."""
 
 import argparse
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from launcher.cli.arguments import count, folder_parser
-from launcher.cli.show_tensors import (
-    Found,
-    as_record,
-    plot,
-    print_figures,
-    print_listing,
-    print_values,
-)
-from launcher.errors import InputError, nearest
+from launcher.cli.tables import cell, console, table
+from launcher.errors import InputError
 from launcher.experiment.files import to_json
+from launcher.trainer.debug import display
 from launcher.trainer.debug.settings import REDUCTIONS
-from launcher.trainer.debug.tensors import with_numbers_in_order
-from launcher.trainer.debug.trial import Trial, create_trial
+from launcher.trainer.debug.trial import create_trial
 
 
 def main(words: Sequence[str]) -> int:
@@ -25,29 +17,31 @@ def main(words: Sequence[str]) -> int:
     if arguments.plot and (arguments.values or arguments.step is not None):
         raise InputError("--plot: draws a reduction over all steps; leave out --step and --values")
     trial = create_trial(arguments.folder)
-    if arguments.mode not in (None, *trial.modes()):
-        raise InputError(
-            f"--mode={arguments.mode}: was not saved; there are: {', '.join(trial.modes())}"
-        )
-    found = list(_chosen(trial, arguments))
+    filters = arguments.pattern, arguments.collection, arguments.mode, arguments.step
+    found = list(display.find_tensors(trial, *filters))
     if arguments.json:
         for tensor, mode, steps in found:
             for step in steps:
-                print(to_json(as_record(trial, tensor, mode, step, arguments.values)), end="")
+                record = display.as_record(trial, tensor, mode, step, arguments.values)
+                print(to_json(record), end="")
     elif arguments.plot:
-        plot(found, arguments.plot)
+        for title, lines in display.plots(found, arguments.plot, console.width):
+            console.print(title, style="bold")
+            console.print("\n".join([*lines, ""]), soft_wrap=True)
     elif arguments.values:
-        print_values(found)
+        for text in display.values_as_text(found):
+            print(text)
     elif arguments.pattern or arguments.step is not None:
-        print_figures(found)
+        headings, rows = display.reductions_table(found)
+        console.print(table(headings, ([*row[:3], *map(cell, row[3:])] for row in rows)))
     else:
-        print_listing(found)
+        console.print(table(*display.listing(found)))
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = folder_parser(
-        "tensors", "List a run's saved tensors. With a pattern or a step, print their figures."
+        "tensors", "List a run's saved tensors. With a pattern or a step, print their reductions."
     )
     parser.add_argument("pattern", nargs="?", help="a name, or a regular expression for some")
     parser.add_argument("--collection", metavar="NAME", help="only those saved for this one")
@@ -60,30 +54,3 @@ def _parser() -> argparse.ArgumentParser:
         "--plot", choices=REDUCTIONS, metavar="REDUCTION", help="draw this over the steps"
     )
     return parser
-
-
-def _chosen(trial: Trial, arguments: argparse.Namespace) -> Iterator[Found]:
-    pattern, collection, every = arguments.pattern, arguments.collection, trial.tensor_names()
-    if collection and collection not in (known := trial.collections()):
-        raise InputError(f"--collection={collection}: was not saved; there are: {', '.join(known)}")
-    try:
-        regex = f"^{re.escape(pattern)}$" if pattern in every else pattern
-        names = trial.tensor_names(regex=regex, collection=collection)
-    except re.error as error:
-        raise InputError(
-            f"{pattern}: is no regular expression ({error}); write .* for any text"
-        ) from None
-    if every and not names:
-        raise InputError(f"{pattern}: matches no tensor; did you mean {nearest(pattern, every)}?")
-    modes = [arguments.mode] if arguments.mode else trial.modes()
-    saved = sorted({step for mode in modes for step in trial.steps(mode)})
-    if arguments.step is not None and arguments.step not in saved:
-        close = sorted(sorted(saved, key=lambda step: abs(step - arguments.step))[:2])
-        advice = (
-            f"the nearest are {' and '.join(map(str, close))}" if close else "nor was any other"
-        )
-        raise InputError(f"--step={arguments.step}: was not saved; {advice}")
-    for tensor in map(trial.tensor, sorted(names, key=with_numbers_in_order)):
-        for mode in modes:
-            if steps := [step for step in tensor.steps(mode) if arguments.step in (None, step)]:
-                yield tensor, mode, steps

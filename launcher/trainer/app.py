@@ -1,9 +1,7 @@
 """The trainer as an `App`. Nothing here imports JAX, since a login node may lack it."""
 
 import functools
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.apps.protocol import Amend, App
@@ -21,7 +19,8 @@ from launcher.tasks.bert.pretrained_settings import complete_task
 from launcher.tasks.settings import built_in_tasks
 from launcher.trainer.config.compose import TrainerComposer
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
-from launcher.trainer.debug import hook_file
+from launcher.trainer.debug.checks import kept_debug_lines
+from launcher.trainer.debug.hook_file import follow_hook_file
 from launcher.trainer.plan.planning import make_plan, on_sized_hardware
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, try_own_schedule
@@ -49,7 +48,7 @@ class TrainerApp(App):
         self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
     ) -> None:
         if is_new or "debug.config" in context.typed:
-            _follow_hook_file(values, paths, context, problems, is_new)
+            follow_hook_file(values, paths, context, problems, is_new)
         super().freeze(values, paths, context, problems, is_new)
         if is_new and isinstance(values.get("task"), dict):
             _complete_task(values, context, problems)
@@ -100,7 +99,7 @@ class TrainerApp(App):
         values, size = plan.config.to_values(), plan.layout.batch.global_size
         if _changes_layout(overrides):
             values["batch"] |= {"global_size": size, "accumulation": None}
-        overrides = [*_kept_debug_lines(plan.config, earlier, overrides), *overrides]
+        overrides = [*kept_debug_lines(plan.config, earlier, overrides), *overrides]
         amended = apply(values, overrides)
         if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):
             amended["batch"]["global_size"] = amended["batch"].get("global_size") or size
@@ -148,19 +147,6 @@ def as_plan(spec: RunSpec) -> RunPlan:
     return spec
 
 
-def _follow_hook_file(
-    values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
-) -> None:
-    from_variable = os.environ.get(hook_file.VARIABLE) if is_new else None
-    file = lookup(values, "debug.config") or from_variable
-    if file and isinstance(file, str) and isinstance(values.get("debug"), dict):
-        try:
-            path = Path(paths.absolute(file))
-            context.warnings += hook_file.apply_hook_file(values, path, context.typed)
-        except InputError as error:
-            problems += error.problems
-
-
 def _complete_task(values: Values, context: PlanContext, problems: list[str]) -> None:
     is_refused = any("task.init_from" in keys_of(problem) for problem in problems)
     is_there = not is_refused and lookup(values, "task.init_from") not in context.missing_files
@@ -173,17 +159,6 @@ def _complete_task(values: Values, context: PlanContext, problems: list[str]) ->
 
 def _changes_layout(overrides: Sequence[str]) -> bool:
     return any(key_of(line).startswith(LAYOUT) for line in overrides)
-
-
-def _kept_debug_lines(
-    before: TrainerConfig, earlier: Sequence[str], new: Sequence[str]
-) -> Iterator[str]:
-    """Unlike those of other groups, the debugger's keys mean the same under every option."""
-    keys, debug = set(map(key_of, new)), before.debug
-    if "debug" in keys and "debug=off" not in new:
-        yield from (line for line in earlier if key_of(line).startswith("debug."))
-    elif "debug.every_steps" in keys and debug.hook.save_interval == debug.every_steps:
-        yield "debug.hook.save_interval=${debug.every_steps}"  # freezing had cut this tie
 
 
 def _scaling(plan: RunPlan) -> object:

@@ -17,7 +17,7 @@ from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler, write_memory_report
 from launcher.trainer.notes import add_notes, introduce
-from launcher.trainer.onnx.final_model import export_model
+from launcher.trainer.onnx.model_file import export_model
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.subfolders import evaluate_into, running
 from launcher.trainer.workload import Workload

@@ -6,7 +6,7 @@ from dataclasses import replace
 from launcher.config.values import format_bytes
 from launcher.errors import InputError
 from launcher.trainer.data.task_data import data_for_shapes
-from launcher.trainer.debug.tensor_space import tensor_bytes
+from launcher.trainer.debug.selection import tensor_bytes
 from launcher.trainer.plan.batch import divisors
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan

@@ -1,4 +1,4 @@
-"""From a plan and its data to the traced program, and the tensors that it has."""
+"""From a plan and its data to the traced program."""
 
 import dataclasses
 import math
@@ -10,10 +10,7 @@ from launcher.config.targets import blaming
 from launcher.trainer.data.batcher import Batcher
 from launcher.trainer.data.narrowing import refuse_ruined_fields
 from launcher.trainer.data.task_data import TaskData
-from launcher.trainer.debug.collections import ONLY_IN_TRAINING, Mode
-from launcher.trainer.debug.tensors import Tensor, host_tensors
-from launcher.trainer.evaluation import mean_losses
-from launcher.trainer.onnx.exporting import Exporter
+from launcher.trainer.onnx.exporter import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.protocol import TracedModel
@@ -22,17 +19,6 @@ from launcher.trainer.runners.xla.devices import own_devices
 
 # What runs with the same program share.
 Traced = tuple[Batcher, TracedModel, Exporter]
-
-
-def tensors_of(plan: RunPlan, traced: TracedModel, mode: Mode) -> list[Tensor]:
-    """All that the debugger can see, in the order in which a step needs or makes them."""
-    names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
-    names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
-    on_host = list(host_tensors(names).values())
-    with blaming(f"task._target_={plan.config.task.target}"):
-        on_device = traced.tensors(mode == "TRAIN")
-    backward = [each for each in on_device if each.home in ONLY_IN_TRAINING]
-    return [*on_device[: len(on_device) - len(backward)], *on_host, *backward]
 
 
 def as_called(plan: RunPlan, data: TaskData) -> RunPlan:

@@ -21,7 +21,7 @@ from launcher.trainer.evaluation import BestSoFar
 from launcher.trainer.inference import validate
 from launcher.trainer.loop import Loop
 from launcher.trainer.notes import add_notes, introduce
-from launcher.trainer.onnx.final_model import export_model, remove_outdated
+from launcher.trainer.onnx.model_file import export_model, remove_outdated
 from launcher.trainer.recorder import Recorder, first_step_to_log
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.subfolders import evaluate_into

@@ -13,10 +13,10 @@ from launcher.experiment.run import RunFolder
 from launcher.trainer import dry_runs
 from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_errors
 from launcher.trainer.data.task_data import data_for_shapes
-from launcher.trainer.debug.tensor_space import tensor_bytes
+from launcher.trainer.debug.selection import tensor_bytes
 from launcher.trainer.inference import run_inference
 from launcher.trainer.memory_check import MemoryCheck
-from launcher.trainer.onnx.export_command import export_run
+from launcher.trainer.onnx.model_file import export_run
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.requests import Compile, Export, MemoryReport, SavedSizes

@@ -15,16 +15,14 @@ from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.feeder import Feeder
 from launcher.trainer.data.order import DataOrder
 from launcher.trainer.data.task_data import TaskData, data_key, if_resumed, load_data
-from launcher.trainer.debug.collections import Mode
-from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.evaluation import Evaluator
-from launcher.trainer.onnx.exporting import Exporter
+from launcher.trainer.onnx.exporter import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, Schedules
 from launcher.trainer.rehearsal import dry_run_evaluation
 from launcher.trainer.runners.protocol import Batch, Runner, TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
-from launcher.trainer.tracing import Traced, as_called, mesh_of, tensors_of, trace
+from launcher.trainer.tracing import Traced, as_called, mesh_of, trace
 from launcher.workers.process_group import ProcessGroup
 
 
@@ -41,9 +39,6 @@ class Workload:
     feeder: Feeder
     evaluator: Evaluator | None
     pretrained_weights: PretrainedWeights | None
-
-    def tensors(self, mode: Mode) -> list[Tensor]:
-        return tensors_of(self.plan, self.traced, mode)
 
     def initialize(self) -> None:
         if self.plan.config.task.init_from and self.pretrained_weights is None:

@@ -23,7 +23,7 @@ Rows = Sequence[sa.Row[Any]]
 
 
 class GoldenLayouts:
-    """All the points of one launch see the same version."""
+    """One golden version's layouts. All the points of a launch see the same version."""
 
     def __init__(self, address: str, asked: int | str) -> None:
         self._database = Database(address)
@@ -34,7 +34,7 @@ class GoldenLayouts:
         self._rows = functools.cache(self._read)
 
     def applied(self, plan: RunPlan, typed: Collection[str]) -> RunPlan:
-        """`typed` has the command line's keys and groups, which stay as they are."""
+        """The plan in its fastest known layout. The `typed` keys and groups stay as they are."""
         if reason := why_not_tunable(plan):
             raise InputError(f"tuning.golden: nothing is tuned with {reason}; leave it out")
         context, untuned = plan.context, plan.config
@@ -56,7 +56,7 @@ class GoldenLayouts:
             if "execution_mode" in overruled(row):
                 continue
             context.untuned = untuned
-            context.notes += _account(source, row, rows, own, _layout_keys(tuned))
+            context.notes += _change_notes(source, row, rows, own, _layout_keys(tuned))
             if kept := overruled(rows[0]):
                 faster = as_overrides({key: rows[0].params[key] for key in sorted(kept)})
                 context.notes.append(f"{source}: the command line wins over the faster {faster}")
@@ -83,7 +83,7 @@ def _why_none(known: Rows, of_the_machine: Rows, typed: Sequence[str]) -> str:
 
 
 def _of_the_machine(rows: Rows, config: TrainerConfig) -> Rows:
-    """A config does not name its processor or GPU, and a login node cannot see a queue's."""
+    """The rows of the machine that will run the config. For a queue, only `tuning.arch` tells."""
     if arch := config.tuning.arch:
         rows = [row for row in rows if arch in (row.arch, f"{row.arch}_{row.num_cu}")]
     elif config.hardware.kind == "cpu" and not isinstance(config.cluster, Queue):
@@ -102,7 +102,7 @@ def _layout_keys(plan: RunPlan) -> dict[str, Any]:
     return keys | {"batch.global_size": plan.layout.batch.global_size}
 
 
-def _account(
+def _change_notes(
     source: str, row: sa.Row[Any], rows: Rows, before: dict[str, Any], after: dict[str, Any]
 ) -> list[str]:
     shown = (key for key in after if key in row.params or key in before)

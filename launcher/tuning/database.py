@@ -93,12 +93,12 @@ class Database:
 
 
 def insert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
-    """One that can be told what to do on a conflict."""
+    """An INSERT in the connection's dialect, which can be told what to do on a conflict."""
     return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
 
 
 def add_missing(connection: Connection, table: Table, rows: Iterable[dict[str, Any]]) -> int:
-    """Returns how many were new."""
+    """Insert the rows that the table lacks. Returns how many were new."""
     first = next(iter(table.primary_key))
     statement = insert(connection, table).on_conflict_do_nothing().returning(first)
     return sum(

@@ -31,7 +31,7 @@ class Environment:
 
 
 def here(kind: str = "cpu", device: str = "", count: int = 0, driver: str = "") -> Environment:
-    """Only JAX can name an accelerator, so for one its figures are handed in."""
+    """This host's environment. For an accelerator, the caller passes what JAX says of it."""
     cores = len(os.sched_getaffinity(0))
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
     versions |= {"launcher": own_version(), "driver": driver}

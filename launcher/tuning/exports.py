@@ -1,6 +1,10 @@
-"""The three exports, in MIOpen's formats. Their solvers are ours, so MIOpen cannot use them."""
+"""Writing the find, performance and kernel databases, and reading the last.
+
+They have MIOpen's formats. Their solvers are ours, so MIOpen cannot use them.
+"""
 
 import dataclasses
+import hashlib
 import json
 import sqlite3
 import zlib
@@ -14,7 +18,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection, Table
 
-from launcher.errors import InputError
+from launcher.errors import InputError, refuse_newer_format
 from launcher.experiment.files import replacing_file
 from launcher.tuning.environment import Environment
 from launcher.tuning.problems import Convolution, Problem, stored_problem
@@ -25,7 +29,7 @@ from launcher.tuning.tables import config, kernel
 
 FOLDER = Path("tuna_1.0.0")
 FORMAT_VERSION = 1  # SQLite's user_version
-FASTEST = 4
+MAX_SOLVERS_PER_KEY = 4
 DIRECTION_NAMES = {"F": "Fwd", "B": "BwdData", "W": "BwdWeights"}
 
 
@@ -41,7 +45,7 @@ class Measured:
 
 
 def measurements(connection: Connection, table: Table, conditions: Sequence[Any]) -> list[Measured]:
-    """From `result` or `golden`, fastest first. Of a solver that repeats, the newest stands."""
+    """The timed rows of `result` or `golden`, fastest first, and only each solver's newest."""
     rows = sa.select(table, config.c.kind, config.c.fields).join(config)
     rows = rows.where(table.c.time.is_not(None), *conditions).order_by(table.c.updated)
     sessions, newest = all_sessions(connection), {}
@@ -80,14 +84,15 @@ def write_find_db(file: Path, measured: Iterable[Measured]) -> None:
         return f"{each.solver}:{each.time},{each.workspace},miopenConvolution{way}Algo{family}"
 
     lines = [
-        f"{key}={';'.join(map(entry, own[:FASTEST]))}\n" for key, own in _by_key(measured).items()
+        f"{key}={';'.join(map(entry, own[:MAX_SOLVERS_PER_KEY]))}\n"
+        for key, own in _by_key(measured).items()
     ]
     with _replacing(file) as scratch:
         scratch.write_text("".join(lines))
 
 
 def write_perf_db(file: Path, measured: Sequence[Measured]) -> None:
-    """MIOpen's two tables, and `layouts` for training configs."""
+    """Write MIOpen's two tables, and `layouts` for training configs."""
     numbers: dict[str, int] = {}
     configs, tuned, layouts = (list[tuple[Any, ...]]() for _ in range(3))
     for each in measured:
@@ -124,7 +129,7 @@ def perf_config_row(problem: Convolution) -> dict[str, Any]:
 
 
 def write_kern_db(file: Path, measured: Iterable[Measured], connection: Connection) -> None:
-    """The fastest solver's program for each key, with the environment that it was made in."""
+    """Write the fastest solver's program for each key, with the environment that made it."""
     rows = []
     for key, (best, *_) in _by_key(measured).items():
         if blob := connection.scalar(sa.select(kernel.c.blob).where(kernel.c.hash == best.kernel)):
@@ -158,3 +163,30 @@ def _replacing(file: Path) -> Iterator[Path]:
             yield scratch
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"{file}: cannot be written ({error}); go to another folder") from None
+
+
+class KernelDatabase:
+    """Exported compiled programs. Loading one runs code from the file, so it is opt-in."""
+
+    def __init__(self, file: Path, environment: Environment) -> None:
+        self._environment, self._programs = environment, {}
+        columns = "kernel_name, kernel_args, kernel_blob, kernel_hash, environment"
+        try:
+            with closing(
+                sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)
+            ) as stored:
+                (version,) = stored.execute("PRAGMA user_version").fetchone()
+                refuse_newer_format(file, version, FORMAT_VERSION)
+                rows = stored.execute(f"SELECT {columns} FROM kern_db").fetchall()
+        except sqlite3.Error as error:
+            raise InputError(f"{file}: {error}; name a file from export-db --kern_db") from None
+        for name, arguments, blob, digest, made_in in rows:
+            if differences := [*Environment(**json.loads(made_in)).differences_from(environment)]:
+                raise InputError(f"{file}: is for another session, whose {differences[0]}")
+            if hashlib.sha256(blob).hexdigest() != digest:
+                raise InputError(f"{file}: {name} for {arguments} is damaged; export it again")
+            self._programs[name, arguments] = blob
+
+    def program(self, problem: Problem, solver: str, params: Params) -> bytes | None:
+        names = kernel_names(problem.key or "", solver, params, self._environment)
+        return self._programs.get(names)

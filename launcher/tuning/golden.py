@@ -41,7 +41,7 @@ def update_golden(
     overwrite: bool,
     configs: sa.Select[Any],
 ) -> dict[str, Copied]:
-    """The base goes first, so without `overwrite` it wins. `configs` limits both."""
+    """Copy a base version and then a session into a version. Without `overwrite` the base wins."""
     if version in versions(connection) and not overwrite:
         raise InputError(f"--golden_v {version}: has rows already; add --overwrite, or use another")
     sources = {}
@@ -66,7 +66,7 @@ def update_golden(
 
 
 def supersede(connection: Connection, session: Session, configs: sa.Select[Any]) -> int:
-    """Make the next version, in which only this session speaks for these configs on its machine.
+    """Make the next version, in which these configs have only this session's rows on its machine.
 
     So a layout that has since turned out wrong, or too large, loses its old time.
     """

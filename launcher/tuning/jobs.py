@@ -50,7 +50,7 @@ def load_jobs(
     label: str,
     goal: str,
 ) -> int:
-    """One for each solver that applies to each of these configs. Returns how many were new."""
+    """Add a job for each solver that applies to each of these configs. Returns the count."""
 
     def rows(numbers: Sequence[int]) -> Iterator[dict[str, Any]]:
         for row in connection.execute(config.select().where(config.c.id.in_(numbers))).all():
@@ -74,7 +74,7 @@ def raise_goals(
     label: str,
     goal: str,
 ) -> int:
-    """Of the jobs that were loaded to do less, as when timing follows compiling."""
+    """JobQueue again the jobs that were loaded with a lesser goal. Returns how many."""
     lesser = job.update().where(
         job.c.session == session.id,
         job.c.config.in_(sa.select(config.c.id).where(*conditions)),
@@ -101,7 +101,7 @@ class Claim:
     attempts: int
 
 
-class Queue:
+class JobQueue:
     def __init__(
         self, database: Database, session: int, label: str | None, lease_seconds: float
     ) -> None:
@@ -125,7 +125,7 @@ class Queue:
             return Claim(token, *connection.execute(own.returning(*columns)).one())
 
     def seconds_of_others_leases(self) -> float | None:
-        """Until the last of them has either run out or been renewed."""
+        """Seconds until the last running job's lease ends, or None if no job is running."""
         left = sa.select(sa.func.max(job.c.expires) - NOW)
         with self._database.reading() as connection:
             return connection.scalar(left.where(*self._own, job.c.state == "running"))
@@ -134,14 +134,14 @@ class Queue:
         return self._change(claim, {"expires": self._expiry})
 
     def release(self, claim: Claim) -> None:
-        """It does not count as an attempt."""
+        """Give a job back, without counting an attempt."""
         self._change(claim, {"state": "new", "claim": None, "attempts": claim.attempts - 1})
 
     def fail(self, claim: Claim, message: str, may_retry: bool) -> None:
         self._change(claim, _failed(message, may_retry))
 
     def finish(self, claim: Claim, params: Params, outcome: Outcome) -> None:
-        """A worker whose lease has run out stores nothing."""
+        """End a job and store its result, unless the lease has run out."""
         is_compiled = claim.goal == "compile" and outcome.kind == "done"
         state = "compiled" if is_compiled else "evaluated"
         with self._database.writing() as connection:

@@ -20,7 +20,7 @@ class Session:
 
 
 def open_session(connection: Connection, environment: Environment, label: str) -> Session:
-    """The existing one, if there is one like it."""
+    """The session of this environment and label, which is added if it is new."""
     described = dataclasses.asdict(environment)
     digest = digest_of([described, label])
     own = sa.select(session.c.id).where(session.c.digest == digest)

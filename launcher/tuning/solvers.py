@@ -1,6 +1,7 @@
-"""The ways to do each kind of work, and the parameters that each can be tuned in."""
+"""The solvers, which are the ways to do each kind of work, and the search of their parameters."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from launcher.errors import InputError, nearest
 Params = Mapping[str, Any]
 
 AS_GIVEN = "AsGiven"
+# A smaller gain is noise.
+MIN_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,32 @@ def named(names: str) -> list[Solver]:
 
 
 def of_algorithm(name: str) -> list[Solver]:
-    """MIOpen's names will do, such as miopenConvolutionAlgoGEMM."""
+    """An algorithm's solvers. MIOpen's names will do, such as miopenConvolutionAlgoGEMM."""
     family = name.lower().rpartition("algo")[2]
     if solvers := [each for each in SOLVERS.values() if each.algorithm.lower() == family]:
         return solvers
     known = dict.fromkeys(each.algorithm for each in SOLVERS.values())
     raise InputError(f"--algo {name}: is no algorithm; there are: {', '.join(known)}")
+
+
+def climb(space: Space, time_of: Callable[[Params], float]) -> Params:
+    """The best parameters by hill climbing, one at a time, since every try costs a compile.
+
+    `time_of` is infinite for what does not fit, and may be asked twice.
+    """
+    best = space.start
+    for name, values in space.axes.items():
+        start = best[name]
+        # The values rise in memory, which for stages and recomputation means that they fall.
+        below = [x for x in values if x != start and (x < start) == (values[0] < values[-1])]
+        smaller, larger = below[::-1], [x for x in values if x != start and x not in below]
+        for value in smaller:
+            if time_of({**best, name: value}) < time_of(best) * (1 - MIN_GAIN):
+                best = {**best, name: value}
+            elif math.isfinite(time_of(best)):  # until something fits, go on to less memory
+                break
+        for value in larger if best[name] == start else ():
+            if not time_of({**best, name: value}) < time_of(best) * (1 - MIN_GAIN):
+                break
+            best = {**best, name: value}
+    return best

@@ -29,18 +29,18 @@ class Trial:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What is `refused` would be again. What has `failed` or `died` may be tried again."""
+    """A trial's result. One that `failed` or `died` may be retried, and a `refused` one not."""
 
     kind: Literal["done", "out_of_memory", "refused", "failed", "died"]
     message: str | None = None
     milliseconds: float | None = None
     workspace: int | None = None
-    figures: Sequence[float] | None = None  # as in a reference
+    first_metrics: Sequence[float] | None = None  # in the form of `Trial.reference`
     program: bytes | None = None
 
 
 class Measurer:
-    """Keeps its process for as long as that has the devices which the trials need."""
+    """Runs trials in a process, which it keeps while that has the devices that they need."""
 
     def __init__(self) -> None:
         self._process: WorkerProcess | None = None
@@ -65,7 +65,7 @@ class Measurer:
         return outcome
 
     def kill(self) -> None:
-        """From another thread than the one that is asking."""
+        """Kill the process, from another thread than the one that waits for it."""
         if process := self._process:
             process.kill()
 

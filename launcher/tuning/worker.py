@@ -10,21 +10,20 @@ from dataclasses import dataclass, field, replace
 import sqlalchemy as sa
 
 from launcher.errors import InputError
-from launcher.tuning.climbing import climb
 from launcher.tuning.database import Database
-from launcher.tuning.jobs import MAX_ATTEMPTS, Claim, Queue
-from launcher.tuning.kernel_db import KernelDatabase
+from launcher.tuning.exports import KernelDatabase
+from launcher.tuning.jobs import MAX_ATTEMPTS, Claim, JobQueue
 from launcher.tuning.problems import Problem, Training, stored_problem
 from launcher.tuning.sessions import Session
-from launcher.tuning.solvers import AS_GIVEN, SOLVERS, Params, as_overrides
+from launcher.tuning.solvers import AS_GIVEN, SOLVERS, Params, as_overrides, climb
 from launcher.tuning.spaces import MICRO, fitted, space_of
 from launcher.tuning.tables import config, result
 from launcher.tuning.trials import Measurer, Outcome, Trial
 
 # A layout that starts so much slower than the best one known is not searched.
-HOPELESS = 1.25
+MAX_SLOWDOWN = 1.25
 POLL_SECONDS = 0.5
-FRUGAL = (AS_GIVEN, "Phased", "Fsdp", "Pipeline")
+LOW_MEMORY_SOLVERS = (AS_GIVEN, "Phased", "Fsdp", "Pipeline")
 
 
 class Stopped(Exception):
@@ -38,7 +37,7 @@ class Stopped(Exception):
 class TuningWorker:
     database: Database
     session: Session
-    queue: Queue
+    queue: JobQueue
     measurer: Measurer
     report: Callable[[Claim, Params, Outcome], None]  # is told of every trial
     job_seconds: float
@@ -46,7 +45,7 @@ class TuningWorker:
     _references: dict[int, Outcome] = field(default_factory=dict)
 
     def work(self) -> None:
-        while claim := self.queue.claim() or self._outwait_others():
+        while claim := self.queue.claim() or self._wait_for_lost_jobs():
             try:
                 with self._renewing(claim) as is_overdue:
                     self.queue.finish(claim, *self._solve(claim))
@@ -57,8 +56,8 @@ class TuningWorker:
                     self.queue.release(claim)
                 raise
 
-    def _outwait_others(self) -> Claim | None:
-        """A worker that has died leaves a job behind. One that renews its lease needs no help."""
+    def _wait_for_lost_jobs(self) -> Claim | None:
+        """Wait out the other workers' leases, and claim a job if one of them has died."""
         deadline = time.monotonic() + (self.queue.seconds_of_others_leases() or 0) + 2
         while time.monotonic() < deadline and self.queue.seconds_of_others_leases() is not None:
             time.sleep(POLL_SECONDS)
@@ -114,7 +113,7 @@ class TuningWorker:
             return (valid is not None and outcome_of(valid).milliseconds) or math.inf
 
         best = space.start
-        is_hopeless = HOPELESS * best_known < time_of(best) < math.inf
+        is_hopeless = MAX_SLOWDOWN * best_known < time_of(best) < math.inf
         if claim.goal == "perf" and not (is_hopeless and isinstance(problem, Training)):
             try:
                 best = fitted(problem, climb(space, time_of), environment) or best
@@ -146,13 +145,13 @@ class TuningWorker:
             return outcome
         if (reference := self._reference(claim.config, problem)).kind != "done":
             return reference
-        return self.measurer.measure(Trial(*trial, reference=reference.figures))
+        return self.measurer.measure(Trial(*trial, reference=reference.first_metrics))
 
     def _reference(self, number: int, problem: Training) -> Outcome:
-        """The layout as given or, if that does not fit, the most frugal that does."""
+        """The outcome that layouts are checked against: the given layout's, or a smaller one's."""
         environment, outcome = self.session.environment, self._references.get(number)
         frugal = {MICRO: 1, "batch.device_iterations": 1}
-        for name, changes in [(AS_GIVEN, {}), *((each, frugal) for each in FRUGAL)]:
+        for name, changes in [(AS_GIVEN, {}), *((each, frugal) for each in LOW_MEMORY_SOLVERS)]:
             space = space_of(problem, SOLVERS[name], environment)
             if space and (outcome is None or outcome.kind == "out_of_memory"):
                 trial = Trial(

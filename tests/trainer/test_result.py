@@ -13,7 +13,7 @@ from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import LAST_WEIGHTS_USED, result_status, result_weights
 from launcher.trainer.checkpoints.pretrained_weights import read_tensors
 from launcher.trainer.checkpoints.weight_files import read_weights
-from launcher.trainer.onnx.export_command import export_run
+from launcher.trainer.onnx.model_file import export_run
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.requests import Export
 from launcher.trainer.worker import run_workload

@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 
 from launcher.tuning import golden, tables
 from launcher.tuning.database import VERSION_TABLE
-from launcher.tuning.jobs import Queue
+from launcher.tuning.jobs import JobQueue
 from launcher.tuning.sessions import find_session
 from launcher.tuning.trials import Measurer, Outcome
 from tests.helpers import LINE
@@ -28,7 +28,7 @@ def timed_session(tune, database, label, **times):
     tune("import-configs", "-d", f"{SMALL} -F 1", "-t", "small")
     number = int(tune("session", "-l", label))
     tune("load-job", "--session_id", number, "--all_configs", "-s", ",".join(times))
-    queue = Queue(database, number, None, 60)
+    queue = JobQueue(database, number, None, 60)
     while claim := queue.claim():
         queue.finish(claim, {}, Outcome("done", None, times[claim.solver], 7))
     return number
@@ -100,8 +100,8 @@ def test_jobs_are_loaded_through_every_filter(tune, database):
 def test_a_job_is_tried_three_times_and_a_late_worker_stores_nothing(tune, database):
     tune("import-configs", "-d", f"{SMALL} -F 1", "-t", "small")
     tune("load-job", "--session_id", tune("session"), "--all_configs", "-s", "Fft")
-    queue = Queue(database, 1, None, 60)
-    late = Queue(database, 1, None, -2).claim()
+    queue = JobQueue(database, 1, None, 60)
+    late = JobQueue(database, 1, None, -2).claim()
     queue.release(queue.claim())
     second = queue.claim()
     assert (second.attempts, queue.claim(), queue.renew(late)) == (2, None, False)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.errors import InputError
+from launcher.tuning.catalog import LineReader
 from launcher.tuning.exports import file_stem, perf_config_row
-from launcher.tuning.lines import LineReader
 from launcher.tuning.problems import BatchNorm, Convolution
 from tests.helpers import oracle, shared
 from tests.tuning.common import SMALL, query

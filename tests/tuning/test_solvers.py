@@ -5,11 +5,10 @@ import pytest
 import scipy.signal
 
 from launcher.errors import InputError
-from launcher.tuning.climbing import climb
+from launcher.tuning.catalog import LineReader
 from launcher.tuning.environment import here
-from launcher.tuning.lines import LineReader
 from launcher.tuning.measuring import convolutions, kernels
-from launcher.tuning.solvers import SOLVERS, Space
+from launcher.tuning.solvers import SOLVERS, Space, climb
 from launcher.tuning.spaces import space_of
 from launcher.tuning.trials import Trial
 

@@ -46,13 +46,13 @@ def _parameters(parameters: Parameters, state: Any) -> Iterator[StateTensor]:
             is_trained = np.ravel(parameters.is_trained(part, name)) & bool(state.optimizer)
             for layer in _layers(parameters, part):
                 own = parameter_name(parameters.full_names(part, name)[layer or 0])
-                home = (
+                primary = (
                     "biases"
                     if "bias" in own.rpartition(".")[2] or "weight" not in own
                     else "weights"
                 )
                 moves = kind == "trained" and bool(is_trained[layer or 0])
-                tensor = Tensor(own, home, array.shape[part == LAYERS :], array.dtype, moves)
+                tensor = Tensor(own, primary, array.shape[part == LAYERS :], array.dtype, moves)
                 yield StateTensor(tensor, f"{kind}.{part}.{name}", part, layer)
 
 
@@ -63,7 +63,7 @@ def _gradient(of: StateTensor) -> StateTensor:
 
 
 def _optimizer_state(parameters: Parameters, optimizer: Any) -> Iterator[StateTensor]:
-    """As in optimizer/moments.mu/layers.0.ff_in.bias. What parameters share names their part."""
+    """Named as in optimizer/moments.mu/layers.0.ff_in.bias. Shared state is named by its part."""
     for path, array in jax.tree.leaves_with_path(optimizer):
         part, name = path[0].key, path_name(path[-1:])
         is_of_one = name in parameters.shapes[part]

@@ -1,9 +1,10 @@
-"""What the debugger and the profiler ask of a plan."""
+"""The debugger's and the profiler's part in planning: checks, notes and resumed keys."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from launcher.config.fields import unused
+from launcher.config.override_lines import key_of
 from launcher.errors import nearest
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.debug.collections import ALWAYS_WHOLE, BUILT_IN
@@ -11,7 +12,7 @@ from launcher.trainer.debug.settings import DebugSettings, UpdateRatio
 
 
 def check_debug(config: TrainerConfig, typed: Container[str]) -> Iterator[str]:
-    """Turning something off leaves its settings behind, so only typed ones count as idle."""
+    """The problems of `debug` and `profile`. An unused key is one only if the user typed it."""
     debug, profile = config.debug, config.profile
     yield from (problem for problem in _idle_keys(config) if problem.partition("=")[0] in typed)
     if not config.log.tensorboard:
@@ -36,7 +37,7 @@ def check_debug(config: TrainerConfig, typed: Container[str]) -> Iterator[str]:
 
 
 def notes_on_debug(debug: DebugSettings) -> Iterator[str]:
-    """Keys that a hook file may hold, and that do nothing upstream or here."""
+    """Notes on keys that a hook file may hold, and that do nothing upstream or here."""
     listed = {name: own for name, own in debug.collections.items() if own}
     if any(each.global_ for each in (debug.hook, *listed.values())):
         yield "debug: the global.* keys apply to no step, as each is TRAIN, EVAL or PREDICT"
@@ -67,3 +68,14 @@ def _idle_keys(config: TrainerConfig) -> Iterator[str]:
             yield from unused(debug, "debug", ["every_steps"], "with debug=off")
     if not debug.saves:
         yield from unused(debug, "debug", ["output_dir"], "while nothing is saved")
+
+
+def kept_debug_lines(
+    before: TrainerConfig, earlier: Sequence[str], new: Sequence[str]
+) -> Iterator[str]:
+    """The overrides that a resume keeps, as the debugger's keys mean the same in every option."""
+    keys, debug = set(map(key_of, new)), before.debug
+    if "debug" in keys and "debug=off" not in new:
+        yield from (line for line in earlier if key_of(line).startswith("debug."))
+    elif "debug.every_steps" in keys and debug.hook.save_interval == debug.every_steps:
+        yield "debug.hook.save_interval=${debug.every_steps}"  # freezing had cut this tie

@@ -10,12 +10,12 @@ from launcher.trainer.debug.settings import CollectionSettings, DebugSettings, H
 
 Mode = Literal["TRAIN", "EVAL", "PREDICT", "GLOBAL"]
 
-# Each tensor is at home in one of these.
-HOMES = (
+# Each tensor belongs to one of these by its nature.
+PRIMARY = (
     *("weights", "biases", "gradients", "optimizer_variables"),
     *("inputs", "layers", "outputs", "losses", "metrics"),
 )
-BUILT_IN = (*HOMES, "sm_metrics", "all", "default")
+BUILT_IN = (*PRIMARY, "sm_metrics", "all", "default")
 ALWAYS_WHOLE = ("losses", "metrics", "sm_metrics")
 ONLY_IN_TRAINING = ("gradients", "optimizer_variables")
 
@@ -50,7 +50,7 @@ NEVER = Steps(end=0)
 @dataclass(frozen=True)
 class Collection:
     name: str
-    patterns: tuple[str, ...]  # beyond the tensors that are at home in it
+    patterns: tuple[str, ...]  # of tensors beyond those whose primary collection it is
     reductions: tuple[str, ...]
     saves_value: bool
     saves_shape: bool
@@ -61,9 +61,9 @@ class Collection:
     def saves_anything(self) -> bool:
         return bool(self.reductions or self.saves_value or self.saves_shape)
 
-    def holds(self, name: str, home: str) -> bool:
-        is_at_home = home == self.name.removeprefix("sm_") and self.name in BUILT_IN
-        return is_at_home or any(re.search(pattern, name) for pattern in self.patterns)
+    def holds(self, name: str, primary: str) -> bool:
+        is_primary = primary == self.name.removeprefix("sm_") and self.name in BUILT_IN
+        return is_primary or any(re.search(pattern, name) for pattern in self.patterns)
 
 
 def plan_collections(debug: DebugSettings) -> list[Collection]:

@@ -4,6 +4,7 @@ Not every such value does harm, as under a `where` or in a mask. So each is foll
 it arose, and the one that is named is one that reached the loss or a gradient.
 """
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,17 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from launcher.config.task import LAYERS
+from launcher.trainer.debug.reductions import INFINITIES, NANS
+from launcher.trainer.debug.tensors import TensorSummaries
 from launcher.trainer.onnx.lowering import CALLS, source_line
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import WHOLE, Weights, merge
-from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.parameters import WHOLE, Weights, merge, path_name
+from launcher.trainer.runners.protocol import Batch, StepResults
+from launcher.trainer.runners.xla.traced import TracedProgram
+from launcher.trainer.workload import TrainingWorkload
+from launcher.workers.process_group import ProcessGroup
 
 BLOCK = re.compile(r"<(.+?)>")
+MAX_EXAMPLES = 64
 
 
 class Origin(NamedTuple):
     is_nan: bool
-    words: str
+    description: str
 
 
 class Traced(NamedTuple):
@@ -31,10 +38,10 @@ class Traced(NamedTuple):
     origin: Origin | None
 
 
-def failing_operation(
+def _failing_operation(
     model: Model, trained: Weights, frozen: Weights, examples: Iterable[Batch], factors: Any
 ) -> str | None:
-    """Of the first example that fails on the host's CPU. Each has a row axis of length 1."""
+    """The operation at fault in the first of these one-row batches that fails on the CPU."""
 
     def objective(trained: Weights, frozen: Weights, example: Batch) -> jax.Array:
         prediction = _predict(model, merge(trained, frozen), example)
@@ -52,7 +59,7 @@ def failing_operation(
                     for x in jax.tree.leaves(tree)
                 ]
                 results = _evaluate(step.trace(*arguments).jaxpr, inputs, "", None)
-                return next((each.origin.words for each in results if each.origin), None)
+                return next((each.origin.description for each in results if each.origin), None)
     return None
 
 
@@ -108,8 +115,53 @@ def _blame(
     return Origin(own.is_nan, f"{name}{source_line(equation)}{block} made {kind}{way}")
 
 
-def _origin(value: Any, words: str) -> Origin | None:
+def _origin(value: Any, description: str) -> Origin | None:
     if not jnp.issubdtype(jax.typeof(value).dtype, jnp.floating):
         return None
     array = np.asarray(value, np.float32)
-    return None if np.isfinite(array).all() else Origin(bool(np.isnan(array).any()), words)
+    return None if np.isfinite(array).all() else Origin(bool(np.isnan(array).any()), description)
+
+
+def find_operation(
+    workload: TrainingWorkload,
+    process_group: ProcessGroup,
+    step: int,
+    result: StepResults,
+    summaries: TensorSummaries,
+) -> str:
+    """Describes the operation at fault in a step that diverged. All processes must call it."""
+    arrays, traced, found = workload.runner.export(), workload.traced, None
+    assert isinstance(traced, TracedProgram)
+    if process_group.is_leader:
+        state = jax.tree.map_with_path(lambda path, _: arrays[path_name(path)], traced.plain_shapes)
+        rows, places = _global_batch(workload, step), _suspects_first(summaries)
+        examples = (jax.tree.map(lambda x, n=place: x[n : n + 1], rows) for place in places)
+        is_mean = workload.plan.hyperparameters.mean_reduction
+        factors = {
+            name: result.loss_scale / (count if is_mean and count else 1)
+            for name, count in result.loss_counts.items()
+        }
+        some = itertools.islice(examples, MAX_EXAMPLES)
+        found = _failing_operation(
+            traced.steps.training, state.trained, state.frozen, some, factors
+        )
+    return process_group.broadcast(
+        found or f"none of up to {MAX_EXAMPLES} examples fails alone on a CPU"
+    )
+
+
+def _global_batch(workload: TrainingWorkload, step: int) -> Batch:
+    def joined(*blocks: np.ndarray) -> Any:
+        return np.concatenate(blocks, axis=2)[0]
+
+    layout = workload.plan.layout
+    batcher = workload.batcher.for_hosts(range(layout.machine.hosts))
+    blocks = batcher.for_training(workload.data.main, workload.order, workload.fed_at(step))
+    rows = jax.tree.map(joined, *(blocks[x.host, x.ordinal] for x in layout.infeed.enqueues))
+    return jax.tree.map(lambda leaf: leaf[rows.mask], rows)
+
+
+def _suspects_first(summaries: TensorSummaries) -> list[int]:
+    by_example = [each.pieces for each in summaries.values() if each.replicas is not None]
+    faults = np.sum([each[NANS] + each[INFINITIES] for each in by_example], axis=0)
+    return np.argsort(-faults, kind="stable").tolist()

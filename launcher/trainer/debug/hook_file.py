@@ -3,13 +3,16 @@
 The frozen config then holds all that the file said, so a queued or resumed run does not need it.
 """
 
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from launcher.config.context import PlanContext
 from launcher.config.fields import broken_rule
+from launcher.config.inputs import Paths
 from launcher.config.json_files import read_settings
 from launcher.config.values import Values, format_value, is_under, lookup, store
 from launcher.errors import InputError, nearest, refuse
@@ -98,7 +101,7 @@ class HookFile:
             return {}
 
     def _with_known_keys(self, given: Any, known: Collection[str], place: str) -> Values:
-        """Under their proper spelling, whatever their letter case was."""
+        """The object's known keys, in their proper letter case. Others are problems."""
         prefix, proper = f"{place}: " * bool(place), {key.lower(): key for key in known}
         if not isinstance(given, dict | None):
             self._problems.append(f'{prefix}should be an object, as in {{"key": value}}')
@@ -117,9 +120,23 @@ class HookFile:
 
 
 def _joined(earlier: Values, later: Values) -> Values:
-    """Of a collection that is listed twice: patterns add up, and the last entry alone says when."""
+    """A collection that is listed twice: patterns add up, and the later entry's timing holds."""
     kept = {"save_histogram"}
     if "reductions" not in later:
         kept |= {"reductions", "save_raw_tensor", "save_shape"}
     patterns = [*earlier.get("include_regex", ()), *later.get("include_regex", ())]
     return {key: earlier[key] for key in kept & set(earlier)} | later | {"include_regex": patterns}
+
+
+def follow_hook_file(
+    values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
+) -> None:
+    """Apply the file that `debug.config` names, or in a new run the environment variable."""
+    from_variable = os.environ.get(VARIABLE) if is_new else None
+    file = lookup(values, "debug.config") or from_variable
+    if file and isinstance(file, str) and isinstance(values.get("debug"), dict):
+        try:
+            path = Path(paths.absolute(file))
+            context.warnings += apply_hook_file(values, path, context.typed)
+        except InputError as error:
+            problems += error.problems

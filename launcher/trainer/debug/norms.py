@@ -1,4 +1,4 @@
-"""Norms over time, per layer, from a run's saved tensors."""
+"""The report's charts of norms over time, per layer, from a run's saved tensors."""
 
 import math
 import re
@@ -20,7 +20,7 @@ KINDS = {
 
 
 def norm_charts(run: RunFolder) -> Iterator[Chart]:
-    """A layer's norm is that of all its saved tensors together."""
+    """The report's charts of L2 norms by layer. A layer's is that of all its saved tensors."""
     if not (run.tensors / DESCRIPTION).exists():
         return
     trial = create_trial(run.tensors)
@@ -36,12 +36,12 @@ def norm_charts(run: RunFolder) -> Iterator[Chart]:
             Series(numbers.setdefault(layer, len(numbers)), layer, _together(curves[layer]))
             for layer in sorted(curves, key=with_numbers_in_order)
         ]
-        if chart := lay_out(f"L2 norm of the {kind}", "step", series):
-            yield chart
+        if laid_out := lay_out(f"L2 norm of the {kind}", "step", series):
+            yield laid_out
 
 
 def _together(curves: list[dict[int, float]]) -> list[tuple[int, float]]:
-    """At the steps that have them all. A divergence saves more tensors than the steps before it."""
+    """The joint norm, at the steps that all curves have. Those saved only once are left out."""
     usual = [curve for curve in curves if len(curve) > 1] or curves
     steps = sorted(set.intersection(*map(set, usual)))
     return [(step, math.hypot(*(curve[step] for curve in usual))) for step in steps]

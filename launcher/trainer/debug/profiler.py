@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 
 class Profiler:
-    """Only the first process records."""
+    """Starts and stops the trace at its steps. Only the first process records."""
 
     def __init__(self, settings: ProfileSettings, writer: RunWriter | None) -> None:
         self._steps = range(settings.start_step, settings.start_step + settings.steps)
@@ -63,14 +63,14 @@ def write_memory_report(workload: Workload, writer: RunWriter | None) -> None:
     traced = workload.traced
     if not (workload.plan.config.profile.memory and writer and isinstance(traced, TracedProgram)):
         return
-    figures = traced.compiled(traced.main_step).memory_analysis()
+    analysis = traced.compiled(traced.main_step).memory_analysis()
     kinds = ("argument", "output", "alias", "temp", "generated_code")
     report = {
         "format_version": FORMAT_VERSION,
         "program": traced.main_step,
-        "peak_bytes": traced.peak_bytes(figures),
-        "device_bytes": {kind: getattr(figures, f"{kind}_size_in_bytes") for kind in kinds},
-        "host_bytes": {kind: getattr(figures, f"host_{kind}_size_in_bytes") for kind in kinds},
+        "peak_bytes": traced.peak_bytes(analysis),
+        "device_bytes": {kind: getattr(analysis, f"{kind}_size_in_bytes") for kind in kinds},
+        "host_bytes": {kind: getattr(analysis, f"host_{kind}_size_in_bytes") for kind in kinds},
     }
     (writer.folder.path / "profile").mkdir(exist_ok=True)
     writer.write(writer.folder.path / "profile" / "memory.json", to_json(report, indent=2))

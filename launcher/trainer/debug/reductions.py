@@ -1,7 +1,7 @@
 """Reducing a tensor to one number, the same way on a device and on the host.
 
 A tensor is flattened first, variances divide by n, and norms are element-wise. A device reduces
-each example by itself and the host combines those, so that no figure depends on the layout.
+each example by itself and the host combines those, so that no result depends on the layout.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -29,7 +29,7 @@ OF_A_PIECE: dict[str, Callable[[Any, Any], Any]] = {
     ZEROS: lambda xp, x: (x == 0).mean(),
 }
 
-# From the figures of pieces of one size, to the whole's. The rest are means.
+# From the reductions of pieces of one size, to the whole's. The rest are means.
 OF_THE_WHOLE: dict[str, Callable[[np.ndarray], Any]] = {
     "min": np.min,
     "max": np.max,
@@ -41,7 +41,7 @@ OF_THE_WHOLE: dict[str, Callable[[np.ndarray], Any]] = {
 
 
 def of_piece(xp: Any, names: Collection[str], piece: Any) -> dict[str, Any]:
-    """With the means that combining needs."""
+    """The named reductions of one piece, and the means that combining the pieces needs."""
     flat, means = piece.ravel(), {_mean_for(name) for name in names if _is_spread(name)}
     return {
         name: OF_A_PIECE[name.removeprefix("abs_")](

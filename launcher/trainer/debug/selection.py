@@ -1,24 +1,33 @@
-"""Matching the collections with a program's tensors."""
+"""Which of a program's tensors the collections save at each step, and how many bytes that is."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from launcher.trainer.debug.collections import Collection, Mode, plan_collections
+from launcher.config.targets import blaming
+from launcher.trainer.debug.collections import ONLY_IN_TRAINING, Collection, Mode, plan_collections
 from launcher.trainer.debug.settings import DebugSettings
 from launcher.trainer.debug.store import Entry
-from launcher.trainer.debug.tensors import Tensor, TensorRequest, TensorSummary
+from launcher.trainer.debug.tensors import Tensor, TensorRequest, TensorSummary, host_tensors
+from launcher.trainer.evaluation import mean_losses
+from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.plan.schedules import sketched_length
+from launcher.trainer.runners.protocol import TracedModel
+from launcher.trainer.timetable import Cadence
+from launcher.trainer.workload import TrainingWorkload, Workload
 
 ENTRY_BYTES, REDUCTION_BYTES = 60, 22  # beside the name, in a step's file
 
 
 class Selection:
+    """The collections of one mode, each with the tensors that it matches."""
+
     def __init__(self, debug: DebugSettings, mode: Mode, tensors: Sequence[Tensor]) -> None:
         self.mode, self._hook = mode, debug.hook
         self.has_tensorboard = bool(debug.hook.export_tensorboard or debug.hook.tensorboard_dir)
         self.tensors = [tensor for tensor in tensors if math.prod(tensor.shape)]
         self._collections = [each for each in plan_collections(debug) if each.saves_anything]
         self._members = [
-            [tensor for tensor in self.tensors if each.holds(tensor.name, tensor.home)]
+            [tensor for tensor in self.tensors if each.holds(tensor.name, tensor.primary)]
             for each in self._collections
         ]
 
@@ -40,8 +49,8 @@ class Selection:
                 due.setdefault(tensor, []).append(collection)
         return due
 
-    def wish(self, collections: Sequence[Collection]) -> TensorRequest:
-        """Histograms are made on the host."""
+    def request(self, collections: Sequence[Collection]) -> TensorRequest:
+        """What to measure for these collections. A histogram needs the value, on the host."""
         needs_value = any(
             each.saves_value or (each.saves_histogram and self.has_tensorboard)
             for each in collections
@@ -49,10 +58,10 @@ class Selection:
         return TensorRequest(frozenset(_reductions(collections)), needs_value)
 
     def entries(
-        self, tensor: Tensor, collections: Sequence[Collection], reading: TensorSummary
+        self, tensor: Tensor, collections: Sequence[Collection], summary: TensorSummary
     ) -> Iterator[Entry]:
         is_apart = self._hook.include_workers == "all"
-        for replica, own in (reading.by_replica() if is_apart else {0: reading}).items():
+        for replica, own in (summary.by_replica() if is_apart else {0: summary}).items():
             rows = tensor.shape[:1] if own.replicas is None else own.replicas.shape
             yield Entry(
                 tensor.name,
@@ -64,16 +73,53 @@ class Selection:
             )
 
     def bytes_below(self, steps: int) -> int:
-        """A tensor in several collections is saved once at a step, so its costliest one counts."""
-        most: dict[str, int] = {}
+        """Bytes saved in so many steps. Of a tensor's collections only the costliest counts."""
+        largest: dict[str, int] = {}
         for each, members in self.collections():
             count = each.steps[self.mode].count_below(steps)
             for tensor in members:
                 size = ENTRY_BYTES + len(tensor.name) + REDUCTION_BYTES * len(each.reductions)
                 size += (tensor.bytes + ENTRY_BYTES + len(tensor.name)) * each.saves_value
-                most[tensor.name] = max(most.get(tensor.name, 0), count * size)
-        return sum(most.values())
+                largest[tensor.name] = max(largest.get(tensor.name, 0), count * size)
+        return sum(largest.values())
 
 
 def _reductions(collections: Sequence[Collection]) -> Mapping[str, None]:
     return dict.fromkeys(name for each in collections for name in each.reductions)
+
+
+def tensors_of(plan: RunPlan, traced: TracedModel, mode: Mode) -> list[Tensor]:
+    """All tensors that the debugger can see, in the order in which a step uses them."""
+    names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
+    names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
+    on_host = list(host_tensors(names).values())
+    with blaming(f"task._target_={plan.config.task.target}"):
+        on_device = traced.tensors(mode == "TRAIN")
+    backward = [each for each in on_device if each.primary in ONLY_IN_TRAINING]
+    return [*on_device[: len(on_device) - len(backward)], *on_host, *backward]
+
+
+def tensor_bytes(plan: RunPlan, traced: TracedModel, workload: Workload | None = None) -> int:
+    """Estimated bytes that the debugger saves in a run.
+
+    Without a workload the data's size is unknown: an epoch is guessed, and an evaluation is taken
+    to be one batch.
+    """
+    config, batches = plan.config, int(plan.config.eval.max_examples != 0)
+    if not config.debug.saves:
+        return 0
+    if workload:
+        held_out = workload.evaluator.size if workload.evaluator else 0
+        batches = math.ceil(held_out / workload.plan.layout.batch.global_size)
+    steps: dict[Mode, int] = {"PREDICT": batches * config.inference.passes}
+    if not plan.is_inference:
+        length = sketched_length(config)
+        if isinstance(workload, TrainingWorkload):
+            length = workload.curves.length
+        periods = Cadence.of(config.eval, length).periods
+        evaluations = math.ceil(length.steps / min(periods, default=length.steps))
+        steps = {"TRAIN": length.steps, "EVAL": batches * evaluations}
+    return sum(
+        Selection(config.debug, mode, tensors_of(plan, traced, mode)).bytes_below(count)
+        for mode, count in steps.items()
+    )

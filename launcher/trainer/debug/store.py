@@ -48,7 +48,7 @@ def value_key(worker: str, name: str) -> str:
 
 
 def read_index(folder: Path) -> Iterator[tuple[SavedStep | None, int]]:
-    """Each whole line, and its size. One that someone has mangled gives None."""
+    """The step of each whole line of the index, or None if it is damaged, and the line's size."""
     if (folder / INDEX).exists():
         *lines, _unfinished = (folder / INDEX).read_bytes().split(b"\n")
         for line in lines:
@@ -59,7 +59,7 @@ def read_index(folder: Path) -> Iterator[tuple[SavedStep | None, int]]:
 
 
 class StoreWriter:
-    """It has a lease of its own, since the store may lie on another disk than the run."""
+    """Appends to a store, under a lease of its own: it may be on another disk than the run."""
 
     def __init__(self, folder: Path, first_global_step: int, lease_seconds: float) -> None:
         """Drops the steps that are about to be done again."""

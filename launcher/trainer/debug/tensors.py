@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from launcher.trainer.debug import reductions as figures
+from launcher.trainer.debug.reductions import combined, on_host
 
 
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    home: str  # the built-in collection that holds it
+    primary: str  # the built-in collection that it belongs to, such as weights
     shape: tuple[int, ...]  # of an input or output, this starts with the global batch
     dtype: np.dtype[Any]
     is_trained: bool = False
@@ -26,30 +26,32 @@ class Tensor:
 
 @dataclass(frozen=True)
 class TensorRequest:
-    figures: frozenset[str] = frozenset()
+    """What to measure of a tensor: these reductions, and perhaps its whole value."""
+
+    reductions: frozenset[str] = frozenset()
     value: bool = False
 
     def __or__(self, other: "TensorRequest") -> "TensorRequest":
-        return TensorRequest(self.figures | other.figures, self.value or other.value)
+        return TensorRequest(self.reductions | other.reductions, self.value or other.value)
 
     def __bool__(self) -> bool:
-        return bool(self.figures or self.value)
+        return bool(self.reductions or self.value)
 
 
 @dataclass(frozen=True)
 class TensorSummary:
-    """An input or output has a figure for each example, and any other tensor has one."""
+    """What was measured of a tensor. An input or output is reduced for each example by itself."""
 
     pieces: Mapping[str, np.ndarray]
     value: np.ndarray | None = None
     replicas: np.ndarray | None = None  # which one each example ran on
 
     @classmethod
-    def of(cls, value: np.ndarray, wish: TensorRequest) -> "TensorSummary":
-        return cls(figures.on_host(wish.figures, value), value if wish.value else None)
+    def of(cls, value: np.ndarray, request: TensorRequest) -> "TensorSummary":
+        return cls(on_host(request.reductions, value), value if request.value else None)
 
-    def __getitem__(self, figure: str) -> float:
-        return figures.combined(figure, self.pieces)
+    def __getitem__(self, reduction: str) -> float:
+        return combined(reduction, self.pieces)
 
     def by_replica(self) -> dict[int, "TensorSummary"]:
         if self.replicas is None:
@@ -63,12 +65,12 @@ class TensorSummary:
         return TensorSummary(pieces, value, self.replicas[chosen])
 
 
-Wishes = Mapping[str, TensorRequest]
-Readings = dict[str, TensorSummary]
+TensorRequests = Mapping[str, TensorRequest]
+TensorSummaries = dict[str, TensorSummary]
 
 
 def parameter_name(name: str) -> str:
-    """SageMaker's patterns look for the word weight or bias, which `kernel` or `scale` lack."""
+    """The name, with `.weight` added unless it has a word that SageMaker's patterns look for."""
     return name if "weight" in name or "bias" in name else f"{name}.weight".lstrip(".")
 
 

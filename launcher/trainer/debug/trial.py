@@ -15,16 +15,16 @@ from safetensors import SafetensorError, safe_open
 from launcher.errors import InputError, nearest
 from launcher.experiment.files import read_versioned
 from launcher.experiment.lease import live_owner
-from launcher.trainer.debug import reductions as figures
 from launcher.trainer.debug import store
 from launcher.trainer.debug.collections import Mode
+from launcher.trainer.debug.reductions import on_host
 from launcher.trainer.debug.settings import REDUCTIONS
 from launcher.trainer.debug.store import SavedStep
 
 POLL_SECONDS = 0.5
 
 
-class Listed(NamedTuple):
+class StoredEntry(NamedTuple):
     """What a step's file says of one tensor."""
 
     name: str
@@ -35,7 +35,7 @@ class Listed(NamedTuple):
     has_value: bool
 
 
-Step = dict[str, dict[str, Listed]]  # by name, then by worker
+Step = dict[str, dict[str, StoredEntry]]  # by name, then by worker
 
 
 class TensorUnavailable(LookupError):
@@ -71,7 +71,7 @@ def _mode(mode: Any) -> Mode:
 
 
 class Trial:
-    """The mode GLOBAL means the steps of all modes, counted together."""
+    """A run's saved tensors. The mode GLOBAL means the steps of all modes, counted together."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -164,7 +164,7 @@ class Trial:
             raise StepUnavailable(f"{_mode(mode)} step {step} {ending}")
         return saved
 
-    def _entries(self, steps: Iterable[SavedStep]) -> list[Listed]:
+    def _entries(self, steps: Iterable[SavedStep]) -> list[StoredEntry]:
         return [e for saved in steps for own in self._step(saved).values() for e in own.values()]
 
     def _step(self, saved: SavedStep) -> Step:
@@ -175,9 +175,9 @@ class Trial:
                 keys = set(file.keys())
             step = self._read[saved] = {}
             for name, worker, shape, collections, names in table:
-                reductions = {each: next(numbers) for each in names}
+                stored = {each: next(numbers) for each in names}
                 has_value = store.value_key(worker, name) in keys
-                entry = Listed(name, worker, tuple(shape), collections, reductions, has_value)
+                entry = StoredEntry(name, worker, tuple(shape), collections, stored, has_value)
                 step.setdefault(name, {})[worker] = entry
         return self._read[saved]
 
@@ -192,7 +192,7 @@ class Trial:
 
 
 class SavedTensor:
-    """Without a `worker`, the first. What all replicas share is under every worker's name."""
+    """One tensor, over the steps. `worker` defaults to the first; what replicas share, all have."""
 
     def __init__(self, trial: Trial, name: str) -> None:
         self._trial, self.name = trial, name
@@ -202,7 +202,7 @@ class SavedTensor:
         return [step for step, each in saved if self.name in self._trial._step(each)]
 
     def prev_steps(self, step: int, n: int, mode: Any = "GLOBAL") -> list[int]:
-        """The last `n` up to this one, with it."""
+        """The last `n` saved steps up to and including this one."""
         return [each for each in self.steps(mode) if each <= step][::-1][:n][::-1]
 
     def workers(self, step: int, mode: Any = "GLOBAL") -> list[str]:
@@ -234,18 +234,18 @@ class SavedTensor:
         worker: str | None = None,
         abs: bool = False,
     ) -> float:
-        """The stored one, or else from the whole tensor. `l2` and `l2_norm` are the same."""
+        """The stored reduction, or else one of the value. `l2` and `l2_norm` are the same."""
         name = "abs_" * abs + name + "_norm" * name.endswith(("l1", "l2"))
         if name not in REDUCTIONS:
             raise ValueError(f"{name} is no reduction; did you mean {nearest(name, REDUCTIONS)}?")
         if name in (stored := self._entry(step, mode, worker).reductions):
             return stored[name]
-        return float(figures.on_host([name], self.value(step, mode, worker))[name])
+        return float(on_host([name], self.value(step, mode, worker))[name])
 
     def reduction_values(
         self, step: int, mode: Any = "GLOBAL", worker: str | None = None
     ) -> dict[tuple[str, bool], float]:
-        """The stored ones, by (name, abs)."""
+        """The stored reductions, by (name, abs)."""
         return {
             (name.removeprefix("abs_").removesuffix("_norm"), name.startswith("abs_")): value
             for name, value in self._entry(step, mode, worker).reductions.items()
@@ -259,12 +259,12 @@ class SavedTensor:
                 curve[step] = self.reduction_value(step, name, mode)
         return curve
 
-    def _by_worker(self, step: int, mode: Any) -> dict[str, Listed]:
+    def _by_worker(self, step: int, mode: Any) -> dict[str, StoredEntry]:
         if not (entries := self._trial._step(self._trial._find(step, mode)).get(self.name)):
             raise TensorUnavailable(f"{self.name} was not saved at {_mode(mode)} step {step}")
         return entries
 
-    def _entry(self, step: int, mode: Any, worker: str | None) -> Listed:
+    def _entry(self, step: int, mode: Any, worker: str | None) -> StoredEntry:
         entries = self._by_worker(step, mode)
         if worker is None or (len(entries) == 1 and worker in self._trial.workers()):
             return next(iter(entries.values()))

@@ -15,11 +15,11 @@ from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.debug.collections import ALWAYS_WHOLE, Collection
 from launcher.trainer.debug.selection import Selection
 from launcher.trainer.debug.store import SavedStep, StoreWriter
-from launcher.trainer.debug.tensors import Readings, Tensor
+from launcher.trainer.debug.tensors import Tensor, TensorSummaries
 from launcher.trainer.notes import add_notes
 
 
-class TensorOutlets:
+class TensorWriter:
     def __init__(self, config: TrainerConfig, writer: RunWriter, first_global_step: int) -> None:
         folder, board = writer.folder, config.debug.hook.tensorboard_dir
         try:
@@ -41,14 +41,16 @@ class TensorOutlets:
         saved: SavedStep,
         selection: Selection,
         due: Mapping[Tensor, Sequence[Collection]],
-        readings: Readings,
+        summaries: TensorSummaries,
     ) -> None:
-        due = {tensor: own for tensor, own in due.items() if tensor.name in readings}
-        entries = [e for x, own in due.items() for e in selection.entries(x, own, readings[x.name])]
+        due = {tensor: own for tensor, own in due.items() if tensor.name in summaries}
+        entries = [
+            e for x, own in due.items() for e in selection.entries(x, own, summaries[x.name])
+        ]
         if entries:
             self._store.add(saved, entries)
         if selection.has_tensorboard:
-            self._board.add_readings(saved, due, readings)
+            self._board.add_summaries(saved, due, summaries)
 
     def close(self) -> None:
         try:
@@ -65,19 +67,22 @@ class _Board(ErrorGuard):
         self._folder, self._first_step = folder, first_step
         self._events: dict[str, EventFile] = {}
 
-    def add_readings(
-        self, saved: SavedStep, due: Mapping[Tensor, Sequence[Collection]], readings: Readings
+    def add_summaries(
+        self,
+        saved: SavedStep,
+        due: Mapping[Tensor, Sequence[Collection]],
+        summaries: TensorSummaries,
     ) -> None:
         if self.has_failed or self._writer.is_lost or not due:
             return
         with self.noting_errors():
             events, step = self._events_of(saved.mode), saved.global_step
             for tensor, collections in due.items():
-                reading = readings[tensor.name]
+                summary = summaries[tensor.name]
                 for collection in collections:
                     tag = f"{collection.name}/{tensor.name}"
-                    scalars = {f"{tag}/{name}": reading[name] for name in collection.reductions}
-                    if (value := reading.value) is not None:
+                    scalars = {f"{tag}/{name}": summary[name] for name in collection.reductions}
+                    if (value := summary.value) is not None:
                         if collection.name in ALWAYS_WHOLE and value.size == 1:
                             scalars[tag] = float(value.item())
                         elif collection.saves_histogram:

@@ -1,4 +1,4 @@
-"""The forms of JAX's elementwise primitives and reductions.
+"""Lowering rules for JAX's elementwise primitives and reductions.
 
 A rule takes the builder, the primitive's operands and its parameters, and returns its result.
 """
@@ -14,7 +14,7 @@ from launcher.trainer.onnx.graph import DETACH, Value
 
 Rule = Callable[..., Value | list[Value]]
 
-ALIKE = {
+DIRECT_OPERATORS = {
     **{name: name.title() for name in ("abs", "add", "ceil", "div", "erf", "exp", "floor", "log")},
     **{name: name.title() for name in ("mul", "neg", "sign", "sqrt", "sub")},
     **{name: name.title() for name in ("cos", "sin", "tan", "acos", "asin", "atan")},
@@ -122,7 +122,7 @@ def _cumulative_sum(b: Builder, x: Value, axis: int, reverse: bool) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    **{name: _alike(op) for name, op in ALIKE.items()},
+    **{name: _alike(op) for name, op in DIRECT_OPERATORS.items()},
     "argmax": _position_of("ArgMax"),
     "argmin": _position_of("ArgMin"),
     "clamp": lambda b, low, x, high: b.extreme("Min", b.extreme("Max", x, low), high),

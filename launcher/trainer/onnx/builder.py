@@ -1,4 +1,4 @@
-"""Adding nodes to a graph, with NumPy's manners. What would change nothing adds none."""
+"""Adding nodes to a graph, with NumPy-like methods. An operation with no effect adds none."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ NARROW = ("int16", "uint16", "int8", "uint8")
 
 
 class Unsupported(Exception):
-    """This use of a primitive has no form. The text goes after its name, as in "with strides"."""
+    """A use of a primitive that cannot be lowered. The text follows its name: "with strides"."""
 
 
 def constant(content: Any, dtype: Any = None) -> Value:
@@ -26,7 +26,7 @@ def constant(content: Any, dtype: Any = None) -> Value:
 
 
 def integers(numbers: Sequence[int]) -> Value:
-    """For a shape, axes or bounds, which ONNX wants in 64 bits."""
+    """A constant for a shape, axes or bounds, which ONNX wants in 64 bits."""
     return constant(list(numbers), np.int64)
 
 

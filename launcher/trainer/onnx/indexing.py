@@ -1,4 +1,4 @@
-"""The forms of the primitives that move elements about."""
+"""Lowering rules for the primitives that move elements: slices, gathers and the like."""
 
 import functools
 import itertools
@@ -88,7 +88,7 @@ def pad(b: Builder, x: Value, filling: Value, padding_config: Sequence[Shape]) -
 
 
 def _clamped(b: Builder, index: Value, highest: int) -> Value:
-    """As JAX does, where an index out of range would be an error to onnxruntime."""
+    """Clamp indices as JAX does, since one out of range is an error to onnxruntime."""
     if index.constant is not None:
         return constant(np.clip(index.constant, 0, highest), np.int32)
     index = b.extreme("Max", b.cast(index, np.int32), constant(0, np.int32))

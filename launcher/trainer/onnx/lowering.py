@@ -1,19 +1,19 @@
 """Walking a jaxpr: calls are inlined, scans unrolled, and constants worked out on the host."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from launcher.config.targets import is_users_code
 from launcher.errors import InputError
 from launcher.trainer.onnx import arithmetic, indexing, products
 from launcher.trainer.onnx.builder import Builder, Unsupported, constant
-from launcher.trainer.onnx.fused import fused
 from launcher.trainer.onnx.graph import Node, Value
 
 MAX_NODES = 500_000
@@ -34,6 +34,9 @@ TRUE_GRADIENTS = (
     *(f"/jax/_src/{folder}/" for folder in ("lax", "nn", "numpy", "ops", "scipy")),
     "/optax/losses/",
 )
+# Functions that are fused into one node.
+ELEMENTWISE = {"relu": "Relu", "softplus": "Softplus"}
+OVER_AN_AXIS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class Lowering:
         name, file = jaxpr.debug_info.func_name, jaxpr.debug_info.func_filename or ""
         is_own, kind = is_users_code(file), equation.primitive.name.removesuffix("_call")
         is_known = file.startswith(FUSED_FROM)
-        if is_known and (result := fused(self._builder_in(context), name, jaxpr, inputs)):
+        if is_known and (result := _fused(self._builder_in(context), name, jaxpr, inputs)):
             return [result]
         entry = None if is_own else context.library_call or equation
         results = self._run(called, inputs, replace(context, library_call=entry))
@@ -130,7 +133,7 @@ class Lowering:
         return copies
 
     def _unroll(self, equation: Any, inputs: list[Value], context: Context) -> list[Value]:
-        """PopART's own loops have no gradient."""
+        """Unroll a scan, since PopART's own loops have no gradient."""
         params = equation.params
         first, carried = _scan_counts(params, inputs)
         shared, carry = inputs[:first], inputs[first : first + carried]
@@ -147,7 +150,7 @@ class Lowering:
         return [*carry, *(self._builder_in(context).stack(column, 0) for column in columns)]
 
     def _refuse(self, equation: Any, inputs: list[Value], problem: str | None) -> list[Value]:
-        """Nothing is raised, since it may turn out that no output needs this."""
+        """Record a problem on a node. It is raised only if an output turns out to need it."""
         results = [Value(each.aval.shape, each.aval.dtype) for each in equation.outvars]
         self._refused.update(results)
         name = equation.primitive.name
@@ -160,7 +163,7 @@ class Lowering:
 
 
 def _scan_counts(params: Any, inputs: Sequence[Value]) -> tuple[int, int]:
-    """How many of a scan's inputs are shared by its turns, and how many are carried."""
+    """How many of a scan's inputs are shared by its iterations, and how many are carried."""
     if "num_consts" in params:  # in older versions of JAX
         return params["num_consts"], params["num_carry"]
     shared, carried, _ = params["ft_in"].update(inputs).unpack()
@@ -187,3 +190,36 @@ def source_line(equation: Any) -> str:
     own = [frame for frame in frames if is_users_code(frame.file_name)]
     own += [frame for frame in frames if "/launcher/tasks/" in frame.file_name]
     return f" ({own[0].file_name}, line {own[0].line_num})" if own else ""
+
+
+@jax.jit
+def device_dropout(x: jax.Array, rate: float) -> jax.Array:
+    """Stands for ONNX's Dropout, whose masks the device draws. It is only ever traced."""
+    return x
+
+
+def _fused(b: Builder, name: str, jaxpr: Any, inputs: Sequence[Value]) -> Value | None:
+    """One node for a whole function, in place of its primitives, if ONNX has an operator for it.
+
+    That keeps fewer activations, and at 0 it gives relu and softplus the gradients that JAX does.
+    """
+    if name == "device_dropout":
+        x, rate = inputs
+        assert rate.constant is not None
+        return b.add("Dropout", [x], Value(x.shape, x.dtype), ratio=float(rate.constant))
+    if len(inputs) != 1 or not (x := inputs[0]).is_float:
+        return None
+    if name in ELEMENTWISE:
+        return b.each(ELEMENTWISE[name], x)
+    # In this opset a softmax covers all axes from the given one on, so only the last will do.
+    if name in OVER_AN_AXIS and [*_summed_axes(jaxpr)] == [(x.rank - 1,)]:
+        return b.add(OVER_AN_AXIS[name], [x], Value(x.shape, x.dtype), axis=x.rank - 1)
+    return None
+
+
+def _summed_axes(jaxpr: Any) -> Iterator[tuple[int, ...]]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "reduce_sum":
+            yield equation.params["axes"]
+        for inner in jaxprs_in_params(equation.params):
+            yield from _summed_axes(inner)

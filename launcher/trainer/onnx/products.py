@@ -1,4 +1,4 @@
-"""The forms of matrix products, convolutions and pooling."""
+"""Lowering rules for matrix products, convolutions and pooling."""
 
 import math
 from collections.abc import Sequence

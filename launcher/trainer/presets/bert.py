@@ -12,7 +12,7 @@ from launcher.trainer.presets.preset import Options, Preset, read_options
 MODE_OPTIONS = ("execution_mode", "virtual_graph", "pipeline", "ping_pong")
 HANDED_TO_THE_RUN = ("task.eval_files", "task.evaluation_script_file")
 LAST_LINEAR_RATE = 1e-7
-LONGEST_TABLE = 1_000_000
+MAX_TABLE_LENGTH = 1_000_000
 
 
 def translate(content: Options) -> Preset:
@@ -71,8 +71,8 @@ def _problems(options: Options) -> Iterator[str]:
             yield f"{' and '.join(tables)}: are alternatives; keep one"
     if options["learning_rate_function"] == "Linear":
         for name in ("training_steps", "lr_warmup_steps"):
-            if (options[name] or 0) > LONGEST_TABLE:
-                yield f"{name}: is past the limit of {LONGEST_TABLE:,} for a Linear schedule"
+            if (options[name] or 0) > MAX_TABLE_LENGTH:
+                yield f"{name}: is past the limit of {MAX_TABLE_LENGTH:,} for a Linear schedule"
 
 
 def _mode(options: Options) -> str:
@@ -195,7 +195,7 @@ def _for_validation(given: Options, changes: Options) -> Options:
 
 
 def _add_validation(preset: Preset, validation: Preset, changes: Options) -> None:
-    """Its files become the run's held-out ones, which the training itself does not score."""
+    """Add the validation to the preset. Its files become the run's held-out ones."""
     values, mode = preset.values, validation.choices["execution_mode"]
     values["eval.max_examples"] = 0
     values["validation.eval.max_examples"] = None

@@ -14,23 +14,25 @@ from launcher.errors import refuse
 Whole = Annotated[int, NUMBER]
 Real = Annotated[float, Field(allow_inf_nan=False), NUMBER]
 KINDS = {int: Whole, float: Real, bool: bool, str: str}
+# Spellings that upstream never read.
+MISSPELLINGS = ("aggregate_epochs_over_steps", "ff_size", "dtype")
 
 Options = dict[str, Any]
 
 
-def _as_it_is(value: Any) -> Any:
+def _unchanged(value: Any) -> Any:
     return value
 
 
 @dataclass(frozen=True)
 class Option:
-    """`convert` gives the value of `key`. Without one, the translation sets the key by hand."""
+    """One of upstream's options. `convert` gives `key` its value, or else `translate` does."""
 
     default: Any
     key: str | None
-    convert: Callable[[Any], Any] | None = _as_it_is
+    convert: Callable[[Any], Any] | None = _unchanged
     kind: Any = None  # the type of its values, if the default does not tell
-    dead: str | None = None  # why it does nothing in a preset
+    no_effect: str | None = None  # why it does nothing in a preset
 
     def parse(self, value: Any) -> Any:
         if value is None:
@@ -38,11 +40,11 @@ class Option:
         return TypeAdapter(self.kind or KINDS[type(self.default)]).validate_python(value)
 
 
-def by_hand(default: Any, key: str, kind: Any = None) -> Option:
+def custom(default: Any, key: str, kind: Any = None) -> Option:
     return Option(default, key, None, kind)
 
 
-def dead(reason: str, default: Any = None, key: str | None = None) -> Option:
+def no_effect(reason: str, default: Any = None, key: str | None = None) -> Option:
     return Option(default, key, None, Any, reason)
 
 
@@ -103,13 +105,9 @@ def read_options(
             continue
         if given.setdefault(name, value) != value:
             problems.append(f"{text}: contradicts another spelling of {name}; keep one")
-        if written != tidy or tidy in SLIPS:
+        if written != tidy or tidy in MISSPELLINGS:
             warnings.append(f"preset: {written} is misspelt, and is read as {name}")
-        if option.dead and value != option.default:
-            warnings.append(f"preset: {written} has no effect: {option.dead}")
+        if option.no_effect and value != option.default:
+            warnings.append(f"preset: {written} has no effect: {option.no_effect}")
     refuse(problems)
     return given
-
-
-# Spellings that upstream never read.
-SLIPS = ("aggregate_epochs_over_steps", "ff_size", "dtype")

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from launcher.tasks.protocol import Task
-from launcher.trainer.debug.tensors import Readings, Tensor, Wishes
+from launcher.trainer.debug.tensors import Tensor, TensorRequests, TensorSummaries
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import Program, RunPlan
 from launcher.trainer.requests import MemoryReport
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class StepResults(NamedTuple):
-    """One entry per iteration. The arrays may still be in the making; reading one waits for it."""
+    """One entry per iteration. The arrays may still be in the making; summary one waits for it."""
 
     loss_sums: dict[str, Any]
     loss_counts: dict[str, Any]
@@ -72,7 +72,9 @@ class Runner(Protocol):
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         """Each row's losses and decoded prediction, as [passes, rows], with the rows by replica."""
 
-    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+    def probe(
+        self, batch: Batch, requests: TensorRequests, numbers: tuple[float, float] | None
+    ) -> TensorSummaries:
         """Measure tensors of the batch's first step, changing nothing. All processes call it.
 
         `numbers` are a training step's rate and loss scale. Without them, it is an evaluation.

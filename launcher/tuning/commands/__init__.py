@@ -11,11 +11,11 @@ MODULES = {
     "auto": "measuring",
     "import_configs": "importing",
     "session": "measuring",
-    "load_job": "keeping",
+    "load_job": "bookkeeping",
     "run": "measuring",
-    "status": "showing",
-    "update_golden": "keeping",
-    "export_db": "keeping",
+    "status": "status",
+    "update_golden": "bookkeeping",
+    "export_db": "bookkeeping",
 }
 
 

@@ -15,7 +15,7 @@ COMMANDS = ["conv", "convfp16", "convbfp16"]
 
 class Flags(argparse.ArgumentParser):
     def add(self, *names: str, help: str, **options: Any) -> None:
-        """Hyphens will do for underscores."""
+        """Add a flag, which may be written with hyphens or underscores."""
         hyphened = (name.replace("_", "-") for name in names)
         if "type" in options and "choices" not in options:
             options.setdefault("metavar", "N" if options["type"] in (number, positive) else "TEXT")

@@ -14,10 +14,9 @@ from launcher.errors import InputError, refuse
 from launcher.launch.points import Planner
 from launcher.tasks.text_files import read_lines
 from launcher.tuning import tables
-from launcher.tuning.catalog import Occurrence, import_problems, registered
+from launcher.tuning.catalog import LineReader, Occurrence, import_problems, registered
 from launcher.tuning.commands.flags import given, require_all
 from launcher.tuning.database import Database, add_missing
-from launcher.tuning.lines import LineReader
 from launcher.tuning.problems import Training
 from launcher.tuning.problems.training import trainers_plan
 
@@ -51,7 +50,7 @@ def import_configs(arguments: argparse.Namespace) -> int:
 
 
 def trainings_of(planner: Planner, overrides: Sequence[str]) -> list[Training]:
-    """One for each point of a sweep, in its untuned layout."""
+    """A training problem for each point of a sweep, in its untuned layout."""
     own = [line for line in overrides if not line.startswith("tuning.")]
     sweep = read_sweep(planner.composer, [*own, "~tuning.golden", "~tuning.db", "~tuning.arch"])
     planned = planner.points(sweep, sweep.grid())

@@ -1,27 +1,36 @@
-"""`launcher tune session`, `run` and `auto`: the subcommands that need the machine in question."""
+"""`launcher tune session`, `run` and `auto`: the subcommands that measure.
+
+With a cluster among the overrides, each runs there, as the script of an ordinary launch.
+"""
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 import sqlalchemy as sa
 
-from launcher.cli.arguments import origin_of
+from launcher.cli.arguments import config_parser, origin_of
+from launcher.cli.launch import launch
+from launcher.cli.planning import plan_command
+from launcher.clusters.job_script import python_on
+from launcher.config.cluster import Queue
 from launcher.config.overrides import as_text
+from launcher.config.secrets import PASSWORD_VARIABLE
 from launcher.config.sweep import key_of
 from launcher.config.values import is_under
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, RunError, refuse
 from launcher.launch.points import Planner
 from launcher.tuning import golden
-from launcher.tuning.address import address_of
+from launcher.tuning.address import address_of, is_a_server
 from launcher.tuning.catalog import import_problems
 from launcher.tuning.commands.importing import trainings_of
-from launcher.tuning.commands.on_a_cluster import is_for_a_cluster, on_the_cluster, only_of_machines
-from launcher.tuning.commands.showing import print_jobs
+from launcher.tuning.commands.status import print_jobs
 from launcher.tuning.database import Database, digest_of
-from launcher.tuning.jobs import Claim, Queue, adopt_jobs, load_jobs
-from launcher.tuning.kernel_db import KernelDatabase
+from launcher.tuning.exports import KernelDatabase
+from launcher.tuning.jobs import Claim, JobQueue, adopt_jobs, load_jobs
 from launcher.tuning.problems.training import Training, is_placement_fixed, trainers_plan
 from launcher.tuning.sessions import Session, find_session, open_session
 from launcher.tuning.solvers import SOLVERS, Params, as_overrides
@@ -30,11 +39,22 @@ from launcher.tuning.trials import Measurer, Outcome
 from launcher.tuning.worker import TuningWorker
 from launcher.workers.signals import handling_stop_signals
 
+LAUNCH_KEYS = ("cluster", "output_dir", "name")
+FORWARDED_FLAGS = (
+    "db",
+    "label",
+    "session_id",
+    "kern_db",
+    "lease_seconds",
+    "job_seconds",
+    "config_name",
+)
+
 
 def session(arguments: argparse.Namespace) -> int:
-    only_of_machines(arguments, "hardware")
-    if is_for_a_cluster(arguments):
-        return on_the_cluster("session", arguments)
+    _refuse_other_overrides(arguments, "hardware")
+    if _is_for_a_cluster(arguments):
+        return _launch_on_cluster("session", arguments)
     machine = trainers_plan(Planner(origin_of(arguments)).plan(arguments.overrides)).layout.machine
     if not machine.backend.uses_xla:
         raise InputError(
@@ -48,7 +68,7 @@ def session(arguments: argparse.Namespace) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    only_of_machines(arguments)
+    _refuse_other_overrides(arguments)
     database = Database(arguments.db)
     with database.reading() as connection:
         own = find_session(connection, arguments.session_id)
@@ -57,8 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
         ).all()
     if labels and arguments.label not in (None, *labels):
         raise InputError(f"--label {arguments.label}: is on no job; there are: {', '.join(labels)}")
-    if is_for_a_cluster(arguments):
-        return on_the_cluster("run", arguments)
+    if _is_for_a_cluster(arguments):
+        return _launch_on_cluster("run", arguments)
     with closing(Measurer()) as measurer:
         environment = measurer.environment(own.environment.platform)
         if differences := [*environment.differences_from(own.environment)]:
@@ -81,9 +101,9 @@ def auto(arguments: argparse.Namespace) -> int:
     problems = trainings_of(planner, arguments.overrides)
     if typed := [line for line in arguments.overrides if line.startswith("tuning.db=")]:
         arguments.db = address_of(typed[-1].partition("=")[2])
-    if is_for_a_cluster(arguments):
+    if _is_for_a_cluster(arguments):
         print(f"Once it has finished:\n  {_command(arguments, problems)}", flush=True)
-        return on_the_cluster("auto", arguments)
+        return _launch_on_cluster("auto", arguments)
     database = Database(arguments.db, may_create=True)
     chosen = config.c.digest.in_([digest_of(problem.identity) for problem in problems])
     numbers = sa.select(config.c.id).where(chosen)
@@ -110,7 +130,7 @@ def auto(arguments: argparse.Namespace) -> int:
 
 
 def _command(arguments: argparse.Namespace, problems: Sequence[Training]) -> str:
-    """Without the keys of the layout, which would win over what was found."""
+    """The launch that uses the results. It has no layout keys, which would override them."""
     dropped = ["tuning", "batch", "execution_mode"]
     if any(is_placement_fixed(problem.config) for problem in problems):
         sizes = ("micro", "accumulation", "global_size", "device_iterations")
@@ -134,7 +154,7 @@ def _work(
     def leave(number: int) -> None:
         raise SystemExit(128 + number)
 
-    queue = Queue(database, session.id, label, arguments.lease_seconds)
+    queue = JobQueue(database, session.id, label, arguments.lease_seconds)
     worker = TuningWorker(
         database, session, queue, measurer, _report, arguments.job_seconds, kernels
     )
@@ -145,5 +165,54 @@ def _work(
 def _report(claim: Claim, params: Params, outcome: Outcome) -> None:
     tried = f"config {claim.config}, {claim.solver} {as_overrides(params)}".strip()
     found = f"{outcome.milliseconds:.4g} ms" if outcome.milliseconds else outcome.kind
-    remark = f" ({outcome.message})" if outcome.message else ""
-    print(f"{tried}: {found.replace('_', ' ')}{remark}", flush=True)
+    detail = f" ({outcome.message})" if outcome.message else ""
+    print(f"{tried}: {found.replace('_', ' ')}{detail}", flush=True)
+
+
+def _refuse_other_overrides(arguments: argparse.Namespace, *without_a_cluster: str) -> None:
+    allowed = ("hardware", *LAUNCH_KEYS) if _is_for_a_cluster(arguments) else without_a_cluster
+    refuse(
+        f"{line}: does nothing here; only a cluster and its hardware can be chosen"
+        for line in arguments.overrides
+        if not is_under(key_of(line), *allowed)
+    )
+
+
+def _is_for_a_cluster(arguments: argparse.Namespace) -> bool:
+    has_cluster = any(is_under(key_of(line), "cluster") for line in arguments.overrides)
+    if not has_cluster and getattr(arguments, "workers", 1) > 1:
+        raise InputError("--workers: here they would disturb each other's times; add a cluster")
+    return has_cluster
+
+
+def _launch_on_cluster(name: str, arguments: argparse.Namespace) -> int:
+    planner, workers = Planner(origin_of(arguments)), getattr(arguments, "workers", 1)
+    outer = [x for x in arguments.overrides if is_under(key_of(x), "hardware", *LAUNCH_KEYS)]
+    inner = [x for x in arguments.overrides if not is_under(key_of(x), *LAUNCH_KEYS)]
+    if name == "run":  # the session says what the hardware is
+        inner = []
+    script = ["task=script", "task.command=launcher", "log.tensorboard=false", *outer]
+    plan = planner.plan(script)
+    cluster, is_a_file = plan.config.cluster, not is_a_server(arguments.db)
+    if plan.resources.hosts > 1:
+        raise InputError("hardware: has several hosts, and a tuning worker has one; use --workers")
+    if isinstance(cluster, Queue) and workers > 1 and is_a_file:
+        raise InputError(
+            "--workers: hosts cannot share an SQLite file safely; use a PostgreSQL --db"
+        )
+    if isinstance(cluster, Queue) and PASSWORD_VARIABLE in os.environ and not is_a_file:
+        script = [line for line in script if key_of(line) != "cluster.env"]
+        script.append(f"cluster.env=[{','.join(dict.fromkeys([*cluster.env, PASSWORD_VARIABLE]))}]")
+
+    values = {flag: getattr(arguments, flag, None) for flag in FORWARDED_FLAGS}
+    values["kern_db"] = values["kern_db"] and Path(values["kern_db"]).absolute()
+    flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
+    flags += [f"--config-dir={folder}" for folder in planner.origin.config_dirs]
+    python = python_on(cluster)
+    command = ["launcher", "tune", name, *flags, *inner]
+    words = (as_text(word.replace("${", r"\${")) for word in (python, "-P", "-m", *command))
+    script[1] = f"task.command=[{','.join(words)}]"
+    # The seed is of no use to a worker, and only tells them apart.
+    script += ["-m", f"seed=range({workers})"] * (workers > 1)
+    asked = plan_command(planner, config_parser("", "").parse_intermixed_args(script))
+    return launch(planner, asked, [*command, *outer])[0]

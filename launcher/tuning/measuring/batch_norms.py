@@ -40,7 +40,7 @@ def solver(p: BatchNorm, name: str) -> Callable[..., tuple[jax.Array, ...]]:
 
 
 def reference(p: BatchNorm, x: np.ndarray, dy: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    """In NumPy, with the gradients written out."""
+    """The expected results, from NumPy, with the gradients written out."""
     scale, bias, mean, excess = rows
     variance, axes = 1 + excess**2, _axes(p)
     if p.forw != INFERENCE:

@@ -47,7 +47,7 @@ def solver(problem: Convolution, name: str, **params: int) -> Callable[..., tupl
 
 
 def reference(problem: Convolution, *tensors: np.ndarray) -> tuple[np.ndarray]:
-    """In NumPy, with the gradients written out."""
+    """The expected results, from NumPy, with the gradients written out."""
     p = problem.plain()
     x, w, dy = (_channels_last(p, each) for each in tensors)
     padded = np.pad(x, _padding(p))
@@ -153,7 +153,7 @@ def _windows(p: Convolution) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...
 
 
 def _cut(x: jax.Array, window: tuple[slice, ...]) -> jax.Array:
-    """Indexing with steps could become a gather."""
+    """A strided slice. Indexing with steps could become a gather."""
     bounds = (each.indices(n) for each, n in zip((*window, slice(None)), x.shape, strict=True))
     return lax.slice(x, *zip(*bounds, strict=True))
 

@@ -30,7 +30,7 @@ SECONDS = 1.0
 
 
 class LayoutMeasurer:
-    """The layouts of a config share its prepared data."""
+    """Checks and times layouts. Those of one config share its prepared data."""
 
     def __init__(self) -> None:
         self._workloads: Workloads | None = None
@@ -57,30 +57,33 @@ class LayoutMeasurer:
             return Outcome("done")
 
         workload.initialize()
-        figures, tolerance = _first_figures(workload), TOLERANCES[plan.config.precision]
+        first_metrics, tolerance = _first_metrics(workload), TOLERANCES[plan.config.precision]
         if trial.reference and not np.allclose(
-            figures, trial.reference, tolerance, tolerance, True
+            first_metrics, trial.reference, tolerance, tolerance, True
         ):
-            raise InputError(f"it is wrong: it gives {figures} in place of {trial.reference}")
+            raise InputError(f"it is wrong: it gives {first_metrics} in place of {trial.reference}")
         time = _milliseconds_per_step(workload) if trial.until == "timed" else None
-        return Outcome("done", None, time, memory.temp_size_in_bytes, figures)
+        return Outcome("done", None, time, memory.temp_size_in_bytes, first_metrics)
 
 
-def _first_figures(workload: TrainingWorkload) -> list[float]:
+def _first_metrics(workload: TrainingWorkload) -> list[float]:
     """The loss and the gradient's norm of the run's own first steps."""
     curves, size = workload.curves, workload.plan.layout.batch.device_iterations
-    figures = []
+    first_metrics = []
     for steps, batch in workload.batches(host_calls(0, CHECKED_STEPS, size)):
         numbers = ([*map(curve, steps)] for curve in (curves.learning_rate, curves.loss_scale))
         results = jax.device_get(workload.runner.advance(batch, *numbers))
         for index in range(len(steps)):
             one = jax.tree.map(lambda values, index=index: float(values[index]), results)
-            figures += [mean_losses(one.loss_sums, one.loss_counts)["loss"], one.gradient_norm]
-    return figures
+            first_metrics += [
+                mean_losses(one.loss_sums, one.loss_counts)["loss"],
+                one.gradient_norm,
+            ]
+    return first_metrics
 
 
 def _milliseconds_per_step(workload: TrainingWorkload) -> float:
-    """As in the loop, the host prepares a call while the one before runs."""
+    """The median step time. As in the loop, the host prepares a call while the last one runs."""
 
     def calls() -> Iterator[None]:
         unread: StepResults | None = None

@@ -5,14 +5,14 @@ import statistics
 import time
 from collections.abc import Callable
 
-FEWEST_CALLS = 3
+MIN_CALLS = 3
 
 
 def median_milliseconds(call: Callable[[], object], seconds: float) -> float:
-    """Of calls for about so long. The first is not counted."""
+    """The median time of a call, repeated for about so long. The first is not counted."""
     call()
     times = [time.perf_counter()]
-    while len(times) <= FEWEST_CALLS or times[-1] - times[0] < seconds:
+    while len(times) <= MIN_CALLS or times[-1] - times[0] < seconds:
         call()
         times.append(time.perf_counter())
     taken = (later - earlier for earlier, later in itertools.pairwise(times))

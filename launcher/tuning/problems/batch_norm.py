@@ -19,7 +19,7 @@ class BatchNorm(Kernel):
         "-r": "run",
     }
     # MITuna keeps --save and drops -s, and a config is to be the same one there and here.
-    PASSED_OVER: ClassVar = (
+    IGNORED_FLAGS: ClassVar = (
         *("-i", "--iter", "-V", "--verify", "-t", "--time"),
         *("-w", "--wall", "-s"),
     )

@@ -40,7 +40,7 @@ class Convolution(Kernel):
         **{"-Y": "trans_output_pad_h", "-X": "trans_output_pad_w", "-%": "trans_output_pad_d"},
         **{"-I": "in_layout", "-f": "fil_layout", "-O": "out_layout"},
     }
-    PASSED_OVER: ClassVar = (
+    IGNORED_FLAGS: ClassVar = (
         *("-i", "--iter", "-V", "--verify", "-t", "--time", "-w", "--wall", "-s", "--search"),
         *("-b", "--bias", "-S", "--solution", "-Z", "--tensor_vect"),
     )
@@ -76,7 +76,7 @@ class Convolution(Kernel):
 
     @classmethod
     def of(cls, cmd: str, given: dict[str, Any]) -> list[Self]:
-        """One for each direction that -F asks for."""
+        """A convolution for each direction that -F asks for."""
         given = {name: _in_proper_case(name, value) for name, value in given.items()}
         mask, dimensions = given.pop("forw", 0), given.get("spatial_dim", 2)
         if mask > sum(DIRECTIONS):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from launcher.errors import InputError, nearest
 
 PRECISIONS = {"": "float32", "fp16": "float16", "bfp16": "bfloat16", "int8": "int8"}
-MOST = 2**31 - 1
+MAX_VALUE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Kernel:
     kind: ClassVar[str]
     STEM: ClassVar[str]  # of the command, which goes on with the precision
     SHORT_FLAGS: ClassVar[Mapping[str, str]]
-    PASSED_OVER: ClassVar[tuple[str, ...]]  # they steer the driver, and not the problem
+    IGNORED_FLAGS: ClassVar[tuple[str, ...]]  # they steer the driver, and not the problem
 
     cmd: str
     forw: int
@@ -28,12 +28,12 @@ class Kernel:
 
     @classmethod
     def read_flags(cls, words: list[str]) -> dict[str, Any]:
-        """The last of a repeated flag wins."""
+        """The fields that these flags give. The last of a repeated flag wins."""
         types = {each.name: each.type for each in dataclasses.fields(cls) if each.name != "cmd"}
         given: dict[str, Any] = {}
         for flag, value in zip(words[::2], [*words[1::2], None], strict=False):
             name = flag[2:] if flag.startswith("--") else cls.SHORT_FLAGS.get(flag)
-            if name not in types and flag not in cls.PASSED_OVER:
+            if name not in types and flag not in cls.IGNORED_FLAGS:
                 known = [*(f"--{each}" for each in types), *cls.SHORT_FLAGS]
                 raise InputError(f"{flag}: is no flag; did you mean {nearest(flag, known)}?")
             if value is None:
@@ -56,12 +56,12 @@ class Kernel:
 
     @property
     def key(self) -> str | None:
-        """In MIOpen's databases."""
+        """The problem's key in MIOpen's databases, if it has one."""
         return None
 
     @property
     def line(self) -> str:
-        """With every field as a long flag, in MITuna's order."""
+        """The MIOpenDriver command, with every field as a long flag in MITuna's order."""
         flags = (f"--{name} {getattr(self, name)}" for name in self._in_line_order())
         return f"./bin/MIOpenDriver {self.cmd} {' '.join(flags)}"
 
@@ -77,6 +77,6 @@ class Kernel:
 
 
 def _whole(flag: str, text: str) -> int:
-    if not (text.isdecimal() and len(text) <= len(str(MOST)) and int(text) <= MOST):
-        raise InputError(f"{flag} {text[:20]}: should be a whole number from 0 to {MOST:,}")
+    if not (text.isdecimal() and len(text) <= len(str(MAX_VALUE)) and int(text) <= MAX_VALUE):
+        raise InputError(f"{flag} {text[:20]}: should be a whole number from 0 to {MAX_VALUE:,}")
     return int(text)

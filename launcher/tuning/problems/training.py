@@ -94,7 +94,7 @@ def why_not_tunable(plan: RunPlan) -> str | None:
 
 
 def identity_of(plan: RunPlan) -> object:
-    """It leaves out the layout, paths, and all that reaches the device as a number."""
+    """What identifies a training in the database: not its layout, paths or hyperparameters."""
     config, layout, rule = plan.config, plan.layout, plan.program.update_rule
     task = leaves(config.task.model_dump(mode="json", exclude_defaults=True))
     placed = (
@@ -116,7 +116,7 @@ def identity_of(plan: RunPlan) -> object:
 
 
 def is_placement_fixed(config: TrainerConfig) -> bool:
-    """Under per-stage scaling, moving a layer would change the answer."""
+    """Whether layers have to stay where they are, as under per-stage scaling."""
     mode = config.execution_mode
     is_scaled = isinstance(mode, Pipeline) and (mode.scale_learning_rate or mode.scale_momentum)
     return bool(is_scaled or config.hardware.assignment or config.infeed.kind == "partitioned")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from launcher.trainer.debug import reductions as figures
+from launcher.trainer.debug import reductions
 from launcher.trainer.debug.collections import plan_collections
 from launcher.trainer.debug.settings import REDUCTIONS
 from tests.helpers import oracle, plan, problems, shared
@@ -62,10 +62,10 @@ def test_upstreams_files_give_upstreams_steps_patterns_and_reductions():
 def test_reductions_are_upstreams_for_a_vector_however_the_tensor_is_cut(shape):
     vector = oracle("hook_oracle.json")["reductions"]["vector"]
     rows = jnp.reshape(jnp.array(vector["input"]), shape)
-    by_row = [figures.of_piece(jnp, REDUCTIONS, row) for row in rows]
+    by_row = [reductions.of_piece(jnp, REDUCTIONS, row) for row in rows]
     pieces = {name: np.array([row[name] for row in by_row]) for name in by_row[0]}
-    for found in (pieces, figures.on_host(REDUCTIONS, np.asarray(rows))):
-        combined = {name: figures.combined(name, found) for name in REDUCTIONS}
+    for found in (pieces, reductions.on_host(REDUCTIONS, np.asarray(rows))):
+        combined = {name: reductions.combined(name, found) for name in REDUCTIONS}
         assert combined == pytest.approx(vector["numpy_path"], rel=1e-6)
 
 

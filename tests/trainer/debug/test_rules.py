@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from launcher import create_trial
-from launcher.launch.resuming import amended_point
+from launcher.launch.resuming import Changes, amended_point
 from tests.helpers import LINE, STACK, column, frozen_run, launcher, only_run, planner, train
 from tests.trainer.runners.ipu.common import stand_in
 
@@ -105,7 +105,7 @@ def test_a_resume_keeps_the_debuggers_keys_and_may_turn_a_tuned_rule_off():
     run = frozen_run("task=line", *own)
 
     def resumed(*overrides):
-        return amended_point(planner(), run.provenance().origin, run, overrides).config.debug
+        return amended_point(planner(), run, Changes(overrides)).config.debug
 
     assert (resumed("debug=full").every_steps, resumed("debug=full").hook.save_all) == (2, True)
     assert resumed("debug.every_steps=5").hook.save_interval == 5

@@ -13,8 +13,8 @@ from launcher import StepUnavailable, TensorUnavailable, create_trial
 from launcher.cli.main import run
 from launcher.tasks.dropout import Dropout
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.debug.selection import tensor_bytes
 from launcher.trainer.debug.settings import REDUCTIONS
-from launcher.trainer.debug.tensor_space import tensor_bytes
 from tests.helpers import (
     LINE,
     STACK,

@@ -14,8 +14,7 @@ import pytest
 from jax import lax
 
 from launcher.trainer.checkpoints.weight_files import read_weights
-from launcher.trainer.onnx import saving
-from launcher.trainer.onnx.graph import Graph, Node, Value
+from launcher.trainer.onnx.graph import Graph, Node, Value, save
 from launcher.trainer.onnx.lowering import Lowering
 from tests.helpers import oracle
 from tests.trainer.runners.ipu.common import outputs_and_gradients
@@ -115,7 +114,7 @@ def lowered(function):
 def model_of(family):
     graph = lowered(functools.partial(with_loss, family))
     assert not list(graph.problems())
-    saving.save(graph, {"w": W}, Path("model.onnx"))
+    save(graph, {"w": W}, Path("model.onnx"))
     return onnx.load("model.onnx")
 
 
@@ -170,8 +169,8 @@ def test_a_gradient_that_a_library_changes_is_not_dropped_in_silence(function):
 
 
 def test_large_weights_go_beside_the_model(monkeypatch):
-    monkeypatch.setattr(saving, "MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr("launcher.trainer.onnx.graph.MAX_INLINE_BYTES", 1000)
     weights = {"w": W, **{name: RNG.normal(size=(33, 70)).astype(np.float32).T for name in "ab"}}
-    saving.save(lowered(lambda w, ids: {"y": 2 * w}), weights, Path("m.onnx"))
+    save(lowered(lambda w, ids: {"y": 2 * w}), weights, Path("m.onnx"))
     assert Path("m.onnx").stat().st_size < 2000 < Path("m.onnx.data").stat().st_size
     np.testing.assert_equal(read_weights(Path("m.onnx")), weights)

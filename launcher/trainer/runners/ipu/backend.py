@@ -140,7 +140,7 @@ def ipu_of(program: "Program") -> Ipu:
 def _returning_heads(
     parts: Parts, before: Mapping[str, Location], first_device: int, first_stage: int
 ) -> dict[str, Location]:
-    """Graphcore's habit: the heads return to the embeddings' IPUs, which have memory to spare.
+    """The heads' places on the embeddings' IPUs, which have memory to spare, as Graphcore does.
 
     A weight can be read on only one IPU, so a tied part goes to the IPU of the weight's owner.
     """

@@ -35,15 +35,13 @@ class OutOfMemory(RunError):
 
 
 class Driver:
-    """It runs in `folder`, and what it prints goes to `log`."""
+    """The process that runs PopART. It works in `folder`, and its output goes to `log`."""
 
     def __init__(self, python: Sequence[str] | None, folder: Path, log: Path) -> None:
         if python is None:
             raise InputError(f"hardware.python=null: an IPU needs Graphcore's PopART; {WAY_OUT}")
-        self._log, subject = (
-            log,
-            f"hardware.python={format_value(python if python[1:] else python[0])}",
-        )
+        self._log = log
+        subject = f"hardware.python={format_value(python if python[1:] else python[0])}"
         ours, theirs = socket.socketpair()
         command = [*python, "-c", BOOTSTRAP, str(Path(__file__).parent), str(theirs.fileno())]
         with ours, theirs, log.open("ab") as output:
@@ -66,14 +64,14 @@ class Driver:
             receive(self._stream)
         except (EOFError, OSError):
             self.close()
-            words = "".join(self._last_lines()[-1:]) or "it printed nothing"
-            raise InputError(f"{subject}: cannot run PopART ({words}); {WAY_OUT}") from None
+            last_line = "".join(self._last_lines()[-1:]) or "it printed nothing"
+            raise InputError(f"{subject}: cannot run PopART ({last_line}); {WAY_OUT}") from None
 
     def ask(
-        self, request: str, arrays: Mapping[str, np.ndarray] = {}, /, **words: Any
+        self, request: str, arrays: Mapping[str, np.ndarray] = {}, /, **fields: Any
     ) -> dict[str, np.ndarray]:
         try:
-            send(self._stream, {"request": request, **words}, arrays)
+            send(self._stream, {"request": request, **fields}, arrays)
             answer, results = receive(self._stream)
         except (EOFError, OSError):
             self.close()
@@ -85,7 +83,7 @@ class Driver:
         return results
 
     def close(self) -> None:
-        """It detaches from the device when its socket closes."""
+        """End the process, which detaches from the device when its socket closes."""
         with suppress(OSError):
             self._stream.close()
         try:

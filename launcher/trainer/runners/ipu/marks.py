@@ -36,16 +36,16 @@ def locations_of(graph: Graph, program: Program) -> dict[Node, Location]:
 
     found = {node: location_of(node) for node in graph.nodes if node.part != RESULTS}
     # The loss belongs with whatever runs last.
-    locations[RESULTS] = max([*found.values()][::-1], key=_moment, default=Location())
+    locations[RESULTS] = max([*found.values()][::-1], key=_run_order, default=Location())
     return {node: found.get(node, locations[RESULTS]) for node in graph.nodes}
 
 
-def _moment(location: Location) -> tuple[int, int]:
+def _run_order(location: Location) -> tuple[int, int]:
     return location.stage, location.phase or 0
 
 
 def check_graph(graph: Graph, program: Program) -> None:
-    """For the rules that only the traced model can tell about."""
+    """Refuse a graph that breaks those of PopART's rules that planning cannot see."""
     refuse(
         f"task: the name {name} holds {marker[0]}, which PopART keeps for itself; rename it"
         for name in [*graph.inputs, *graph.weights]
@@ -58,7 +58,7 @@ def _backward_flows(locations: dict[Node, Location]) -> Iterator[str]:
     makers = {node.output: node for node in locations}
     for node, location in locations.items():
         for maker in (makers[value] for value in node.inputs if value in makers):
-            if _moment(locations[maker]) > _moment(location):
+            if _run_order(locations[maker]) > _run_order(location):
                 yield (
                     f"task.parts: {node.part} reads what {maker.part} computes, and an IPU "
                     "pipeline runs the tied parts last; make them one part, or use "
@@ -67,7 +67,7 @@ def _backward_flows(locations: dict[Node, Location]) -> Iterator[str]:
 
 
 def marked(graph: Graph, program: Program, mode: str) -> Graph:
-    """`mode` is the session's, which has no pipeline if its calls are too short for one."""
+    """The graph with PopART's attributes. `mode` is the session's, and may not be the plan's."""
     ipu = ipu_of(program)
     locations, weights = locations_of(graph, program), _views_of_weights(graph)
     # A part may compute nothing, so the stages are numbered anew.

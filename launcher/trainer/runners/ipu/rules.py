@@ -1,4 +1,4 @@
-"""What PopART asks of a plan, and what it does otherwise than the other runners."""
+"""The checks of a config and a layout for IPUs."""
 
 from collections.abc import Iterator
 
@@ -32,7 +32,7 @@ def next_power_of_two(number: int) -> int:
 
 
 def pipeline_depth(placement: Placement, is_training: bool) -> int:
-    """The micro batches that fill it. The last forward stage is also the first backward one."""
+    """The micro batches that fill a pipeline. Its last forward stage is the first backward one."""
     return 2 * placement.stages - 1 if is_training else placement.stages
 
 
@@ -48,7 +48,7 @@ def filling_the_pipeline(settings: BatchSettings, depth: int) -> BatchSettings:
 
 
 def memory_proportions(ipu: Ipu, placement: Placement) -> dict[int, float]:
-    """By IPU. A list has one for each, or one for each that holds layers."""
+    """`hardware.memory_proportion` by IPU. A list covers all, or those that hold layers."""
     given, devices = ipu.memory_proportion or (), list(range(placement.devices))
     if len(given) == 1:
         return dict.fromkeys(devices, given[0])
@@ -58,8 +58,8 @@ def memory_proportions(ipu: Ipu, placement: Placement) -> dict[int, float]:
 
 
 def check_ipu(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
-    yield from _without_counterpart(ipu, config)
-    yield from _idle_keys(ipu, config)
+    yield from _unsupported(ipu, config)
+    yield from _unused_keys(ipu, config)
     if config.execution_mode.kind == "phased":
         yield from _phases(ipu, config)
     else:
@@ -80,7 +80,7 @@ def _slice_counts(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
             )
 
 
-def _without_counterpart(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
+def _unsupported(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     mode, is_training = config.execution_mode, not config.inference.enabled
     if config.precision == "bfloat16":
         yield "precision=bfloat16: an IPU has no such type; use float16 or float32"
@@ -110,7 +110,7 @@ def _without_counterpart(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
         )
 
 
-def _idle_keys(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
+def _unused_keys(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     if config.precision == "float32":
         names = ["stochastic_rounding", "half_partials"]
         yield from unused(ipu, "hardware", names, "with precision=float32")
@@ -236,7 +236,7 @@ def _debugger(config: TrainerConfig) -> Iterator[str]:
 
 
 def _debug_steps(config: TrainerConfig, size: int) -> Iterator[str]:
-    """Cutting a call short to look would change the run, as an IPU holds its rate for a call."""
+    """Debugging may not cut a call short: an IPU holds its rate for a call, so runs differ."""
     debug = config.debug
     of_state = [each for each in plan_collections(debug) if _needs_state(each)]
     steps = [each.steps["TRAIN"] for each in of_state]

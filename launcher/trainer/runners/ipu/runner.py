@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from launcher.errors import InputError, RunError
 from launcher.tasks.protocol import Task
-from launcher.trainer.debug.tensors import Readings, TensorSummary, Wishes
+from launcher.trainer.debug.tensors import TensorRequests, TensorSummaries, TensorSummary
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.requests import MemoryReport
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Column:
-    """Of a table that a call has yet to return. Reading it waits."""
+    """One loss's sums, in a table that a call has yet to return. Reading it waits."""
 
     table: Future[np.ndarray]
     index: int
@@ -80,9 +80,7 @@ class PopartRuntime:
 class IpuRunner:
     def __init__(self, lowered: IpuProgram, plan: RunPlan) -> None:
         self._lowered, self._plan, self._python = lowered, plan, ipu_of(plan.program).python
-        self._tunings = make_parameter_groups(
-            plan.program, plan.hyperparameters, lowered.parameters
-        )
+        self._groups = make_parameter_groups(plan.program, plan.hyperparameters, lowered.parameters)
         self._state: HostState
         self._driver: Driver | None = None
         self._opened: set[str] = set()
@@ -103,7 +101,7 @@ class IpuRunner:
 
     def initialize(self, given: Mapping[str, np.ndarray]) -> None:
         seed = np.uint32(self._plan.hyperparameters.seed)
-        state = self._lowered.first_state(seed, np.float32(1), self._tunings)
+        state = self._lowered.first_state(seed, np.float32(1), self._groups)
         self.restore(named_arrays(with_given_weights(state, self._lowered.parameters, given)))
 
     def compile(self) -> None:
@@ -114,7 +112,7 @@ class IpuRunner:
         self._close()  # frozen weights are compiled in
         names = refuse_other_shapes(arrays, self._lowered.plain_shapes)
         rule = self._plan.program.update_rule
-        self._state = HostState({name: arrays[name] for name in names}, rule, self._tunings)
+        self._state = HostState({name: arrays[name] for name in names}, rule, self._groups)
 
     def export(self) -> dict[str, np.ndarray]:
         self._catch_up()
@@ -125,7 +123,7 @@ class IpuRunner:
         del self._state
 
     def place(self, blocks: Mapping[Core, Batch]) -> Batch:
-        """To [steps, passes, replicas, rows]. A replica's rows come first in its cores' blocks."""
+        """Join the blocks to [steps, micro batches, replicas, rows], without their padding."""
         layout = self._plan.layout
 
         def rows_of(cores: Sequence[Core]) -> Batch:
@@ -161,7 +159,7 @@ class IpuRunner:
 
         def run() -> np.ndarray:
             assert self._driver is not None
-            anchors = [self._driver.ask("train", fed, **words)[LOSS_SUMS] for fed, words in calls]
+            anchors = [self._driver.ask("train", fed, **fields)[LOSS_SUMS] for fed, fields in calls]
             return np.reshape(anchors, (steps, -1, len(names))).sum(axis=1)
 
         self._is_ahead, table = True, self._caller.submit(run)
@@ -184,15 +182,17 @@ class IpuRunner:
         leaves = [anchors[name].reshape(x.shape) for name, x in by_path(shapes, REPORT).items()]
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
-    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+    def probe(
+        self, batch: Batch, requests: TensorRequests, numbers: tuple[float, float] | None
+    ) -> TensorSummaries:
         self._catch_up()
-        readings = {}
-        for name, wish in wishes.items():
+        summaries = {}
+        for name, request in requests.items():
             place = self._lowered.state_tensors[name]
             array = self._state.arrays[place.key]
             own = array if place.layer is None else array[place.layer]
-            readings[name] = TensorSummary.of(np.array(own), wish)
-        return readings
+            summaries[name] = TensorSummary.of(np.array(own), request)
+        return summaries
 
     def _session(self, name: str) -> Session:
         lowered = self._lowered.scoring() if name == SCORING else self._lowered.training
@@ -200,7 +200,7 @@ class IpuRunner:
         return Session(name, self._plan, lowered)
 
     def _load(self, name: str) -> Session:
-        """The device holds one session at a time, and forgets the state when that changes."""
+        """Put a session on the device, which holds one at a time and then forgets the state."""
         if self._loaded and self._loaded.name == name:
             return self._loaded
         self._catch_up()
@@ -255,9 +255,9 @@ class IpuRunner:
                 views[name][...] = array.reshape(views[name].shape)
         self._is_ahead = False
 
-    def _ask(self, *request: Any, **words: Any) -> dict[str, np.ndarray]:
+    def _ask(self, *request: Any, **fields: Any) -> dict[str, np.ndarray]:
         assert self._driver is not None
-        return self._caller.submit(self._driver.ask, *request, **words).result()
+        return self._caller.submit(self._driver.ask, *request, **fields).result()
 
     def _close(self) -> None:
         driver, self._driver, self._opened = self._driver, None, set()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.trainer.onnx.saving import save
+from launcher.trainer.onnx.graph import save
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.ipu.marks import marked
@@ -38,7 +38,7 @@ class Session:
 
     @property
     def mode(self) -> str:
-        """With too few micro batches to fill a pipeline, the IPUs take turns."""
+        """The plan's mode, or sharded if a call has too few micro batches to fill a pipeline."""
         layout = self.plan.layout
         depth = self.accumulation if self.accumulation > 1 else self.steps_per_call
         is_short = depth < pipeline_depth(layout.placement, is_training=self.name != SCORING)
@@ -78,7 +78,7 @@ class Session:
 
 
 def _cache(cache_dir: str, compiled_in: Mapping[str, np.ndarray]) -> str:
-    """PopART would take a cached program for the same, whichever weights it has inside."""
+    """The engine cache's folder, named by the weights that are compiled in: PopART ignores them."""
     digest = hashlib.sha256()
     for array in compiled_in.values():
         digest.update(array.tobytes())

@@ -27,18 +27,18 @@ Views = dict[str, np.ndarray]
 
 
 class HostState:
-    """What it gives are views, so writing to them changes the state."""
+    """The state's arrays. Its methods return views, so writing to those changes the state."""
 
     def __init__(
-        self, arrays: Mapping[str, np.ndarray], rule: UpdateRule | None, tunings: ParameterGroups
+        self, arrays: Mapping[str, np.ndarray], rule: UpdateRule | None, groups: ParameterGroups
     ) -> None:
         self.arrays = {name: np.array(array) for name, array in arrays.items()}
-        self._rule, self._tunings = rule, tunings
+        self._rule, self._groups = rule, groups
         self._counts = [x for name, x in self.arrays.items() if _is_count(name)]
 
     @property
     def updates(self) -> int:
-        """How many Adam has made."""
+        """The number of updates that Adam has made."""
         return int(self._counts[0].flat[0]) if self._counts else 0
 
     def count_updates(self, more: int) -> None:
@@ -73,14 +73,14 @@ class HostState:
         return {f"Step___{name}": count for name in lowered.trained if is_corrected}
 
     def optimizer_values(self, lowered: IpuGraph, rate: float) -> dict[str, dict[str, float]]:
-        """Each trained weight's, for the next call."""
+        """Each trained weight's optimizer values for the next call, under PopART's names."""
         assert self._rule is not None
         by_weight = {}
         for name in lowered.trained:
             source = lowered.sources[name]
-            tuning, values = self._tunings[source.part], self._coefficients(source)
-            values["weightDecay"] *= float(tuning.is_decayed[source.name][source.layer])
-            values["learningRate"] = rate * float(tuning.rate_factors[source.name][source.layer])
+            group, values = self._groups[source.part], self._coefficients(source)
+            values["weightDecay"] *= float(group.is_decayed[source.name][source.layer])
+            values["learningRate"] = rate * float(group.rate_factors[source.name][source.layer])
             if self._rule.bias_correction == "rate":
                 # PopART corrects the moments, which differs only in what it does to epsilon.
                 values["eps"] /= (1 - values["beta2"] ** (self.updates + 1)) ** 0.5
@@ -90,7 +90,7 @@ class HostState:
     def _coefficients(self, source: Source) -> dict[str, Any]:
         return {
             COEFFICIENTS[key]: min(float(values[source.layer]), LARGEST)
-            for key, values in self._tunings[source.part].coefficients.items()
+            for key, values in self._groups[source.part].coefficients.items()
         }
 
 

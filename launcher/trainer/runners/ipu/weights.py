@@ -38,7 +38,7 @@ def sources_of(parameters: Parameters) -> dict[str, Source]:
 
 
 def in_pieces(graph: Graph, whole: dict[str, Source]) -> tuple[Graph, dict[str, Source]]:
-    """A weight that phases read only slices of becomes several, since PopART loads one whole."""
+    """Split the weights that phases read only slices of, since PopART loads a weight whole."""
     readers = defaultdict(list)
     for node in graph.nodes:
         for value in node.inputs:
@@ -62,7 +62,7 @@ def in_pieces(graph: Graph, whole: dict[str, Source]) -> tuple[Graph, dict[str, 
 
 
 def with_float32_weights(graph: Graph, names: list[str]) -> Graph:
-    """Each reader casts its own copy, so that no copy has to travel between stages or phases."""
+    """Keep these weights in float32. Each reader casts its own copy, so none has to travel."""
     masters = {
         narrow: Value(narrow.shape, np.dtype(np.float32))
         for name in names

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from launcher.errors import InputError
 from launcher.tasks.protocol import Task
-from launcher.trainer.debug.tensors import Readings, Wishes
+from launcher.trainer.debug.tensors import TensorRequests, TensorSummaries
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import Hyperparameters, RunPlan
 from launcher.trainer.requests import MemoryReport
@@ -148,10 +148,12 @@ class XlaRunner:
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
         return jax.device_get(self._traced.compiled("evaluate")(self._state, batch))
 
-    def probe(self, batch: Batch, wishes: Wishes, numbers: tuple[float, float] | None) -> Readings:
+    def probe(
+        self, batch: Batch, requests: TensorRequests, numbers: tuple[float, float] | None
+    ) -> TensorSummaries:
         step = numbers and (*map(np.float32, numbers), self._hyper)
         with self._traced.at_precision():
-            return self._traced.probes.measure(self._state, batch, wishes, step, self._gather)
+            return self._traced.probes.measure(self._state, batch, requests, step, self._gather)
 
     def _gather(self, part: str | None, array: jax.Array) -> np.ndarray | None:
         own = [(s.index, np.asarray(s.data)) for s in array.addressable_shards if not s.replica_id]

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from launcher.tasks.protocol import Task
+from launcher.trainer.debug.probes import Probes
 from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
 from launcher.trainer.runners.parameter_groups import ParameterGroups, make_parameter_groups
@@ -21,7 +22,6 @@ from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.devices import peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
 from launcher.trainer.runners.xla.optimizers import import_optimizer
-from launcher.trainer.runners.xla.probes import Probes
 from launcher.trainer.runners.xla.state import map_parts
 from launcher.trainer.runners.xla.steps import BLOCKS, Hyper, Live, Steps, first_state
 from launcher.trainer.runners.xla.storage import Storage

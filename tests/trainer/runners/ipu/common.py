@@ -35,7 +35,7 @@ def stand_in_command(fault=""):
     return [
         *("env", f"POPART_API={shared('popart_api.json')}", f"POPART_FAULT={fault}"),
         f"POPART_RECORD={Path.cwd() / 'sessions.jsonl'}",
-        f"PYTHONPATH={ROOT / 'tests' / 'ipu' / 'stand_in'}",
+        f"PYTHONPATH={Path(__file__).parent / 'stand_in'}",
         f"PYTHONPYCACHEPREFIX={os.environ['XDG_CACHE_HOME']}/python38",
         *("PYTHONDONTWRITEBYTECODE=", str(SDK_PYTHON)),
     ]

@@ -207,7 +207,8 @@ def test_from_the_command_line():
 
 
 def test_the_driver_imports_only_what_the_sdk_has():
-    files = (ROOT / "launcher" / "runners" / "ipu" / "popart_driver").glob("*.py")
+    files = list((ROOT / "launcher/trainer/runners/ipu/popart_driver").glob("*.py"))
+    assert files
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     names = {x.module for x in nodes if isinstance(x, ast.ImportFrom) and not x.level}
     names |= {alias.name for x in nodes if isinstance(x, ast.Import) for alias in x.names}

@@ -1,4 +1,4 @@
-"""A run's `model.onnx`: the model's predictions as a standard graph, in float32."""
+"""Exporting a model's predictions as a standard graph, in float32."""
 
 import dataclasses
 import tempfile
@@ -11,8 +11,7 @@ from launcher.config.targets import blaming
 from launcher.errors import InputError
 from launcher.tasks.protocol import Task
 from launcher.trainer.checkpoints.weight_files import UNNAMED, Tensors
-from launcher.trainer.onnx.graph import Graph, Value
-from launcher.trainer.onnx.saving import data_file, save
+from launcher.trainer.onnx.graph import Graph, Value, data_file, save
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.graphs import ModelGraph, by_path
 from launcher.trainer.runners.model import Model
@@ -21,7 +20,7 @@ from launcher.trainer.runners.protocol import Batch
 
 
 class Exporter:
-    """It lowers the model once, for all the runs that share it."""
+    """Writes ONNX files of a model, which it lowers once for all the runs that share it."""
 
     def __init__(
         self, program: Program, task: Task, parameters: Parameters, example: Batch, rows: int = 1
@@ -33,7 +32,7 @@ class Exporter:
         self._graph: Graph | None = None
 
     def write(self, weights: Tensors, target: Path, scratch: Path | None = None) -> None:
-        """All weights go in, even those that no prediction reads, so that a run can start from it.
+        """Write the model with all weights, even unused ones, so that a run can start from it.
 
         `scratch` is a folder on the target's file system. The target appears whole or not at all.
         """
@@ -57,14 +56,14 @@ class Exporter:
         with blaming(f"task._target_={self._target}"):
             traced = ModelGraph(self._model, self._example, self._rows)
         taken = set(self._model.parameters.named_shapes())
-        inputs = _apart(by_path(traced.batch.fields), "input", taken)
-        outputs = _apart(by_path(traced.prediction), "output", taken | set(inputs))
+        inputs = _uniquely_named(by_path(traced.batch.fields), "input", taken)
+        outputs = _uniquely_named(by_path(traced.prediction), "output", taken | set(inputs))
         # A task's own noise comes from these keys, and is refused where it is drawn.
         return traced.finish(inputs | {"(keys)": traced.batch.keys}, outputs)
 
 
-def _apart(values: Mapping[str, Value], kind: str, taken: set[str]) -> dict[str, Value]:
-    """ONNX has one set of names for inputs, weights and outputs."""
+def _uniquely_named(values: Mapping[str, Value], kind: str, taken: set[str]) -> dict[str, Value]:
+    """The values under names that are free, as ONNX has one namespace for all of them."""
     return {
         f"{kind}.{name}".rstrip(".") if name in taken or not name[:1].isalpha() else name: value
         for name, value in values.items()
