@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from launcher import plugins
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
+from launcher.config.goals import ResultRules
 from launcher.config.inputs import Paths
-from launcher.config.schema import Config, kind_of, root_app
+from launcher.config.schema import Config, app_name_of, kind_of
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values
 from launcher.errors import InputError
@@ -36,6 +37,7 @@ class App(ABC):
 
     schema: ClassVar[type[Config]] = Config  # with the sections that it adds
     composer: ClassVar[type[Composer]] = Composer
+    result_rules: ClassVar[ResultRules] = ResultRules()
 
     @classmethod
     @abstractmethod
@@ -109,12 +111,7 @@ class Apps:
         return self._made[name]
 
     def for_task(self, task: object) -> App:
-        """The app of a `task` section. One that is of no known kind is the root app's to refuse."""
-        kind, names = kind_of(task), plugins.entry_points(plugins.APPS)
-        classes = {name: plugins.load(plugins.APPS, name) for name in names}
-        owners = (name for name, app in classes.items() if kind in app.tasks())
-        root = next(name for name, app in classes.items() if app is root_app())
-        return self.named(next(owners, root))
+        return self.named(app_name_of(task))
 
 
 def plan_stored(config: Config, context: PlanContext | None = None) -> RunSpec:

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.cli.arguments import add_ranking_flags, count, folder_parser
 from launcher.cli.tables import console, number, table
 from launcher.cli.watching import current_results
-from launcher.config.goals import is_script
+from launcher.config.goals import rules_of
 from launcher.config.pretrained import MANIFEST
 from launcher.config.values import format_bytes
 from launcher.errors import InputError
@@ -17,9 +17,6 @@ from launcher.experiment.ranking import Ranking, choose_ranking
 from launcher.experiment.results import Result
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights, whole_steps
-
-# The trainer's figures that do not come from one training batch.
-HELD_OUT = ("eval_", "best_eval_", "validation_")
 
 
 def main(words: Sequence[str]) -> int:
@@ -73,8 +70,8 @@ def _beyond_top(
     if top == 0:
         return {result.run for result in ranked}
     ranking.refuse_if_unranked("--top")
-    has_trainer = not all(is_script(result.config) for result in ranked)
-    if has_trainer and not (is_chosen or ranking.metric.startswith(HELD_OUT)):
+    is_noisy = any(rules_of(each.config).may_be_of_one_batch(ranking.metric) for each in ranked)
+    if is_noisy and not is_chosen:
         raise InputError(
             f"--top: would go by {ranking.metric}, which is not measured on held-out data and may "
             "be that of one batch; name the metric to go by with --sort"

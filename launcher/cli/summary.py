@@ -5,38 +5,30 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from launcher.cli.tables import console, count_states, number, reasons, runs_table, seeds_table
+from launcher.config.goals import rules_of
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import Ranking, choose_ranking, metric_names, over_seeds
 from launcher.experiment.results import Result, read_results
 from launcher.experiment.run import RunFolder, describe
 from launcher.experiment.run_result import BEST_STEPS, result_status
 from launcher.experiment.search_record import SearchRecord
+from launcher.wording import counted
 
 MAX_ROWS = 20
-
-SHOWN = (
-    "loss",
-    "skipped_steps",
-    "input_wait_share",
-    "flops_utilization",
-    "input_examples_per_second",
-)
-SHOWN_STARTS = ("eval_", "best_eval_", "validation_")
 
 
 def print_run_summary(folder: RunFolder) -> None:
     status = result_status(folder)
-    length = f" of {status.steps:,}" if status.steps not in (None, status.steps_done) else ""
+    is_partial = status.steps not in (None, status.steps_done)
     time = timedelta(seconds=round(status.seconds))
-    is_inference = "latency_mean_ms" in status.metrics
-    is_one = status.steps_done == 1 and not length
-    unit = (("steps", "step"), ("passes", "pass"))[is_inference][is_one]
-    print(f"\n{status.state} after {status.steps_done:,}{length} {unit}, in {time}")
+    rules, names = rules_of(folder.config_values()), list(status.metrics)
+    noun = rules.step_noun(names)
+    done = f"{status.steps_done:,} of " if is_partial else ""
+    length = counted(status.steps if status.steps and is_partial else status.steps_done, noun)
+    print(f"\n{status.state} after {done}{length}, in {time}")
 
     rows = {"reason": status.reason} if status.reason else {}
-    for name, value in status.metrics.items():
-        if name in SHOWN or name.startswith(SHOWN_STARTS) or (is_inference and name != "step"):
-            rows[name] = number(value)
+    rows |= {name: number(status.metrics[name]) for name in rules.in_summary(names)}
     if saved := folder.saved_steps():
         rows["checkpoint"] = folder.checkpoint(saved[-1]).name
     if best := status.metrics.get(BEST_STEPS):

@@ -1,9 +1,12 @@
-"""Whether less or more of a metric is better. Everything that compares scores asks here."""
+"""What a metric's name means: whether less or more is better, and whether it is a score."""
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
+
+from launcher.config.schema import app_of
 
 Goal = Literal["min", "max"]
 
@@ -46,13 +49,69 @@ DERIVED = frozenset(
 NEGATIONS = ("neg", "negative", "negated")
 VALIDATION_WORDS = ("eval", "evaluation", "val", "valid", "validation", "dev", "holdout", "heldout")
 SPLIT_WORDS = (*VALIDATION_WORDS, "test", "train", "training")
+HELD_OUT = ("eval_", "best_eval_", "validation_")
+# A metric with one of these words tells how a run went, and not how good its model is.
+BOOKKEEPING = {"lr", "learning", "time", "timestamp", "runtime", "elapsed", "seconds", "duration"}
+COUNTERS = {"epoch", "epochs", "step", "steps", "global", "iter", "iteration", "batch", "seed"}
+SPEEDS = {"throughput", "latency", "mfu", "sec", "second"}
 
-# What the trainer measures beside the losses and the task's scores.
-TRAINER_GOALS: Mapping[str, Goal] = {
-    "input_wait_share": "min",
-    "skipped_steps": "min",
-    "flops_utilization": "max",
-}
+
+class ResultRules:
+    """How an app's results are read, from a run's stored config values and metric names.
+
+    These rules suit a program that names its own metrics. An app that knows more has a subclass.
+    """
+
+    # Metrics that are measured on training batches, although `eval.metric` may have their name.
+    training_metrics: Sequence[str] = ()
+
+    def goal(self, metric: str, config: Mapping[str, Any]) -> Goal | None:
+        """The direction of a metric for which no key gives one."""
+        asked = config["eval"]["metric"]
+        return evaluation_goal(asked, None) if _is_evaluated(metric, asked) else known_goal(metric)
+
+    def other_objectives(self, names: Sequence[str]) -> list[str]:
+        """What to rank by without a loss: validation, then test, then the rest, then training."""
+        by_rank: defaultdict[tuple[int, bool], list[str]] = defaultdict(list)
+        for name in names:
+            words = set(words_of(name))
+            is_known, subject = known_goal(name) is not None, words - set(SPLIT_WORDS)
+            if words & SPEEDS or (not is_known and (words & BOOKKEEPING or subject <= COUNTERS)):
+                continue
+            if not words.isdisjoint(VALIDATION_WORDS):
+                split = 0
+            else:
+                split = 1 if "test" in words else 3 if words & {"train", "training"} else 2
+            # A loss is the default objective, however it is spelled.
+            by_rank[split, subject != {"loss"}].append(name)
+        candidates = by_rank[min(by_rank)] if by_rank else []
+        return [name for name in candidates if known_goal(name)] or candidates
+
+    def may_be_of_one_batch(self, metric: str) -> bool:
+        """Whether a metric is too noisy to delete checkpoints by, unless the user names it."""
+        return False
+
+    def keeps_best(self, config: Mapping[str, Any]) -> bool:
+        """Whether the run's result is its best checkpoint, and not its last."""
+        return False
+
+    def in_report(self, names: Sequence[str]) -> list[str]:
+        """The metrics that get a column in the HTML report."""
+        return list(names)
+
+    def in_summary(self, names: Sequence[str]) -> list[str]:
+        """The metrics that are printed when a single run ends."""
+        return [name for name in names if name == "loss" or name.startswith(HELD_OUT)]
+
+    def step_noun(self, names: Sequence[str]) -> str:
+        """What the steps of a run with these metrics count."""
+        return "step"
+
+
+def rules_of(*configs: Mapping[str, Any]) -> ResultRules:
+    """The rules of these runs' app. Runs of several apps are read by the general ones."""
+    found = {app_of(config["task"]).result_rules for config in configs}
+    return found.pop() if len(found) == 1 else ResultRules()
 
 
 def words_of(metric: str) -> list[str]:
@@ -105,12 +164,7 @@ def goal_of(metric: str, config: Mapping[str, Any]) -> Goal | None:
     """The direction of a logged metric in a run with these config values."""
     if goal := declared_goal(metric, config):
         return goal
-    if is_script(config):
-        is_evaluated = _is_evaluated(metric, config["eval"]["metric"])
-        return (
-            evaluation_goal(config["eval"]["metric"], None) if is_evaluated else known_goal(metric)
-        )
-    return TRAINER_GOALS.get(metric) or evaluation_goal(metric, None)
+    return rules_of(config).goal(metric, config)
 
 
 def declared_goal(metric: str, config: Mapping[str, Any]) -> Goal | None:
@@ -120,8 +174,8 @@ def declared_goal(metric: str, config: Mapping[str, Any]) -> Goal | None:
     is_searched = metric == search["objective"] if search["objective"] else is_evaluated
     if search["goal"] and is_searched:
         return search["goal"]
-    if metric == "loss" and not is_script(config):
-        return None  # eval.metric=loss is the held-out loss, and this is the training's
+    if metric in rules_of(config).training_metrics:
+        return None  # eval.metric means the held-out metric of that name
     return evaluation["goal"] if is_evaluated else None
 
 
@@ -134,7 +188,3 @@ def is_held_out_form(name: str, metric: str) -> bool:
     words = words_of(name.removeprefix("best_") if name.startswith("best_eval_") else name)
     rest = [word for word in words if word not in VALIDATION_WORDS]
     return rest != words and rest == words_of(metric.removeprefix("eval_"))
-
-
-def is_script(config: Mapping[str, Any]) -> bool:
-    return config["task"].get("_target_") == "script"

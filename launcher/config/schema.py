@@ -118,6 +118,22 @@ def root_app() -> Any:
     return max(_apps(), key=lambda app: len(app.schema.model_fields))
 
 
+def app_name_of(task: object) -> str:
+    """The app of a `task` section. One that is of no known kind is the root app's to refuse."""
+    return _app_name_of_kind(kind_of(task))
+
+
+def app_of(task: object) -> Any:
+    return plugins.load(plugins.APPS, app_name_of(task))
+
+
+@functools.cache
+def _app_name_of_kind(kind: str) -> str:
+    apps = dict(zip(plugins.entry_points(plugins.APPS), _apps(), strict=True))
+    root = next(name for name, app in apps.items() if app is root_app())
+    return next((name for name, app in apps.items() if kind in app.tasks()), root)
+
+
 @functools.cache
 def kinds() -> dict[str, Kinds]:
     return root_app().schema.groups()

@@ -13,13 +13,6 @@ from launcher.config.values import Values
 from launcher.errors import InputError, nearest
 from launcher.experiment.results import Result
 
-# A metric with one of these words tells how a run went, and not how good its model is.
-BOOKKEEPING = {"lr", "learning", "time", "timestamp", "runtime", "elapsed", "seconds", "duration"}
-COUNTERS = {"epoch", "epochs", "step", "steps", "global", "iter", "iteration", "batch", "seed"}
-SPEEDS = {"throughput", "latency", "mfu", "sec", "second"}
-# What the trainer's runs are judged by if they have no loss: inference, and a test of the input.
-TRAINER_SPEEDS = ("examples_per_second", "input_examples_per_second")
-
 
 @dataclass(frozen=True)
 class Ranking:
@@ -120,27 +113,7 @@ def _objectives(results: Sequence[Result], names: Sequence[str]) -> list[str]:
     asked = list(dict.fromkeys(default_objective(c, names).metric for c in named or configs))
     if not asked or named or asked[0] in names:
         return asked or ["loss"]
-    if any(map(goals.is_script, configs)):
-        return _scores_among(names) or asked
-    return [name for name in TRAINER_SPEEDS if name in names][:1] or asked
-
-
-def _scores_among(names: Sequence[str]) -> list[str]:
-    """Of a script's own metrics: validation before test before the rest, and training last."""
-    by_rank: defaultdict[tuple[int, bool], list[str]] = defaultdict(list)
-    for name in names:
-        words = set(goals.words_of(name))
-        is_known, subject = goals.known_goal(name) is not None, words - set(goals.SPLIT_WORDS)
-        if words & SPEEDS or (not is_known and (words & BOOKKEEPING or subject <= COUNTERS)):
-            continue
-        if not words.isdisjoint(goals.VALIDATION_WORDS):
-            split = 0
-        else:
-            split = 1 if "test" in words else 3 if words & {"train", "training"} else 2
-        # A loss is the default objective, however it is spelled.
-        by_rank[split, subject != {"loss"}].append(name)
-    candidates = by_rank[min(by_rank)] if by_rank else []
-    return [name for name in candidates if goals.known_goal(name)] or candidates
+    return goals.rules_of(*configs).other_objectives(names) or asked
 
 
 def over_seeds(results: Sequence[Result], ranking: Ranking) -> list[OverSeeds]:

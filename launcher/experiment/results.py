@@ -71,7 +71,7 @@ def read_results(runs: Sequence[RunFolder]) -> list[Result]:
     search, move = SearchRecord.read(experiment), Move.of(experiment)
     newer = {"search": search.settings} if search else {}
     results = [
-        Result(run, result_status(run), _config(run) | newer, _provenance(run, move), {})
+        Result(run, result_status(run), run.config_values() | newer, _provenance(run, move), {})
         for run in runs
     ]
     swept = {key_of(line) for result in results for line in result.provenance.swept}
@@ -182,13 +182,6 @@ def _provenance(run: RunFolder, move: Move | None) -> Provenance:
     if move is None:
         return provenance
     return Provenance.from_json(move.applied(json.loads(to_json(provenance.to_json()))))
-
-
-def _config(run: RunFolder) -> Values:
-    try:
-        return json.loads(run.plan_file.read_bytes())["config"]  # far quicker than the YAML
-    except (OSError, ValueError, KeyError):
-        return run.config().to_values()
 
 
 def _setting(result: Result, key: str) -> Any:

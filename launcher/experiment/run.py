@@ -15,7 +15,7 @@ import yaml
 from launcher.config.pretrained import MANIFEST
 from launcher.config.schema import Config
 from launcher.config.validate import parse_config
-from launcher.config.values import for_json
+from launcher.config.values import Values, for_json
 from launcher.errors import InputError
 from launcher.experiment import origin
 from launcher.experiment.files import read_versioned, to_json, write_atomically
@@ -186,6 +186,13 @@ class RunFolder:
         if not isinstance(values, dict):
             raise InputError(f"{file}: holds no config; copy it back from plan.json")
         return parse_config(values)
+
+    def config_values(self) -> Values:
+        """The config as plain values, unchecked, and far quicker than `config`."""
+        try:
+            return json.loads(self.plan_file.read_bytes())["config"]
+        except (OSError, ValueError, KeyError):
+            return self.config().to_values()
 
     def provenance(self) -> origin.Provenance:
         file = self.path / "origin.json"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.config.goals import is_script
+from launcher.config.goals import rules_of
 from launcher.config.pretrained import MANIFEST
 from launcher.experiment.metrics import read_metrics
 from launcher.experiment.run import RunFolder, Status
@@ -71,12 +71,8 @@ def _scores(line: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _keeps_best(run: RunFolder) -> bool:
-    try:
-        values = json.loads(run.plan_file.read_bytes())["config"]  # far quicker than the YAML
-    except (OSError, ValueError, KeyError):
-        values = run.config().to_values()
-    is_asked = values["checkpoint"]["keep_best"] or values["eval"]["patience"] is not None
-    return is_asked and not is_script(values)
+    values = run.config_values()
+    return rules_of(values).keeps_best(values)
 
 
 def _best_steps(run: RunFolder, newest: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from launcher.config.goals import is_script
+from launcher.config.goals import rules_of
 from launcher.config.values import format_value
 from launcher.experiment.folder import Experiment
 from launcher.experiment.metrics import read_metrics, series
@@ -29,9 +29,7 @@ def render(
     experiment: Experiment, results: Sequence[Result], ranking: Ranking, norms: Norms
 ) -> str:
     ranked = ranking.sorted(results)
-    names = metric_names(results)
-    has_own_names = any(is_script(result.config) for result in results)
-    scores = [name for name in names if name == "loss" or name.startswith(("eval_", "validation_"))]
+    columns = rules_of(*(each.config for each in results)).in_report(metric_names(results))
     debugged = [result for result in ranked if result.run.tensors.exists()]
     debugged.sort(key=lambda result: not result.status.findings)
     templates = jinja2.Environment(
@@ -48,11 +46,7 @@ def render(
         ranking=ranking,
         results=ranked,
         best=ranking.best(results),
-        metrics=list(
-            dict.fromkeys(
-                [ranking.metric, *(names if has_own_names or "epoch" not in names else scores)]
-            )
-        ),
+        metrics=list(dict.fromkeys([ranking.metric, *columns])),
         groups=over_seeds(results, ranking),
         curves=list(filter(None, _curves(ranked[:MAX_CURVES], ranking))),
         most_curves=MAX_CURVES,

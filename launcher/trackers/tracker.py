@@ -72,9 +72,10 @@ class TrackedRun:
     @property
     def params(self) -> Values:
         """The hyperparameters and the swept keys, by dotted key."""
-        config, keys = self.config, map(key_of, self.writer.folder.provenance().swept)
-        swept = {key: lookup(config, key, {}) for key in keys}
-        params = self.spec.params() | {k: x for k, x in swept.items() if not isinstance(x, dict)}
+        config, params = self.config, self.spec.params()
+        for line in self.writer.folder.provenance().swept:
+            value = lookup(config, key := key_of(line), {})
+            params[key] = line.partition("=")[2] if isinstance(value, dict) else value
         # A run from an earlier release has its secrets as they were typed.
         return {key: Hider().in_value(value, key) for key, value in params.items()}
 

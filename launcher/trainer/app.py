@@ -24,6 +24,7 @@ from launcher.trainer.debug.hook_file import follow_hook_file
 from launcher.trainer.plan.planning import make_plan, on_sized_hardware
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, try_own_schedule
+from launcher.trainer.result_rules import TrainerResultRules
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -39,6 +40,7 @@ LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
 class TrainerApp(App):
     schema = TrainerConfig
     composer = TrainerComposer
+    result_rules = TrainerResultRules()
 
     @classmethod
     def tasks(cls) -> Mapping[str, type[TaskSettings]]:

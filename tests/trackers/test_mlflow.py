@@ -61,7 +61,7 @@ def test_a_scripts_params_metrics_and_status_arrive(store, monkeypatch):
     assert (run.info.run_name, run.info.status) == (folder.path.name, "FAILED")
     assert run.data.tags["launcher.reason"].endswith("KeyError: '***'")
     assert (run.data.params["task.args.lr"], run.data.params["seed"]) == ("0.1", "0")
-    assert "schedule.learning_rate" not in run.data.params
+    assert not any(key.startswith("schedule") for key in run.data.params)
     assert b"made-up-and-long" not in Path("outputs/mlflow.db").read_bytes()
     first, last = store.curve("loss")
     assert (first, last[0], math.isnan(last[1])) == ((0, 2.0), 5, True)

@@ -49,6 +49,7 @@ class ScriptSpec(RunSpec):
     def params(self) -> Values:
         """Without the other keys' defaults, such as a learning rate that the script never had."""
         given = {key for key, _ in leaves(self.config.model_dump(exclude_defaults=True))}
+        given -= {f"{x}.kind" for x in type(self.config).model_fields.keys() - Config.model_fields}
         return {
             key: value
             for key, value in super().params().items()
