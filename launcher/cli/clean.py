@@ -32,30 +32,30 @@ def main(words: Sequence[str]) -> int:
     ended = [r for r in ranking.sorted(results) if r.status.state in ("finished", "pruned")]
     losers = _beyond_top(ended, ranking, arguments.top, is_chosen=arguments.sort is not None)
     kept = {r.run: set() if r.run in losers else _worth_keeping(r.run, ranking) for r in ended}
-    doomed = {run: spare for run in kept if (spare := _other_checkpoints(run, kept[run]))}
+    to_drop = {run: spare for run in kept if (spare := _other_checkpoints(run, kept[run]))}
     if ended:
         print(_criterion(ranking, has_top=bool(arguments.top)))
-    if not doomed:
+    if not to_drop:
         print("There is nothing to drop.")
         return 0
 
-    sizes = {run: sum(map(_size, folders)) for run, folders in doomed.items()}
+    sizes = {run: sum(map(_size, folders)) for run, folders in to_drop.items()}
     rows = (
         [
             r.run.path.name,
             number(r.metric(ranking.metric)) if ranking.metric in r.status.metrics else "",
             " ".join(sorted(folder.name for folder in kept[r.run])) or "none",
-            " ".join(folder.name for folder in doomed[r.run]),
+            " ".join(folder.name for folder in to_drop[r.run]),
             format_bytes(sizes[r.run]),
         ]
         for r in ended
-        if r.run in doomed
+        if r.run in to_drop
     )
     console.print(table(["run", ranking.metric, "keeps", "drops", "frees"], rows))
     if not (arguments.yes or _is_confirmed(format_bytes(sum(sizes.values())))):
         print("Nothing was deleted. Add --yes to drop these without being asked.")
         return 0
-    for run, folders in doomed.items():
+    for run, folders in to_drop.items():
         _drop(run, folders)
     print(f"Freed {format_bytes(sum(sizes.values()))}.")
     return 0

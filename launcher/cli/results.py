@@ -26,20 +26,23 @@ def main(words: Sequence[str]) -> int:
 
     results = current_results(*Experiment.find(arguments.folder))
     ranking = choose_ranking(results, arguments.sort, arguments.goal)
-    most, names = len(results) if arguments.top is None else arguments.top, metric_names(results)
+    max_rows, names = (
+        len(results) if arguments.top is None else arguments.top,
+        metric_names(results),
+    )
     if arguments.top and names:
         ranking.refuse_if_unranked("--top")
     if ranking.goal is None and names and (arguments.json or arguments.csv):
         print(f"unranked: {ranking.why_unranked}", file=sys.stderr)
     if arguments.json:
-        print("".join(map(to_json, list(_records(results, ranking))[:most])), end="")
+        print("".join(map(to_json, list(_records(results, ranking))[:max_rows])), end="")
     elif arguments.csv:
-        _print_csv(list(_records(results, ranking))[:most], names, ranking)
+        _print_csv(list(_records(results, ranking))[:max_rows], names, ranking)
     else:
         validated = "validation_" + ranking.metric.removeprefix("eval_")
         timings = ("examples_per_second", "latency_p99_ms") if "latency_p99_ms" in names else ()
         usual = [name for name in ("loss", "eval_loss", validated, *timings) if name in names]
-        print_ranked(results, ranking, usual, most)
+        print_ranked(results, ranking, usual, max_rows)
     return 0
 
 
@@ -79,7 +82,7 @@ def _print_csv(records: Sequence[dict[str, Any]], metrics: Sequence[str], rankin
 
 
 def _as_cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    """A CSV cell. An apostrophe keeps a spreadsheet from running text as a formula."""
     if value is None or type(value) in (int, float):
         return value
     text = format_value(value)

@@ -73,16 +73,16 @@ def print_queued(experiment: Experiment) -> None:
 
 
 def print_ranked(
-    results: Sequence[Result], ranking: Ranking, metrics: Sequence[str], most: int
+    results: Sequence[Result], ranking: Ranking, metrics: Sequence[str], max_rows: int
 ) -> None:
-    """`metrics` are shown beside those of the ranking."""
+    """Print the table of runs, best first. `metrics` are shown beside those of the ranking."""
     shown = list(dict.fromkeys([ranking.metric, *ranking.alternatives, *metrics]))
-    console.print(runs_table(ranking.sorted(results)[:most], shown))
-    if results[most:]:
-        print(f"and {len(results) - most:,} more")
+    console.print(runs_table(ranking.sorted(results)[:max_rows], shown))
+    if results[max_rows:]:
+        print(f"and {len(results) - max_rows:,} more")
     if groups := over_seeds(results, ranking):
-        console.print(seeds_table(groups[:most], ranking))
-    for reason in reasons(results, most):
+        console.print(seeds_table(groups[:max_rows], ranking))
+    for reason in reasons(results, max_rows):
         print(reason)
     for note in dict.fromkeys(note for result in results for note in result.status.notes):
         print(f"note: {note}")

@@ -69,7 +69,7 @@ def seeds_table(groups: Sequence[OverSeeds], ranking: Ranking) -> Table:
     return table(headings, map(row, groups))
 
 
-def reasons(results: Sequence[Result], most: int) -> list[str]:
+def reasons(results: Sequence[Result], max_rows: int) -> list[str]:
     """Why runs have ended unasked, and what rules have warned of. Runs alike share a line."""
     by_reason: dict[str, list[str]] = {}
     for result in results:
@@ -86,5 +86,5 @@ def reasons(results: Sequence[Result], most: int) -> list[str]:
     return [
         f"{reason}\n  in {'; '.join(labels[:3])}"
         + (f"; and {len(labels) - 3} more" if labels[3:] else "")
-        for reason, labels in list(by_reason.items())[:most]
+        for reason, labels in list(by_reason.items())[:max_rows]
     ]

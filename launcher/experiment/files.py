@@ -27,7 +27,7 @@ def _finite(value: Any) -> Any:
 
 
 def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
-    """Raises OSError or ValueError if the file is missing or damaged."""
+    """A versioned JSON file's content. Raises OSError or ValueError if missing or damaged."""
     record = json.loads(read_shared(file))
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise ValueError("it has no format_version")
@@ -37,7 +37,7 @@ def read_versioned(file: Path, newest_version: int) -> dict[str, Any]:
 
 @contextmanager
 def replacing_file(file: Path, mode: int = 0o666) -> Iterator[Path]:
-    """An empty file to fill, which then takes the other's place. For one that no lease guards."""
+    """Yield a scratch file, which then replaces `file` atomically. It needs no lease."""
     with _scratch_for(file) as scratch:
         scratch.touch(mode)
         yield scratch
@@ -62,7 +62,7 @@ def _scratch_for(file: Path) -> Iterator[Path]:
 
 
 class Tail:
-    """Gives what was added to a file since the last look. The file need not exist yet."""
+    """Gives what was added to a file since the last call. The file need not exist yet."""
 
     def __init__(self, file: Path, offset: int = 0) -> None:
         self._file, self._offset = file, offset
@@ -81,7 +81,7 @@ class Tail:
         return added
 
     def new_lines(self) -> list[bytes]:
-        """A line that is still being written is left for the next look."""
+        """The complete new lines. One that is still being written is left for the next call."""
         *lines, unfinished = self.new_bytes().split(b"\n")
         self._offset -= len(unfinished)
         return lines

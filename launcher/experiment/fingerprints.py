@@ -13,7 +13,11 @@ from typing import Any
 from launcher.config import pretrained, remote
 from launcher.errors import InputError
 from launcher.experiment.files import write_atomically
-from launcher.experiment.project_files import CODE_ENDINGS, CONFIG_ENDINGS, is_set_apart
+from launcher.experiment.project_files import (
+    CODE_ENDINGS,
+    CONFIG_ENDINGS,
+    is_environment_or_experiment,
+)
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
 
@@ -31,7 +35,7 @@ MAX_HASHED_FILES, MAX_HASHED_BYTES = 10_000, 2**30
 # The digest of a file of this size is remembered in the cache folder.
 LARGE_FILE_BYTES = 2**24
 # What programs leave beside their data while they read it.
-LITTER = ("__pycache__", "*.lock", "*.log", "*.tmp", "*.cache", "nohup.out", "*~")
+BYPRODUCTS = ("__pycache__", "*.lock", "*.log", "*.tmp", "*.cache", "nohup.out", "*~")
 # At the top of a project, files with these endings are no data.
 PROJECT_ENDINGS = ("", ".md", ".html", ".out", ".ipynb", *CODE_ENDINGS, *CONFIG_ENDINGS)
 
@@ -55,7 +59,7 @@ def file_digest(file: str | Path, cache_dir: Path | None = None) -> str:
 
 
 class Fingerprints:
-    """Takes each fingerprint once. Nothing is read whose size and time are as recorded."""
+    """A cache of fingerprints by name. A file whose size and time are as recorded is not read."""
 
     def __init__(
         self, cache_dir: Path | None = None, is_ignored: Callable[[str], bool] = lambda name: False
@@ -67,7 +71,7 @@ class Fingerprints:
         return self._taken[name] if name in self._taken else self.afresh(name, recorded)
 
     def afresh(self, name: str, recorded: Fingerprint = None) -> Fingerprint:
-        """For what may have been written since it was last looked at."""
+        """Take a fingerprint again, for a file that may have been written since the last time."""
         known = self._taken.get(name) or recorded or {}
         self._taken[name] = None if self._is_ignored(name) else self._take(name, known)
         return self._taken[name]
@@ -135,7 +139,7 @@ class Fingerprints:
         return self._take(source, recorded)
 
     def _of_run(self, run: RunFolder) -> Fingerprint:
-        """Both forms of its result count, since `clean` may leave only model.onnx."""
+        """The fingerprint of a run's checkpoint and model.onnx; `clean` may leave only one."""
         found: dict[str, Any] = {}
         if (weights := result_weights(run)) and weights.is_dir():
             found |= _of_checkpoint(weights)
@@ -185,7 +189,7 @@ def _members(name: str) -> Iterator[Path]:
     for top, folders, files in os.walk(name, followlinks=True):
         is_repeated = (real := os.path.realpath(top)) in seen
         seen.add(real)
-        if is_repeated or (top != name and is_set_apart([*folders, *files])):
+        if is_repeated or (top != name and is_environment_or_experiment([*folders, *files])):
             folders.clear()
             continue
         folders[:] = sorted(filter(_may_be_data, folders))
@@ -196,7 +200,7 @@ def _members(name: str) -> Iterator[Path]:
 
 
 def _may_be_data(name: str) -> bool:
-    return not name.startswith(".") and not any(map(Path(name).match, LITTER))
+    return not name.startswith(".") and not any(map(Path(name).match, BYPRODUCTS))
 
 
 def _digest_of(value: object) -> str:

@@ -65,7 +65,7 @@ class Experiment:
 
     @property
     def created(self) -> str:
-        """It tells a folder from an earlier one of the same name."""
+        """The time of its first launch, which tells it from an earlier one of the same name."""
         return self.record()["created"] if self.exists else ""
 
     def record(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Experiment:
 
     @contextmanager
     def editing(self) -> Iterator["ExperimentWriter"]:
-        """Several launches may share an experiment, so each waits its turn to change it."""
+        """Hold the experiment's lease, since several launches may want to change it at once."""
         if not self.path.is_dir():
             raise self.deletion()
         with writing_to(self.path), wait_for_lease(self.path / ".lease", LEASE_SECONDS) as lease:
@@ -99,7 +99,7 @@ class Experiment:
 
     @contextmanager
     def attended(self) -> Iterator[Lease]:
-        """While a launcher is in here, others can tell that pending runs will be started."""
+        """Register a live launcher, so that others can tell that pending runs will be started."""
         directory = self.path / ".launchers" / uuid.uuid4().hex
         directory.parent.mkdir(exist_ok=True)
         try:
@@ -116,13 +116,13 @@ class Experiment:
 
     @property
     def stop_file(self) -> Path:
-        """While it exists, a search starts no more trials."""
+        """A marker file. While it exists, a search starts no more trials."""
         return self.path / ".stop"
 
 
 @dataclass(frozen=True)
 class FileChanges:
-    """What a launch has found of the code and inputs that its runs stand on."""
+    """What a launch has found out about its runs' code and inputs, for experiment.json."""
 
     version: int  # the newest when the launch looked
     files: Mapping[str, Any]  # fingerprints to record
@@ -137,7 +137,7 @@ class ExperimentWriter:
     def note_launch(
         self, command: Sequence[str], working_dir: str, changes: FileChanges, packages: Packages
     ) -> int:
-        """Return the number of this command among the experiment's, from 0."""
+        """Record a command in experiment.json, and return its number there, from 0."""
         if self.experiment.exists:
             record = self.experiment.record()
             entry = {"time": _now(), "command": list(command), "adopted": list(changes.changed)}
@@ -170,7 +170,7 @@ class ExperimentWriter:
         return path.rename(next(folder / name for name in names if not (folder / name).exists()))
 
     def add_runs(self, runs: Iterable[tuple[str, RunSpec, Provenance, str | None]]) -> None:
-        """All are built aside first, so that a launch that is killed leaves no half a sweep."""
+        """Create the runs' folders. All are built in scratch first, so none is left half made."""
         built = self.lease.scratch()
         built.mkdir()
         for name, spec, provenance, job in runs:

@@ -58,7 +58,7 @@ class Owner:
         return f"process {self.pid} on {self.host}"
 
     def has_died(self) -> bool:
-        """Only who sees the same processes can tell; others wait for the heartbeat to stop."""
+        """Whether the process is known to be gone. Other hosts wait for its heartbeat to stop."""
         is_in_view = self.process_table is not None and self.process_table == _process_table()
         if self.host != socket.gethostname() or not is_in_view:
             return False

@@ -23,7 +23,7 @@ def config_hash(config: Config, swept_keys: Iterable[str] = ()) -> str:
 
 
 def run_name(config: Config, swept: Sequence[str] = ()) -> str:
-    """`swept` holds the overrides that set this point apart from the others."""
+    """The folder name of a run. `swept` holds the overrides that a sweep chose for it."""
     pairs = [line.partition("=")[::2] for line in swept]
     words = "-".join(f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in pairs)
     own_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
@@ -32,7 +32,7 @@ def run_name(config: Config, swept: Sequence[str] = ()) -> str:
 
 
 def hash_in(name: str) -> str:
-    """Another command may reach the same config under another slug, so only this part counts."""
+    """The hash in a run's name. Another command may give the same config another slug."""
     return name.rpartition("-")[2]
 
 

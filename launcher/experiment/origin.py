@@ -72,7 +72,7 @@ class Origin:
 
     @property
     def code_key(self) -> object:
-        """Equal for runs that one warm worker can serve.
+        """A key that is equal for runs whose code one warm worker can serve.
 
         The worker that has checked a local sweep imported the same version as its snapshot holds.
         """
@@ -94,7 +94,7 @@ class Origin:
 
     @property
     def flags(self) -> list[str]:
-        """Those that lead a command to the same configs."""
+        """The command-line flags that lead to the same configs."""
         words = [word for folder in self.config_dirs for word in ("--config-dir", folder)]
         return words + (["--config-name", self.config_name] if self.config_name != "config" else [])
 

@@ -48,7 +48,7 @@ def project_root(folder: Path) -> Path:
     return folder if top is None or top == Path.home() else top
 
 
-def is_set_apart(names: Iterable[str]) -> bool:
+def is_environment_or_experiment(names: Iterable[str]) -> bool:
     """Whether a folder with these entries is a Python environment or an experiment."""
     return not set(MARKERS).isdisjoint(names)
 
@@ -78,7 +78,7 @@ def holds_secrets(file: Path) -> bool:
 
 
 def read_source(file: Path) -> str:
-    """Empty for a file that cannot be read, or is too large to be code."""
+    """A file's text, or nothing if it cannot be read or is too large to be code."""
     try:
         is_small = file.stat().st_size <= MAX_SOURCE_BYTES
         return file.read_text("utf-8-sig", errors="replace") if is_small else ""
@@ -99,7 +99,7 @@ def source_files(root: Path, left_out: Collection[Path] = ()) -> Iterator[Path]:
         except OSError:
             continue
         walked += len(entries)
-        if folder != root and is_set_apart(entry.name for entry in entries):
+        if folder != root and is_environment_or_experiment(entry.name for entry in entries):
             continue
         is_output &= not any(entry.name == "__init__.py" for entry in entries)
         for entry in entries:

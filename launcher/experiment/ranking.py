@@ -16,7 +16,7 @@ from launcher.experiment.results import Result
 
 @dataclass(frozen=True)
 class Ranking:
-    """Without a goal the runs are unranked: they keep their order, and none is the best."""
+    """A metric and its direction. Without a goal, runs keep their order and none is the best."""
 
     metric: str
     goal: Goal | None
@@ -35,7 +35,7 @@ class Ranking:
         return value if self.goal == "min" else -value
 
     def sorted(self, results: Sequence[Result]) -> list[Result]:
-        """Finished runs come first: the last value of any other is from an earlier step."""
+        """The runs, best first. Unfinished ones come last, since their values are not final."""
         return sorted(
             results,
             key=lambda r: (r.status.state != "finished", self.sort_key(r.metric(self.metric))),
@@ -53,6 +53,8 @@ class Ranking:
 
 @dataclass(frozen=True)
 class OverSeeds:
+    """The runs that differ only in their seed, with the statistics of the ranked metric."""
+
     settings: dict[str, Any]
     results: list[Result]
     mean: float
@@ -83,7 +85,7 @@ def metric_names(results: Sequence[Result]) -> list[str]:
 
 
 def choose_ranking(results: Sequence[Result], metric: str | None, goal: Goal | None) -> Ranking:
-    """`metric` and `goal` are those of --sort and --goal."""
+    """How to rank these runs. `metric` and `goal` are the values of --sort and --goal."""
     names = metric_names(results)
     if metric is not None and names and metric not in names:
         raise InputError(

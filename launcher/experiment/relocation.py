@@ -107,7 +107,7 @@ def follow_move(experiment: Experiment, launched_from: Path | None = None) -> No
 
 
 def project_moves(experiment: Experiment) -> list[Move]:
-    """Those that the experiment has followed, in order."""
+    """The moves of the project that the experiment has followed, in order."""
     pairs = experiment.record().get("project_moves", []) if experiment.exists else []
     return [Move(None, (Path(old), Path(new))) for old, new in pairs]
 
@@ -138,7 +138,7 @@ def _moved_along(was: Path, now: Path, working_dir: Path, code: dict[str, Any]) 
 
 
 def _used_from(here: Path, working_dir: Path, code: dict[str, Any], is_launch: bool) -> Pair | None:
-    """A resume may be typed anywhere, so its folder must be recognisably the same project."""
+    """The project's move to `here`. A resume may be typed anywhere, so the code must match."""
     pairs = {
         str(here / Path(name).relative_to(working_dir)): fingerprint
         for name, fingerprint in code.items()

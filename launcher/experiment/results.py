@@ -45,7 +45,7 @@ class Result:
         return self.status.metrics.get(name)
 
     def command(self) -> str:
-        """Launches this run alone, into a new folder, and resumes it as it was resumed."""
+        """The command that reproduces this run alone in a new folder, with its resumes."""
         provenance, origin = self.provenance, self.provenance.origin
         overrides = provenance.first_overrides if provenance.resumes else provenance.overrides
         dropped = ("name", "search", "cluster.search_workers")
@@ -156,7 +156,7 @@ def _with_histories(results: list[Result], experiment: Experiment) -> list[Resul
 
 
 def _version_of(provenance: Provenance) -> str:
-    """Such as 2, or 1+2 for a run that went on under changed code, or 1? if that is not known."""
+    """A run's version label: 2, or 1+2 if it went on under changed code, or 1? if unsure."""
     numbers = map(str, (*provenance.earlier_versions, provenance.origin.version))
     return "+".join(numbers) + "?" * provenance.has_unsteady_inputs
 

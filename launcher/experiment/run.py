@@ -47,7 +47,7 @@ PAUSE = Stop("pending", "requeued at the warning that its time is nearly up")
 
 
 class Finding(TypedDict):
-    """Of one of the debugger's rules."""
+    """A warning or stop that one of the debugger's rules has raised."""
 
     rule: str
     action: str
@@ -140,13 +140,13 @@ class RunFolder:
             raise self._busy(held.owner) from None
 
     def record_unwatched_end(self, state: State, reason: str) -> None:
-        """For a worker that could not say it itself. A new owner's status is left alone."""
+        """Record how a run ended whose worker could not. A new owner's status is left alone."""
         with suppress(InputError), self.take() as writer:
             if writer.status.state in ACTIVE:
                 writer.update(state=state, reason=reason)
 
     def request_stop(self, stop: Stop) -> None:
-        """Anyone may ask, from any host. The owner looks for the file between steps."""
+        """Ask the run to stop, from any host. Its owner looks for the file between steps."""
         write_atomically(self.stop_file, to_json(vars(stop)))
 
     def requested_stop(self) -> Stop | None:
@@ -158,7 +158,7 @@ class RunFolder:
             return None
 
     def last_progress(self) -> tuple[int, ...]:
-        """Changes whenever the run gets anywhere."""
+        """File times that change whenever the run makes progress."""
         return _changed_at(self.status_file), _changed_at(self.log_file)
 
     def last_save(self) -> int:
@@ -266,14 +266,14 @@ class RunWriter(Lease):
             self.update(findings=[*self.status.findings, finding])
 
     def note_progress(self) -> None:
-        """Tells whoever watches for a hung run that this one is not."""
+        """Touch status.json, so that the watchdog does not take the run for hung."""
         if time.monotonic() >= self._next_note and not self.is_lost:
             os.utime(self.folder.status_file)
             self._next_note = time.monotonic() + self._note_every
 
 
 def _changed_at(file: Path) -> int:
-    """0 for a file that is missing, or is being replaced."""
+    """A file's modification time, or 0 if it is missing or is being replaced."""
     try:
         return file.stat().st_mtime_ns
     except OSError:

@@ -14,7 +14,7 @@ from launcher.config.pretrained import MANIFEST
 from launcher.experiment.metrics import read_metrics
 from launcher.experiment.run import RunFolder, Status
 
-# In a status's metrics: the steps of the checkpoint that the eval_* figures beside it belong to.
+# In a status's metrics: the steps of the checkpoint that the eval_* metrics beside it belong to.
 BEST_STEPS = "best_steps_done"
 
 LAST_WEIGHTS_USED = (
@@ -60,7 +60,7 @@ def result_status(run: RunFolder) -> Status:
 
 
 def scores_after(run: RunFolder, steps_done: int) -> dict[str, Any]:
-    """The eval_* figures of the checkpoint after so many steps, marked as the best's."""
+    """The eval_* metrics of the checkpoint after so many steps, marked as the best's."""
     lines = (line for line in read_metrics(run) if line["step"] == steps_done - 1)
     return next(map(_scores, lines), {})
 

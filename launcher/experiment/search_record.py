@@ -53,7 +53,7 @@ class SearchRecord:
 
 
 def copy_configs(writer: ExperimentWriter, origin: Origin, files: Collection[Path]) -> list[str]:
-    """Later trials are composed from copies of these files, so editing them changes nothing.
+    """Copy the config files from which later trials are composed, so that edits change nothing.
 
     A copy has its original's permissions, and references in place of its secrets.
     """
@@ -72,7 +72,7 @@ def copy_configs(writer: ExperimentWriter, origin: Origin, files: Collection[Pat
 
 
 def _copy(folder: Path, copies: Path, name: Path) -> None:
-    """A file or a folder, with the folders above it. Their owner can always replace them."""
+    """Copy a file or a folder, with the folders above it, keeping them writable by the owner."""
     for part in [*reversed(name.parents), name]:
         mode = stat.S_IMODE((folder / part).stat().st_mode)
         if (folder / part).is_dir():

@@ -58,7 +58,7 @@ class Selection:
 
     @classmethod
     def for_this_machine(cls, origin: Origin, uses: Uses) -> Self:
-        """A local sweep may start anywhere, so this refuses nothing and needs no git."""
+        """The files for a local sweep. It may start anywhere, so no git and no limit applies."""
         trees = _trees(origin, uses.code)
         files = {file for tree in trees for file in source_files(tree, {*uses.data, LAUNCHER})}
         if len(files) > MAX_LOCAL_FILES or sum(f.stat().st_size for f in files) > MAX_LOCAL_BYTES:
@@ -68,7 +68,7 @@ class Selection:
 
     @classmethod
     def for_a_queue(cls, origin: Origin, settings: SnapshotSettings, uses: Uses) -> Self:
-        """A job may not see the project, so the small files that git would list are copied too."""
+        """The files for a job, which may not see the project: also the small ones git lists."""
         here, trees = Path(origin.working_dir), _trees(origin, uses.code)
         refuse(_missing_paths(settings, here, trees))
         linked = [_absolute(here, path) for path in settings.link]
@@ -89,7 +89,7 @@ class Selection:
         return cls(here, trees, files, uses, is_local=False, needed_links=needed)
 
     def copy(self, writer: ExperimentWriter) -> Snapshot:
-        """Named by its content, so that a later launch changes nothing under a running one."""
+        """Write the snapshot. Its name is a hash of its content, so no later launch changes it."""
         folders = _folders_of(self.files, self.working_dir, self.trees)
         links = {*self.needed_links, *self._other_links(folders, writer.experiment.path)}
         scratch, digest = writer.lease.scratch(), hashlib.sha256()
@@ -123,7 +123,7 @@ class Selection:
         )
 
     def _other_links(self, folders: Set[Path], experiment: Path) -> Iterator[Path]:
-        """All that lies beside the copies."""
+        """The entries beside the copied files, which become links."""
         budget = MAX_FILES
         for folder in sorted(folders, key=lambda each: len(each.parts)):
             entries = (entry for entry in folder.iterdir() if entry.name != "__pycache__")
@@ -163,7 +163,7 @@ def _trees(origin: Origin, code: Iterable[Path]) -> list[Path]:
 
 
 def _folders_of(files: Iterable[Path], here: Path, trees: list[Path]) -> set[Path]:
-    """Those that the snapshot has a real folder for."""
+    """The folders that the snapshot creates, and does not link."""
     parents = {
         parent for file in {file.parent for file in files} for parent in (file / "x").parents
     }

@@ -48,7 +48,7 @@ class RunSpec(ABC):
     @property
     @abstractmethod
     def resources(self) -> Resources:
-        """What a cluster has to give it."""
+        """The hosts and devices that a cluster has to give the run."""
 
     @property
     def identity(self) -> Config:
@@ -57,22 +57,22 @@ class RunSpec(ABC):
 
     @property
     def worker_key(self) -> Hashable:
-        """Equal for runs that one warm worker can serve."""
+        """A key that is equal for runs that one warm worker can serve."""
         return self.app, self.resources, self.config.cache_dir, self.config.cluster.kind
 
     @property
     def program_key(self) -> str | None:
-        """Equal for runs that share a compiled program. None if nothing is compiled."""
+        """A key that is equal for runs that share a compiled program. None if there is none."""
         return None
 
     @property
     @abstractmethod
     def check_key(self) -> Hashable:
-        """Equal for runs for which one check in a worker will do."""
+        """A key that is equal for runs for which one check in a worker will do."""
 
     @property
     def notes(self) -> list[str]:
-        """What a user should know about it."""
+        """What a user should know about the run."""
         return self.context.notes
 
     @abstractmethod

@@ -33,7 +33,7 @@ class Chart:
 
 
 class NumberScale:
-    """Logarithmic if the values are positive and span more than `log_from` times the least."""
+    """An axis, logarithmic if its values are positive and span a ratio above `log_from`."""
 
     def __init__(self, values: Sequence[float], start: float, end: float, log_from: float) -> None:
         self._is_log = min(values) > 0 and max(values) / min(values) > log_from
@@ -79,7 +79,7 @@ class NameScale:
 
 
 def lay_out(title: str, x_title: str, series: Sequence[Series]) -> Chart | None:
-    """None if there is nothing finite to draw."""
+    """A chart of these series in pixels, or None if there is nothing finite to draw."""
     drawn = [Series(each.run, each.label, _thinned(each.points)) for each in series]
     drawn = [each for each in drawn if each.points]
     if not drawn:
@@ -99,7 +99,7 @@ def lay_out(title: str, x_title: str, series: Sequence[Series]) -> Chart | None:
 
 
 def _thinned(points: Sequence[tuple[Any, float]]) -> list[tuple[Any, float]]:
-    """Each stretch keeps its lowest and highest point, so that a spike stays in sight."""
+    """Downsample a curve. Each stretch keeps its extremes, so that a spike stays in sight."""
     finite = [point for point in points if math.isfinite(point[1])]
     if len(finite) <= MAX_POINTS_PER_LINE:
         return finite

@@ -49,7 +49,7 @@ def render(
         metrics=list(dict.fromkeys([ranking.metric, *columns])),
         groups=over_seeds(results, ranking),
         curves=list(filter(None, _curves(ranked[:MAX_CURVES], ranking))),
-        most_curves=MAX_CURVES,
+        max_curves=MAX_CURVES,
         effects=list(filter(None, _effects(ranked, ranking))),
         findings=[(each, finding) for each in ranked for finding in each.status.findings],
         norms=[(each, list(norms(each.run))) for each in debugged[:MAX_NORMS]],

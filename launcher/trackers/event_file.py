@@ -27,12 +27,12 @@ LENGTH, CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
 def new_name(attempt: int) -> str:
-    """Readers take a folder's files in the order of their names."""
+    """A name for an event file that sorts after the earlier ones, as readers need."""
     return f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{attempt:04d}"
 
 
 class EventFile:
-    """Events are held back until `flush`."""
+    """Appends events to a file. They are buffered until `flush`."""
 
     def __init__(self, file: Path, first_step: int | None) -> None:
         """Readers drop what earlier files hold from `first_step` on. None continues this file."""
@@ -56,7 +56,7 @@ class EventFile:
         self._records += _record(event.SerializeToString())
 
     def add_histogram(self, name: str, array: "np.ndarray", step: int) -> None:
-        """Of the finite values, if there are any."""
+        """Add a histogram of the finite values, if there are any."""
         import numpy as np
 
         wide = array.astype(np.float64)
@@ -104,7 +104,7 @@ def _tag(name: str) -> str:
 
 
 def _record(body: bytes) -> bytes:
-    """In the TFRecord format."""
+    """An event framed as a TFRecord."""
     length = LENGTH.pack(len(body))
     return length + _checksum(length) + body + _checksum(body)
 

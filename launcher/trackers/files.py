@@ -27,7 +27,7 @@ class MetricsFile:
         self._stream.write(to_json(line))
 
     def sync(self) -> None:
-        """A checkpoint must never be ahead of the metrics, even after a power cut."""
+        """Write through to the disk, so that no checkpoint is ahead of the metrics."""
         os.fsync(self._stream.fileno())
         publish(self._file)
 

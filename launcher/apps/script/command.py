@@ -40,7 +40,7 @@ def command_to_run(settings: ScriptSettings, run_dir: Path) -> list[str]:
 
 
 def _index_of_the_program(command: list[str]) -> int:
-    """A `NAME=value` before it sets a variable, as with `env` or `sh -c`, and is no override."""
+    """Where the program stands. A `NAME=value` before it sets a variable, and is no override."""
     starts = (n for n, word in enumerate(command) if re.fullmatch(r"-m|[^=]*\.(py|sh|bash)", word))
     is_direct = not any(re.fullmatch(r"(.*/)?env|-[a-z]*[ce]|--env", word) for word in command)
     return next(starts, 0 if is_direct else len(command))
@@ -60,7 +60,7 @@ def _joined(settings: ScriptSettings, command: list[str], args: dict[str, Any]) 
 
 
 def _as_flags(key: str, value: Any) -> Iterator[str]:
-    """As argparse reads them. The equals sign keeps a value such as -x from becoming a flag."""
+    """An argument as argparse flags. The equals sign keeps a value such as -x from being one."""
     flag = key if key.startswith("-") else f"--{key}"
     if value is True:
         yield flag

@@ -28,7 +28,7 @@ def _add_word(inputs: RunInputs, key: str, word: str, working_dir: str) -> None:
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if key == "":  # the program itself, which is an input only if it is the user's own code
         inputs.code += [path] if "/" in word and is_own_program(path) else []
-    elif names_an_output(key, is_folder) or (is_folder and _is_everyones(path, key)):
+    elif names_an_output(key, is_folder) or (is_folder and _is_shared_folder(path, key)):
         inputs.outputs.append(str(path))
     elif is_source(path) and os.path.isfile(path):  # noqa: PTH113
         inputs.code.append(path)
@@ -50,7 +50,7 @@ def _keys_and_words(task: ScriptSettings) -> Iterator[tuple[str, str]]:
             yield key, value
 
 
-def _is_everyones(folder: Path, key: str) -> bool:
-    """Such as /tmp, / or a home folder, unless the key says that it holds data."""
+def _is_shared_folder(folder: Path, key: str) -> bool:
+    """Whether a folder is one like /tmp, / or a home folder, and its key does not say data."""
     is_shared = bool(folder.stat().st_mode & stat.S_ISVTX) or folder == folder.parent
     return is_shared or (Path.home().is_relative_to(folder) and "data" not in key.lower())

@@ -25,7 +25,7 @@ class StepBack(NamedTuple):
 
 
 class MetricHistory:
-    """The lines are held in memory only once a script has repeated a step."""
+    """A script's metrics by step. They are held in memory only once a step has been repeated."""
 
     def __init__(self, read: Callable[[], Iterable[Line]]) -> None:
         """`read` gives the earlier attempts' lines, and then all that `add` has returned."""
@@ -50,14 +50,14 @@ class MetricHistory:
         return max((end.step for end in self._ends.values()), default=-1)
 
     def next_step(self, names: Iterable[str]) -> int:
-        """For a line that gives none."""
+        """The step for a line of these metrics that gives none."""
         return max([self._next_step, *(self._ends[x].step + 1 for x in names if x in self._ends)])
 
     def lines(self) -> list[Line]:
         return [line for line in self._loaded() if len(line) > 1]
 
     def add(self, step: int, values: dict[str, float], is_rewritten: bool = False) -> Line:
-        """Return the line without the values that were recorded already."""
+        """Record a report, and return its line without the values that were there already."""
         ends, steps_back = self._ends, self._steps_back
         redone = [
             x for x in steps_back if x in values and steps_back[x].step < step <= ends[x].step
@@ -98,13 +98,13 @@ class MetricHistory:
         return appended | replaced
 
     def finish(self) -> None:
-        """At the end of an attempt, when no report can follow a step back any more."""
+        """Settle the open steps back at the end of an attempt, when no report can follow."""
         while enough := {x: back.step for x, back in self._steps_back.items() if back.is_enough}:
             step = max(enough.values())
             self._go_back([name for name in enough if enough[name] == step], step)
 
     def _go_back(self, names: list[str], step: int) -> None:
-        """These metrics have been reported up to `step` again."""
+        """Drop these metrics' values after `step`, up to which the script has redone them."""
         lines = self._loaded()
         first = min(self._steps_back.pop(name).step for name in names)
         if resumed := [name for name in names if name not in self._continued]:
@@ -138,7 +138,7 @@ class MetricHistory:
                     del line[name]
 
     def _note_ends(self, line: Line) -> bool:
-        """Return whether the line continues all its metrics' curves."""
+        """Note each metric's last point, and return whether the line only added later steps."""
         step, continues = line["step"], True
         for name, value in _values(line):
             end = self._ends.get(name)

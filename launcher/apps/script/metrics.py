@@ -1,4 +1,4 @@
-"""Passing on the metrics that a script reports, as the loop does with its own."""
+"""Passing a script's metrics on to metrics.jsonl, status.json and the trackers."""
 
 import json
 import logging
@@ -23,11 +23,14 @@ BYTES_PER_READ = 2**19
 COMPARED_BYTES = 2**15
 MAX_STEP = 2**63 - 2
 # Of the time, what may go into writing the files anew for a script that keeps repeating steps.
-MAX_REWRITING_SHARE = 0.1
+MAX_REWRITE_TIME_FRACTION = 0.1
 
 
 class ScriptMetrics:
-    """The script writes to an inbox in the lease, so a superseded one can spoil nothing."""
+    """Records what a script reports.
+
+    The script writes to `inbox`, a file inside the lease, so a superseded script spoils nothing.
+    """
 
     def __init__(self, writer: RunWriter | None, trackers: Trackers) -> None:
         self._writer, self._trackers = writer, trackers
@@ -37,7 +40,7 @@ class ScriptMetrics:
         self._file: MetricsFile | None = None
         self._steps: dict[int, int] = {}  # those given to lines without one, by line number
         self._lines_seen = 0
-        self._complaints: set[str] = set()
+        self._warned_of: set[str] = set()
         self._is_status_outdated = False
         self._status_due = self._rewrite_due = 0.0
 
@@ -50,10 +53,10 @@ class ScriptMetrics:
         return self.has_reported and not math.isfinite(self._history.last_values.get("loss", 0))
 
     def read(self) -> bool:
-        """Return whether there was anything new."""
-        has_news = self._take_lines(is_complete=False)
+        """Record the script's new lines, and return whether there were any."""
+        has_lines = self._take_lines(is_complete=False)
         self._update_files(time.monotonic())
-        return has_news
+        return has_lines
 
     def close(self) -> None:
         try:
@@ -79,7 +82,7 @@ class ScriptMetrics:
             try:
                 step, values = self._parse(text) if text else (None, {})
             except (ValueError, OverflowError) as error:
-                self._complain("", f"metrics line {number} was left out: {error}")
+                self._warn("", f"metrics line {number} was left out: {error}")
                 continue
             if values:
                 file = self._file or self._open_files()
@@ -106,14 +109,14 @@ class ScriptMetrics:
             if isinstance(value, int | float | None):
                 values[name] = math.nan if value is None else float(value)
             else:
-                self._complain(name, f"the metric {name} was left out where it is {value!r:.40}")
+                self._warn(name, f"the metric {name} was left out where it is {value!r:.40}")
         return step, values
 
-    def _complain(self, subject: str, complaint: str) -> None:
-        """Once for each subject, and also in the status, since a sweep shows no logs."""
-        if self._writer and subject not in self._complaints:
-            self._complaints.add(subject)
-            note = f'{complaint}; write JSON objects of numbers, as in {{"step": 0, "loss": 1.5}}'
+    def _warn(self, subject: str, warning: str) -> None:
+        """Warn of a bad report, once per subject. It is also a note, as a sweep shows no logs."""
+        if self._writer and subject not in self._warned_of:
+            self._warned_of.add(subject)
+            note = f'{warning}; write JSON objects of numbers, as in {{"step": 0, "loss": 1.5}}'
             logger.warning("%s", note)
             self._writer.add_notes(note)
 
@@ -139,7 +142,7 @@ class ScriptMetrics:
             self._file = MetricsFile(writer, sys.maxsize)
             self._trackers.replace_lines(lines)
             history.is_changed, self._is_status_outdated = False, True
-            pause = (time.monotonic() - started) / MAX_REWRITING_SHARE
+            pause = (time.monotonic() - started) / MAX_REWRITE_TIME_FRACTION
             self._rewrite_due = now + max(pause, STATUS_EVERY_SECONDS)
         if self._is_status_outdated and now >= self._status_due:
             step = history.last_step
@@ -165,7 +168,7 @@ class InboxReader:
         self._head = self._tail = b""  # the two ends of what was read
 
     def new_lines(self, is_complete: bool) -> list[tuple[int, bytes]]:
-        """Each with its number. Until the file `is_complete`, its last line may be half written."""
+        """The new lines and their numbers. Until `is_complete`, the last may be half written."""
         texts, new = self._read(), []
         for number, raw in enumerate(texts, self._lines_read + 1):
             text = raw.strip(b" \t\r\n\0")  # a writer leaves zeros if another truncates the file
