@@ -1,4 +1,4 @@
-"""The public Python API: what a task of your own needs, and the reader of saved tensors.
+"""The public Python API: what your own tasks, clusters and trackers need, and the tensor reader.
 
 Every submodule is private.
 """
@@ -7,25 +7,48 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.clusters.job_script import job_script
+    from launcher.clusters.protocol import Cluster, QueueCluster
+    from launcher.clusters.scheduler import JobStatus, Scheduler
+    from launcher.config.cluster import ClusterSettings, QueueSettings
     from launcher.errors import InputError
+    from launcher.experiment.jobs import Job, JobArray
     from launcher.tasks.dropout import Dropout
     from launcher.tasks.protocol import Task, Workspace
     from launcher.trackers.tracker import Tracker
     from launcher.trainer.debug.trial import StepUnavailable, TensorUnavailable, create_trial
 
 __all__ = [
+    "Cluster",
+    "ClusterSettings",
     "Dropout",
     "InputError",
+    "Job",
+    "JobArray",
+    "JobStatus",
+    "QueueCluster",
+    "QueueSettings",
+    "Scheduler",
     "StepUnavailable",
     "Task",
     "TensorUnavailable",
     "Tracker",
     "Workspace",
     "create_trial",
+    "job_script",
 ]
 
 # Imported on first use, so that planning never pays for JAX.
 _HOMES = {
+    "Cluster": "launcher.clusters.protocol",
+    "QueueCluster": "launcher.clusters.protocol",
+    "ClusterSettings": "launcher.config.cluster",
+    "QueueSettings": "launcher.config.cluster",
+    "Scheduler": "launcher.clusters.scheduler",
+    "JobStatus": "launcher.clusters.scheduler",
+    "Job": "launcher.experiment.jobs",
+    "JobArray": "launcher.experiment.jobs",
+    "job_script": "launcher.clusters.job_script",
     "Dropout": "launcher.tasks.dropout",
     "InputError": "launcher.errors",
     "Task": "launcher.tasks.protocol",

@@ -21,6 +21,10 @@ class Problem(str):
         return problem
 
 
+class MachineProblem(Problem):
+    """A problem with the machine that a run was given. Another start may get a better one."""
+
+
 def keys_of(problem: str) -> tuple[str, ...]:
     """There are none for a problem with a file, or one that the user's code has raised."""
     return problem.keys if isinstance(problem, Problem) else ()

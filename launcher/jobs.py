@@ -3,8 +3,13 @@
 import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.workers.signals import WARNING_SIGNALS
+
+if TYPE_CHECKING:
+    from launcher.experiment.jobs import Job
+    from launcher.launch.search import Search
 
 
 def main() -> int:
@@ -19,10 +24,23 @@ def main() -> int:
     try:
         job, rank = Job.read(Path(sys.argv[1])), int(sys.argv[2])
         job.folder.mkdir(exist_ok=True)
-        return follow(job, rank) if rank else lead(job)
+        return follow(job, rank) if rank else lead(job, _join_search)
     except (InputError, RunError) as error:
         print(f"launcher: {error}", file=sys.stderr)
         return RUN_FAILED if isinstance(error, InputError) else 1
+
+
+def _join_search(job: "Job") -> "Search | None":
+    from launcher.experiment.search_record import SearchRecord
+
+    experiment = job.array.experiment
+    if not (job.array.is_search and (record := SearchRecord.read(experiment))):
+        return None
+    from launcher.launch.search import continued_search
+
+    search = continued_search(experiment, record)
+    search.join(experiment, job.ticket)
+    return search
 
 
 sys.exit(main())

@@ -1,19 +1,12 @@
 """`launcher cancel FOLDER`."""
 
-import time
 from collections.abc import Sequence
 
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import count_states
-from launcher.clusters.tracking import Queued, cancel_jobs, runs_of, track
+from launcher.clusters.cancelling import cancel
 from launcher.errors import RunError
-from launcher.experiment.folder import Experiment, writing_to
-from launcher.experiment.jobs import Job
-from launcher.experiment.run import ACTIVE, RunFolder, Stop
-
-STOP = Stop("cancelled", "stopped by launcher cancel")
-WAIT_SECONDS = 60.0
-POLL_SECONDS = 0.2
+from launcher.experiment.folder import Experiment
 
 
 def main(words: Sequence[str]) -> int:
@@ -22,45 +15,11 @@ def main(words: Sequence[str]) -> int:
 
     experiment, runs = Experiment.find(arguments.folder)
     is_whole = arguments.folder.absolute() == experiment.path
-    queued = track(experiment)
-    with writing_to(experiment.path):
-        if is_whole:
-            with experiment.editing():  # so that no trial is drawn behind our back
-                experiment.stop_file.touch()
-                runs = experiment.runs()
-        active = [r for r in runs if r.recorded_status().state in ACTIVE or queued.will_run(r)]
-        for run in active:
-            run.request_stop(STOP)
-        # Waiting jobs go at once, and the others when their runs have saved.
-        needless = [] if queued.problems else _needless_jobs(queued, is_whole)
-        cancel_jobs(job for job in needless if queued.job_statuses[job.ticket].state == "pending")
-        waiting = _wait_for_saves(active)
-        # A job that is still saving ends by itself, and its scheduler would cut the save short.
-        saving = {run.recorded_status().job for run in waiting}
-        started = (job for job in needless if queued.job_statuses[job.ticket].state != "pending")
-        cancel_jobs(job for job in started if job.ticket not in saving)
-
-    print(count_states(run.status() for run in active) if active else "No run was left to cancel.")
-    if waiting:
+    done = cancel(experiment, runs, is_whole)
+    states = count_states(run.status() for run in done.asked)
+    print(states if done.asked else "No run was left to cancel.")
+    if done.still_saving:
         print("Those still running will stop when they have saved.")
-    if queued.problems and (active or is_whole):
-        raise RunError(f"{queued.problems[0]}\nJobs that are still queued will end as they start.")
+    if done.problems and (done.asked or is_whole):
+        raise RunError(f"{done.problems[0]}\nJobs that are still queued will end as they start.")
     return 0
-
-
-def _needless_jobs(queued: Queued, is_whole: bool) -> list[Job]:
-    def has_work(job: Job) -> bool:
-        return job.array.is_search or any(map(queued.will_run, runs_of(job)))
-
-    return [job for job in queued.jobs.values() if is_whole or not has_work(job)]
-
-
-def _wait_for_saves(runs: Sequence[RunFolder]) -> Sequence[RunFolder]:
-    """Return those that are still running."""
-    deadline = time.monotonic() + WAIT_SECONDS
-    while runs and time.monotonic() < deadline:
-        for run in runs:
-            run.record_unwatched_end(STOP.state, STOP.reason)
-        time.sleep(POLL_SECONDS)
-        runs = [run for run in runs if run.recorded_status().state in ACTIVE]
-    return runs

@@ -1,73 +1,104 @@
-"""What launching and resuming share: check, start, sum up."""
+"""What launching and resuming print: warnings, a sweep's progress, and the summary."""
 
-import dataclasses
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 
-from launcher.cli.clusters import cluster_for
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
 from launcher.cli.planning import print_left_out, print_warnings
 from launcher.cli.summary import print_queued, print_run_summary, print_sweep_summary
+from launcher.cli.tables import console, number
 from launcher.cli.watching import wait_for_jobs
-from launcher.config.cluster import Queue
-from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
+from launcher.experiment.ranking import default_objective
 from launcher.experiment.run import RunFolder
-from launcher.launch.cluster import PendingRuns
-from launcher.launch.launch import Launch
+from launcher.experiment.run_result import result_status
+from launcher.launch.launch import Launch, PendingRuns
 from launcher.launch.points import Point
-from launcher.launch.resuming import changes_to_queued
-from launcher.workers.pool import Pool
+from launcher.launch.problems import Problems
+from launcher.launch.starting import start
+from launcher.workers.requests import Train
 
 
 def execute(
     launch: Launch, work: PendingRuns, asked: Sequence[Point]
 ) -> tuple[int, list[RunFolder]]:
     """Return the exit status, and the runs that the command stands for."""
-    work = work.with_points(launch.versions.assign)
-    deciding = [*work.points, *work.probes, *asked, *(work.search.probes if work.search else ())]
-    for change in changes_to_queued(asked, work.queued):
-        if not work.size:
-            raise InputError(change)
-        print(f"warning: {change}", file=sys.stderr)
-    settings, signal = deciding[0].config.cluster if deciding else None, 0
-    if settings and work.size:
-        cluster = cluster_for(settings)
-        with cluster.open_pool(work) as pool:
-            work = _checked(launch, pool, work)
-            signal = cluster.start(launch, work, pool)
-    else:
-        print_warnings(launch.versions.warnings)
-        if launch.versions.has_news:
-            launch.freeze([])
+    started = start(launch, work, asked, _Terminal())
+    experiment = started.experiment
+    if started.is_idle:
         print("Nothing is left to run.")
-    experiment = launch.planned_experiment
-    runs = [*work.kept, *(experiment.run(point.name) for point in work.points)]
-
-    if still_queued := sum(map(work.queued.will_run, work.kept)):
-        print(f"{still_queued:,} were queued or running already, and stay as they are")
+    if count := started.queued_before:
+        print(f"{count:,} were queued or running already, and stay as they are")
         print_warnings(work.queued.hold_advice())
-    if isinstance(settings, Queue) and (work.size or still_queued or work.queued.is_searching):
-        if not settings.wait:
+    if started.cluster and started.has_jobs:
+        if not started.cluster.waits_for_runs:
             print_queued(experiment)
-            return 0, runs
-        wait_for_jobs(experiment, None if work.search else runs)
-    runs = experiment.runs() if work.search else runs
+            return 0, started.runs
+        wait_for_jobs(experiment, None if work.search else started.runs)
 
-    if work.is_one_run:
+    runs = started.runs
+    if started.work.is_one_run:
         print_run_summary(runs[0])
     else:
         print_sweep_summary(experiment, runs)
-    if work.search and work.search.problem:
-        raise InputError(work.search.problem)
-    is_done = runs and all(run.status().state in ("finished", "pruned") for run in runs)
-    is_cut_short = signal and (work.search or not is_done)
-    return (128 + signal if is_cut_short else 0 if is_done else 1), runs
+    return started.exit_status(), runs
 
 
-def _checked(launch: Launch, pool: Pool, work: PendingRuns) -> PendingRuns:
-    if work.probes:
-        launch.check(pool, work.probes, runs_each=work.trials / len(work.probes))
-    points = launch.check(pool, work.points) if work.points else []
-    print_left_out(launch.problems)
-    print_warnings(launch.warnings())
-    work = dataclasses.replace(work, points=points)
-    return work.with_points(lambda points: [*map(launch.versions.reassigned, points)])
+class _Terminal:
+    def warn(self, warnings: Iterable[str]) -> None:
+        print_warnings(warnings)
+
+    def left_out(self, problems: Problems) -> None:
+        print_left_out(problems)
+
+    def progress(self, experiment: Experiment, runs: int) -> "closing[_SweepProgress]":
+        return closing(_SweepProgress(experiment, runs))
+
+
+class _SweepProgress:
+    """A line as each run ends, and on a terminal, bars."""
+
+    def __init__(self, experiment: Experiment, total: int) -> None:
+        self._total, self._ended = total, 0
+        self._bars = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not console.is_terminal,
+        )
+        self._overall = self._bars.add_task("runs", total=total)
+        self._running: dict[RunFolder, TaskID] = {}
+        print(f"{total:,} to run in {experiment.path}", flush=True)
+        self._bars.start()
+
+    def on_tick(self, running: Sequence[Train]) -> None:
+        for run in () if self._bars.disable else (request.folder for request in running):
+            if run not in self._running:
+                self._running[run] = self._bars.add_task(_label(run), total=None)
+            status = run.recorded_status()
+            self._bars.update(self._running[run], total=status.steps, completed=status.steps_done)
+
+    def on_end(self, request: Train, failure: str | None) -> None:
+        self._ended += 1
+        run = request.folder
+        self._bars.update(self._overall, completed=self._ended)
+        if run in self._running:
+            self._bars.remove_task(self._running.pop(run))
+        status = result_status(run)
+        metric = default_objective(request.config.to_values(), list(status.metrics)).metric
+        score = f"{metric} {number(status.metrics[metric])}" if metric in status.metrics else ""
+        outcome = failure or status.reason or score
+        line = f"[{self._ended}/{self._total}] {status.state:<9} {_label(run)}  {outcome}"
+        console.print(line.rstrip(), soft_wrap=True)
+
+    def close(self) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+
+
+def _label(run: RunFolder) -> str:
+    return " ".join(run.provenance().swept) or run.path.name

@@ -18,9 +18,8 @@ from launcher.cli.arguments import (
 )
 from launcher.cli.main import COMMANDS
 from launcher.cli.planning import PlannedCommand, plan_command
-from launcher.cli.workers import joined_hosts
+from launcher.clusters.mpiexec import joined_hosts
 from launcher.clusters.tracking import Queued, track
-from launcher.config.cluster import Queue
 from launcher.config.compose import Composer
 from launcher.config.run_values import JOB_NUMBER
 from launcher.config.schema import Config
@@ -32,8 +31,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
 from launcher.experiment.search_record import SearchRecord
-from launcher.launch.cluster import PendingRuns
-from launcher.launch.launch import Launch
+from launcher.launch.launch import Launch, PendingRuns
 from launcher.launch.points import Planner, Point
 from launcher.launch.resuming import matched_with_runs, sort_out, stored_points, to_restart
 from launcher.launch.versions import Versions
@@ -130,7 +128,7 @@ def _launch_and_resume(
         raise InputError("--resume-at: is for one run; leave out the sweep")
     (point,) = asked.planned.points
     stops = [_stop_of(steps, point) for steps, _ in stages]
-    if isinstance(point.config.cluster, Queue) and not point.config.cluster.wait:
+    if not point.config.cluster.waits_for_runs:
         raise InputError("--resume-at: has to see the run stop; add cluster.wait=true")
     provenance = dataclasses.replace(point.provenance, stop_after_steps=stops[0])
     asked.planned.points = [dataclasses.replace(point, provenance=provenance)]

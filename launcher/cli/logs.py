@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.cli.arguments import count, folder_parser
-from launcher.cli.watching import Tracker
-from launcher.clusters.registry import scheduler_for
+from launcher.cli.watching import JobPoller
+from launcher.clusters.protocol import queue_for
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, job_arrays
@@ -34,9 +34,9 @@ def main(words: Sequence[str]) -> int:
     experiment, runs = Experiment.find(arguments.folder)
     last = LINES_OF_SEVERAL if arguments.lines is None and runs[1:] else arguments.lines
     printer = _Printer(has_headings=len(runs) != 1)
-    tracker = Tracker(experiment)
+    poller = JobPoller(experiment)
     while True:
-        queued = tracker.look()
+        queued = poller.look()
         is_queued = not queued.problems and (queued.is_searching or any(map(queued.will_run, runs)))
         is_active = is_queued or experiment.launchers() or any(run.owner() for run in runs)
         is_final = not (arguments.follow and is_active)
@@ -108,7 +108,7 @@ class _Printer:
 
     def print_job(self, job: Job, last: int | None) -> None:
         try:
-            lines = scheduler_for(job.array.settings).output(job, last).splitlines()
+            lines = queue_for(job.array.settings).scheduler().output(job, last).splitlines()
         except InputError as error:
             lines = error.problems
         if lines := lines if last is None else lines[max(len(lines) - last, 0) :]:

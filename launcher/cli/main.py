@@ -4,11 +4,10 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 
-from launcher.cli.workers import joined_group, joined_ranks
+from launcher.clusters.mpiexec import leading
 from launcher.config.secrets import without_password
 from launcher.errors import InputError, RunError, disk_fault, require_trainer
 from launcher.wording import counted
@@ -49,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         command = import_module(
             "launcher.tuning.commands" if name == "tune" else f"launcher.cli.{name}"
         )
-        with _leading() as is_leader:
+        with leading() as is_leader:
             words = _with_search_path_as_flags(arguments[has_command:])
             return command.main(words) if is_leader else 0
     except InputError as error:
@@ -78,21 +77,6 @@ def _with_search_path_as_flags(words: Sequence[str]) -> list[str]:
 
     flags = [f"--config-dir={folder}" for folder in typed_search_path(paths[-1])]
     return [*(word for word in words if word not in paths), *flags]
-
-
-@contextmanager
-def _leading() -> Iterator[bool]:
-    """Under the user's own mpiexec, rank 0 carries the command out and the others serve it."""
-    if (process_group := joined_group()) is None or (ranks := joined_ranks()) is None:
-        yield True
-    elif process_group.is_leader:
-        try:
-            yield True
-        finally:
-            ranks.dismiss()
-    else:
-        ranks.follow()
-        yield False
 
 
 def main() -> None:

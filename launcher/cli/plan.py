@@ -7,7 +7,8 @@ from typing import Any
 
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.planning import PlannedCommand, plan_command, print_left_out
-from launcher.cli.workers import joined_hosts
+from launcher.clusters.mpiexec import joined_hosts
+from launcher.clusters.protocol import cluster_for
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.launch.points import Planned, Planner
@@ -43,14 +44,14 @@ def main(words: Sequence[str]) -> int:
 
         console, spec = Console(highlight=False, markup=False, emoji=False), planned.points[0].spec
         planner.apps.named(spec.app).show(spec, console, memory.get(spec.program_key))
-    if not arguments.json and planned.points[0].config.cluster.kind != "local":
+    if not arguments.json and cluster_for(planned.points[0].config.cluster).has_preview:
         _show_what_is_sent(planner, asked)
     return 0
 
 
 def _show_what_is_sent(planner: Planner, asked: PlannedCommand) -> None:
-    from launcher.cli.clusters import cluster_for
-    from launcher.launch.cluster import PendingRuns
+    from launcher.launch.launch import PendingRuns
+    from launcher.launch.starting import starter_for
 
     config, work = asked.planned.points[0].config, PendingRuns(asked.planned.points)
     if asked.is_search:
@@ -59,7 +60,7 @@ def _show_what_is_sent(planner: Planner, asked: PlannedCommand) -> None:
         work = PendingRuns([], search=Search(planner, asked.sweep, asked.planned.points, None))
     folder = Path(config.output_dir)
     experiment = Experiment(folder / config.name) if config.name else Experiment.if_made_now(folder)
-    texts = cluster_for(config.cluster).preview(work, experiment)
+    texts = starter_for(config.cluster).preview(work, experiment)
     for number, text in enumerate(texts, 1):
         print(f"\n==> {config.cluster.kind}: {number} of {len(texts)} <==\n{text}", end="")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from launcher.cli.arguments import add_continuing_flags, folder_parser
 from launcher.cli.execute import execute
 from launcher.cli.planning import require_optuna
-from launcher.cli.workers import joined_hosts
+from launcher.clusters.mpiexec import joined_hosts
 from launcher.clusters.tracking import track
 from launcher.config.fields import Key
 from launcher.config.schema import keys_with
@@ -18,8 +18,7 @@ from launcher.experiment.folder import SET_ASIDE, Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.search_record import SearchRecord
-from launcher.launch.cluster import PendingRuns
-from launcher.launch.launch import Launch
+from launcher.launch.launch import Launch, PendingRuns
 from launcher.launch.points import Planner
 from launcher.launch.resuming import Changes, amended_point, sort_out, swept_keys_among
 from launcher.launch.versions import Versions

@@ -11,7 +11,7 @@ from rich.live import Live
 
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import console, count_states, reasons, runs_table
-from launcher.cli.watching import Tracker, current_results
+from launcher.cli.watching import JobPoller, current_results
 from launcher.clusters.tracking import Queued
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
@@ -29,8 +29,8 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object per run")
     arguments = parser.parse_args(words)
 
-    tracker = Tracker(Experiment.find(arguments.folder)[0])
-    results, is_active = _look(arguments.folder, queued := tracker.look())
+    poller = JobPoller(Experiment.find(arguments.folder)[0])
+    results, is_active = _look(arguments.folder, queued := poller.look())
     if arguments.json:
         for result in results:
             job_status = queued.job_statuses.get(result.status.job or "")
@@ -47,7 +47,7 @@ def main(words: Sequence[str]) -> int:
                 view = _view(results, queued, is_active, max(console.height - 8, 1))
                 live.update(Group(view, *_holds(queued)), refresh=True)
                 time.sleep(REFRESH_SECONDS + len(results) / 1000)
-                results, is_active = _look(arguments.folder, queued := tracker.look())
+                results, is_active = _look(arguments.folder, queued := poller.look())
     console.print(_view(results, queued, is_active, len(results)))
     for line in _holds(queued):
         console.print(line, soft_wrap=True)  # so that its command can be copied
@@ -63,12 +63,12 @@ def _holds(queued: Queued) -> list[str]:
 
 def _look(folder: Path, queued: Queued) -> tuple[list[Result], bool]:
     experiment, runs = Experiment.find(folder)
-    is_attended = bool(experiment.launchers())
+    has_launcher = bool(experiment.launchers())
     results = current_results(experiment, runs, queued)
     states = {result.status.state for result in results}
     is_whole = folder.absolute() == experiment.path
     is_queued = any(map(queued.will_run, runs)) or (is_whole and queued.is_searching)
-    is_local = is_attended and (is_whole or "pending" in states)
+    is_local = has_launcher and (is_whole or "pending" in states)
     return results, "running" in states or is_local or is_queued
 
 

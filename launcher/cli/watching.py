@@ -1,4 +1,4 @@
-"""Keeping an eye on queued jobs, without pestering the scheduler."""
+"""For the commands that show queued jobs: polling the scheduler, and reporting what changes."""
 
 import dataclasses
 import sys
@@ -14,8 +14,8 @@ from launcher.experiment.run import RunFolder
 SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 30.0
 
 
-class Tracker:
-    """Asks often at first, and then less and less."""
+class JobPoller:
+    """Asks the scheduler about an experiment's jobs: often at first, and then less and less."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._started = experiment, time.monotonic()
@@ -26,33 +26,33 @@ class Tracker:
             earlier, self._queued = self._queued, track(self._experiment)
             self._due = now + min(max((now - self._started) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
             if self._queued.problems != earlier.problems:
-                warn_of_silence(self._experiment, self._queued)
+                _warn_if_unreachable(self._experiment, self._queued)
         return self._queued
 
 
 def current_results(
     experiment: Experiment, runs: Sequence[RunFolder], queued: Queued | None = None
 ) -> list[Result]:
-    queued = queued or Tracker(experiment).look()
+    queued = queued or JobPoller(experiment).look()
     return [
         dataclasses.replace(result, status=queued.status_of(result.run, result.status))
         for result in read_results(runs)
     ]
 
 
-def warn_of_silence(experiment: Experiment, queued: Queued) -> None:
+def _warn_if_unreachable(experiment: Experiment, queued: Queued) -> None:
     if queued.problems and any(map(queued.will_run, experiment.runs())):
         print(f"warning: going by the files alone; {queued.problems[0]}", file=sys.stderr)
 
 
 def wait_for_jobs(experiment: Experiment, runs: Sequence[RunFolder] | None) -> None:
-    """Those of these runs, or all. A run's own status cannot tell whether it will be retried."""
+    """Wait for the jobs of these runs, or for all: a run's status cannot tell of a retry."""
     print("waiting; Ctrl-C leaves the jobs as they are", flush=True)
     tickets = {run.recorded_status().job for run in runs or ()}
-    tracker, queued, shown = Tracker(experiment), None, ""
+    poller, queued, shown = JobPoller(experiment), None, ""
     holds: list[str] = []
     while True:
-        if (latest := tracker.look()) is not queued:
+        if (latest := poller.look()) is not queued:
             queued = latest
             if not (queued.jobs.keys() & tickets if runs else queued.jobs):
                 return

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from launcher.clusters.job_script import TERMINATED
-from launcher.clusters.registry import scheduler_for
+from launcher.clusters.protocol import queue_for
 from launcher.clusters.scheduler import JobStatus, Scheduler, read_log
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, JobArray, job_arrays
 from launcher.experiment.run import ACTIVE, ENDED, RunFolder, Status
 
-LAST_WORDS_LINES = 10_000  # srun may add a few for each host
+LAST_WORDS_LINES = 10_000  # a scheduler may add a few for each host
 
 
 @dataclass
@@ -77,7 +77,7 @@ def track(experiment: Experiment) -> Queued:
     """Ask the schedulers, and write down what became of the runs whose jobs have ended."""
     queued = Queued()
     arrays = [array for array in job_arrays(experiment) if not array.ended_file.exists()]
-    for scheduler, own in by_scheduler(arrays).items():
+    for scheduler, own in _by_scheduler(arrays).items():
         try:
             seen = scheduler.look(own)
         except InputError as error:
@@ -85,32 +85,32 @@ def track(experiment: Experiment) -> Queued:
             queued.jobs |= {job.ticket: job for array in own for job in array.jobs}
             continue
         for array in own:
-            _take_note(array, seen, queued)
+            _note_statuses(array, seen, queued)
     return queued
 
 
-def by_scheduler(arrays: Iterable[JobArray]) -> dict[Scheduler, list[JobArray]]:
+def _by_scheduler(arrays: Iterable[JobArray]) -> dict[Scheduler, list[JobArray]]:
     groups: dict[Scheduler, list[JobArray]] = {}
     for array in arrays:
-        groups.setdefault(scheduler_for(array.settings), []).append(array)
+        groups.setdefault(queue_for(array.settings).scheduler(), []).append(array)
     return groups
 
 
 def cancel_jobs(jobs: Iterable[Job]) -> None:
     jobs = list(jobs)
-    for scheduler, arrays in by_scheduler(job.array for job in jobs).items():
+    for scheduler, arrays in _by_scheduler(job.array for job in jobs).items():
         names = {array.name for array in arrays}
         scheduler.cancel([job for job in jobs if job.array.name in names])
 
 
-def _take_note(array: JobArray, seen: dict[str, JobStatus], queued: Queued) -> None:
+def _note_statuses(array: JobArray, seen: dict[str, JobStatus], queued: Queued) -> None:
     is_sent = array.id is not None
-    sighted = next((seen[job.ticket] for job in array.jobs if job.ticket in seen), None)
-    if sighted and not is_sent:  # the launcher was killed before it could note the id
-        array = dataclasses.replace(array, id=sighted.id.partition("_")[0])
+    listed = next((seen[job.ticket] for job in array.jobs if job.ticket in seen), None)
+    if listed and not is_sent:  # the launcher was killed before it could note the id
+        array = dataclasses.replace(array, id=queue_for(array.settings).array_id(listed.id))
     is_settled = is_sent
     for job in array.jobs:
-        job_status = seen.get(job.ticket) or (_after_it_has_gone(job) if is_sent else None)
+        job_status = seen.get(job.ticket) or (_status_of_unlisted(job) if is_sent else None)
         if job_status and job_status.state in ACTIVE:
             queued.jobs[job.ticket], queued.job_statuses[job.ticket] = job, job_status
             is_settled = False
@@ -121,7 +121,8 @@ def _take_note(array: JobArray, seen: dict[str, JobStatus], queued: Queued) -> N
             array.ended_file.touch()
 
 
-def _after_it_has_gone(job: Job) -> JobStatus:
+def _status_of_unlisted(job: Job) -> JobStatus:
+    """For a job that its scheduler has forgotten."""
     status = job.exit_status()
     if status in (None, 0):
         return JobStatus("lost", "its job is gone, and left no word")
@@ -154,9 +155,10 @@ def _record_end(job: Job, job_status: JobStatus) -> bool:
 
 
 def _last_words(job: Job) -> str:
-    """Slurm adds lines of its own after the error that ended the job."""
+    """The last line of a job's log that is not the scheduler's."""
+    prefixes = queue_for(job.array.settings).log_prefixes
     lines = [line for line in read_log(job.log_file, LAST_WORDS_LINES).splitlines() if line.strip()]
-    own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))]
+    own = [line for line in lines if not line.startswith(prefixes)]
     return (own or lines or [""])[-1]
 
 

@@ -25,6 +25,7 @@ class Key(enum.Flag):
     OF_THE_COMMAND = enum.auto()  # steers the command that is typed, and not the runs
     PATH = enum.auto()  # made absolute at launch
     TEXT = enum.auto()  # stays text even if it looks like a number
+    UNQUOTED = enum.auto()  # a problem does not repeat its value, which may hold a secret
     TABLE = enum.auto()  # a mapping that an override replaces whole
     ALTERNATIVE = enum.auto()  # one of its section's ways to say the same thing
     ARGUMENT = enum.auto()  # passed on to the user's program as typed; --adopt may change it

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config import pretrained, remote
 from launcher.config.fields import Key, listed
-from launcher.config.schema import keys_with
+from launcher.config.schema import cluster_schema, keys_with
 from launcher.config.values import Values, lookup, store
 from launcher.errors import InputError, Problem
 
@@ -83,12 +83,11 @@ class Paths:
         return self.absolute(value) if isinstance(value, str) else sorted(map(self.absolute, value))
 
     def _freeze_folders(self, values: Values, problems: list[str]) -> None:
-        cluster = values["cluster"] if isinstance(values.get("cluster"), dict) else {}
+        shares_home = cluster_schema(values).shares_home
         if values.get("cache_dir") is None:
             home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-            shares_no_home = cluster.get("kind") in ("kubernetes", "tpu_vm")
             beside_runs = f"{values.get('output_dir')}/.cache"
-            values["cache_dir"] = beside_runs if shares_no_home else f"{home}/launcher"
+            values["cache_dir"] = f"{home}/launcher" if shares_home else beside_runs
         keys = keys_with(Key.PATH)
         addresses = [key for key in keys if remote.is_address(lookup(values, key))]
         problems += [f"{key}={lookup(values, key)}: {MOUNT_ADVICE}" for key in addresses[:1]]

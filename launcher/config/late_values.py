@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from launcher.config.cluster import Queue
 from launcher.config.fields import Key
 from launcher.config.hiding import SHELL_LINES
 from launcher.config.inputs import is_path_key
 from launcher.config.run_values import PLACEHOLDER
-from launcher.config.schema import OWN, has_own_mark, keys_with, kind_of, kinds
+from launcher.config.schema import OWN, cluster_schema, has_own_mark, keys_with, kind_of, kinds
 from launcher.config.secrets import REFERENCE, references
 from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
 from launcher.errors import Problem
@@ -44,8 +43,7 @@ def _may_be_secret(values: Values, key: str) -> bool:
 
 def pass_secrets_to_jobs(values: Values) -> None:
     """Add the secrets' variables to a queue's `cluster.env`, and let its shell lines read them."""
-    schema = kinds()["cluster"].get(kind_of(values.get("cluster")))
-    if not (schema and issubclass(schema, Queue)):
+    if not cluster_schema(values).is_queued:
         return
     cluster, listed = values["cluster"], lookup(values, "cluster.env") or []
     variables = [variable for _, variable in references(values)]

@@ -42,7 +42,9 @@ from launcher.wording import first_line
 
 
 def _keeps_text(key: str) -> bool:
-    return key in (*keys_with(Key.TEXT), "task") or is_path_key(key) or has_mark(key, Key.ARGUMENT)
+    # A cluster's marks are not known before its option is read, so any of its keys may be text.
+    is_text = key in (*keys_with(Key.TEXT), "task") or is_under(key, "cluster")
+    return is_text or is_path_key(key) or has_mark(key, Key.ARGUMENT)
 
 
 def parse(lines: Sequence[str], problems: list[str]) -> list[Override]:

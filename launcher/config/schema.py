@@ -5,7 +5,7 @@ The apps add sections and kinds of tasks, and the clusters their own settings.
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
@@ -13,7 +13,6 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError, core_schema
 
 from launcher import plugins
-from launcher.config import cluster
 from launcher.config.cluster import ClusterSettings
 from launcher.config.fields import Index, Key, Settings, Text, Texts
 from launcher.config.hardware import HardwareSettings
@@ -86,13 +85,7 @@ class Config(Settings):
     def groups(cls) -> dict[str, Kinds]:
         """The config groups whose options have schemas."""
         tasks = {name: schema for app in _apps() for name, schema in app.tasks().items()}
-        clusters: Kinds = {
-            "local": cluster.Local,
-            "mpi": cluster.Mpi,
-            "slurm": cluster.Slurm,
-            "kubernetes": cluster.Kubernetes,
-            "tpu_vm": cluster.TpuVm,
-        }
+        clusters = plugins.Lazy(lambda: plugins.entry_points(plugins.CLUSTERS), _load_cluster)
         return {"task": tasks, "cluster": clusters}
 
     def stall_limit(self) -> tuple[float, str]:
@@ -110,6 +103,24 @@ class Config(Settings):
 
 def _apps() -> list[Any]:
     return [plugins.load(plugins.APPS, name) for name in plugins.entry_points(plugins.APPS)]
+
+
+# The schemas of the clusters that this process has asked for. The others are never imported.
+_clusters_in_use: dict[str, type[ClusterSettings]] = {}
+
+
+def _load_cluster(name: str) -> type[ClusterSettings]:
+    if name not in _clusters_in_use:
+        _clusters_in_use[name] = plugins.load(plugins.CLUSTERS, name).schema
+        keys_with.cache_clear()
+        _marked_keys.cache_clear()
+    return _clusters_in_use[name]
+
+
+def cluster_schema(values: Mapping[str, Any]) -> type[ClusterSettings]:
+    """The schema of the cluster that these unchecked values name, or the base of all schemas."""
+    name = kind_of(values.get("cluster"))
+    return _load_cluster(name) if name in kinds()["cluster"] else ClusterSettings
 
 
 @functools.cache
@@ -182,7 +193,10 @@ def open_groups() -> tuple[str, ...]:
 
 @functools.cache
 def keys_with(mark: Key) -> tuple[str, ...]:
-    """The keys and sections that have this mark, under any option of their group."""
+    """The keys and sections that have this mark, under any option of their group.
+
+    Of the clusters, only those count that a config in this process has named.
+    """
     return tuple(dict.fromkeys(key for key, marks in _marked_keys() if marks & mark))
 
 
@@ -192,11 +206,14 @@ def has_mark(key: str, mark: Key) -> bool:
 
 @functools.cache
 def _marked_keys() -> list[tuple[str, Key]]:
+    groups: dict[str, Iterable[type[Settings]]] = {k: v.values() for k, v in kinds().items()}
+    groups["cluster"] = [ClusterSettings, *_clusters_in_use.values()]
+
     def walk(schema: type[Settings], prefix: str) -> Iterator[tuple[str, Key]]:
         for name, field in schema.model_fields.items():
             key = prefix + (field.alias or name)
             yield key, marks_of(field)
-            below = kinds()[key].values() if key in kinds() else sections_in(field.annotation)
+            below = groups[key] if key in groups else sections_in(field.annotation)
             for section in dict.fromkeys(below):
                 yield from walk(section, f"{key}.")
 

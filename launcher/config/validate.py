@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from launcher.config.fields import SHAPE_TAGS, broken_rule
-from launcher.config.schema import OWN, Config, kind_of, kinds, root_app
+from launcher.config.fields import SHAPE_TAGS, Key, broken_rule
+from launcher.config.schema import OWN, Config, keys_with, kind_of, kinds, root_app
 from launcher.config.sections import log_schema
 from launcher.config.values import Values, format_value, leaves
 from launcher.errors import InputError, Problem, nearest
@@ -99,8 +99,8 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
                 yield f"{key.removesuffix(f'.{path[-1]}')}: the key {format_value(value)} {rule}"
             elif key.startswith("cluster.env") and "=" in str(value):
                 yield f"{key}={str(value).partition('=')[0]}=...: {rule}"  # it may be a secret
-            elif key == "cluster.pod":
-                yield f"{key}: {rule}"  # it is long, and may hold a secret
+            elif key in keys_with(Key.UNQUOTED):
+                yield f"{key}: {rule}"
             else:
                 yield f"{key}={format_value(value)}: {rule}"
 

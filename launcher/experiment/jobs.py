@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, cast
 
-from launcher.config.cluster import Queue
+from launcher.config.cluster import QueueSettings
 from launcher.config.hardware import Resources
 from launcher.config.schema import kinds
 from launcher.errors import InputError
@@ -32,7 +32,7 @@ LONGEST_SLUG = 30  # Kubernetes allows 63 characters, with all that JobSet appen
 class JobArray:
     folder: Path
     name: str  # by which the scheduler knows it, even if its id never reached us
-    settings: Queue
+    settings: QueueSettings
     resources: Resources
     runs: Sequence[Sequence[str]]  # the folders' names, for each job
     is_search: bool = False  # its jobs draw trials until the budget is spent
@@ -42,8 +42,10 @@ class JobArray:
     def read(cls, folder: Path) -> Self:
         try:
             record = read_versioned(folder / RECORD, FORMAT_VERSION)
-            schema = kinds()["cluster"][record["settings"]["kind"]]
-            record["settings"] = cast(Queue, schema.model_validate(record["settings"]))
+            if (kind := record["settings"]["kind"]) not in kinds()["cluster"]:
+                raise InputError(f"{folder}: was sent to cluster={kind}; install its package")
+            schema = kinds()["cluster"][kind]
+            record["settings"] = cast(QueueSettings, schema.model_validate(record["settings"]))
             record["resources"] = Resources(**record["resources"])
             return cls(folder, **record)
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -117,9 +119,9 @@ def next_array_number(experiment: Experiment) -> int:
     return max((int(each.name) for each in experiment.path.glob("jobs/[0-9]*")), default=0) + 1
 
 
-def array_name(folder: Path, settings: Queue) -> str:
+def array_name(folder: Path, storage: str | None) -> str:
+    """`storage` tells apart file systems that are mounted at the same path."""
     slug = re.sub(r"[^a-z0-9]+", "-", folder.parents[1].name.lower()).strip("-")
     slug = slug if slug[:1].isalpha() else f"launcher-{slug}"
-    # Two volumes may be mounted at the same path.
-    place = repr((str(folder), getattr(settings, "volume", None))).encode()
+    place = repr((str(folder), storage)).encode()
     return f"{slug[:LONGEST_SLUG].rstrip('-')}-{hashlib.sha256(place).hexdigest()[:8]}"

@@ -31,6 +31,8 @@ NEW_LENGTH = (
 )
 
 State = Literal["pending", "running", "finished", "failed", "lost", "cancelled", "pruned"]
+# Who is to blame for a failure. A job starts a run again only after a fault of the machine.
+FailureKind = Literal["program", "machine"]
 ACTIVE = ("pending", "running")
 ENDED = ("finished", "failed", "pruned")
 
@@ -70,6 +72,7 @@ class Status:
     metrics: dict[str, float | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    failure_kind: FailureKind | None = None  # None unless it has failed
     job: str | None = None  # the ticket of the queued job that may run it
     faults: int = 0  # starts lost to the machine, with no new checkpoint between them
     saved_at_fault: int = 0  # the time in nanoseconds of the newest checkpoint, at the last fault
@@ -139,11 +142,13 @@ class RunFolder:
         except LeaseHeld as held:
             raise self._busy(held.owner) from None
 
-    def record_unwatched_end(self, state: State, reason: str) -> None:
+    def record_unwatched_end(
+        self, state: State, reason: str, kind: FailureKind | None = None
+    ) -> None:
         """Record how a run ended whose worker could not. A new owner's status is left alone."""
         with suppress(InputError), self.take() as writer:
             if writer.status.state in ACTIVE:
-                writer.update(state=state, reason=reason)
+                writer.update(state=state, reason=reason, failure_kind=kind)
 
     def request_stop(self, stop: Stop) -> None:
         """Ask the run to stop, from any host. Its owner looks for the file between steps."""
@@ -249,6 +254,9 @@ class RunWriter(Lease):
         self.update(state="pending", reason=None, notes=[*spec.notes, *notes], job=job, faults=0)
 
     def update(self, **changes: Any) -> None:
+        if "state" in changes:
+            kind = changes.get("failure_kind") or "program"
+            changes["failure_kind"] = kind if changes["state"] == "failed" else None
         with self._updating:
             self.status = dataclasses.replace(self.status, **changes)
             if (text := self.status.to_text()) != self._written or self.is_lost:

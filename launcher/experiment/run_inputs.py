@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from launcher.config import remote
-from launcher.config.cluster import Queue
 from launcher.config.schema import Config
 from launcher.experiment.fingerprints import WEIGHTS, Fingerprints, is_quick_to_read
 from launcher.experiment.folder import Experiment
@@ -78,7 +77,7 @@ def changed_inputs(run: RunFolder, spec: RunSpec, origin: Origin, has_begun: boo
     recorded = experiment.file_versions()[origin.version - 1]
     config, inputs = spec.config, spec.inputs(origin.working_dir)
     names = [*inputs.data, *(origin.snapshot.read_in_place if origin.snapshot else ())]
-    if isinstance(config.cluster, Queue) and inputs.command:
+    if config.cluster.is_queued and inputs.command:
         names = [name for name in names if Path(name).exists()]  # a job may not see the project
     read = {
         name: recorded.get(name)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from launcher.clusters.checks import check_cluster
 from launcher.config.fields import unused
 from launcher.config.goals import evaluation_goal, goal_of
 from launcher.config.schema import Config
@@ -15,7 +14,7 @@ def check_launch(config: Config) -> Iterator[str]:
     if evaluation_goal(config.eval.metric, config.eval.goal) is None:
         yield f"eval.metric={config.eval.metric}: is more better or worse? Add eval.goal=max or min"
     yield from _search(config)
-    yield from check_cluster(config)
+    yield from config.cluster.problems(config)
     yield from check_trackers(config)
 
 

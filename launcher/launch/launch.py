@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.apps.protocol import App, Apps
-from launcher.config.cluster import Queue
+from launcher.clusters.tracking import Queued
 from launcher.errors import InputError
-from launcher.experiment.folder import Experiment, FileChanges, writing_to
+from launcher.experiment.folder import Experiment, ExperimentWriter, FileChanges, writing_to
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.packages import installed_packages
-from launcher.experiment.run import RunWriter
+from launcher.experiment.run import RunFolder, RunWriter
 from launcher.experiment.run_inputs import local_paths
+from launcher.experiment.search_record import SearchRecord
 from launcher.experiment.snapshot import Selection, Uses
 from launcher.launch.checking import check_in_workers, disk_warnings
 from launcher.launch.points import Point, by_program
@@ -21,10 +23,60 @@ from launcher.launch.versions import Versions
 from launcher.workers.pool import Pool
 from launcher.workers.requests import Reply, Train
 
+if TYPE_CHECKING:
+    from launcher.launch.search import Search
+
+
+@dataclass(frozen=True)
+class PendingRuns:
+    """What a command has left to run: points, and the trials of a search."""
+
+    points: Sequence[Point]  # to be run
+    kept: Sequence[RunFolder] = ()  # asked for too, and left as they are
+    search: "Search | None" = None
+    queued: Queued = field(default_factory=Queued)  # the jobs of earlier launches
+
+    @property
+    def trials(self) -> int:
+        """The number of trials left to draw, or 0 if queued jobs are drawing them."""
+        return self.search.trials_left if self.search and not self.queued.is_searching else 0
+
+    @property
+    def probes(self) -> Sequence[Point]:
+        return self.search.probes if self.search and self.trials else ()
+
+    @property
+    def size(self) -> int:
+        return len(self.points) + self.trials
+
+    @property
+    def is_one_run(self) -> bool:
+        return self.search is None and len(self.points) + len(self.kept) == 1
+
+    def with_points(self, change: Callable[[Sequence[Point]], Sequence[Point]]) -> "PendingRuns":
+        """The work with its points changed, and likewise those that stand for a search's trials."""
+        changed = change([*self.points, *self.probes])
+        if self.search and self.probes:
+            self.search.probes = changed[len(self.points) :]
+        return dataclasses.replace(self, points=changed[: len(self.points)])
+
+    def with_snapshots(
+        self, selections: Mapping[Origin, Selection], writer: ExperimentWriter
+    ) -> "PendingRuns":
+        frozen = {old: old.with_snapshot(each.copy(writer)) for old, each in selections.items()}
+        return self.with_points(lambda xs: [x.moved(frozen.get(x.origin, x.origin)) for x in xs])
+
+    def begin_search(self, experiment: Experiment) -> None:
+        if self.search and self.probes:
+            self.search.begin(experiment, self.probes[0].origin)
+        elif self.search:  # no trial is left to draw, so what is recorded stands
+            record = SearchRecord.read(experiment)
+            self.search.begin(experiment, record.origin if record else None)
+
 
 @dataclass
 class Launch:
-    """Checking writes nothing. Without a name, there is no experiment until it is made."""
+    """One command's checks and writes. Checking writes nothing, not even the experiment."""
 
     command: Sequence[str]
     output_dir: Path
@@ -67,7 +119,7 @@ class Launch:
                 self._warnings += app.review_resume(point.spec, point.earlier, checked)
         except InputError as error:
             return error.problems
-        is_queued = isinstance(point.config.cluster, Queue)
+        is_queued = point.config.cluster.is_queued
         return app.problems_before_submitting(point.spec, point.origin) if is_queued else []
 
     def warnings(self) -> Iterator[str]:

@@ -10,20 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.apps.protocol import Apps
-from launcher.config.cluster import Queue
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
 from launcher.config.run_values import JOB_NUMBER, RunValues
-from launcher.config.schema import Config, keys_with, root_app
+from launcher.config.schema import Config, cluster_schema, keys_with, root_app
 from launcher.config.secrets import missing_secrets, references
 from launcher.config.sources import search_path_of
 from launcher.config.sweep import Sweep, key_of
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
-from launcher.config.values import Values, lookup
+from launcher.config.values import Values
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import hash_in, run_name
@@ -108,7 +107,7 @@ class Planner:
         context = PlanContext(named=set(map(key_of, overrides)))
         try:
             values = self.composer.compose(overrides, problems, context, run_values)
-            if lookup(values, "cluster.kind") != "kubernetes":  # its pods read a Secret
+            if cluster_schema(values).takes_secrets_from_shell:
                 problems += missing_secrets(values)
             context.notes += _notes_on_secrets(values)
             context.may_be_missing = context.from_preset if self._is_only_looking else ()
@@ -223,18 +222,13 @@ def _notes_on_secrets(values: Values) -> list[str]:
 
 def _with_all_secrets(points: list[Point]) -> list[Point]:
     """`cluster.env` holds for a whole sweep, so each job is given the secrets of all."""
-    queued = [point.config for point in points if isinstance(point.config.cluster, Queue)]
-    if len({getattr(config.cluster, "env", ()) for config in queued}) < 2:
+    if len({point.config.cluster.passed_variables for point in points}) < 2:
         return points
-    variables = sorted({name for config in queued for _, name in references(config.to_values())})
+    variables = sorted({name for x in points for _, name in references(x.config.to_values())})
 
     def with_all(point: Point) -> Point:
-        if not isinstance(cluster := point.config.cluster, Queue):
-            return point
-        env = (*(name for name in cluster.env if name not in variables), *variables)
-        config = point.config.model_copy(
-            update={"cluster": cluster.model_copy(update={"env": env})}
-        )
+        cluster = point.config.cluster.passing(variables)
+        config = point.config.model_copy(update={"cluster": cluster})
         return dataclasses.replace(point, spec=dataclasses.replace(point.spec, config=config))
 
     return [*map(with_all, points)]

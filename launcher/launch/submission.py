@@ -1,59 +1,57 @@
-"""The `Cluster` of Slurm, Kubernetes and TPU VMs: it freezes the code, submits, and returns."""
+"""Handing a launch to a scheduler: sort its points into job arrays, freeze the code, submit."""
 
 import dataclasses
+import itertools
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+
+from more_itertools import chunked
 
 from launcher.clusters.job_script import code_script
-from launcher.clusters.registry import scheduler_for
-from launcher.clusters.tracking import track
-from launcher.config.cluster import Kubernetes, Queue, Slurm
+from launcher.clusters.protocol import QueueCluster, queue_for
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
-from launcher.experiment.jobs import Job, JobArray
+from launcher.experiment.jobs import Job, JobArray, array_name, next_array_number
 from launcher.experiment.origin import Origin
 from launcher.experiment.snapshot import Selection, Uses
-from launcher.launch.arrays import arrange
-from launcher.launch.cluster import PendingRuns
-from launcher.launch.launch import Launch
+from launcher.launch.foreground import ShowProgress
+from launcher.launch.launch import Launch, PendingRuns
+from launcher.launch.points import Point, by_program
 from launcher.wording import counted
 from launcher.workers.allocation import Allocation
 from launcher.workers.pool import Pool
-from launcher.workers.requests import Reply, Request
-from launcher.workers.worker_process import WorkerProcess
 
 
 class Submission:
-    def __init__(self, settings: Queue) -> None:
-        self._settings = settings
+    """The `Starter` for a cluster with a queue. It returns once the jobs are submitted."""
+
+    def __init__(self, cluster: QueueCluster) -> None:
+        self._cluster, self._settings = cluster, cluster.settings
         self._pinned: Mapping[str, object] = {}
-        self._awaited: list[Job] = []
+        self._awaited: Sequence[Job] = ()
 
     def preview(self, work: PendingRuns, experiment: Experiment) -> list[str]:
         arrays = (array for array, _ in arrange(work, experiment, {}))
-        return [scheduler_for(array.settings).render(array) for array in arrays]
+        return [queue_for(array.settings).scheduler().render(array) for array in arrays]
 
     def open_pool(self, work: PendingRuns) -> Pool:
-        settings = self._settings
         refuse(
             f"cluster.env={name}: no such variable is set in this shell; export it"
-            for name in settings.env
-            if name not in os.environ and not isinstance(settings, Kubernetes)
+            for name in self._settings.env
+            if name not in os.environ and self._settings.takes_secrets_from_shell
         )
-        self._pinned = scheduler_for(settings).pin()
-        if isinstance(settings, Slurm) and settings.after:
-            self._awaited = _unfinished_jobs(settings.after)
-        return Pool([Allocation()], lambda plan, allocation: _Rehearsal(allocation))
+        self._pinned = self._cluster.scheduler().pin()
+        self._awaited = self._cluster.awaited_jobs()
+        return Pool([Allocation()], self._cluster.start_worker)
 
-    def start(self, launch: Launch, work: PendingRuns, pool: Pool) -> int:
+    def start(self, launch: Launch, work: PendingRuns, pool: Pool, show: ShowProgress) -> int:
         points = [*work.points, *work.probes]
         selections = launch.select_code(points, self._select)
-        trial = [array for array, _ in arrange(work, launch.planned_experiment, self._pinned)]
+        planned = [array for array, _ in arrange(work, launch.planned_experiment, self._pinned)]
         links = [link for selection in selections.values() for link in selection.needed_links]
         paths = [*launch.data_paths(points), *links]
-        scheduler_for(trial[0].settings).check(trial, list(dict.fromkeys(paths)))
+        queue_for(planned[0].settings).scheduler().check(planned, list(dict.fromkeys(paths)))
         experiment = launch.make_experiment()
         with experiment.editing() as writer:
             work = work.with_snapshots(selections, writer)
@@ -70,17 +68,14 @@ class Submission:
         return 0
 
     def _select(self, origin: Origin, uses: Uses) -> Selection:
-        if isinstance(settings := self._settings, Slurm):  # only its jobs see the original folder
-            words = {word for line in settings.setup for word in line.split()}
-            words |= {*uses.words, *settings.container, settings.python or ""}
-            uses = dataclasses.replace(uses, words=words)
-        return Selection.for_a_queue(origin, settings.snapshot, uses)
+        uses = dataclasses.replace(uses, words={*uses.words, *self._cluster.words_naming_files()})
+        return Selection.for_a_queue(origin, self._settings.snapshot, uses)
 
     def _send(self, arrays: Sequence[JobArray], earlier: list[Job]) -> None:
         same_kind = [job for job in earlier if job.array.settings.kind == self._settings.kind]
         for number, array in enumerate(arrays):
             try:
-                id = scheduler_for(array.settings).submit(array, same_kind)
+                id = queue_for(array.settings).scheduler().submit(array, same_kind)
             except InputError as error:
                 resume = shlex.join(["launcher", "resume", str(array.experiment.path)])
                 news = (
@@ -94,28 +89,48 @@ class Submission:
             print(f"submitted {count} to {array.settings.kind}: {id}", flush=True)
 
 
-class _Rehearsal(WorkerProcess):
-    """A login node has no accelerators, so it checks on virtual devices."""
+def arrange(
+    work: PendingRuns, experiment: Experiment, pinned: Mapping[str, object]
+) -> list[tuple[JobArray, Origin]]:
+    """Each job array, and the code that it runs. `pinned` fills in the settings that are null."""
+    numbers, arrays = itertools.count(next_array_number(experiment)), []
+    for like, runs, is_search in _groups(work):
+        cluster, resources = _completed_cluster(like, pinned), like.spec.resources
+        for part in chunked(runs, cluster.max_array_size()):
+            folder = experiment.path / "jobs" / str(next(numbers))
+            name = array_name(folder, cluster.storage_name())
+            array = JobArray(folder, name, cluster.settings, resources, part, is_search)
+            arrays.append((array, like.origin))
+    return arrays
 
-    def ask(self, request: Request) -> Reply:
-        return super().ask(request.simulated())
+
+def _groups(work: PendingRuns) -> Iterator[tuple[Point, Sequence[Sequence[str]], bool]]:
+    """For points with the same needs: one of them, each job's runs, and whether it is a search."""
+    groups: dict[object, list[Point]] = {}
+    for point in by_program(work.points):
+        groups.setdefault(_needs(point), []).append(point)
+    if len(set(map(_needs, work.probes))) > 1:
+        raise InputError(
+            "search: its trials would need jobs of different sizes; fix hardware.hosts, "
+            "hardware.devices_per_host and the cluster's keys"
+        )
+    for probe in work.probes[:1]:
+        cluster = queue_for(probe.config.cluster)
+        unfinished = groups.pop(_needs(probe), []) if cluster.search_takes_unfinished else []
+        others = [()] * (min(cluster.search_jobs(), work.trials) - 1)
+        yield probe, [[point.name for point in unfinished], *others], True
+    for points in groups.values():
+        size = queue_for(points[0].config.cluster).runs_per_job(len(points))
+        yield points[0], [*chunked((point.name for point in points), size)], False
 
 
-def _unfinished_jobs(folder: str) -> list[Job]:
-    try:
-        experiment, runs = Experiment.find(Path(folder))
-    except InputError as error:
-        raise InputError(f"cluster.after={error}\n  cluster.after=null waits for nothing") from None
-    queued = track(experiment)
-    refuse(queued.problems)
-    is_search = (experiment.path / "search.json").exists()
-    good = ("finished", "pruned", *(["failed"] if is_search else []))
-    in_slurm = {t: job for t, job in queued.jobs.items() if isinstance(job.array.settings, Slurm)}
-    for run in runs:
-        if (state := run.status().state) not in good and not (in_slurm and queued.will_run(run)):
-            raise InputError(
-                f"cluster.after={folder}: its run {run.path.name} is {state}, and no Slurm job "
-                "will finish it; resume that first"
-            )
-    tickets = {run.recorded_status().job for run in runs if queued.will_run(run)}
-    return [job for ticket, job in in_slurm.items() if ticket in tickets or job.array.is_search]
+def _needs(point: Point) -> object:
+    return repr(point.config.cluster), point.spec.resources, point.origin
+
+
+def _completed_cluster(point: Point, pinned: Mapping[str, object]) -> QueueCluster:
+    """The point's cluster, with values for the settings that were left open."""
+    settings = point.config.cluster
+    known = {**pinned, **queue_for(settings).implied_settings(point.config)}
+    left_open = (key for key, value in settings if value is None and key in known)
+    return queue_for(settings.model_copy(update={key: known[key] for key in left_open}))

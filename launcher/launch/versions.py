@@ -10,7 +10,6 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from launcher.config.cluster import Queue
 from launcher.config.schema import Config
 from launcher.errors import InputError, refuse
 from launcher.experiment.fingerprints import ABSENT, WEIGHTS, Fingerprint, describe_input
@@ -163,7 +162,7 @@ class Versions:
             return point.moved(dataclasses.replace(point.origin, version=self._live_version))
         origin, stale = point.origin, self._stale(point)
         is_unsaved = point.earlier is not None and not has_saved(point.earlier)
-        is_queued = isinstance(point.config.cluster, Queue)
+        is_queued = point.config.cluster.is_queued
         if origin.snapshot and (self._adopt or (is_unsaved and self._is_worth_retrying(point))):
             point = point.moved(origin := origin.with_snapshot(None))
         elif origin.snapshot and origin.snapshot.is_local and is_queued:
@@ -257,6 +256,6 @@ def _is_code(name: str) -> bool:
 
 
 def _without_awaited(names: Iterable[str], config: Config) -> Iterable[str]:
-    """What the experiment of `cluster.after` writes is expected to change."""
-    after = getattr(config.cluster, "after", None)
+    """What an experiment that the runs wait for writes is expected to change."""
+    after = config.cluster.awaited_experiment
     return (x for x in names if not (after and Path(x.removeprefix(WEIGHTS)).is_relative_to(after)))

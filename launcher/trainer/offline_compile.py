@@ -2,11 +2,10 @@
 
 import importlib.util
 import os
-import re
 import tempfile
 from contextlib import closing
 
-from launcher.config.cluster import ClusterSettings, Kubernetes, Queue, pod_variables
+from launcher.config.cluster import ClusterSettings
 from launcher.errors import InputError, RunError, needs_extra, refuse
 from launcher.experiment.origin import Origin
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES
@@ -52,8 +51,7 @@ class MemoryChecks:
 
     def problems_before_submitting(self, plan: RunPlan, origin: Origin) -> list[str]:
         """There are none also where this machine cannot tell."""
-        cluster = plan.config.cluster
-        is_wanted = isinstance(cluster, Queue) and cluster.check_memory
+        is_wanted = plan.config.cluster.checks_memory_at_launch
         if not (is_wanted and can_compile_offline(plan.layout.machine)):
             return []
         if (plan.program.key, origin) not in self._outcomes:
@@ -107,15 +105,9 @@ def compile_plan(plan: RunPlan, origin: Origin) -> MemoryReport:
 
 def _allocator_variables(cluster: ClusterSettings) -> dict[str, str]:
     """What limits JAX's memory where the run will be, which for a job need not be as it is here."""
-    if not isinstance(cluster, Queue):
+    if not cluster.is_queued:
         return {}
-    variables = {}
-    in_pod = pod_variables(cluster.pod) if isinstance(cluster, Kubernetes) else {}
-    for name in (*FRACTION_VARIABLES, ALLOCATOR_VARIABLE):
-        is_passed = name in cluster.env or getattr(cluster, "inherit_env", False)
-        exported = rf"^[^#]*\bexport\b[^#]*\s{name}=[\"']?([\w.]+)"
-        in_setup = [found[1] for line in cluster.setup if (found := re.search(exported, line))]
-        at_start = in_pod.get(name, os.environ.get(name, "") if is_passed else "")
-        variables[name] = in_setup[-1] if in_setup else at_start
+    names = (*FRACTION_VARIABLES, ALLOCATOR_VARIABLE)
+    variables = {name: cluster.variable_in_run(name) for name in names}
     variables[ALLOCATOR_VARIABLE] = variables[ALLOCATOR_VARIABLE] or "default"
     return variables

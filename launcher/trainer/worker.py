@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 from jax.extend.backend import clear_backends
 
-from launcher.config.cluster import Queue
 from launcher.config.targets import users_code_files
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
@@ -23,6 +22,7 @@ from launcher.trainer.requests import Compile, Export, MemoryReport, SavedSizes
 from launcher.trainer.runners.protocol import TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import configure_jax
+from launcher.trainer.runners.xla.failures import machine_fault
 from launcher.trainer.subfolders import running
 from launcher.trainer.tracing import as_called, mesh_of, trace
 from launcher.trainer.training import Training
@@ -57,7 +57,7 @@ class TrainerWorker:
         run, cluster = request.folder, plan.config.cluster
         if isinstance(request, Train):
             return self._load(plan, False, run)
-        if isinstance(cluster, Queue) and not cluster.prepare_data:
+        if not cluster.prepares_data_at_launch:
             return self._trace_on_shapes(plan, run)
         return self._load(plan, request.rebuild_cache, run)
 
@@ -95,6 +95,9 @@ class TrainerWorker:
                 tensor_bytes(workload.plan, workload.traced, workload),
             ),
         )
+
+    def machine_fault(self, error: Exception) -> str | None:
+        return machine_fault(error)
 
     def run(self, attempt: Attempt) -> Ending:
         assert self._workload is not None

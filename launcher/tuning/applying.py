@@ -7,7 +7,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from launcher.config.cluster import Queue
 from launcher.config.values import leaves
 from launcher.errors import InputError
 from launcher.trainer.config.schema import TrainerConfig
@@ -86,8 +85,8 @@ def _of_the_machine(rows: Rows, config: TrainerConfig) -> Rows:
     """The rows of the machine that will run the config. For a queue, only `tuning.arch` tells."""
     if arch := config.tuning.arch:
         rows = [row for row in rows if arch in (row.arch, f"{row.arch}_{row.num_cu}")]
-    elif config.hardware.kind == "cpu" and not isinstance(config.cluster, Queue):
-        own, workers = here(), getattr(config.cluster, "workers", 1)
+    elif config.hardware.kind == "cpu" and not config.cluster.is_queued:
+        own, workers = here(), config.cluster.local_workers
         machine = own.arch, max(own.num_cu // workers, 1)
         rows = [row for row in rows if (row.arch, row.num_cu) == machine]
     if len(machines := sorted({f"{row.arch}_{row.num_cu}" for row in rows})) > 1:

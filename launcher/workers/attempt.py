@@ -1,6 +1,7 @@
 """One attempt at a run: from taking its folder to writing down how it ended."""
 
 import dataclasses
+import errno
 import faulthandler
 import logging
 import os
@@ -17,13 +18,13 @@ from launcher.errors import Diverged, InputError, RunError, disk_fault
 from launcher.experiment.files import to_json
 from launcher.experiment.fingerprints import describe_input
 from launcher.experiment.mounts import open_growing
-from launcher.experiment.run import ACTIVE, RunWriter, Stop
+from launcher.experiment.run import ACTIVE, FailureKind, RunWriter, Stop
 from launcher.experiment.run_inputs import changed_inputs
 from launcher.trackers.tracker import Trackers
 from launcher.wording import first_line
 from launcher.workers.display import file_handler, logging_to, output_to
 from launcher.workers.masked_log import masking
-from launcher.workers.process_group import DistributedGroup, ProcessGroup
+from launcher.workers.process_group import DistributedGroup, ProcessGroup, RankFailure
 from launcher.workers.requests import Train
 from launcher.workers.signals import DUMP_SIGNAL
 from launcher.workers.watchdog import watching_for_a_stall
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 SPARE_BYTES = 2**16
 TRACEBACK_BYTES = 2**20
+# A disk or a file server has failed. A full disk is not here: it would be full at a retry too.
+IO_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN)
 
 # The changes to the status with which an attempt ends.
 Ending = dict[str, Any]
@@ -44,6 +47,7 @@ class Attempt:
     request: Train
     process_group: ProcessGroup
     signalled_stop: Callable[[], Stop | None]
+    machine_fault: Callable[[Exception], str | None] = lambda error: None  # as in `AppWorker`
     writer: RunWriter | None = None
     log: IO[str] | None = None
     trackers: Trackers = dataclasses.field(default_factory=Trackers)
@@ -140,7 +144,7 @@ class Attempt:
     def _lead(self, writer: RunWriter, work: Callable[["Attempt"], Ending]) -> None:
         started = time.monotonic()
         if isinstance(self.process_group, DistributedGroup):
-            self.process_group.record_failure = lambda report: _record_failure(writer, report)
+            self.process_group.record_failure = lambda failure: _record_failure(writer, failure)
         try:
             self._spare_room = writer.scratch()
             self._spare_room.write_bytes(os.urandom(SPARE_BYTES))
@@ -207,8 +211,10 @@ class Attempt:
         is_plain = isinstance(error, RunError | InputError)
         self.has_crashed = not is_plain
         reason = str(error) if is_plain else first_line(f"{type(error).__name__}: {error}")
-        if "Gloo" in reason:
-            reason = f"it lost another rank, which has probably died ({reason})"
+        is_io_fault = isinstance(error, OSError) and error.errno in IO_FAULTS
+        fault = reason if is_io_fault else self.machine_fault(error)
+        kind: FailureKind = "machine" if fault else "program"
+        reason = fault or reason
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
         reason, report = masked(reason), masked(report)
         # Every rank sees a divergence at once. Anything else leaves the others waiting.
@@ -216,11 +222,11 @@ class Attempt:
         if writer is None or not (is_alone or writer.is_lost):
             logger.error("%s", report, extra={"is_for_file": is_plain or writer is None})
         if isinstance(process_group, DistributedGroup) and is_alone:
-            process_group.fail(report)
-        return {"state": "failed", "reason": reason}
+            process_group.fail(report, kind)
+        return {"state": "failed", "reason": reason, "failure_kind": kind}
 
 
-def _record_failure(writer: RunWriter, report: str) -> None:
-    logger.error("%s", report)
-    writer.update(state="failed", reason=first_line(report))
+def _record_failure(writer: RunWriter, failure: RankFailure) -> None:
+    logger.error("%s", failure)
+    writer.update(state="failed", reason=first_line(failure), failure_kind=failure.kind)
     writer.release()

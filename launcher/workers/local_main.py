@@ -17,6 +17,13 @@ from launcher.workers.socket_group import SocketGroup
 from launcher.workers.worker import Worker
 
 
+def connect_to_parent(descriptor: int) -> Connection:
+    """The socket to serve. It closes only once this process and all that it started are gone."""
+    os.set_inheritable(descriptor, False)  # or a child could hide our death
+    keep_this_process(hold_open=[descriptor])
+    return Connection(descriptor)
+
+
 def requests_from(connection: Connection) -> Iterator[Any]:
     """A thread listens all the time, so that the process ends with the socket even when busy."""
 
@@ -35,13 +42,11 @@ def requests_from(connection: Connection) -> Iterator[Any]:
 
 def main() -> None:
     keep_freed_memory()
-    rank, size, *descriptors = map(int, sys.argv[1:])
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)  # or a child could hide our death
-    # The launcher learns of our end only once all that a task has started is gone too.
-    keep_this_process(hold_open=descriptors[:1])
-    connection: Connection = Connection(descriptors[0])
-    links: list[Connection] = [Connection(descriptor) for descriptor in descriptors[1:]]
+    rank, size, own, *others = map(int, sys.argv[1:])
+    for descriptor in others:
+        os.set_inheritable(descriptor, False)
+    connection = connect_to_parent(own)
+    links: list[Connection] = [Connection(descriptor) for descriptor in others]
     requests = requests_from(connection)
 
     half = len(links) // 2

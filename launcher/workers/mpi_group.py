@@ -1,4 +1,4 @@
-"""Peers that mpiexec has started."""
+"""The process group of ranks that mpiexec has started."""
 
 import os
 import shutil
@@ -6,10 +6,13 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from launcher.errors import InputError, needs_extra
-from launcher.workers.process_group import SECONDS_TO_REPORT, DistributedGroup, Value
+from launcher.workers.process_group import SECONDS_TO_REPORT, DistributedGroup, RankFailure, Value
+
+if TYPE_CHECKING:
+    from launcher.experiment.run import FailureKind
 
 # Set by the mpiexec of MPICH and Intel MPI, and by that of Open MPI.
 OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
@@ -60,8 +63,8 @@ class MpiGroup(DistributedGroup):
     def all_gather(self, value: Value) -> list[Value]:
         return self._world.allgather(value)
 
-    def fail(self, report: str) -> NoReturn:
-        self._alarms.send(f"rank {self.rank}: {report}", dest=0)
+    def fail(self, report: str, kind: "FailureKind") -> NoReturn:
+        self._alarms.send(RankFailure(self.rank, report, kind), dest=0)
         time.sleep(SECONDS_TO_REPORT)
         os._exit(1)
 

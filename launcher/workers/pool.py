@@ -105,4 +105,4 @@ class Pool:
         elif reply.death and self._signals:
             request.folder.record_unwatched_end("cancelled", "stopped at once, without a last save")
         elif reason := reply.death or "; ".join(reply.problems):
-            request.folder.record_unwatched_end("failed", reason)
+            request.folder.record_unwatched_end("failed", reason, reply.failure_kind)

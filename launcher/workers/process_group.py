@@ -4,7 +4,11 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+if TYPE_CHECKING:
+    from launcher.experiment.run import FailureKind
 
 Value = TypeVar("Value")
 
@@ -49,15 +53,27 @@ class ProcessGroup:
         return names[: self.rank].count(names[self.rank])
 
 
+@dataclass(frozen=True)
+class RankFailure:
+    """What a process tells the leader before all of them end."""
+
+    rank: int
+    report: str  # the reason, and any traceback below it
+    kind: "FailureKind"
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}: {self.report}"
+
+
 class DistributedGroup(ProcessGroup):
     """Several processes."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         # What the leader does with a failure before all ranks end.
-        self.record_failure: Callable[[str], None] = lambda report: print(report, file=sys.stderr)
+        self.record_failure: Callable[[RankFailure], None] = lambda x: print(x, file=sys.stderr)
 
-    def fail(self, report: str) -> NoReturn:
+    def fail(self, report: str, kind: "FailureKind") -> NoReturn:
         """End all ranks. The others may be waiting in a collective, and would wait for ever."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 from launcher.config.schema import Config
 from launcher.config.secrets import environment_for
 from launcher.experiment.origin import Origin
-from launcher.experiment.run import RunFolder
+from launcher.experiment.run import FailureKind, RunFolder
 from launcher.experiment.spec import RunSpec
 
 
@@ -55,6 +55,8 @@ class Reply:
     code_files: Sequence[str] = ()
     result: Any = None  # what else the app has found out, for its own use
     death: str | None = None  # how the worker ended, in place of answering
+    exit_code: int | None = None  # of a worker that died; minus the number of a signal
+    failure_kind: FailureKind = "program"  # of its death or its problems
     is_spent: bool = False  # after an error that nobody expected, it is not to be used again
 
 

@@ -1,4 +1,4 @@
-"""Peers in a queued job, where there may be no MPI. Each is connected to the leader."""
+"""The process group of a queued job, which may have no MPI. Each rank is connected to rank 0."""
 
 import os
 import threading
@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, cast
 
-from launcher.workers.process_group import SECONDS_TO_REPORT, DistributedGroup, Value
+from launcher.experiment.run import FailureKind
+from launcher.workers.process_group import SECONDS_TO_REPORT, DistributedGroup, RankFailure, Value
 
 # The status of a process that ends only because another has.
-LEFT_ALONE = 76
+LOST_A_RANK = 76
 # A death makes the others' collectives fail, and it is the death that should be told.
 SECONDS_FOR_A_DEATH_TO_SHOW = 1.0
 
@@ -45,23 +46,23 @@ class SocketGroup(DistributedGroup):
     def all_gather(self, value: Value) -> list[Value]:
         return self.broadcast(self.gather(value))
 
-    def fail(self, report: str) -> NoReturn:
+    def fail(self, report: str, kind: FailureKind) -> NoReturn:
         time.sleep(SECONDS_FOR_A_DEATH_TO_SHOW)
         if self.is_leader:
-            self._end(f"rank 0: {report}")
-        _send(self._alarms[0], f"rank {self.rank}: {report}")
+            self._end(RankFailure(0, report, kind))
+        _send(self._alarms[0], RankFailure(self.rank, report, kind))
         _await_end()
 
     def _await_alarm(self) -> NoReturn:
         try:
-            report = cast(Connection, wait(self._alarms)[0]).recv()
+            failure = cast(Connection, wait(self._alarms)[0]).recv()
         except (EOFError, OSError):
-            os._exit(LEFT_ALONE)
-        self._end(report)
+            os._exit(LOST_A_RANK)
+        self._end(failure)
 
-    def _end(self, report: str) -> NoReturn:
+    def _end(self, failure: RankFailure) -> NoReturn:
         try:
-            self.record_failure(report)
+            self.record_failure(failure)
         finally:
             os._exit(1)
 
@@ -82,4 +83,4 @@ def _receive(connection: Connection) -> Any:
 
 def _await_end() -> NoReturn:
     time.sleep(SECONDS_TO_REPORT)  # the thread that awaits an alarm ends the process
-    os._exit(LEFT_ALONE)
+    os._exit(LOST_A_RANK)

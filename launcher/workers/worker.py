@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Protocol
 
 from launcher import plugins
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, MachineProblem, RunError
 from launcher.experiment.run import PAUSE, Stop
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.display import ConsoleHandler, logging_to
@@ -27,6 +27,9 @@ class AppWorker(Protocol):
 
     def run(self, attempt: Attempt) -> Ending:
         """Carry out the run that was prepared last."""
+
+    def machine_fault(self, error: Exception) -> str | None:
+        """The reason to record, if this error from the app's libraries is the machine's fault."""
 
 
 class Worker:
@@ -50,7 +53,8 @@ class Worker:
             with logging_to(ConsoleHandler(), level) if is_shown else nullcontext():
                 return self._answer(request)
         except InputError as error:
-            return Reply(problems=error.problems)
+            is_fault = any(isinstance(each, MachineProblem) for each in error.problems)
+            return Reply(error.problems, failure_kind="machine" if is_fault else "program")
         except RunError as error:
             return Reply(failure=str(error))
 
@@ -60,9 +64,10 @@ class Worker:
         checked = self._apps[name].prepare(request)
         if not isinstance(request, Train):
             return checked
-        attempt = Attempt(request, self._process_group, lambda: self._stop)
+        app = self._apps[name]
+        attempt = Attempt(request, self._process_group, lambda: self._stop, app.machine_fault)
         try:
-            attempt.run(self._apps[name].run)
+            attempt.run(app.run)
         finally:
             self._stop = None  # a signal to this process alone is meant for this run alone
         return Reply(is_spent=attempt.has_crashed)

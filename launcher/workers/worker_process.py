@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from launcher.errors import describe_exit
+from launcher.experiment.run import FailureKind
 from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request
 from launcher.workers.signals import PAUSE_SIGNAL, STOP_SIGNALS, WARNING_SIGNALS
@@ -22,7 +23,7 @@ MAX_CLOSING_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class GroupMember:
-    """A worker's place among its peers. The first half of the connections carries values."""
+    """A worker's place in its process group. The first half of the connections carries values."""
 
     rank: int
     size: int
@@ -58,7 +59,10 @@ class WorkerProcess:
             self._connection.send(request)
             return self._connection.recv()
         except (EOFError, OSError):
-            return Reply(death=describe_exit("the worker", self._process.wait()))
+            code = self._process.wait()
+            # SIGBUS comes from bad memory, or from a mapped file whose server has gone.
+            kind: FailureKind = "machine" if code == -signal.SIGBUS else "program"
+            return Reply(death=describe_exit("the worker", code), exit_code=code, failure_kind=kind)
 
     def close(self) -> None:
         self.kill()
@@ -74,3 +78,10 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self._process.kill()
+
+
+class DryRunWorker(WorkerProcess):
+    """Checks runs on virtual devices, since a login node has no accelerators."""
+
+    def ask(self, request: Request) -> Reply:
+        return super().ask(request.simulated())

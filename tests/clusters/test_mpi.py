@@ -6,8 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.clusters.mpi.job import mpiexec_command
-from launcher.config.cluster import Mpi
+from launcher.clusters.mpi.cluster import MpiSettings, mpiexec_command
 from tests.helpers import (
     LINE,
     OPTAX_SCHEDULE,
@@ -34,7 +33,7 @@ TWO_RANKS = (*WORDS, "cluster=mpi", "hardware.hosts=2")
 def under_mpiexec(*words, status=0):
     """As a user would start it. Each rank notes which examples it reads."""
     done = subprocess.run(
-        [*mpiexec_command(Mpi(kind="mpi"), 2), *command(*words)],
+        [*mpiexec_command(MpiSettings(kind="mpi"), 2), *command(*words)],
         env=os.environ | {"NOTE_READS_IN": str(Path.cwd())},
         capture_output=True,
         text=True,

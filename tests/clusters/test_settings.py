@@ -8,15 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from launcher.clusters.job.faults import is_machine_fault
 from launcher.clusters.slurm import scheduler as slurm
 from launcher.clusters.tracking import Queued
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
-from launcher.launch.arrays import arrange
-from launcher.launch.cluster import PendingRuns
+from launcher.launch.launch import PendingRuns
 from launcher.launch.points import Planner
+from launcher.launch.submission import arrange
 from tests.clusters.common import put_on_path
 from tests.helpers import asked, launcher, plan, problems, script
 
@@ -196,19 +195,3 @@ def test_accounting_tells_of_jobs_that_squeue_has_forgotten(monkeypatch):
     seen = slurm.SlurmScheduler().look([dataclasses.replace(array, id="7")])
     assert [each.state for each in seen.values()] == ["failed", "cancelled", "failed"]
     assert ("cluster.memory" in seen["1.0"].reason, "SIGKILL" in seen["1.2"].reason) == (True, True)
-
-
-@pytest.mark.parametrize(
-    ("reason", "is_fault"),
-    [
-        ("rank 3: JaxRuntimeError: INTERNAL: uncorrectable ECC error encountered", True),
-        ("OSError: [Errno 116] Stale file handle", True),
-        ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory", False),
-        ("ValueError: my NCCL option is UNAVAILABLE", False),
-        ("the script exited with status 75: OSError: the disk has gone", True),
-        ("the script exited with status 1: RuntimeError: the script exited with status 75", False),
-        ("OSError: [Errno 28] No space left on device", False),
-    ],
-)
-def test_only_the_machines_faults_count_as_such(reason, is_fault):
-    assert is_machine_fault(reason) == is_fault

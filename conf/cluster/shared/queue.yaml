@@ -1,3 +1,3 @@
-# @schema launcher.config.cluster.Queue
+# @schema launcher.config.cluster.QueueSettings
 # The keys that slurm, kubernetes and tpu_vm share.
 {}

@@ -66,7 +66,10 @@ class Supervisor:
                 subject = f"rank {rank} of the script" if len(codes) > 1 else "the script"
                 own = self._exception(code) if rank in processes else ""
                 quote = "".join(process_group.all_gather(own and f": {own}"))
-                return {"state": "failed", "reason": describe_exit(subject, code) + quote}
+                reason = describe_exit(subject, code) + quote
+                # With this status, a script asks for another start.
+                kind = "machine" if code == os.EX_TEMPFAIL else "program"
+                return {"state": "failed", "reason": reason, "failure_kind": kind}
             if process_group.any(self._silence.is_too_long):
                 self._stop(processes)
                 return {"state": "failed", "reason": describe_stall(attempt.request.config)}

@@ -13,7 +13,6 @@ from launcher.apps.script.command import command_to_run, refuse_missing_secrets
 from launcher.apps.script.metrics import ScriptMetrics
 from launcher.apps.script.settings import ScriptSettings
 from launcher.apps.script.supervisor import Supervisor
-from launcher.config.cluster import Queue, Slurm
 from launcher.errors import InputError, RunError
 from launcher.experiment.mounts import read_shared
 from launcher.workers.attempt import Attempt, Ending
@@ -30,9 +29,7 @@ class ScriptWorker:
         assert isinstance(request.config.task, ScriptSettings)
         self._origin, self._settings = request.origin, request.config.task
         self._hosts, cluster = request.spec.resources.hosts, request.config.cluster
-        # Before a job, only Slurm with nothing set up promises the programs that are here.
-        is_like_here = isinstance(cluster, Slurm) and not (cluster.setup or cluster.container)
-        is_in_place = isinstance(request, Train) or is_like_here or not isinstance(cluster, Queue)
+        is_in_place = isinstance(request, Train) or cluster.has_local_programs
         program, *words = command = [*map(self._origin.in_command, self._settings.command)]
         if is_in_place:
             refuse_missing_secrets(self._settings)
@@ -77,6 +74,9 @@ class ScriptWorker:
         if ending["state"] == "finished" and metrics.has_diverged:
             return {"state": "failed", "reason": "the last loss that it reported is not finite"}
         return ending
+
+    def machine_fault(self, error: Exception) -> None:
+        """A script tells of one by its exit status."""
 
     def _variables(self, attempt: Attempt, metrics: ScriptMetrics) -> list[dict[str, str]]:
         """For each process to start here: one under MPI, and otherwise one for every host."""

@@ -1,5 +1,7 @@
 """A worker on every host of a job. To the leader's pool, they are one worker."""
 
+import dataclasses
+import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,11 +10,13 @@ from multiprocessing.connection import Connection
 from launcher.clusters.job.rendezvous import Rendezvous
 from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request
-from launcher.workers.socket_group import LEFT_ALONE
+from launcher.workers.socket_group import LOST_A_RANK
 from launcher.workers.worker_process import GroupMember, WorkerProcess
 
 REPLY_SECONDS, CLOSING_SECONDS = 60.0, 10.0
-SILENT_HOST = "its host has stopped answering"
+# When one worker dies, JAX aborts the others or they leave. The higher, the less it is the cause.
+FOLLOW_ON_DEATHS: dict[int | None, int] = {-signal.SIGABRT: 1, LOST_A_RANK: 2}
+SILENT_HOST = Reply(death="its host has stopped answering", failure_kind="machine")
 
 
 class WorkerGroup(WorkerProcess):
@@ -37,9 +41,11 @@ class WorkerGroup(WorkerProcess):
         replies = [own, *(_reply(link, deadline) for link in self._links)]
         for reply in replies:
             if reply.problems or reply.failure:
-                return Reply(reply.problems, reply.failure, is_spent=True)
-        deaths = [f"rank {rank}: {each.death}" for rank, each in enumerate(replies) if each.death]
-        return Reply(death=min(deaths, key=_is_consequence)) if deaths else own
+                return dataclasses.replace(reply, is_spent=True)
+        if not (dead := [rank for rank, reply in enumerate(replies) if reply.death]):
+            return own
+        first = min(dead, key=lambda rank: FOLLOW_ON_DEATHS.get(replies[rank].exit_code, 0))
+        return dataclasses.replace(replies[first], death=f"rank {first}: {replies[first].death}")
 
     def close(self) -> None:
         # The others go first, or JAX would fill the log with their alarm at losing the leader.
@@ -47,11 +53,6 @@ class WorkerGroup(WorkerProcess):
         for link in self._links:
             _reply(link, time.monotonic() + CLOSING_SECONDS)
         super().close()
-
-
-def _is_consequence(death: str) -> tuple[bool, bool]:
-    """When one worker dies the others leave, or JAX aborts them."""
-    return death.endswith(f"status {LEFT_ALONE}"), death.endswith("SIGABRT")
 
 
 def tell(links: Sequence[Connection], message: object) -> None:
@@ -64,4 +65,4 @@ def _reply(link: Connection, deadline: float) -> Reply:
     with suppress(OSError, EOFError):
         if link.poll(max(deadline - time.monotonic(), 0)):
             return link.recv()
-    return Reply(death=SILENT_HOST)
+    return SILENT_HOST

@@ -1,24 +1,21 @@
-"""A job's first host. It is to the job's runs what the launcher is to local ones."""
+"""A job's first host: it starts the job's runs in turn, watches them, and counts retries."""
 
-import math
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from launcher.apps.protocol import plan_stored
-from launcher.clusters.job.faults import is_machine_fault
 from launcher.clusters.job.hosts import WorkerGroup, tell
 from launcher.clusters.job.rendezvous import Rendezvous
 from launcher.clusters.job_script import RUN_FAILED, START_AGAIN, TERMINATED
+from launcher.clusters.protocol import queue_for
 from launcher.clusters.tracking import runs_of
-from launcher.config.cluster import Slurm
 from launcher.errors import InputError
 from launcher.experiment.jobs import Job
 from launcher.experiment.run import ENDED, RunFolder, RunWriter
-from launcher.experiment.search_record import SearchRecord
 from launcher.experiment.spec import RunSpec
 from launcher.workers.allocation import Allocation
 from launcher.workers.pool import Pool, Watcher
@@ -26,14 +23,23 @@ from launcher.workers.requests import Train, Worker
 from launcher.workers.signals import PAUSE_SIGNAL, WARNING_SIGNALS
 from launcher.workers.worker_process import WorkerProcess
 
-if TYPE_CHECKING:
-    from launcher.launch.search import Search
-
 # Of the time that a warning gives, this much may go into saving. The rest is for requeueing.
-SHARE_FOR_SAVING = 0.85
+FRACTION_FOR_SAVING = 0.85
 
 
-def lead(job: Job) -> int:
+class Trials(Watcher, Protocol):
+    """A search, as a job sees it."""
+
+    problem: str | None  # why it gave up before its budget
+
+    @property
+    def trials_left(self) -> int: ...
+
+    def next_run(self) -> Train | None: ...
+
+
+def lead(job: Job, join_search: Callable[[Job], Trials | None]) -> int:
+    """Return the job's exit status."""
     job.array.ended_file.unlink(missing_ok=True)
     rendezvous = Rendezvous(job) if job.array.resources.hosts > 1 else None
 
@@ -41,7 +47,7 @@ def lead(job: Job) -> int:
         return WorkerGroup(rendezvous, allocation) if rendezvous else WorkerProcess(allocation)
 
     with Pool([Allocation()], start_worker) as pool:
-        status = Leader(job, pool).work()
+        status = Leader(job, pool, join_search(job)).work()
     if status == START_AGAIN:
         (job.folder / "again").touch()
     tell(rendezvous.links if rendezvous else (), status)
@@ -49,10 +55,10 @@ def lead(job: Job) -> int:
 
 
 class Leader:
-    def __init__(self, job: Job, pool: Pool) -> None:
+    def __init__(self, job: Job, pool: Pool, search: Trials | None = None) -> None:
         self._job, self._pool, self._settings = job, pool, job.array.settings
         self._waiting = runs_of(job)
-        self._search = _search_of(job)
+        self._search = search
         self._deadline: float | None = None  # set by the warning
         self._has_met_a_fault = False
         self._saved_before: object = None
@@ -75,16 +81,15 @@ class Leader:
 
     def on_tick(self, running: Sequence[Train]) -> None:
         if self._deadline is None and self._is_warned():
-            settings = self._settings
-            seconds = settings.seconds_of_warning if isinstance(settings, Slurm) else math.inf
-            self._deadline = time.monotonic() + SHARE_FOR_SAVING * seconds
+            seconds = queue_for(self._settings).seconds_after_warning()
+            self._deadline = time.monotonic() + FRACTION_FOR_SAVING * seconds
             self._pool.stop(PAUSE_SIGNAL)
         elif self._deadline is not None and time.monotonic() > self._deadline:
             self._pool.kill()
 
     def on_end(self, request: Train, failure: str | None) -> None:
         run, status = request.folder, request.folder.recorded_status()
-        if status.state == "failed" and is_machine_fault(status.reason or ""):
+        if status.failure_kind == "machine":
             self._has_met_a_fault = True
             self._record_fault(run, str(status.reason))
         elif status.state == "pending" and run.last_save() == self._saved_before:
@@ -92,7 +97,7 @@ class Leader:
         elif status.state == "cancelled" and run.requested_stop() is None:
             self._pool.stop(signal.SIGTERM)  # the signal came to another process of the job
         status = run.recorded_status()
-        _say(f"{run.path.name}: {status.state}; {failure or status.reason or 'done'}")
+        _log(f"{run.path.name}: {status.state}; {failure or status.reason or 'done'}")
 
     def _is_warned(self) -> bool:
         is_signalled = not signal.sigpending().isdisjoint(WARNING_SIGNALS)
@@ -108,7 +113,7 @@ class Leader:
             request = self._search.next_run() if self._search else None
         if request:
             self._saved_before = request.folder.last_save()
-            _say(f"{request.folder.path.name}: starting")
+            _log(f"{request.folder.path.name}: starting")
         return request
 
     def _claim(self, run: RunFolder) -> bool:
@@ -142,19 +147,10 @@ class Leader:
         if faults > limit:
             reason += f"; no retry is left of cluster.max_retries={limit}"
         state = "failed" if faults > limit else "pending"
-        writer.update(state=state, reason=reason, faults=faults, saved_at_fault=saved)
+        writer.update(
+            state=state, reason=reason, failure_kind="machine", faults=faults, saved_at_fault=saved
+        )
 
 
-def _search_of(job: Job) -> "Search | None":
-    experiment = job.array.experiment
-    if not (job.array.is_search and (record := SearchRecord.read(experiment))):
-        return None
-    from launcher.launch.search import continued_search
-
-    search = continued_search(experiment, record)
-    search.join(experiment, job.ticket)
-    return search
-
-
-def _say(news: str) -> None:
+def _log(news: str) -> None:
     print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {news}", flush=True)

@@ -11,7 +11,7 @@ from launcher.clusters.job_script import (
     job_command,
     set_up_lines,
 )
-from launcher.config.cluster import Kubernetes
+from launcher.clusters.kubernetes.settings import KubernetesSettings
 from launcher.config.hardware import Resources
 from launcher.experiment.jobs import Job
 
@@ -59,7 +59,7 @@ def jobset(job: Job, has_patterns: bool = True) -> Manifest:
     It then restarts that job up to `maxRestarts` times, and each start finds nothing to do.
     """
     settings, resources = job.array.settings, job.array.resources
-    assert isinstance(settings, Kubernetes)
+    assert isinstance(settings, KubernetesSettings)
     labels = {ARRAY_LABEL: job.array.name, INDEX_LABEL: str(job.index)}
     queue = {"kueue.x-k8s.io/queue-name": settings.queue} if settings.queue else {}
     metadata: Manifest = {"name": jobset_name(job), "labels": labels | queue}
@@ -108,16 +108,15 @@ def _overlaid(base: Any, overlay: Any, field: str = "") -> Any:
     if field in MERGE_KEYS and isinstance(base, list) and isinstance(overlay, list):
         key = MERGE_KEYS[field]
         items = {item[key]: item for item in base}
-        for number, item in enumerate(
-            overlay
-        ):  # one without a name is left for the server to judge
+        for number, item in enumerate(overlay):
+            # One without a name is left for the server to judge.
             name = item.get(key, number) if isinstance(item, dict) else number
             items[name] = _overlaid(items.get(name), item)
         return list(items.values())
     return overlay
 
 
-def _pod(job: Job, settings: Kubernetes) -> Manifest:
+def _pod(job: Job, settings: KubernetesSettings) -> Manifest:
     resources = job.array.resources
     is_tpu = resources.devices == "tpu"
     return _given(
@@ -136,7 +135,7 @@ def _pod(job: Job, settings: Kubernetes) -> Manifest:
     )
 
 
-def _selectors(resources: Resources, settings: Kubernetes) -> dict[str, str]:
+def _selectors(resources: Resources, settings: KubernetesSettings) -> dict[str, str]:
     if resources.devices != "tpu":
         return _given(**{"cloud.google.com/gke-accelerator": settings.gpu_type})
     return {
@@ -145,7 +144,7 @@ def _selectors(resources: Resources, settings: Kubernetes) -> dict[str, str]:
     }
 
 
-def _container(job: Job, settings: Kubernetes) -> Manifest:
+def _container(job: Job, settings: KubernetesSettings) -> Manifest:
     resources = job.array.resources
     start = f'exec {job_command(settings)} {shlex.quote(str(job.folder))} "$LAUNCHER_RANK"'
     # Nothing counts the restarts that a set-up line would ask for with these statuses.

@@ -25,10 +25,10 @@ class Ranks:
 
     def __init__(self, process_group: MpiGroup) -> None:
         keep_this_process()
-        self._process_group, self._worker = process_group, Worker(process_group)
+        self.process_group, self._worker = process_group, Worker(process_group)
 
     def ask(self, request: Request) -> Reply:
-        return self._serve(self._process_group.broadcast(request))
+        return self._serve(self.process_group.broadcast(request))
 
     def send_signal(self, number: int) -> None:
         self._worker.note_signal(number)
@@ -41,22 +41,23 @@ class Ranks:
 
     def follow(self) -> None:
         """What the other ranks do, until rank 0 dismisses them."""
-        while request := self._process_group.broadcast(None):
+        while request := self.process_group.broadcast(None):
             self._serve(request)
 
     def dismiss(self) -> None:
-        self._process_group.broadcast(None)
-        self._process_group.leave()
+        self.process_group.broadcast(None)
+        self.process_group.leave()
 
     def _serve(self, request: Request) -> Reply:
         try:
             reply = self._worker.serve(request)
         except BaseException as error:
-            self._process_group.fail(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
+            report = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
+            self.process_group.fail(report, "program")
         return reply
 
 
-def _obey(ranks: Ranks) -> NoReturn:
+def _relay_signals(ranks: Ranks) -> NoReturn:
     """mpiexec passes the launcher's pipe on to rank 0. Each byte is a signal."""
     while received := os.read(sys.stdin.fileno(), 1):
         ranks.send_signal(received[0])
@@ -70,7 +71,7 @@ def main() -> None:
     if not process_group.is_leader:
         ranks.follow()
         return
-    threading.Thread(target=_obey, args=(ranks,), daemon=True).start()
+    threading.Thread(target=_relay_signals, args=(ranks,), daemon=True).start()
     folder = RunFolder(Path(sys.argv[1]))
     spec = plan_stored(folder.config())
     reply = ranks.ask(
@@ -78,7 +79,7 @@ def main() -> None:
     )
     ranks.dismiss()
     if reason := reply.failure or str(InputError(*reply.problems)):
-        folder.record_unwatched_end("failed", reason)
+        folder.record_unwatched_end("failed", reason, reply.failure_kind)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from launcher.clusters.job_script import RUN_FAILED, job_command, set_up_lines
-from launcher.config.cluster import Slurm, time_in_seconds
+from launcher.clusters.slurm.settings import SlurmSettings, time_in_seconds
 from launcher.experiment.jobs import JobArray
 
 # The script, not the job's Python, requeues: a container has no scontrol. It never does so after
@@ -47,7 +47,7 @@ exit $launcher_status
 
 def batch_script(array: JobArray) -> str:
     settings = array.settings
-    assert isinstance(settings, Slurm)
+    assert isinstance(settings, SlurmSettings)
     srun_options = ["--kill-on-bad-exit=1", "--export=ALL"]
     # Since Slurm 22.05, srun does not always inherit it.
     srun_options += [f"--cpus-per-task={settings.cpus}"] if settings.cpus else []
@@ -62,7 +62,7 @@ def batch_script(array: JobArray) -> str:
     )
 
 
-def _options(array: JobArray, settings: Slurm) -> Iterator[str]:
+def _options(array: JobArray, settings: SlurmSettings) -> Iterator[str]:
     resources, throttle = array.resources, settings.max_parallel
     gres = filter(None, ["gpu", settings.gpu_type, str(resources.devices_per_host)])
     values = {

@@ -1,4 +1,4 @@
-"""`cluster=slurm`."""
+"""Talking to Slurm: sbatch, squeue, sacct, scancel and scontrol."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.clusters.job_script import TERMINATED
 from launcher.clusters.scheduler import JobStatus, call, read_log
 from launcher.clusters.slurm.batch_script import batch_script
-from launcher.config.cluster import Slurm
+from launcher.clusters.slurm.settings import SlurmSettings
 from launcher.errors import InputError, describe_exit
 from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.run import State
@@ -80,7 +80,7 @@ class SlurmScheduler:
             _sbatch(array, ["--test-only"], folder=None)
 
     def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
-        assert isinstance(array.settings, Slurm)
+        assert isinstance(array.settings, SlurmSettings)
         # Any of this name belong to a folder that stood here before, and was deleted.
         _ask("scancel", "--quiet", f"--user={os.getuid()}", f"--name={array.name}")
         folder = array.folder.parent
@@ -154,8 +154,8 @@ def _listed(arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
         why = row["why"] or ""
         if row["index"]:
             job, code = Job(array, int(row["index"])), _exit_code(row["status"])
-            seen[job.ticket], why = _sighting(row["id"], row["state"], code, why), ""
-        if_unlisted[array.name] = _sighting(row["array"], "CANCELLED", 0, why)
+            seen[job.ticket], why = _job_status(row["id"], row["state"], code, why), ""
+        if_unlisted[array.name] = _job_status(row["array"], "CANCELLED", 0, why)
     # While Slurm knows an array, its jobs that were cancelled before they started have no row.
     for name, cancelled in if_unlisted.items():
         for job in by_name[name].jobs:
@@ -175,7 +175,7 @@ def _exit_code(text: str) -> int:
     return -(int(status) & 0x7F) or int(status) >> 8
 
 
-def _sighting(id: str, state: str, code: int, why: str) -> JobStatus:
+def _job_status(id: str, state: str, code: int, why: str) -> JobStatus:
     why = "" if why == "None" else why
     if state == "FAILED" and code == NO_OUTPUT_FILE:
         reason = f"Slurm job {id} could not open its log; is output_dir shared with the nodes?"
@@ -213,7 +213,7 @@ def _accounted(jobs: Sequence[Job]) -> dict[str, JobStatus]:
         for line in _ask("sacct", *options, f"--jobs={ids}").splitlines() if jobs else ():
             found = re.fullmatch(r"(\d+_\d+)\|(\w+)[^|]*\|(\d+:\d+)", line)
             if found and found[1] in tickets and found[2] in ("FAILED", *ENDINGS):
-                seen[tickets[found[1]]] = _sighting(found[1], found[2], _exit_code(found[3]), "")
+                seen[tickets[found[1]]] = _job_status(found[1], found[2], _exit_code(found[3]), "")
     return seen
 
 
@@ -225,7 +225,7 @@ def _ask(*command: str) -> str:
 
 def _sbatch(array: JobArray, options: Sequence[str], folder: Path | None) -> str:
     settings, script = array.settings, batch_script(array)
-    assert isinstance(settings, Slurm)
+    assert isinstance(settings, SlurmSettings)
     given = re.findall(r"^#SBATCH (--[\w-]+)", script, re.MULTILINE)
 
     def is_passed(name: str) -> bool:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from launcher.config.cluster import Queue
 from launcher.config.fields import Key, one_of, unused
 from launcher.config.schema import keys_with
 from launcher.config.task import LAYERS, TaskSettings
@@ -120,12 +119,12 @@ def check_inference(config: TrainerConfig, typed: Collection[str]) -> Iterator[s
 
 def _demo_data(config: TrainerConfig) -> Iterator[str]:
     task, cluster = config.task, config.cluster
-    if not isinstance(cluster, Queue):
+    if cluster.allows_demo_data:
         return
     has_no_files = task.data == "files" and getattr(task, "train_files", ...) is None
     if config.inference.enabled and getattr(task, "eval_files", None):
         return
-    if has_no_files and not cluster.demo_data:
+    if has_no_files:
         yield (
             "task.train_files=null: the job would spend its allocation on demo data; name your "
             "files, or ask for it with cluster.demo_data=true or task.data=generated"

@@ -15,8 +15,6 @@ import sqlalchemy as sa
 from launcher.cli.arguments import config_parser, origin_of
 from launcher.cli.launch import launch
 from launcher.cli.planning import plan_command
-from launcher.clusters.job_script import python_on
-from launcher.config.cluster import Queue
 from launcher.config.overrides import as_text
 from launcher.config.secrets import PASSWORD_VARIABLE
 from launcher.config.sweep import key_of
@@ -196,19 +194,20 @@ def _launch_on_cluster(name: str, arguments: argparse.Namespace) -> int:
     cluster, is_a_file = plan.config.cluster, not is_a_server(arguments.db)
     if plan.resources.hosts > 1:
         raise InputError("hardware: has several hosts, and a tuning worker has one; use --workers")
-    if isinstance(cluster, Queue) and workers > 1 and is_a_file:
+    if cluster.is_queued and workers > 1 and is_a_file:
         raise InputError(
             "--workers: hosts cannot share an SQLite file safely; use a PostgreSQL --db"
         )
-    if isinstance(cluster, Queue) and PASSWORD_VARIABLE in os.environ and not is_a_file:
+    if cluster.is_queued and PASSWORD_VARIABLE in os.environ and not is_a_file:
         script = [line for line in script if key_of(line) != "cluster.env"]
-        script.append(f"cluster.env=[{','.join(dict.fromkeys([*cluster.env, PASSWORD_VARIABLE]))}]")
+        variables = cluster.passing([PASSWORD_VARIABLE]).passed_variables
+        script.append(f"cluster.env=[{','.join(variables)}]")
 
     values = {flag: getattr(arguments, flag, None) for flag in FORWARDED_FLAGS}
     values["kern_db"] = values["kern_db"] and Path(values["kern_db"]).absolute()
     flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
     flags += [f"--config-dir={folder}" for folder in planner.origin.config_dirs]
-    python = python_on(cluster)
+    python = cluster.job_python
     command = ["launcher", "tune", name, *flags, *inner]
     words = (as_text(word.replace("${", r"\${")) for word in (python, "-P", "-m", *command))
     script[1] = f"task.command=[{','.join(words)}]"

@@ -1,9 +1,7 @@
 """Serves a tuning worker's socket, and dies when that closes."""
 
-import os
 import signal
 import sys
-from multiprocessing.connection import Connection
 
 import jax
 
@@ -16,7 +14,7 @@ from launcher.tuning.problems import Training
 from launcher.tuning.trials import Outcome, Trial
 from launcher.wording import first_line
 from launcher.workers.allocator import keep_freed_memory
-from launcher.workers.local_main import requests_from
+from launcher.workers.local_main import connect_to_parent, requests_from
 from launcher.workers.signals import STOP_SIGNALS
 
 
@@ -42,8 +40,7 @@ def main() -> None:
     keep_freed_memory()
     for number in STOP_SIGNALS:  # the worker gives its job back, and then ends this process
         signal.signal(number, signal.SIG_IGN)
-    os.set_inheritable(descriptor := int(sys.argv[-1]), False)
-    connection: Connection = Connection(descriptor)
+    connection = connect_to_parent(int(sys.argv[-1]))
     layouts = LayoutMeasurer()
     for request in requests_from(connection):
         connection.send(answer(request, layouts))

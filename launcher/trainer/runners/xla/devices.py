@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from launcher.errors import InputError, needs_extra
+from launcher.errors import InputError, MachineProblem, needs_extra
 from launcher.trainer.config.tpu import GENERATIONS, Slice
 from launcher.trainer.plan.gpu import memory_fraction, peak_tflops
 from launcher.trainer.plan.machine import Machine
@@ -106,10 +106,11 @@ def find_mesh(machine: Machine) -> Mesh:
         name = machine.slice.topology + " TPU" if machine.slice else machine.platform.upper()
         name = machine.gpu.device_kind if machine.gpu else name
         extra = 'install ".[cuda]", ' if machine.platform == "gpu" else ""
-        raise InputError(
+        text = (
             f"hardware: the config has {machine.hosts} x {machine.devices_per_host} devices "
             f"({name}), but JAX found: {found}; {extra}{way_out}"
         )
+        raise InputError(MachineProblem(text, "hardware"))
     return make_mesh(machine, devices)
 
 

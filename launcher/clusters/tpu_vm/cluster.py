@@ -8,45 +8,65 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from launcher.clusters.job_script import START_AGAIN, job_command, set_up_lines
+from launcher.clusters.job_script import job_script
+from launcher.clusters.protocol import QueueCluster
 from launcher.clusters.scheduler import JobStatus, call, read_log
+from launcher.config.cluster import CloudName, QueueSettings
+from launcher.config.fields import Key, Texts
 from launcher.config.hardware import Resources
-from launcher.errors import InputError, refuse
+from launcher.config.schema import Config
+from launcher.errors import InputError, Problem, refuse
 from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.mounts import PUBLISH_EVERY_SECONDS
 
 CALLS_AT_ONCE = 16
 MAX_PATHS_CHECKED = 50
 
-TEMPLATE = """\
-#!/bin/bash
-# Every worker runs this, with its rank and the job's name.
-launcher_job={folder}
-launcher_rank=$1
-echo $$ > "${{TMPDIR:-/tmp}}/launcher-$UID.pid"
-mkdir -p "$launcher_job"
-trap 'launcher_terminated=yes' TERM
-trap 'launcher_status=$?; ((launcher_status)) && echo $launcher_status > "$launcher_job/exit"' EXIT
-
-# A mounted bucket shows other hosts what is in the log only when a descriptor of it is closed,
-# as each sleep does on ending.
-(while sleep {publish_seconds:g} && kill -0 $$; do :; done < /dev/null 2> /dev/null &)
-
-{set_up}
-
-while true; do
-    {command} "$launcher_job" "$launcher_rank"
-    launcher_status=$?
-    [[ $launcher_status = {again} && -z ${{launcher_terminated-}} ]] || exit $launcher_status
-done
-"""
+PROLOGUE = (
+    'echo $$ > "${TMPDIR:-/tmp}/launcher-$UID.pid"',
+    "# A mounted bucket shows other hosts what is in the log only when a descriptor of it is",
+    "# closed, as each sleep does on ending.",
+    f"(while sleep {PUBLISH_EVERY_SECONDS:g} && kill -0 $$; do :; done < /dev/null 2> /dev/null &)",
+)
 # Colleagues log in to a slice under their own names, so the pids are not kept in a home folder.
 EACH_PID = 'for pid in $(cat "${TMPDIR:-/tmp}"/launcher-*.pid 2> /dev/null); do'
 # Prints the job's name, unless the pid has since become another's.
 JOB_OF_PID = "tr '\\0' '\\n' 2> /dev/null < /proc/$pid/cmdline | sed -n 's/^launcher-job=//p'"
 RUNNING_JOB = f"{EACH_PID} {JOB_OF_PID}; done"
+
+
+class TpuVmSettings(QueueSettings):
+    kind: Literal["tpu_vm"]
+    slice: Annotated[CloudName, Key.WHOLE_SWEEP]
+    """The name of the slice."""
+    zone: Annotated[CloudName, Key.WHOLE_SWEEP]
+    """Such as us-west4-a."""
+    project: Annotated[CloudName | None, Key.WHOLE_SWEEP] = None
+    """null is gcloud's current one."""
+    ssh_flags: Texts = ()
+    """More for gcloud's ssh, such as --internal-ip."""
+
+    def problems(self, config: Config) -> Iterator[str]:
+        if config.hardware.kind != "tpu":
+            yield Problem(
+                "cluster=tpu_vm: hardware must describe the slice; add hardware=tpu_v5e_16, say",
+                "cluster",
+            )
+
+
+class TpuVmCluster(QueueCluster):
+    schema = TpuVmSettings
+    settings: TpuVmSettings
+    search_takes_unfinished = True
+
+    def scheduler(self) -> "TpuVmScheduler":
+        settings = self.settings
+        return TpuVmScheduler(settings.slice, settings.zone, settings.project, settings.ssh_flags)
+
+    def runs_per_job(self, runs: int) -> int:
+        return runs
 
 
 @dataclass(frozen=True)
@@ -57,13 +77,7 @@ class TpuVmScheduler:
     ssh_flags: tuple[str, ...]
 
     def render(self, array: JobArray) -> str:
-        return TEMPLATE.format(
-            folder=shlex.quote(str(array.jobs[0].folder)),
-            set_up="\n".join(set_up_lines(array)),
-            command=job_command(array.settings),
-            again=START_AGAIN,
-            publish_seconds=PUBLISH_EVERY_SECONDS,
-        )
+        return job_script(array.jobs[0], PROLOGUE)
 
     def pin(self) -> Mapping[str, object]:
         return {"project": self._describe()["name"].split("/")[1]}

@@ -1,4 +1,4 @@
-"""`cluster=kubernetes`."""
+"""`cluster=kubernetes`: a JobSet for each run, sent and watched with kubectl."""
 
 import dataclasses
 import json
@@ -18,8 +18,10 @@ from launcher.clusters.kubernetes.jobset import (
     jobset,
     jobset_name,
 )
+from launcher.clusters.kubernetes.settings import KubernetesSettings
+from launcher.clusters.protocol import QueueCluster
 from launcher.clusters.scheduler import JobStatus, call
-from launcher.config.cluster import Kubernetes
+from launcher.config.schema import Config
 from launcher.errors import InputError, refuse
 from launcher.experiment.jobs import Job, JobArray
 from launcher.wording import last_line
@@ -43,6 +45,23 @@ class _Dumper(yaml.CSafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+class KubernetesCluster(QueueCluster):
+    schema = KubernetesSettings
+    settings: KubernetesSettings
+
+    def scheduler(self) -> "KubernetesScheduler":
+        return KubernetesScheduler(self.settings.context, self.settings.namespace)
+
+    def search_jobs(self) -> int:
+        return self.settings.search_workers
+
+    def implied_settings(self, config: Config) -> Mapping[str, object]:
+        return {"mount_path": config.output_dir}
+
+    def storage_name(self) -> str:
+        return self.settings.volume
+
+
 @dataclass(frozen=True)
 class KubernetesScheduler:
     context: str | None
@@ -64,12 +83,12 @@ class KubernetesScheduler:
 
     def check(self, arrays: Sequence[JobArray], paths: Sequence[Path]) -> None:
         for array in {(repr(each.settings), each.resources): each for each in arrays}.values():
-            assert isinstance(array.settings, Kubernetes)
+            assert isinstance(array.settings, KubernetesSettings)
             refuse(_outside_the_volume(array.settings, paths))
-            trial = _trial(array, self._takes_patterns(array))
+            manifest = _dry_run_jobset(array, self._takes_patterns(array))
             # JobSet's schema lets through faults in the template that a plain Job's does not.
-            template = trial["spec"]["replicatedJobs"][0]["template"]
-            plain = {"apiVersion": "batch/v1", "kind": "Job", "metadata": trial["metadata"]}
+            template = manifest["spec"]["replicatedJobs"][0]["template"]
+            plain = {"apiVersion": "batch/v1", "kind": "Job", "metadata": manifest["metadata"]}
             with _unless_forbidden():
                 self._create(_as_yaml([plain | template]), "--dry-run=server")
             with _unless_forbidden():
@@ -97,7 +116,7 @@ class KubernetesScheduler:
         pods: dict[str, list[Manifest]] = {}
         for ticket, pod in listed("pods"):
             pods.setdefault(ticket, []).append(pod.get("status", {}))
-        return {ticket: _sighting(item, pods.get(ticket, [])) for ticket, item in listed(JOBSETS)}
+        return {ticket: _job_status(item, pods.get(ticket, [])) for ticket, item in listed(JOBSETS)}
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         names = map(jobset_name, jobs)
@@ -120,7 +139,7 @@ class KubernetesScheduler:
     def _takes_patterns(self, array: JobArray) -> bool:
         """Have the server check a JobSet of the newest form, and if need be of the older one."""
         try:
-            self._create(_as_yaml([_trial(array, has_patterns=True)]), "--dry-run=server")
+            self._create(_as_yaml([_dry_run_jobset(array, has_patterns=True)]), "--dry-run=server")
             return True
         except InputError as error:
             signs = ('unknown field "spec.failurePolicy.rules"', 'no matches for kind "JobSet"')
@@ -131,10 +150,10 @@ class KubernetesScheduler:
                 ) from None
             if PATTERNS_FIELD not in str(error):
                 raise
-        self._create(_as_yaml([_trial(array, has_patterns=False)]), "--dry-run=server")
+        self._create(_as_yaml([_dry_run_jobset(array, has_patterns=False)]), "--dry-run=server")
         return False
 
-    def _missing_secrets(self, settings: Kubernetes) -> Iterator[str]:
+    def _missing_secrets(self, settings: KubernetesSettings) -> Iterator[str]:
         only_keys = "--output=go-template={{range $key, $_ := .data}}{{$key}} {{end}}"
         with _unless_forbidden():
             command = ("get", "secret", settings.secret, "--ignore-not-found", only_keys)
@@ -149,7 +168,7 @@ class KubernetesScheduler:
                     )
 
 
-def _trial(array: JobArray, has_patterns: bool) -> Manifest:
+def _dry_run_jobset(array: JobArray, has_patterns: bool) -> Manifest:
     return jobset(Job(dataclasses.replace(array, name="launcher-check"), 0), has_patterns)
 
 
@@ -167,7 +186,7 @@ def _as_yaml(manifests: Sequence[Manifest]) -> str:
     return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _outside_the_volume(settings: Kubernetes, paths: Sequence[Path]) -> Iterator[str]:
+def _outside_the_volume(settings: KubernetesSettings, paths: Sequence[Path]) -> Iterator[str]:
     for path in paths:
         if not path.is_relative_to(str(settings.mount_path)):
             yield (
@@ -176,7 +195,7 @@ def _outside_the_volume(settings: Kubernetes, paths: Sequence[Path]) -> Iterator
             )
 
 
-def _sighting(item: Manifest, pods: Sequence[Manifest]) -> JobStatus:
+def _job_status(item: Manifest, pods: Sequence[Manifest]) -> JobStatus:
     name, status = item["metadata"]["name"], item.get("status", {})
     # Conditions that no longer hold stay in the list.
     holding = {c["type"]: c for c in status.get("conditions", ()) if c["status"] == "True"}

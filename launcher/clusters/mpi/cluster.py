@@ -3,25 +3,57 @@
 import contextlib
 import importlib.util
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
+from typing import Literal
 
-from launcher.config.cluster import Mpi
+from launcher.clusters.protocol import Cluster
+from launcher.config.cluster import ClusterSettings
+from launcher.config.fields import Text, Texts, unused
+from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.experiment.run import ACTIVE
+from launcher.experiment.spec import RunSpec
 from launcher.wording import last_line
 from launcher.workers.allocation import Allocation
 from launcher.workers.mpi_group import MISSING_EXTRA
-from launcher.workers.requests import Reply, Request, Train
-from launcher.workers.worker_process import WorkerProcess
+from launcher.workers.requests import Reply, Request, Train, Worker
+from launcher.workers.worker_process import DryRunWorker
 
 # MPI's transports listen on every interface that they find, even for a job on one machine.
 LOOPBACK_ONLY = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
 
 
-def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
+class MpiSettings(ClusterSettings):
+    kind: Literal["mpi"]
+    mpiexec: Text | None = None
+    """The program that starts the ranks; null stays on this machine and opens no port."""
+    arguments: Texts = ()
+    """More arguments for that program, such as [-hosts, "a,b"]."""
+
+    def problems(self, config: Config) -> Iterator[str]:
+        if self.mpiexec is None:
+            yield from unused(self, "cluster", ["arguments"], "without cluster.mpiexec")
+
+
+class MpiCluster(Cluster):
+    schema = MpiSettings
+    settings: MpiSettings
+    has_preview = True
+
+    def start_worker(self, spec: RunSpec, allocation: Allocation) -> Worker:
+        return MpiJob(self.settings, spec.resources.hosts, allocation)
+
+    def command_line(self, request: Train) -> str:
+        mpiexec = mpiexec_command(self.settings, request.spec.resources.hosts)
+        return shlex.join([*mpiexec, *_rank_command(request)])
+
+
+def mpiexec_command(settings: MpiSettings, processes: int) -> list[str]:
     # The MPICH wheel puts its mpiexec beside Python, which need not be on PATH.
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     # MPICH's usual mpiexec listens on every interface, and its gforker on none.
@@ -34,7 +66,7 @@ def mpiexec_command(settings: Mpi, processes: int) -> list[str]:
     return [program, *settings.arguments, "-n", str(processes)]
 
 
-def rank_command(request: Train) -> list[str]:
+def _rank_command(request: Train) -> list[str]:
     main = [sys.executable, "-P", "-m", "launcher.clusters.mpi.ranks", str(request.folder.path)]
     return [*main, "--quiet"] if request.is_quiet else main
 
@@ -42,20 +74,20 @@ def rank_command(request: Train) -> list[str]:
 class MpiJob:
     """A worker whose training is an MPI job. A check takes only one process, on the CPU."""
 
-    def __init__(self, settings: Mpi, processes: int, allocation: Allocation) -> None:
+    def __init__(self, settings: MpiSettings, processes: int, allocation: Allocation) -> None:
         self._command = mpiexec_command(settings, processes)
         self._allocation = allocation.with_environment({} if settings.mpiexec else LOOPBACK_ONLY)
         self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, request: Request) -> Reply:
         if not isinstance(request, Train):
-            with contextlib.closing(WorkerProcess(self._allocation)) as worker:
-                return worker.ask(request.simulated())
+            with contextlib.closing(DryRunWorker(self._allocation)) as worker:
+                return worker.ask(request)
         errors = request.folder.path / "log-mpiexec.txt"
         with errors.open("ab") as stream:
             # In a session of its own, mpiexec misses Ctrl-C, on which it would kill the ranks.
             self._process = subprocess.Popen(
-                [*self._command, *rank_command(request)],
+                [*self._command, *_rank_command(request)],
                 stdin=subprocess.PIPE,
                 stderr=stream,
                 bufsize=0,

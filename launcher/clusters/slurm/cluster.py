@@ -1,0 +1,65 @@
+"""`cluster=slurm`: how runs become job arrays, and what those have to wait for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.clusters.protocol import QueueCluster
+from launcher.clusters.slurm.scheduler import SlurmScheduler
+from launcher.clusters.slurm.settings import SlurmSettings
+from launcher.clusters.tracking import track
+from launcher.errors import InputError, refuse
+from launcher.experiment.folder import Experiment
+from launcher.experiment.jobs import Job
+
+
+class SlurmCluster(QueueCluster):
+    schema = SlurmSettings
+    settings: SlurmSettings
+    log_prefixes = ("srun:", "slurmstepd")
+
+    def scheduler(self) -> SlurmScheduler:
+        return SlurmScheduler(self.settings.name)
+
+    def runs_per_job(self, runs: int) -> int:
+        return self.settings.points_per_job
+
+    def search_jobs(self) -> int:
+        return self.settings.search_workers
+
+    def max_array_size(self) -> int:
+        return self.settings.max_array_size or super().max_array_size()
+
+    def words_naming_files(self) -> set[str]:
+        """The nodes see the project's own folder, so these may lead there."""
+        settings = self.settings
+        words = {word for line in settings.setup for word in line.split()}
+        return {*words, *settings.container, settings.python or ""}
+
+    def awaited_jobs(self) -> Sequence[Job]:
+        return _unfinished_jobs(self.settings.after) if self.settings.after else ()
+
+    def array_id(self, job_id: str) -> str:
+        return job_id.partition("_")[0]
+
+    def seconds_after_warning(self) -> float:
+        return self.settings.seconds_of_warning
+
+
+def _unfinished_jobs(folder: str) -> list[Job]:
+    try:
+        experiment, runs = Experiment.find(Path(folder))
+    except InputError as error:
+        raise InputError(f"cluster.after={error}\n  cluster.after=null waits for nothing") from None
+    queued = track(experiment)
+    refuse(queued.problems)
+    is_search = (experiment.path / "search.json").exists()
+    good = ("finished", "pruned", *(["failed"] if is_search else []))
+    in_slurm = {t: job for t, job in queued.jobs.items() if job.array.settings.kind == "slurm"}
+    for run in runs:
+        if (state := run.status().state) not in good and not (in_slurm and queued.will_run(run)):
+            raise InputError(
+                f"cluster.after={folder}: its run {run.path.name} is {state}, and no Slurm job "
+                "will finish it; resume that first"
+            )
+    tickets = {run.recorded_status().job for run in runs if queued.will_run(run)}
+    return [job for ticket, job in in_slurm.items() if ticket in tickets or job.array.is_search]
