@@ -22,8 +22,11 @@ class Parts(Settings):
     """How a task runs layer by layer. It is a setting so that planning imports no model."""
 
     before: Texts
+    """Run ahead of the stack of layers, in this order."""
     after: Texts
+    """Run behind the stack of layers."""
     ties: Annotated[dict[Text, Text], Key.TABLE] = {}
+    """Each part that also reads the weights of another, with that other."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,19 @@ class TaskSettings(TargetSettings):
     TARGET: ClassVar[str | None] = None  # the `_target_` that has this schema, if only one has
 
     data: Annotated[Literal["files", "generated", "synthetic"], Key.TRAINER_ONLY] = "files"
+    """files, generated (random, made on the host) or synthetic (one batch, kept on the device)."""
     generated_examples: Annotated[Count, Key.TRAINER_ONLY] = 1024
+    """The length of an epoch of generated or synthetic data."""
     frozen: Annotated[Texts, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TRAINING_ONLY] = ()
+    """Patterns of parameters that are not trained, such as "layers.0.*"."""
     passthrough: Annotated[Texts, Key.TRAINER_ONLY] = ()
+    """Fields that stay on the host and are handed to score(), such as strings."""
     parts: Annotated[Parts | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
+    """What runs before and after a stack of like layers; see docs/tasks.md."""
     init_from: Annotated[Text | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TEXT] = None
+    """First weights: a Hugging Face name or folder, a run, or an ONNX or TensorFlow checkpoint."""
     init_except: Annotated[Texts, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = ()
+    """Patterns of parameters that start fresh all the same."""
 
     @classmethod
     def complete(cls, task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:

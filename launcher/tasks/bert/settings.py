@@ -34,22 +34,39 @@ SequenceLength = Annotated[Count, Field(ge=8)]
 
 class BertModelSettings(Settings):
     num_layers: Count = 2
+    """Encoder layers."""
     hidden_size: Count = 128
+    """The model's width."""
     num_heads: Count = 2
+    """Attention heads; they must divide the width."""
     ff_size: Count | None = None
+    """The feed-forward width; null is 4 x hidden_size."""
     vocab_size: Annotated[Count, Field(ge=16)] | None = None
+    """Rows of the word table; null is the length of vocab_file, or 2048 without one."""
     max_positions: Count = 512
+    """Rows of the position table."""
     dropout: BelowOne = 0.1
+    """On embeddings and on each layer's two outputs."""
     attention_dropout: BelowOne = 0.1
+    """On attention probabilities."""
     layer_norm_eps: Positive = 1e-12
+    """Added to the variance."""
     init_std: Positive = 0.02
+    """Of the truncated normal that matrices start from."""
     activation: Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "leaky_relu"] = "gelu"
+    """gelu, gelu_tanh, gelu_sigmoid, relu or leaky_relu."""
     relu_leak: NonNegative = 0.1
+    """The slope of leaky_relu below 0."""
     attention_bias: bool = True
+    """false leaves the biases out of attention, as Graphcore's BERT does."""
     segments: bool = True
+    """false leaves the segment table out, as DistilBERT does."""
     position_init: Literal["random", "cosine", "sinusoid"] = "random"
+    """What the position table starts as: random, cosine or sinusoid."""
     mask_padding: bool = True
+    """false lets attention see the padding."""
     train_word_lookup: bool = True
+    """false sends no gradient through the lookup; a tied head still trains the table."""
 
 
 class BertSettings(BuiltInTask):
@@ -61,12 +78,18 @@ class BertSettings(BuiltInTask):
 
     model: Annotated[BertModelSettings, Key.OF_THE_WEIGHTS] = BertModelSettings.model_construct()
     vocab_file: Annotated[Text | None, Key.OF_THE_WEIGHTS] = None
+    """A WordPiece vocab.txt or tokenizer.json; null is that of init_from, or is built from the
+    training text."""
     lowercase: Annotated[bool, Key.OF_THE_WEIGHTS] = True
+    """false keeps case and accents."""
     strip_accents: Annotated[bool | None, Key.OF_THE_WEIGHTS] = None
+    """true strips all combining marks, false none; null strips accents when lowercasing."""
     tokenizer: Annotated[TokenizerSettings | None, Key.OF_THE_WEIGHTS] = None
+    """How the tokenizer differs from BERT's; null is taken from init_from or a tokenizer.json."""
     data_version: Annotated[Annotated[Count, Field(le=DATA_VERSION)] | None, Key.OF_THE_WEIGHTS] = (
         None
     )
+    """The rules by which text is prepared; a launch records the newest, for its resumes."""
     sequence_length: SequenceLength
 
     @property
@@ -116,7 +139,9 @@ class FineTuningSettings(BertSettings):
     host_embedding: Annotated[Literal["none", "words", "all", "merged"], Key.OF_THE_WEIGHTS] = (
         "none"
     )
+    """Look up on the host: none, words, all (words and positions) or merged (their sum)."""
     skip_invalid: bool = False
+    """Count and leave out faulty examples, in place of refusing the file."""
 
     @property
     def sliceable(self) -> dict[str, str]:

@@ -60,8 +60,11 @@ Precision = Literal["float32", "bfloat16", "float16"]
 
 class TrainerConfig(Config):
     precision: Annotated[Precision, Key.FOR_VALIDATION] = "float32"
+    """float32, bfloat16 or float16; master weights stay float32."""
     export: Annotated[bool, OPERATIONAL | Key.TRAINER_ONLY] = True
+    """Write model.onnx when the run has finished."""
     preset: Annotated[Text | None, Key.PATH | Key.TEXT | Key.NO_SECRET] = None
+    """A Graphcore JSON preset, which the command line then overrides."""
 
     execution_mode: Annotated[layout.ModeSettings, OneKindOf("execution_mode"), LAYOUT]
     schedule: Annotated[ScheduleSettings, OneKindOf("schedule"), Key.TRAINING_ONLY]
@@ -79,6 +82,7 @@ class TrainerConfig(Config):
         EMPTY_IF_DELETED,
         Key.OVERLAY | Key.RESUMABLE | Key.EXTENDS | Key.TRAINING_ONLY | Key.TRAINER_ONLY,
     ] = {}
+    """Score once more after training, with these changes, such as validation.batch.micro=64."""
     checkpoint: Annotated[CheckpointSettings, OPERATIONAL | Key.TRAINING_ONLY] = (
         CheckpointSettings.model_construct()
     )
