@@ -8,14 +8,13 @@ from launcher.apps.protocol import Amend, App
 from launcher.config.context import PlanContext
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import key_of
-from launcher.config.schema import OWN, Config
+from launcher.config.schema import OWN, Config, kind_of
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, lookup
 from launcher.errors import InputError, keys_of
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
-from launcher.tasks.bert.pretrained_settings import complete_task
 from launcher.tasks.settings import built_in_tasks
 from launcher.trainer.config.compose import TrainerComposer
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
@@ -86,7 +85,7 @@ class TrainerApp(App):
         return MemoryChecks()
 
     def disk_bytes(self, spec: RunSpec, checked: "Reply") -> int:
-        """With no cadence of its own, a run may well save only once."""
+        """Estimated bytes of checkpoints and tensors. Without an interval, one save counts."""
         config, sizes = as_plan(spec).config, checked.result
         settings = config.checkpoint
         has_cadence = settings.every_steps or settings.every_epochs
@@ -96,7 +95,7 @@ class TrainerApp(App):
     def amend(
         self, spec: RunSpec, earlier: Sequence[str], overrides: Sequence[str], apply: Amend
     ) -> tuple[Values, Sequence[str]]:
-        """A new layout keeps the global batch, and the accumulation follows."""
+        """The values of a resumed run. A new layout keeps the global batch."""
         plan = as_plan(spec)
         values, size = plan.config.to_values(), plan.layout.batch.global_size
         if _changes_layout(overrides):
@@ -108,7 +107,10 @@ class TrainerApp(App):
         return amended, overrides
 
     def may_carry(self, overrides: Sequence[str]) -> bool:
-        """What follows the length goes along. What follows the layout would change the answer."""
+        """Whether interpolated keys may follow these overrides.
+
+        Those that follow the run's length may. Following the layout would change the answer.
+        """
         return not _changes_layout(overrides)
 
     def resume_problems(self, before: RunSpec, after: RunSpec) -> Iterator[str]:
@@ -144,17 +146,18 @@ class TrainerApp(App):
 
 
 def as_plan(spec: RunSpec) -> RunPlan:
-    """A spec that the trainer has made, under its own type."""
+    """A spec that the trainer has made, as a `RunPlan`."""
     assert isinstance(spec, RunPlan)
     return spec
 
 
 def _complete_task(values: Values, context: PlanContext, problems: list[str]) -> None:
+    schema = built_in_tasks().get(kind_of(values["task"]), TaskSettings)
     is_refused = any("task.init_from" in keys_of(problem) for problem in problems)
     is_there = not is_refused and lookup(values, "task.init_from") not in context.missing_files
     try:
         chosen = [*context.typed, *context.written, *context.from_preset]
-        context.notes += complete_task(values["task"], chosen, is_there)
+        context.notes += schema.complete(values["task"], chosen, is_there)
     except InputError as error:
         problems += error.problems
 

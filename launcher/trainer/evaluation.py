@@ -1,8 +1,11 @@
 """Scoring the held-out data, and deciding when to stop early."""
 
+import dataclasses
 import functools
 import math
 import reprlib
+import tempfile
+import warnings
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +19,7 @@ from launcher.config.goals import evaluation_goal
 from launcher.config.sections import EvalSettings
 from launcher.errors import InputError, nearest
 from launcher.tasks.protocol import Example, Results, Task
+from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.splits import Split
 from launcher.trainer.plan.layout import Layout
@@ -29,7 +33,9 @@ def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[
     return {"loss": sum(means.values()), **named}
 
 
-class Tally:
+class LossTotals:
+    """Each loss's sum and count over the examples so far."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._sums: defaultdict[str, float] = defaultdict(float)
@@ -42,11 +48,11 @@ class Tally:
             self._counts[name] += float(counts.get(name, 1))
 
     def means(self) -> dict[str, float]:
-        """There are none without labels."""
+        """The mean losses. There are none without labels."""
         return mean_losses(self._sums, self._counts) if any(self._counts.values()) else {}
 
 
-# Is shown each batch and, on the first process, its mean losses.
+# A callback that gets each batch and, on the first process, its mean losses.
 Watch = Callable[[Blocks, Mapping[str, float]], None]
 
 
@@ -67,22 +73,22 @@ class Evaluator:
         self,
         folder: Path,
         note_progress: Callable[[], None] = lambda: None,
-        is_rehearsal: bool = False,
+        is_dry_run: bool = False,
     ) -> dict[str, float]:
-        """The task may write files into `folder`. Without labels, there may be no scores."""
-        tally = Tally(self.split.task)
+        """The scores, of which there may be none without labels. The task may write to `folder`."""
+        totals = LossTotals(self.split.task)
 
         def results() -> Iterator[tuple[Example, Any]]:
             for example, losses, decoded in self.rows():
                 note_progress()
-                tally.add(example, losses)
+                totals.add(example, losses)
                 yield example, decoded
 
-        stream = Results(results(), folder, is_rehearsal)
+        stream = Results(results(), folder, is_rehearsal=is_dry_run)
         scores = self.split.task.score(stream) if self.process_group.is_leader else {}
         for _ in stream:  # the losses need every row, even if the task reads none
             pass
-        merged = {**tally.means(), **scores}
+        merged = {**totals.means(), **scores}
         return self.process_group.broadcast(
             {name: _as_number(name, x) for name, x in merged.items()}
         )
@@ -95,17 +101,17 @@ class Evaluator:
         build = functools.partial(self.batcher.for_evaluation, self.split)
         for indices, (own_examples, blocks) in self.build_ahead(build, batches):
             leaves, form = jax.tree.flatten(self.run(blocks))
-            examples, tally = (
+            examples, totals = (
                 ChainMap(*self.process_group.gather(own_examples)),
-                Tally(self.split.task),
+                LossTotals(self.split.task),
             )
             for place, index in enumerate(indices if self.process_group.is_leader else ()):
-                one_pass, row = divmod(place, layout.batch.rows_per_pass)
-                own = [leaf[one_pass, columns[row]] for leaf in leaves]
+                micro_step, row = divmod(place, layout.batch.rows_per_micro_step)
+                own = [leaf[micro_step, columns[row]] for leaf in leaves]
                 losses, decoded = jax.tree.unflatten(form, own)
-                tally.add(examples[index], losses)
+                totals.add(examples[index], losses)
                 yield examples[index], losses, decoded
-            self.watch(blocks, tally.means())
+            self.watch(blocks, totals.means())
 
 
 def _as_number(name: str, score: Any) -> float:
@@ -117,6 +123,36 @@ def _as_number(name: str, score: Any) -> float:
         ) from None
 
 
+def dry_run_evaluation(config: TrainerConfig, evaluator: Evaluator, output_shapes: Any) -> None:
+    """Score blank predictions for one batch, to find a mistake in `score` before training."""
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output_shapes)
+    # Scoring needs all rows, so this process plays every host.
+    batcher = evaluator.batcher.for_hosts(range(evaluator.layout.machine.hosts))
+    size = min(evaluator.size, evaluator.layout.batch.global_size)
+    batcher.for_evaluation(evaluator.split, range(size))
+    alone = dataclasses.replace(
+        evaluator,
+        size=size,
+        batcher=batcher,
+        process_group=ProcessGroup(),
+        run=lambda blocks: blank,
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+            scores = alone(Path(folder), is_dry_run=True)
+    except (AttributeError, ImportError, InputError, KeyError, NameError, TypeError):
+        raise
+    except Exception:
+        return  # a sound metric may well be undefined for a few blank predictions
+    if scores:
+        metric_name(config.eval, scores)
+    elif config.eval.patience or config.checkpoint.keep_best:
+        raise InputError(
+            "eval.patience and checkpoint.keep_best: need scores, and the held-out data starts "
+            "without labels; name labelled files"
+        )
+
+
 @dataclass
 class BestSoFar:
     """The state of early stopping, which checkpoints carry."""
@@ -126,7 +162,7 @@ class BestSoFar:
     evaluations_since: int = 0
 
     def update(self, settings: EvalSettings, scores: Mapping[str, float], done: int) -> bool:
-        """Return whether these scores are the new best."""
+        """Take in an evaluation's scores, and return whether they are the new best."""
         if not scores:
             return False
         value = scores[metric_name(settings, scores)]
@@ -144,7 +180,7 @@ class BestSoFar:
 
 
 def metric_name(settings: EvalSettings, scores: Mapping[str, float]) -> str:
-    """metrics.jsonl shows eval_loss, so both that and loss will do."""
+    """The score that `eval.metric` names, with or without the prefix that metrics.jsonl shows."""
     for name in (settings.metric, settings.metric.removeprefix("eval_")):
         if name in scores:
             return name

@@ -16,10 +16,9 @@ from launcher.trackers.files import MetricsFile, MetricsSink
 from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler, write_memory_report
-from launcher.trainer.notes import add_notes, introduce
 from launcher.trainer.onnx.model_file import export_model
+from launcher.trainer.outputs import add_notes, evaluate_into, record_start, running
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.subfolders import evaluate_into, running
 from launcher.trainer.workload import Workload
 from launcher.workers.attempt import Attempt, Ending
 
@@ -37,7 +36,7 @@ class Stopped(Exception):
 
 
 class Inference:
-    """The runner must have its weights already."""
+    """Timed passes over the held-out data, by a runner that has its weights already."""
 
     def __init__(
         self, workload: Workload, attempt: Attempt, debugger: Debugger, profiler: Profiler
@@ -64,7 +63,7 @@ class Inference:
                 yield self._timings(done) | {f"{name}_{key}": x for key, x in scores.items()}
 
     def _warm_up(self) -> None:
-        """Compiling, and a first call's allocations, are no part of the figures."""
+        """Make one untimed call, which pays for compiling and the first allocations."""
         workload, evaluator = self._workload, self._evaluator
         first = range(min(evaluator.size, evaluator.layout.batch.global_size))
         batch = workload.feeder.deliver(workload.batcher.for_evaluation(evaluator.split, first)[1])
@@ -92,12 +91,12 @@ class Inference:
 
 
 def run_inference(workload: Workload, attempt: Attempt) -> Ending:
-    """Each pass counts as a step. There is nothing to save, so a stopped run starts over."""
+    """Carry out an inference run. Each pass counts as a step, and a stopped run starts over."""
     assert workload.evaluator is not None
     config, writer, done = workload.plan.config, attempt.writer, 0
     parameters, size = workload.traced.parameters.count, workload.evaluator.size
     logger.info(f"inference: {parameters:,} parameters; {size:,} examples in each pass")
-    introduce(workload, writer)
+    record_start(workload, writer)
     workload.initialize()
     with ExitStack() as stack, suppress(Stopped):
         sinks: list[MetricsSink] = []
@@ -110,12 +109,12 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
         inference = Inference(
             workload, attempt, Debugger(stack, workload, attempt, 0, {}), profiler
         )
-        for done, figures in enumerate(inference.passes("eval"), 1):
-            logger.info("pass %d/%d  %s", done, config.inference.passes, _in_words(figures))
+        for done, metrics in enumerate(inference.passes("eval"), 1):
+            logger.info("pass %d/%d  %s", done, config.inference.passes, _format_metrics(metrics))
             for sink in sinks:
-                sink({"step": done - 1, **figures})
+                sink({"step": done - 1, **metrics})
             if writer:
-                writer.update(steps_done=done, metrics={"step": done - 1, **figures})
+                writer.update(steps_done=done, metrics={"step": done - 1, **metrics})
     if done < config.inference.passes:
         return {"state": "cancelled"}
     profiler.note_if_never_reached()
@@ -138,15 +137,15 @@ def validate(
     try:
         with running(validation, attempt.writer, "validation_reports"):
             idle = Profiler(validation.plan.config.profile, None)
-            *_, figures = Inference(validation, attempt, debugger, idle).passes("validation")
+            *_, metrics = Inference(validation, attempt, debugger, idle).passes("validation")
     except Stopped:
         return None
-    logger.info("validation  %s", _in_words(figures))
-    return {f"validation_{key.removeprefix('validation_')}": x for key, x in figures.items()}
+    logger.info("validation  %s", _format_metrics(metrics))
+    return {f"validation_{key.removeprefix('validation_')}": x for key, x in metrics.items()}
 
 
-def _in_words(figures: Line) -> str:
-    return "  ".join(f"{name} {value:,.4g}" for name, value in figures.items())
+def _format_metrics(metrics: Line) -> str:
+    return "  ".join(f"{name} {value:,.4g}" for name, value in metrics.items())
 
 
 @contextmanager

@@ -10,10 +10,9 @@ from launcher.trainer.checkpoints.saver import Saver
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler
 from launcher.trainer.evaluation import BestSoFar
-from launcher.trainer.plan.schedules import Schedules
+from launcher.trainer.plan.schedules import Cadence, Schedules
 from launcher.trainer.recorder import Recorder
 from launcher.trainer.runners.protocol import Batch, Runner
-from launcher.trainer.timetable import Cadence
 from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loop:
     runner: Runner
-    curves: Schedules
+    schedules: Schedules
     recorder: Recorder
     debugger: Debugger
     profiler: Profiler
@@ -39,8 +38,8 @@ class Loop:
         if self.recorder.awaits_scores and self._wrap_up(done, must_evaluate=True):
             return done
         for steps, batch in batches:
-            rates = [self.curves.learning_rate(step) for step in steps]
-            scales = [self.curves.loss_scale(step) for step in steps]
+            rates = [self.schedules.learning_rate(step) for step in steps]
+            scales = [self.schedules.loss_scale(step) for step in steps]
             self.profiler.before_step(steps.start, self.recorder.catch_up)
             self.debugger.before_step(steps.start, batch, rates[0], scales[0])
             self.recorder.add(steps, self.runner.advance(batch, rates, scales))
@@ -70,7 +69,7 @@ class Loop:
         return is_stopping
 
     def _score(self, evaluate: Callable[[], dict[str, float]], done: int) -> dict[str, float]:
-        """If it fails, the training is saved, and a resume begins with this evaluation."""
+        """Evaluate. If that fails, the training is saved, and a resume begins with it."""
         self.recorder.catch_up()
         try:
             return evaluate()

@@ -13,24 +13,24 @@ from launcher.errors import Diverged
 from launcher.experiment.metrics import Line
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.evaluation import mean_losses
-from launcher.trainer.plan.schedules import SMALLEST_DYNAMIC_SCALE, Schedules
+from launcher.trainer.plan.schedules import MIN_DYNAMIC_SCALE, Schedules
 from launcher.trainer.runners.protocol import StepResults
 
 
 class Recorder:
-    """It reads each call's results while the next call runs, so the device never waits for it."""
+    """Logs the steps' results. It reads a call's while the next runs, so no device waits."""
 
     def __init__(
         self,
         settings: LogSettings,
-        curves: Schedules,
+        schedules: Schedules,
         global_batch: int,
         efficiency: Callable[[float], Line],
         sinks: Sequence[Callable[[Line], None]],
         debugger: Debugger,
         saved: Mapping[str, Any],
     ) -> None:
-        self._settings, self._curves, self._global_batch = settings, curves, global_batch
+        self._settings, self._schedules, self._global_batch = settings, schedules, global_batch
         self._efficiency, self._sinks, self._debugger = efficiency, sinks, debugger
         self._window: deque[Any] = deque(saved.get("window", ()), maxlen=settings.window)
         self._skipped_steps: int = saved.get("skipped_steps", 0)
@@ -67,7 +67,7 @@ class Recorder:
         for index, step in enumerate(steps):
             self.write()
             result = jax.tree.map(lambda values, index=index: float(values[index]), results)
-            rate = self._curves.learning_rate(step - int(result.schedule_lag or 0))
+            rate = self._schedules.learning_rate(step - int(result.schedule_lag or 0))
             try:
                 self._absorb(step, result)
             except Diverged as error:
@@ -82,7 +82,7 @@ class Recorder:
             self._send({name: math.nan if x is None else x for name, x in line.items()}, scores)
         elif self._unwritten is not None:
             (step, result), self._unwritten = self._unwritten, None
-            is_last = step == self._curves.length.steps - 1
+            is_last = step == self._schedules.length.steps - 1
             if scores or is_last or step % self._settings.every_steps == 0:
                 self._send(self._line(step, result), scores)
 
@@ -99,12 +99,12 @@ class Recorder:
         if has_finite_loss and math.isfinite(result.gradient_norm or 0):
             return
         culprit = "gradient" if has_finite_loss else "loss"
-        if not self._curves.is_scale_dynamic:
+        if not self._schedules.is_scale_dynamic:
             raise Diverged(
                 f"the {culprit} is not finite at step {step}; lower the learning rate, or in "
                 "float16 set schedule.loss_scale.dynamic=true"
             )
-        if result.loss_scale <= SMALLEST_DYNAMIC_SCALE:
+        if result.loss_scale <= MIN_DYNAMIC_SCALE:
             raise Diverged(
                 f"the {culprit} is not finite at step {step}, even at the smallest loss scale; "
                 "lower the learning rate, or use a wider precision"
@@ -118,24 +118,25 @@ class Recorder:
         )
         if not math.isfinite(sum(result.loss_sums.values())):
             sums, counts = result.loss_sums, result.loss_counts  # no average should hide that
-        curves, speed = self._curves, self._speedometer.read() * self._global_batch
+        schedules, speed = self._schedules, self._speedometer.read() * self._global_batch
         scheduled = step - int(result.schedule_lag or 0)
-        scale = result.loss_scale if curves.is_scale_dynamic else curves.loss_scale(scheduled)
+        scale = result.loss_scale if schedules.is_scale_dynamic else schedules.loss_scale(scheduled)
         norm = {} if result.gradient_norm is None else {"gradient_norm": result.gradient_norm}
         line = {
             "step": step,
-            "epoch": step // curves.length.steps_per_epoch,
+            "epoch": step // schedules.length.steps_per_epoch,
             **mean_losses(sums, counts),
-            "learning_rate": curves.learning_rate(scheduled),
+            "learning_rate": schedules.learning_rate(scheduled),
             "loss_scale": scale,
             **norm,
             "examples_per_second": speed,
             **self._efficiency(speed),
         }
-        return line | ({"skipped_steps": self._skipped_steps} if curves.is_scale_dynamic else {})
+        return line | ({"skipped_steps": self._skipped_steps} if schedules.is_scale_dynamic else {})
 
 
 def first_step_to_log(done: int, saved: Mapping[str, Any]) -> int:
+    """The first step whose line a resumed run writes, which may be one that awaits its scores."""
     return done - 1 if "unscored" in saved else done
 
 

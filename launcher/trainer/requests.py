@@ -23,7 +23,7 @@ class Export(Request):
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Per device."""
+    """The memory that the main step needs on each device."""
 
     peak_memory_bytes: int
     memory_limit_bytes: int
@@ -49,7 +49,7 @@ class MemoryReport:
 
 @dataclass(frozen=True)
 class SavedSizes:
-    """In bytes."""
+    """Estimated bytes on disk of one checkpoint, and of all saved tensors."""
 
     checkpoint: int
     tensors: int  # all that the debugger saves

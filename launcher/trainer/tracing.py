@@ -21,22 +21,22 @@ from launcher.trainer.runners.xla.devices import own_devices
 Traced = tuple[Batcher, TracedModel, Exporter]
 
 
-def as_called(plan: RunPlan, data: TaskData) -> RunPlan:
-    """Inference has no update between its steps, so all those of a call are one step's passes."""
+def fit_inference_batch(plan: RunPlan, data: TaskData) -> RunPlan:
+    """The plan, with the steps of an inference call merged, since no update lies between them."""
     if not plan.is_inference:
         return plan
     batch, size = plan.layout.batch, min(len(data.main), plan.config.eval.max_examples or math.inf)
-    passes = min(
-        batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_pass)
+    micro_steps = min(
+        batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_micro_step)
     )
-    passes = 1 if plan.config.inference.low_latency else passes
+    micro_steps = 1 if plan.config.inference.low_latency else micro_steps
     return plan.with_layout(
-        batch=dataclasses.replace(batch, accumulation=passes, device_iterations=1)
+        batch=dataclasses.replace(batch, accumulation=micro_steps, device_iterations=1)
     )
 
 
 def mesh_of(plan: RunPlan) -> Mesh | None:
-    """None for devices that JAX knows nothing of."""
+    """The plan's devices, or None for devices that JAX knows nothing of."""
     return runtime_of(plan).mesh(plan.layout.machine)
 
 

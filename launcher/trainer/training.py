@@ -20,12 +20,11 @@ from launcher.trainer.debug.profiler import Profiler, write_memory_report
 from launcher.trainer.evaluation import BestSoFar
 from launcher.trainer.inference import validate
 from launcher.trainer.loop import Loop
-from launcher.trainer.notes import add_notes, introduce
 from launcher.trainer.onnx.model_file import export_model, remove_outdated
+from launcher.trainer.outputs import add_notes, evaluate_into, record_start
+from launcher.trainer.plan.schedules import Cadence, host_calls
 from launcher.trainer.recorder import Recorder, first_step_to_log
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.subfolders import evaluate_into
-from launcher.trainer.timetable import Cadence, host_calls
 from launcher.trainer.workload import TrainingWorkload
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.display import ProgressDisplay
@@ -34,10 +33,12 @@ logger = logging.getLogger(__name__)
 
 
 class Training:
+    """One attempt at a training run."""
+
     def __init__(self, workload: TrainingWorkload, attempt: Attempt) -> None:
         self._workload, self._attempt = workload, attempt
         self._process_group, self._writer = attempt.process_group, attempt.writer
-        self._config, self._length = workload.plan.config, workload.curves.length
+        self._config, self._length = workload.plan.config, workload.schedules.length
         self._keeps_best = self._config.checkpoint.keeps_best(self._config.eval)
 
     def run(self) -> Ending:
@@ -89,6 +90,7 @@ class Training:
     def _compare_conditions(
         self, done: int, saved: dict[str, Any], best: BestSoFar
     ) -> dict[str, Any]:
+        """The record of what decides the last bits, with a note if a resume has changed it."""
         record = saved.get("repeatability", {})
         if done < self._length.steps and not best.is_out_of_patience(self._config.eval):
             now = repeatability.conditions(self._workload.plan.layout)
@@ -116,13 +118,13 @@ class Training:
         return True
 
     def _validate(self, done: int, debugger: Debugger) -> Line | None:
-        """None if it was stopped."""
+        """The metrics of the validation after training, or None if it was stopped."""
         if self._workload.validation is None:
             return {}
-        figures = validate(self._workload, self._workload.validation, self._attempt, debugger)
-        if figures:
-            self._attempt.trackers({"step": done - 1, **figures})
-        return figures
+        metrics = validate(self._workload, self._workload.validation, self._attempt, debugger)
+        if metrics:
+            self._attempt.trackers({"step": done - 1, **metrics})
+        return metrics
 
     def _restore(self) -> tuple[int, dict[str, Any]]:
         runner, writer = self._workload.runner, self._writer
@@ -144,7 +146,7 @@ class Training:
             f"training and {held_out:,} held-out examples; {length.steps:,} steps, "
             f"{length.steps_per_epoch:,} per epoch"
         )
-        introduce(workload, self._writer)
+        record_start(workload, self._writer)
         if writer := self._writer:
             if done < length.steps:
                 remove_outdated(writer)
@@ -175,7 +177,7 @@ class Training:
             evaluator = dataclasses.replace(evaluator, watch=debugger.watching(workload, "EVAL"))
         recorder = Recorder(
             config.log,
-            workload.curves,
+            workload.schedules,
             global_batch,
             workload.efficiency,
             sinks,
@@ -203,7 +205,7 @@ class Training:
 
         return Loop(
             runner=workload.runner,
-            curves=workload.curves,
+            schedules=workload.schedules,
             recorder=recorder,
             debugger=debugger,
             profiler=stack.enter_context(closing(Profiler(config.profile, writer))),

@@ -1,6 +1,10 @@
 """A worker's side of a JAX task. It keeps the last data set and program for the next run."""
 
 import gc
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -9,27 +13,29 @@ from jax.extend.backend import clear_backends
 from launcher.config.targets import users_code_files
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
-from launcher.trainer import dry_runs
-from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_errors
+from launcher.trainer.checkpoints.saver import silence_repeats_of_save_errors
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.debug.selection import tensor_bytes
 from launcher.trainer.inference import run_inference
 from launcher.trainer.memory_check import MemoryCheck
 from launcher.trainer.onnx.model_file import export_run
+from launcher.trainer.outputs import running
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
+from launcher.trainer.plan.schedules import host_calls
 from launcher.trainer.requests import Compile, Export, MemoryReport, SavedSizes
 from launcher.trainer.runners.protocol import TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import configure_jax
 from launcher.trainer.runners.xla.failures import machine_fault
-from launcher.trainer.subfolders import running
-from launcher.trainer.tracing import as_called, mesh_of, trace
+from launcher.trainer.tracing import fit_inference_batch, mesh_of, trace
 from launcher.trainer.training import Training
 from launcher.trainer.workload import TrainingWorkload, Workload, Workloads
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Check, Reply, Request, Train
+
+logger = logging.getLogger(__name__)
 
 
 class TrainerWorker:
@@ -68,7 +74,7 @@ class TrainerWorker:
     def _trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
         data = data_for_shapes(plan, run)
-        _, traced, _ = trace(as_called(plan, data), data, mesh_of(plan))
+        _, traced, _ = trace(fit_inference_batch(plan, data), data, mesh_of(plan))
         return Reply(
             code_files=users_code_files(),
             result=SavedSizes(_checkpoint_bytes(traced), tensor_bytes(plan, traced)),
@@ -135,9 +141,36 @@ def run_workload(workload: Workload, attempt: Attempt) -> Ending:
 def _run(workload: Workload, attempt: Attempt) -> Ending:
     infeed = workload.plan.config.infeed
     if infeed.skip_enqueue:
-        return dry_runs.compile_only(workload)
+        return _compile_only(workload)
     if not isinstance(workload, TrainingWorkload):
         return run_inference(workload, attempt)
     if infeed.benchmark_only:
-        return dry_runs.measure_input(workload, attempt.check_in)
+        return _measure_input(workload, attempt.check_in)
     return Training(workload, attempt).run()
+
+
+def _compile_only(workload: Workload) -> Ending:
+    """The dry run of `infeed.skip_enqueue`, which compiles the step and feeds nothing."""
+    workload.runner.compile()
+    reason = "infeed.skip_enqueue: the step was compiled on shapes, and nothing was fed"
+    return {"state": "finished", "reason": reason}
+
+
+def _measure_input(workload: TrainingWorkload, is_asked_to_stop: Callable[[], bool]) -> Ending:
+    """The dry run of `infeed.benchmark_only`, which times the input and trains nothing."""
+    batch, steps = workload.plan.layout.batch, workload.schedules.length.steps
+    calls = host_calls(0, steps, batch.device_iterations)
+    started, done = time.perf_counter(), 0
+    with closing(workload.feeder.build_ahead(workload.build, calls)) as built:
+        for call, _ in built:
+            done = call.stop
+            if is_asked_to_stop():
+                break
+    rate = done * batch.global_size / (time.perf_counter() - started)
+    logger.info("the input gives %s examples/s", f"{rate:,.0f}")
+    return {
+        "state": "finished" if done == steps else "cancelled",
+        "reason": "infeed.benchmark_only: batches were built, and nothing was trained",
+        "steps_done": done,
+        "metrics": {"input_examples_per_second": rate},
+    }

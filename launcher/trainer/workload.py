@@ -15,20 +15,19 @@ from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.feeder import Feeder
 from launcher.trainer.data.order import DataOrder
 from launcher.trainer.data.task_data import TaskData, data_key, if_resumed, load_data
-from launcher.trainer.evaluation import Evaluator
+from launcher.trainer.evaluation import Evaluator, dry_run_evaluation
 from launcher.trainer.onnx.exporter import Exporter
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, Schedules
-from launcher.trainer.rehearsal import dry_run_evaluation
 from launcher.trainer.runners.protocol import Batch, Runner, TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
-from launcher.trainer.tracing import Traced, as_called, mesh_of, trace
+from launcher.trainer.tracing import Traced, fit_inference_batch, mesh_of, trace
 from launcher.workers.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
 class Workload:
-    """All that inference needs."""
+    """A run's task, data, program and runner: all that inference needs."""
 
     plan: RunPlan
     data: TaskData
@@ -49,7 +48,7 @@ class Workload:
 @dataclass(frozen=True)
 class TrainingWorkload(Workload):
     order: DataOrder
-    curves: Schedules
+    schedules: Schedules
     validation: Workload | None
 
     @property
@@ -66,18 +65,18 @@ class TrainingWorkload(Workload):
         return self.feeder.batches(self.build, calls)
 
     def fed_at(self, step: int) -> range:
-        """Synthetic data is the first batch, over and over."""
+        """The step whose batch a step is fed. Synthetic data repeats the first."""
         return range(1) if self.plan.config.task.data == "synthetic" else range(step, step + 1)
 
     def efficiency(self, examples_per_second: float) -> dict[str, float]:
         flops = self.traced.flops_per_example * examples_per_second
         peak = self.traced.peak_flops
-        figures = {"input_wait_share": self.feeder.wait_share(), "tflops_per_second": flops / 1e12}
-        return figures | ({"flops_utilization": flops / peak} if peak else {})
+        metrics = {"input_wait_share": self.feeder.wait_share(), "tflops_per_second": flops / 1e12}
+        return metrics | ({"flops_utilization": flops / peak} if peak else {})
 
 
 class Workloads:
-    """Runs that follow each other share their prepared data, and their program if they can."""
+    """Loads workloads. Consecutive runs share their data, and their program if they can."""
 
     def __init__(self, process_group: ProcessGroup, recalled: Mapping[str, bytes] = {}) -> None:
         self._process_group, self._recalled = process_group, recalled
@@ -88,25 +87,25 @@ class Workloads:
     def load(
         self, plan: RunPlan, rebuild_cache: bool = False, run: RunFolder | None = None
     ) -> Workload:
-        """Compiles nothing. A mistake in the data or the task's code is an `InputError`."""
+        """A run's workload, not yet compiled. A mistake in its data or code is an `InputError`."""
         mesh, resumed = mesh_of(plan), if_resumed(plan, run)
         if (key := data_key(plan, resumed)) not in self._data or rebuild_cache:
             self._data, self._traced, self._of_validations = {}, {}, None
             self._data[key] = load_data(plan, rebuild_cache, self._recalled, resumed)
         data = self._data[key]
-        plan = as_called(plan, data)
+        plan = fit_inference_batch(plan, data)
         if (program := plan.program.key) not in self._traced:
             self._traced = {program: trace(plan, data, mesh)}
         if plan.is_inference:
             return _assemble(plan, data, *self._traced[program], 1.0, self._process_group)
 
-        order, curves = _order_and_curves(plan, data)
+        order, schedules = _order_and_schedules(plan, data)
         workload = _assemble(
-            plan, data, *self._traced[program], curves.loss_scale(0), self._process_group
+            plan, data, *self._traced[program], schedules.loss_scale(0), self._process_group
         )
         validation = self._validation(workload, plan.validation, rebuild_cache, resumed)
         training = TrainingWorkload(
-            **vars(workload), order=order, curves=curves, validation=validation
+            **vars(workload), order=order, schedules=schedules, validation=validation
         )
         with blaming(f"task._target_={plan.config.task.target}"):
             training.build(range(1))
@@ -132,21 +131,21 @@ class Workloads:
         return validation
 
 
-def _order_and_curves(plan: RunPlan, data: TaskData) -> tuple[DataOrder, Schedules]:
+def _order_and_schedules(plan: RunPlan, data: TaskData) -> tuple[DataOrder, Schedules]:
     config, examples, size = plan.config, len(data.main), plan.layout.batch.global_size
     length = Length.for_data(config.train, examples, size)
     refuse(_data_problems(plan, data, length))
     order = DataOrder(examples, size, config.seed, config.train.shuffle, length.steps_per_epoch)
-    curves = plan.curves(length)
+    schedules = plan.schedules(length)
     if not isinstance(config.schedule, OwnSchedule):
-        return order, curves
+        return order, schedules
 
     def on_the_host(step: int) -> float:
         # On an accelerator, an Optax schedule would have to wait for the running step.
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return curves.learning_rate(step)
+            return schedules.learning_rate(step)
 
-    return order, dataclasses.replace(curves, learning_rate=on_the_host)
+    return order, dataclasses.replace(schedules, learning_rate=on_the_host)
 
 
 def _assemble(
@@ -155,11 +154,11 @@ def _assemble(
     batcher: Batcher,
     traced: TracedModel,
     exporter: Exporter,
-    first_scale: float,
+    initial_scale: float,
     process_group: ProcessGroup,
 ) -> Workload:
     config, pretrained_weights, evaluator = plan.config, None, None
-    runner = runtime_of(plan).runner(traced, plan, first_scale, process_group)
+    runner = runtime_of(plan).runner(traced, plan, initial_scale, process_group)
     feeder = Feeder(config.infeed, runner, process_group)
     if data.imported:
         pretrained_weights = PretrainedWeights.match(*data.imported, traced.parameters, config.task)

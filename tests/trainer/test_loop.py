@@ -13,7 +13,7 @@ from launcher.trainer import training
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.saver import Saver
 from launcher.trainer.config.sections import CheckpointSettings
-from launcher.trainer.timetable import Cadence
+from launcher.trainer.plan.schedules import Cadence
 from launcher.workers.process_group import ProcessGroup
 from tests.helpers import (
     SMALL_BERT,

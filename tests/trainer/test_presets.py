@@ -11,8 +11,8 @@ from launcher.errors import InputError
 from launcher.experiment.origin import Origin
 from launcher.launch.points import Planner
 from launcher.trainer.data.task_data import data_for_shapes
+from launcher.trainer.plan.optimizer import weight_stages
 from launcher.trainer.plan.schedules import Length
-from launcher.trainer.plan.stage_scaling import weight_stages
 from launcher.trainer.presets import bert_options, fastspeech2
 from launcher.trainer.runners.parameters import Parameters
 from tests.helpers import ROOT, column, composer, launcher, oracle, problems, shared, train
@@ -77,10 +77,10 @@ def assert_planned_as(plan, expected):
 
 def assert_scheduled_as(plan, expected):
     updates = plan.layout.batch.device_iterations
-    curves = plan.curves(Length(10**9, expected["steps_per_epoch"] * updates))
+    schedules = plan.schedules(Length(10**9, expected["steps_per_epoch"] * updates))
     for step, _, rate, scale, *_ in expected["rows"]:
         for update in (step * updates, (step + 1) * updates - 1):
-            assert (curves.learning_rate(update), curves.loss_scale(update)) == (rate, scale)
+            assert (schedules.learning_rate(update), schedules.loss_scale(update)) == (rate, scale)
 
 
 @pytest.mark.parametrize("name", BERT_PRESETS)
@@ -134,7 +134,7 @@ def test_fastspeech2s_preset_plans_to_its_oracle():
     assert parameter_count(plan) == expected["preset_model"]["trainable_parameters"] == 29_552_579
     for name, case in expected["schedules"]["cases"].items():
         if "quirk" not in name:
-            rate = planned(case["options"]).curves(Length(10**6, 1)).learning_rate
+            rate = planned(case["options"]).schedules(Length(10**6, 1)).learning_rate
             steps, rates = zip(*case["rows"], strict=True)
             assert list(map(rate, steps)) == pytest.approx(rates, rel=1e-4, abs=1e-9)
 
@@ -231,7 +231,7 @@ def test_a_typed_rate_is_never_overruled_in_silence():
     with pytest.raises(InputError, match=r"learning_rate: does nothing.*'~schedule.table'"):
         planned("squad_base_128", "schedule.learning_rate=0.1")
     plan = planned("squad_base_128", "schedule.learning_rate=0.1", "~schedule.table")
-    assert plan.curves(Length(9, 3)).learning_rate(8) == 0.1
+    assert plan.schedules(Length(9, 3)).learning_rate(8) == 0.1
 
 
 def test_a_presets_training_is_scored_on_request():
@@ -266,13 +266,13 @@ def test_a_linear_schedule_gives_upstreams_rates(length, warmup, rise_every, fal
         **{"lr_steps_per_warmup_update": rise_every, "lr_steps_per_decay_update": fall_every},
     }
     plan = planned(preset)
-    rate = plan.curves(Length.of(plan.config.train, 20 * 4)).learning_rate
+    rate = plan.schedules(Length.of(plan.config.train, 20 * 4)).learning_rate
     rise, fall = np.arange(0, warmup, rise_every), np.arange(warmup, 60, fall_every)
     rates = np.append(np.linspace(1e-7, 0.5, len(rise)), np.linspace(0.5, 1e-7, len(fall)))
     expected = rates[np.searchsorted(np.append(rise, fall), np.arange(240) // 4, "right") - 1]
     assert [rate(step) for step in range(240)] == pytest.approx(expected, rel=1e-6)
     for replaced in ("schedule.table={0:0.5}", "~schedule.table"):
-        assert planned(preset, replaced).curves(Length(240, 80)).learning_rate(239) == 0.5
+        assert planned(preset, replaced).schedules(Length(240, 80)).learning_rate(239) == 0.5
 
 
 @pytest.mark.parametrize(("replicas", "ipus"), [(16, 64), (32, 128), (64, 256)])

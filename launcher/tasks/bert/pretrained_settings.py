@@ -13,11 +13,10 @@ from pydantic import ValidationError
 from launcher.config import pretrained, remote
 from launcher.config.fields import listed
 from launcher.config.json_files import read_json_object
-from launcher.config.schema import kind_of
 from launcher.config.values import Values, lookup
 from launcher.errors import InputError
 from launcher.tasks.bert import tokenizer
-from launcher.tasks.settings import BuiltInTask, built_in_tasks, task_of_run
+from launcher.tasks.settings import BuiltInTask, task_of_run
 
 TOKENIZER_KEYS = ("lowercase", "strip_accents", "tokenizer")
 WORD_TABLE_KEYS = ("model.vocab_size", *TOKENIZER_KEYS)
@@ -199,8 +198,3 @@ def _from_transformers(file: Path) -> Iterator[tuple[str, Any]]:
     yield "model.attention_bias", True
     if config.get("model_type") == "distilbert":
         yield from {"model.segments": False, "pooler_activation": "relu"}.items()
-
-
-def complete_task(task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:
-    schema = built_in_tasks().get(kind_of(task))
-    return schema.complete(task, chosen, is_source_there) if schema else []

@@ -16,7 +16,7 @@ LIBRARIES = ("jax", "jaxlib", "libtpu", "optax", "equinox", "flax", "numpy")
 
 
 def conditions(layout: Layout) -> dict[str, str]:
-    """Each under the name that the note gives it."""
+    """The present conditions, each under the name that the note gives it."""
     machine, batch, placement = layout.machine, layout.batch, layout.placement
     mode = [layout.mode, layout.schedule, "recompute" if layout.recompute else None]
     kind = jax.local_devices()[0].device_kind if machine.backend.uses_xla else machine.kind

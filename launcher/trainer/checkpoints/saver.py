@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +14,7 @@ from launcher.experiment.run import RunWriter
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.store import Checkpoint
 from launcher.trainer.config.sections import CheckpointSettings
-from launcher.trainer.timetable import Cadence
+from launcher.trainer.plan.schedules import Cadence
 from launcher.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
@@ -81,3 +82,21 @@ class Saver:
         for steps_done in newest_first[self._settings.keep_last :]:
             if not (self._keeps_best and steps_done == best):
                 writer.remove(writer.folder.checkpoint(steps_done))
+
+
+def silence_repeats_of_save_errors() -> None:
+    """Hide the libraries' tracebacks of a failed save, which would bury the run's own report."""
+    logging.getLogger("absl").addFilter(_is_news)
+    show = sys.unraisablehook
+
+    def show_others(report: "sys.UnraisableHookArgs") -> None:
+        # Orbax closes its loop at the first write that fails, and TensorStore's others end later.
+        if str(report.exc_value) != "Event loop is closed":
+            show(report)
+
+    sys.unraisablehook = show_others
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """False for the error that each of Orbax's threads logs, and the save raises anyway."""
+    return "_SignalingThread.run() raised" not in str(record.msg)

@@ -111,12 +111,12 @@ class Batcher:
     ) -> Blocks:
         batch, blocks = self._layout.batch, {}
         for producer in set(plan.producers) & set(self._hosts):
-            passes = []
-            for start in range(0, batch.global_size, batch.rows_per_pass):
+            micro_steps = []
+            for start in range(0, batch.global_size, batch.rows_per_micro_step):
                 places = [start + place for place in plan.places(producer)]
                 rows = [row(place) for place in places]
-                passes.append(self._batch(plan, rows, keys[places], mask[places]))
-            built = _stacked(passes)
+                micro_steps.append(self._batch(plan, rows, keys[places], mask[places]))
+            built = _stacked(micro_steps)
             for enqueue in plan.enqueues:
                 if enqueue.producer == producer:
                     blocks[enqueue.host, enqueue.ordinal] = _cut(

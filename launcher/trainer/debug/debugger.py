@@ -26,7 +26,7 @@ from launcher.trainer.debug.tensors import (
 )
 from launcher.trainer.debug.writers import TensorWriter
 from launcher.trainer.evaluation import Watch, mean_losses
-from launcher.trainer.notes import add_notes
+from launcher.trainer.outputs import add_notes
 from launcher.trainer.runners.protocol import Batch, StepResults
 from launcher.trainer.workload import TrainingWorkload, Workload
 from launcher.workers.attempt import Attempt

@@ -33,9 +33,8 @@ from launcher.trainer.runners.parameters import WHOLE, Arrays, Weights, merge, p
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.gpus import compiler_options
 from launcher.trainer.runners.xla.modes.mode import PADDING, REPLICA
-from launcher.trainer.runners.xla.state import State
-from launcher.trainer.runners.xla.steps import BLOCKS, Hyper, Live, Steps
-from launcher.trainer.runners.xla.storage import Storage
+from launcher.trainer.runners.xla.state import State, Storage
+from launcher.trainer.runners.xla.steps import BLOCKS, HyperArguments, Steps, StepState
 from launcher.trainer.runners.xla.update import ByLayer
 
 # Brings a part's array to the first process, in the form that checkpoints have.
@@ -111,7 +110,7 @@ class Probes:
         return summaries
 
     def _trial_step(
-        self, state: State, batch: Batch, rate: Any, scale: Any, hyper: Hyper
+        self, state: State, batch: Batch, rate: Any, scale: Any, hyper: HyperArguments
     ) -> tuple[Weights, Weights, Any]:
         """The scaled gradients, the norm of each parameter's update, and the scale."""
 
@@ -121,7 +120,7 @@ class Probes:
 
         first = jax.tree.map(lambda leaf: leaf[0], batch)
         live, results, gradients = self._steps.step(
-            Live(state, np.False_), first, rate, scale, hyper
+            StepState(state, np.False_), first, rate, scale, hyper
         )
         updates = {
             part: self._by_layer.by_layer(part, distances, None, arrays, live.state.trained[part])

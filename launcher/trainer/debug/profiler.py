@@ -10,9 +10,8 @@ from launcher.experiment.files import to_json
 from launcher.experiment.run import RunWriter
 from launcher.trainer.debug.collections import NO_END
 from launcher.trainer.debug.settings import ProfileSettings
-from launcher.trainer.notes import add_notes
+from launcher.trainer.outputs import add_notes, replacing
 from launcher.trainer.runners.xla.traced import TracedProgram
-from launcher.trainer.subfolders import replacing
 from launcher.trainer.workload import Workload
 
 logger = logging.getLogger(__name__)

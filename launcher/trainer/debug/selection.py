@@ -10,9 +10,8 @@ from launcher.trainer.debug.store import Entry
 from launcher.trainer.debug.tensors import Tensor, TensorRequest, TensorSummary, host_tensors
 from launcher.trainer.evaluation import mean_losses
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.trainer.plan.schedules import sketched_length
+from launcher.trainer.plan.schedules import Cadence, estimated_length
 from launcher.trainer.runners.protocol import TracedModel
-from launcher.trainer.timetable import Cadence
 from launcher.trainer.workload import TrainingWorkload, Workload
 
 ENTRY_BYTES, REDUCTION_BYTES = 60, 22  # beside the name, in a step's file
@@ -113,9 +112,9 @@ def tensor_bytes(plan: RunPlan, traced: TracedModel, workload: Workload | None =
         batches = math.ceil(held_out / workload.plan.layout.batch.global_size)
     steps: dict[Mode, int] = {"PREDICT": batches * config.inference.passes}
     if not plan.is_inference:
-        length = sketched_length(config)
+        length = estimated_length(config)
         if isinstance(workload, TrainingWorkload):
-            length = workload.curves.length
+            length = workload.schedules.length
         periods = Cadence.of(config.eval, length).periods
         evaluations = math.ceil(length.steps / min(periods, default=length.steps))
         steps = {"TRAIN": length.steps, "EVAL": batches * evaluations}

@@ -16,7 +16,7 @@ from launcher.trainer.debug.collections import ALWAYS_WHOLE, Collection
 from launcher.trainer.debug.selection import Selection
 from launcher.trainer.debug.store import SavedStep, StoreWriter
 from launcher.trainer.debug.tensors import Tensor, TensorSummaries
-from launcher.trainer.notes import add_notes
+from launcher.trainer.outputs import add_notes
 
 
 class TensorWriter:

@@ -19,8 +19,8 @@ class BatchPlan:
         return self.micro * self.accumulation * self.replicas
 
     @property
-    def rows_per_pass(self) -> int:
-        """One micro batch for each replica."""
+    def rows_per_micro_step(self) -> int:
+        """The rows of one micro step, in which each replica runs one micro batch."""
         return self.micro * self.replicas
 
 
@@ -29,7 +29,7 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def _largest_share(total: int, limit: int) -> int:
+def _largest_divisor(total: int, limit: int) -> int:
     return max(each for each in divisors(total) if each <= limit)
 
 
@@ -45,12 +45,12 @@ def _choose_open_factors(
     if replicas is None:
         unit = hosts if default_replicas % hosts == 0 else 1  # every host gets as many
         replicas = (
-            unit * _largest_share(spare // unit, default_replicas // unit)
+            unit * _largest_divisor(spare // unit, default_replicas // unit)
             if spare % unit == 0
             else unit
         )
         spare = max(spare // replicas, 1)
-    fitted = spare if settings.accumulation else _largest_share(spare, DEFAULT_MICRO)
+    fitted = spare if settings.accumulation else _largest_divisor(spare, DEFAULT_MICRO)
     return settings.micro or fitted, replicas
 
 
@@ -77,7 +77,7 @@ def _indivisible(size: int, micro: int, replicas: int) -> str:
     rows = micro * replicas
     ways_out = [f"batch.global_size={max(round(size / rows), 1) * rows}"]
     if size % replicas == 0:
-        fitting = _largest_share(size // replicas, micro)
+        fitting = _largest_divisor(size // replicas, micro)
         ways_out.insert(0, f"batch.micro={fitting}")
     return (
         f"batch.global_size={size}: is not a multiple of batch.micro x batch.replicas = "

@@ -27,7 +27,7 @@ BLACKWELL = Architecture(10, 128, 228 * 1024)
 
 @dataclass(frozen=True)
 class GpuModel:
-    """The SXM form of a card, with the figures that its driver reports."""
+    """The SXM form of a card, with the specifications that its driver reports."""
 
     device_kind: str
     name_pattern: str  # found in the driver's name for any form of this card

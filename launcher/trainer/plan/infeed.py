@@ -1,4 +1,4 @@
-"""Which host builds which rows of a pass, and which device they go to."""
+"""Which host builds which rows of a micro step, and which device they go to."""
 
 import math
 from collections import Counter
@@ -19,7 +19,10 @@ class Enqueue:
 
 @dataclass(frozen=True)
 class InfeedPlan:
-    """The global batch is the producers' rows in host order, one pass after another."""
+    """Who builds and who gets each row of a micro step.
+
+    The global batch is the producers' rows in host order, for one micro step after another.
+    """
 
     kind: InfeedKind
     enqueues: Sequence[Enqueue]
@@ -35,7 +38,7 @@ class InfeedPlan:
         return len(self.enqueues) // len(self.producers)
 
     def places(self, producer: int) -> range:
-        """Where in a pass a producer's rows stand."""
+        """The positions of a producer's rows within a micro step."""
         start = self.producers.index(producer) * self.rows_per_producer
         return range(start, start + self.rows_per_producer)
 
@@ -49,7 +52,7 @@ class InfeedPlan:
 def plan_infeed(
     kind: InfeedKind, assignment: Assignment, hosts: int, micro: int, evaluating: bool = False
 ) -> InfeedPlan:
-    """For a layout that `check_infeed` has passed."""
+    """The infeed of a layout that `check_infeed` has passed."""
     cores = len(assignment[0])
     if kind == "per_core":
         receivers, block = (

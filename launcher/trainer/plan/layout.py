@@ -85,7 +85,10 @@ def plan_layout(config: TrainerConfig) -> Layout:
 
 
 def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
-    """The TPU compiler fails on collectives within groups, unless all the hosts' chips are used."""
+    """A problem if pipelines leave chips of a multi-host TPU slice unused.
+
+    The TPU compiler then fails on collectives within groups.
+    """
     chips, cores, replicas = machine.devices_requested, placement.devices, len(machine.assignment)
     is_partial = machine.platform == "tpu" and machine.hosts > 1 and cores * replicas < chips
     if is_partial and cores > 1 and replicas > 1:
@@ -126,7 +129,7 @@ def _place(config: TrainerConfig, backend: Backend) -> Placement:
 
 
 def _default_stages(config: TrainerConfig, backend: Backend, first_device: int) -> int:
-    """As many as the hardware has room for, and at most one per layer."""
+    """As many stages as the hardware has room for, and at most one per layer."""
     hardware, num_layers = config.hardware, config.task.num_layers
     hosts, per_host = stated_size(hardware)
     if hardware.assignment:

@@ -74,7 +74,7 @@ def stated_size(settings: HardwareSettings) -> tuple[int, int | None]:
 def plan_machine(
     settings: HardwareSettings, backend: Backend, replicas: int, cores: int
 ) -> Machine:
-    """`cores` is the number of devices in one replica."""
+    """The machine for so many replicas, each of `cores` devices."""
     hosts, per_host = stated_size(settings)
     needed = replicas * cores
     if per_host is None:

@@ -15,7 +15,7 @@ from launcher.trainer.debug.collections import plan_collections
 from launcher.trainer.plan.optimizer import coefficients
 from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.trainer.plan.schedules import counts_in_epochs, sketched_length, warmup_steps
+from launcher.trainer.plan.schedules import counts_in_epochs, estimated_length, warmup_steps
 from launcher.trainer.requests import MemoryReport
 from launcher.wording import counted
 
@@ -38,7 +38,7 @@ def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> N
     if plan.layout.placement.devices > 1:
         console.print(_placement_table(plan))
     if not plan.is_inference:
-        _show_curves(console, plan)
+        _show_schedules(console, plan)
     for file in plan.context.missing_files:
         console.print(f"missing: {file}", style="red", soft_wrap=True)
     for note in plan.notes:
@@ -143,17 +143,17 @@ def _placement_table(plan: RunPlan) -> Table:
     return table
 
 
-def _show_curves(console: Console, plan: RunPlan) -> None:
-    config, length = plan.config, sketched_length(plan.config)
-    curves = plan.curves(length)
+def _show_schedules(console: Console, plan: RunPlan) -> None:
+    config, length = plan.config, estimated_length(plan.config)
+    schedules = plan.schedules(length)
     end = f"step {length.steps - 1:,}" if config.train.steps else f"epoch {config.train.epochs:g}"
     width = min(max(console.width - 12, 20), 64)
 
     title = f"learning rate: {getattr(config.schedule, 'target', kind_of(config.schedule))}"
     if warmup := warmup_steps(config.schedule, length):
         title += ", with warm-up" if counts_in_epochs(config) else f", {warmup:,} steps of warm-up"
-    scale = "loss scale" + (": dynamic, starting at" if curves.is_scale_dynamic else "")
-    for heading, curve in ((title, curves.learning_rate), (scale, curves.loss_scale)):
+    scale = "loss scale" + (": dynamic, starting at" if schedules.is_scale_dynamic else "")
+    for heading, curve in ((title, schedules.learning_rate), (scale, schedules.loss_scale)):
         console.print(heading, style="bold")
         console.print("\n".join([*chart(curve, length.steps, end, width), ""]), soft_wrap=True)
     if counts_in_epochs(config):

@@ -21,13 +21,12 @@ from launcher.trainer.plan.checks import (
     unused,
 )
 from launcher.trainer.plan.layout import plan_layout
-from launcher.trainer.plan.optimizer import coefficients, update_rule
+from launcher.trainer.plan.optimizer import check_scaling, coefficients, scale_stages, update_rule
 from launcher.trainer.plan.run_plan import Hyperparameters, Program, RunPlan
-from launcher.trainer.plan.stage_scaling import check_scaling, scale_stages
 
 
 def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunPlan:
-    """Raises an `InputError` with all the problems that the config has."""
+    """A config's plan. Raises an `InputError` with all the problems that the config has."""
     backend = backend_of(config.hardware)
     loss_scale, optimizer = backend.loss_scale(config), config.optimizer
     context = context or PlanContext()
@@ -76,7 +75,7 @@ def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunP
 
 
 def _joined(training: RunPlan, validation: RunPlan) -> RunPlan:
-    """One process runs both, so it needs the devices of the larger."""
+    """The training's plan with its validation's. Both get the devices of the larger."""
     count = max(plan.layout.machine.devices_per_host for plan in (training, validation))
     training, validation = (
         plan.with_layout(machine=dataclasses.replace(plan.layout.machine, devices_per_host=count))

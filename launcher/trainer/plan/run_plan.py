@@ -1,33 +1,35 @@
-"""The frozen plan of one run."""
+"""The frozen plan of one run, and the notes that a user should read about it."""
 
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.fields import listed
+from launcher.config.fields import Key, listed
 from launcher.config.hardware import Resources
 from launcher.config.inputs import is_path_key
+from launcher.config.schema import keys_with
 from launcher.config.task import TaskSettings
+from launcher.config.values import lookup
 from launcher.experiment.fingerprints import WEIGHTS
 from launcher.experiment.run_inputs import names_an_output
 from launcher.experiment.spec import RunInputs, RunSpec
-from launcher.trainer.config.schedule import LossScaleSettings
+from launcher.trainer.backends import backend_of
+from launcher.trainer.config.layout import Pipeline
+from launcher.trainer.config.schedule import LossScaleSettings, Piecewise
 from launcher.trainer.config.schema import Precision, TrainerConfig
 from launcher.trainer.debug.checks import notes_on_debug
 from launcher.trainer.plan.layout import Layout
-from launcher.trainer.plan.notes import notes_on
-from launcher.trainer.plan.optimizer import UpdateRule
+from launcher.trainer.plan.optimizer import StageValues, UpdateRule
 from launcher.trainer.plan.schedules import (
     Length,
     Schedules,
+    estimated_length,
     learning_rate_curve,
     loss_scale_curve,
-    sketched_length,
 )
-from launcher.trainer.plan.stage_scaling import StageValues
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Program:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for runs that can share a compile."""
+        """A digest that is equal for runs that can share a compile."""
         return hashlib.sha256(repr(self).encode()).hexdigest()[:10]
 
 
@@ -78,7 +80,7 @@ class RunPlan(RunSpec):
 
     @property
     def worker_key(self) -> Hashable:
-        """JAX settles its devices once in a process, the virtual ones too."""
+        """Runs share a worker only with equal device counts, which JAX fixes once per process."""
         return super().worker_key, self.layout.machine.devices_per_host
 
     @property
@@ -87,7 +89,7 @@ class RunPlan(RunSpec):
 
     @property
     def check_key(self) -> Hashable:
-        """Runs that differ only in numbers such as rates and seeds share a check."""
+        """Equal for runs that share a check: they differ only in rates or seeds, say."""
         config, hyper = self.config, self.hyperparameters
         patterns = tuple(hyper.rate_factors), hyper.no_decay
         evaluation = config.eval, config.checkpoint.keep_best
@@ -114,7 +116,7 @@ class RunPlan(RunSpec):
 
     @property
     def notes(self) -> list[str]:
-        own = *notes_on(self.config, self.layout), *notes_on_debug(self.config.debug)
+        own = *_notes(self.config, self.layout), *notes_on_debug(self.config.debug)
         return [*self.context.notes, *own]
 
     @property
@@ -129,7 +131,7 @@ class RunPlan(RunSpec):
         layout = dataclasses.replace(self.layout, **changes)
         return dataclasses.replace(self, program=dataclasses.replace(self.program, layout=layout))
 
-    def curves(self, length: Length) -> Schedules:
+    def schedules(self, length: Length) -> Schedules:
         return Schedules(
             length,
             learning_rate_curve(self.config.schedule, length),
@@ -139,7 +141,7 @@ class RunPlan(RunSpec):
 
     def _own_json(self) -> dict[str, Any]:
         layout, machine, placement = self.layout, self.layout.machine, self.layout.placement
-        first_rate = learning_rate_curve(self.config.schedule, sketched_length(self.config))(0)
+        first_rate = learning_rate_curve(self.config.schedule, estimated_length(self.config))(0)
         return {
             "devices_needed": machine.devices_needed,
             "devices_requested": machine.devices_requested,
@@ -166,3 +168,70 @@ class RunPlan(RunSpec):
             },
             "validation": self.validation and self.validation.to_json(),
         }
+
+
+def _notes(config: TrainerConfig, layout: Layout) -> Iterator[str]:
+    yield from _data_notes(config)
+    yield from _hardware_notes(layout, config.inference.enabled)
+    yield from backend_of(config.hardware).notes(config, layout)
+    yield from (
+        _inference_notes(config, layout) if config.inference.enabled else _training_notes(config)
+    )
+
+
+def _inference_notes(config: TrainerConfig, layout: Layout) -> Iterator[str]:
+    if not config.task.init_from:
+        yield "inference on random weights; name trained ones in task.init_from"
+    values = config.model_dump(exclude_defaults=True)
+    left_out = [key for key in keys_with(Key.TRAINING_ONLY) if _is_set(lookup(values, key))]
+    if left_out:
+        yield f"inference trains nothing, and does not read the keys of {', '.join(left_out)}"
+    if (
+        config.inference.low_latency
+        and layout.batch.accumulation * layout.batch.device_iterations > 1
+    ):
+        yield "inference.low_latency hands over one micro batch per call, whatever batch says"
+
+
+def _is_set(value: object) -> bool:
+    return bool(value.keys() - {"kind"}) if isinstance(value, dict) else value is not None
+
+
+def _training_notes(config: TrainerConfig) -> Iterator[str]:
+    if start := config.schedule.start_epoch:
+        yield f"the run starts at epoch {start}, with that epoch's data and rates"
+    schedule, mode = config.schedule, config.execution_mode
+    table = schedule.table if isinstance(schedule, Piecewise) else None
+    is_overruled = (table or {}).get(0) not in (None, schedule.learning_rate)
+    if is_overruled and schedule.differs_from_default("learning_rate"):
+        yield "schedule.table has a key 0, which takes the place of schedule.learning_rate"
+    if config.train.steps and (schedule.warmup_steps or 0) >= config.train.steps:
+        yield f"the run ends before its {schedule.warmup_steps:,} steps of warm-up do"
+    if isinstance(mode, Pipeline) and (mode.scale_learning_rate or mode.scale_momentum):
+        yield "per-stage scaling is on, so the losses depend on the stages"
+
+
+def _data_notes(config: TrainerConfig) -> Iterator[str]:
+    task = config.task
+    if task.data != "files":
+        yield f"{task.data} data: the losses mean nothing"
+    elif task.lacks_files:
+        key = "task.eval_files" if config.inference.enabled else "task.train_files"
+        yield f"generated data: the losses mean nothing; name yours in {key}"
+    else:
+        yield from task.data_notes(config.inference.enabled)
+
+
+def _hardware_notes(layout: Layout, is_inference: bool) -> Iterator[str]:
+    machine, batch = layout.machine, layout.batch
+    if machine.is_simulated:
+        yield f"simulated: this {machine.kind.upper()} plan runs on virtual CPU devices"
+    if machine.kind != "cpu" and machine.devices_needed < machine.devices_requested:
+        yield f"only {machine.devices_needed} of the {machine.devices_requested} devices are in use"
+    if machine.platform == "gpu" and not machine.is_deterministic:
+        yield (
+            "hardware.deterministic=false: the last bits differ from run to run, so neither a "
+            "repeat nor a resume is bit-identical, and layouts may drift apart"
+        )
+    if layout.mode == "fsdp" and batch.replicas == 1 and not is_inference:
+        yield "fsdp with one replica shards nothing; raise batch.replicas"

@@ -1,4 +1,4 @@
-"""Learning rate and loss scale as functions of the step, evaluated on the host."""
+"""Schedules that the host follows: learning rate, loss scale, evaluations and saves."""
 
 import bisect
 import inspect
@@ -7,19 +7,21 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
+from launcher.config.sections import EvalSettings
 from launcher.config.targets import blaming, instantiate, locate
 from launcher.errors import InputError
 from launcher.trainer.config import schedule as kinds
 from launcher.trainer.config.schedule import LossScaleSettings, ScheduleSettings
 from launcher.trainer.config.schema import TrainerConfig
-from launcher.trainer.config.sections import TrainSettings
+from launcher.trainer.config.sections import CheckpointSettings, TrainSettings
 
 Curve = Callable[[int], float]
 
-FIRST_DYNAMIC_SCALE = 2.0**15
-SMALLEST_DYNAMIC_SCALE = 2.0**-14
-LARGEST_DYNAMIC_SCALE = 2.0**60
+INITIAL_DYNAMIC_SCALE = 2.0**15
+MIN_DYNAMIC_SCALE = 2.0**-14
+MAX_DYNAMIC_SCALE = 2.0**60
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,8 @@ def counts_in_epochs(config: TrainerConfig) -> bool:
     return bool(in_epochs or _table_keys(config.schedule, "epoch"))
 
 
-def sketched_length(config: TrainerConfig) -> Length:
-    """A stand-in for the true length, with an epoch chosen so that every table entry shows."""
+def estimated_length(config: TrainerConfig) -> Length:
+    """A run's length before its data is counted, chosen so that every table entry shows."""
     if config.train.steps:
         epochs = max([*_table_keys(config.schedule, "epoch"), config.schedule.warmup_epochs or 0])
         return Length.of(config.train, max(int(config.train.steps // (epochs + 1)), 1))
@@ -102,14 +104,17 @@ def learning_rate_curve(settings: ScheduleSettings, length: Length) -> Curve:
 
 
 def try_own_schedule(config: TrainerConfig) -> None:
-    """Not a part of `make_plan`, which a worker calls before it has set JAX up."""
+    """Build a user's schedule once, to find its mistakes.
+
+    This is no part of `make_plan`, which a worker calls before it has set JAX up.
+    """
     if isinstance(config.schedule, kinds.OwnSchedule):
-        learning_rate_curve(config.schedule, sketched_length(config))
+        learning_rate_curve(config.schedule, estimated_length(config))
 
 
 def loss_scale_curve(settings: LossScaleSettings, length: Length) -> Curve:
-    """A dynamic scale moves on the device, so its curve gives only the first value."""
-    first = settings.value or (FIRST_DYNAMIC_SCALE if settings.dynamic else 1.0)
+    """The loss scale by step. For a dynamic one, which moves on the device, its initial value."""
+    first = settings.value or (INITIAL_DYNAMIC_SCALE if settings.dynamic else 1.0)
     steps_per_key = length.steps_per_epoch if settings.unit == "epoch" else 1
     return _table_curve(settings.table or {}, first, steps_per_key, interpolate=False)
 
@@ -181,7 +186,7 @@ def _table_curve(
 
 @contextmanager
 def _any_jax_on_the_cpu() -> Iterator[None]:
-    """A schedule may import JAX, which would take the accelerators that the workers need."""
+    """Keep a schedule that imports JAX from taking the accelerators that the workers need."""
     before = os.environ.get("JAX_PLATFORMS")
     os.environ["JAX_PLATFORMS"] = "cpu"
     try:
@@ -221,3 +226,35 @@ def _own_curve(settings: kinds.OwnSchedule, length: Length) -> Curve:
 
     checked(0)
     return checked
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """When something is due: at every multiple of any period, and at the end of the run."""
+
+    periods: tuple[int, ...]
+    last: int
+
+    @classmethod
+    def of(cls, settings: EvalSettings | CheckpointSettings, length: Length) -> "Cadence":
+        periods = settings.every_steps, (settings.every_epochs or 0) * length.steps_per_epoch
+        return cls(tuple(period for period in periods if period), length.steps)
+
+    def next_after(self, done: int) -> int:
+        return min([self.last, *((done // period + 1) * period for period in self.periods)])
+
+    def is_due(self, done: int) -> bool:
+        return self.next_after(done - 1) == done
+
+
+class Breaks(Protocol):
+    def next_after(self, done: int) -> int:
+        """The next step that has to begin a call."""
+
+
+def host_calls(start: int, stop: int, iterations: int, *breaks: Breaks) -> Iterator[range]:
+    """The steps of each host call. A call ends early where something is due."""
+    while start < stop:
+        end = min(stop, start + iterations, *(each.next_after(start) for each in breaks))
+        yield range(start, end)
+        start = end

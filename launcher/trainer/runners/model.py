@@ -1,11 +1,13 @@
-"""A task's per-example methods, as functions of one micro batch in the run's precision."""
+"""A task's per-example methods as functions of one micro batch, and the count of their FLOPs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import jaxprs_in_params
 
 from launcher.config.task import LAYERS
 from launcher.errors import InputError, refuse
@@ -18,13 +20,16 @@ from launcher.trainer.runners.protocol import Batch
 # Turns a part's or a layer's arrays, as a device stores them, into whole arrays on that device.
 Fetch = Callable[[str, Arrays], Arrays]
 
+# The backward pass takes one product for the input's gradient and one for the weight's.
+TRAINING_FACTOR = 3
+
 
 def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
 def _form(carry: Any) -> str:
-    """Of one example's carry."""
+    """The types and shapes of one example's carry, as text."""
     return str(jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", carry))
 
 
@@ -33,6 +38,8 @@ def _as_they_are(part: str, arrays: Arrays) -> Arrays:
 
 
 class Model:
+    """Runs a task on a micro batch, in the run's precision."""
+
     dropout_class = Dropout
 
     def __init__(
@@ -49,7 +56,7 @@ class Model:
             )
 
     def method(self, name: str) -> Callable[..., Any]:
-        """The one that runs a part, or a layer."""
+        """The task's method that runs a part, or a layer."""
         return getattr(self.task, name)
 
     def predict(self, weights: Weights, batch: Batch, fetch: Fetch = _as_they_are) -> Any:
@@ -160,10 +167,42 @@ class Model:
     def _each_example(
         self, method: Callable[..., Any], params: Any, carry: Any, batch: Batch, stream: Any
     ) -> Any:
-        """Layers draw their dropout masks from odd streams, and the other parts from even ones."""
+        """Map a method over the rows. Layers use odd dropout streams, and other parts even ones."""
 
         def run(carry: Any, example: Any, key: jax.Array) -> Any:
             dropout = self.dropout_class(key, self.training).fork(stream)
             return method(params, carry, example, dropout)
 
         return jax.vmap(run)(carry, cast_floats(batch.fields, self.dtype), batch.keys)
+
+
+def count_flops(jaxpr: Any) -> int:
+    """An analytic count of a jaxpr's arithmetic, from its products and convolutions.
+
+    The compiler's own count takes the body of a scan once, and includes what is recomputed.
+    """
+    return sum(map(_equation_flops, jaxpr.eqns))
+
+
+def _equation_flops(equation: Any) -> int:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        (contracted, _), _ = params["dimension_numbers"]
+        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+        return 2 * terms * equation.outvars[0].aval.size
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+        return 2 * terms * equation.outvars[0].aval.size
+    # Of a conditional's branches, the costliest counts.
+    inner = max(map(count_flops, jaxprs_in_params(params)), default=0)
+    return inner * params["length"] if name == "scan" else inner
+
+
+def flops_and_losses(model: Model, example: Batch) -> tuple[float, list[str]]:
+    """Training's operations for one example, and the names of its losses."""
+    rows = model.program.layout.batch.micro
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
+    forward = jax.jit(lambda weights, batch: model.losses(model.predict(weights, batch), batch))
+    traced = forward.trace(model.parameters.shapes, batch)
+    return TRAINING_FACTOR * count_flops(traced.jaxpr) / rows, list(traced.out_info)

@@ -1,8 +1,8 @@
-"""A task's parameters, which may be any pytree, as flat dicts of named arrays."""
+"""A task's parameters, which may be any pytree, as flat dicts of named arrays and their groups."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +12,8 @@ import numpy as np
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, nearest, refuse
 from launcher.tasks.protocol import Task
+from launcher.trainer.plan.optimizer import weight_stages
+from launcher.trainer.plan.run_plan import Hyperparameters, Program
 
 # The one part of a task that declares none.
 WHOLE = "model"
@@ -29,7 +31,7 @@ def is_float(array: Any) -> bool:
 
 
 class Parameters:
-    """Knows the pytree's form, and which arrays are trained. It holds no values."""
+    """The form of a task's parameters, and which are trained. It holds no values."""
 
     def __init__(self, task: Task, settings: TaskSettings) -> None:
         self._task, self._parts = task, settings.parts
@@ -75,7 +77,7 @@ class Parameters:
         return np.array(fits if part == LAYERS else fits[0])
 
     def named_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By the names that users see, in which each layer has its own."""
+        """The shapes under the names that users see, in which each layer has its own."""
         return {
             full_name: array.shape[part == LAYERS :]
             for part, arrays in self.shapes.items()
@@ -151,3 +153,74 @@ def _arrays(tree: Any) -> Arrays:
 
 def merge(trained: Weights, frozen: Weights) -> Weights:
     return {part: trained[part] | frozen[part] for part in trained}
+
+
+class ParameterGroup(NamedTuple):
+    """The hyperparameters of one part or layer."""
+
+    coefficients: dict[str, Any]
+    rate_factors: Arrays  # by parameter, like the next two
+    is_decayed: Arrays
+    is_trained: Arrays
+
+
+ParameterGroups = dict[str, ParameterGroup]
+
+
+def make_parameter_groups(
+    program: Program, hyper: Hyperparameters, parameters: Parameters
+) -> ParameterGroups:
+    """Each part's group. In that of the stack, every number has one entry per layer."""
+    refuse(
+        [
+            *parameters.unmatched("optimizer.rate_factors", hyper.rate_factors),
+            *parameters.unmatched("optimizer.no_decay", hyper.no_decay or ()),
+        ]
+    )
+    placement = program.layout.placement
+    stages = weight_stages(program.task.parts, placement)
+    layer_stages = [location.stage for location in placement.layers]
+    return {
+        part: _group(
+            hyper,
+            parameters,
+            part,
+            list(arrays),
+            layer_stages if part == LAYERS else stages.get(part, 0),
+        )
+        for part, arrays in parameters.split(parameters.shapes)[0].items()
+    }
+
+
+def _group(
+    hyper: Hyperparameters,
+    parameters: Parameters,
+    part: str,
+    names: list[str],
+    stage: int | Sequence[int],
+) -> ParameterGroup:
+    def at_stage(values: list[float]) -> np.ndarray:
+        return np.array(values, np.float32)[stage]
+
+    def rate_factor(name: str) -> np.ndarray:
+        factor = at_stage([each.rate_factor for each in hyper.stages])
+        for pattern, value in hyper.rate_factors.items():
+            factor = np.where(parameters.matches([pattern], part, name), factor * value, factor)
+        return factor
+
+    def is_decayed(name: str) -> np.ndarray:
+        if hyper.no_decay is not None:
+            return ~parameters.matches(hyper.no_decay, part, name)
+        # A norm's parameters are vectors. So are biases, except a convolution's.
+        is_matrix = parameters.shapes[part][name].ndim - np.ndim(stage) >= 2
+        return np.full(np.shape(stage), is_matrix and not name.endswith("bias"))
+
+    return ParameterGroup(
+        coefficients={
+            name: at_stage([each.coefficients[name] for each in hyper.stages])
+            for name in hyper.stages[0].coefficients
+        },
+        rate_factors={name: rate_factor(name) for name in names},
+        is_decayed={name: is_decayed(name) for name in names},
+        is_trained={name: parameters.is_trained(part, name) for name in names},
+    )

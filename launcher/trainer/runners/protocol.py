@@ -21,7 +21,7 @@ Core = tuple[int, int]
 
 
 class Batch(NamedTuple):
-    """Examples, stacked. In one host call every leaf starts with [iterations, passes, rows]."""
+    """Examples, stacked. In one host call every leaf starts with [steps, micro steps, rows]."""
 
     fields: Any
     counts: dict[str, Any]  # by loss name; a loss that is absent counts 1 per example
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class StepResults(NamedTuple):
-    """One entry per iteration. The arrays may still be in the making; summary one waits for it."""
+    """The results of a host call, by step. Reading an array waits until it is computed."""
 
     loss_sums: dict[str, Any]
     loss_counts: dict[str, Any]
@@ -70,7 +70,7 @@ class Runner(Protocol):
         """Whether the last `advance` is still at work."""
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, np.ndarray], Any]:
-        """Each row's losses and decoded prediction, as [passes, rows], with the rows by replica."""
+        """Each row's losses and decoded prediction, as [micro steps, rows by replica]."""
 
     def probe(
         self, batch: Batch, requests: TensorRequests, numbers: tuple[float, float] | None
@@ -115,9 +115,9 @@ class Runtime(Protocol[T]):
         """Check the task's code on shapes, without compiling."""
 
     def runner(
-        self, traced: T, plan: RunPlan, first_scale: float, process_group: ProcessGroup
+        self, traced: T, plan: RunPlan, initial_scale: float, process_group: ProcessGroup
     ) -> Runner:
-        """A runner with no state yet. `first_scale` is the loss scale of the first step."""
+        """A runner with no state yet. `initial_scale` is the loss scale of the first step."""
 
     def measure_memory(self, traced: T, plan: RunPlan, evaluates: bool) -> MemoryReport:
         """Compile the main step, as far as this host can, and tell what a device has to hold."""

@@ -13,10 +13,10 @@ from launcher.config.targets import allow_imports_from
 from launcher.config.values import format_bytes
 from launcher.errors import InputError
 from launcher.trainer.evaluation import mean_losses
+from launcher.trainer.plan.schedules import host_calls
 from launcher.trainer.runners.protocol import StepResults
 from launcher.trainer.runners.xla.devices import configure_jax, memory_limit
 from launcher.trainer.runners.xla.traced import TracedProgram
-from launcher.trainer.timetable import host_calls
 from launcher.trainer.workload import TrainingWorkload, Workloads
 from launcher.tuning.measuring.timing import median_milliseconds
 from launcher.tuning.problems import Training
@@ -68,10 +68,12 @@ class LayoutMeasurer:
 
 def _first_metrics(workload: TrainingWorkload) -> list[float]:
     """The loss and the gradient's norm of the run's own first steps."""
-    curves, size = workload.curves, workload.plan.layout.batch.device_iterations
+    schedules, size = workload.schedules, workload.plan.layout.batch.device_iterations
     first_metrics = []
     for steps, batch in workload.batches(host_calls(0, CHECKED_STEPS, size)):
-        numbers = ([*map(curve, steps)] for curve in (curves.learning_rate, curves.loss_scale))
+        numbers = (
+            [*map(curve, steps)] for curve in (schedules.learning_rate, schedules.loss_scale)
+        )
         results = jax.device_get(workload.runner.advance(batch, *numbers))
         for index in range(len(steps)):
             one = jax.tree.map(lambda values, index=index: float(values[index]), results)
@@ -93,7 +95,7 @@ def _milliseconds_per_step(workload: TrainingWorkload) -> float:
             yield
 
     size = workload.plan.layout.batch.device_iterations
-    scales = [workload.curves.loss_scale(0)] * size
+    scales = [workload.schedules.loss_scale(0)] * size
     with closing(workload.batches(host_calls(0, 2**31, size))) as batches:
         running = calls()
         next(running)

@@ -10,7 +10,7 @@ import numpy as np
 
 from launcher.experiment.run import RunFolder
 from launcher.trainer.checkpoints import store
-from launcher.trainer.checkpoints.quiet_failures import silence_repeats_of_save_errors
+from launcher.trainer.checkpoints.saver import silence_repeats_of_save_errors
 
 
 class Careless:

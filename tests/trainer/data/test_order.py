@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.trainer.data.order import DataOrder, permute
-from launcher.trainer.timetable import Cadence, host_calls
+from launcher.trainer.plan.schedules import Cadence, host_calls
 
 
 @given(st.integers(1, 3000), st.integers(0, 100))

@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.config.values import format_value
-from launcher.trainer.plan.stage_scaling import weight_stages
+from launcher.trainer.plan.optimizer import weight_stages
 from tests.helpers import oracle, plan, problems
 
 PART_NAMES = {

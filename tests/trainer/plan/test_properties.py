@@ -33,7 +33,7 @@ def test_a_rate_rises_to_its_peak_and_never_again(kind, steps, warmup, peak):
         f"schedule.warmup_steps={warmup % steps}",
         f"schedule.learning_rate={peak}",
     )
-    curve = found.curves(Length.for_data(found.config.train, 160, 16)).learning_rate
+    curve = found.schedules(Length.for_data(found.config.train, 160, 16)).learning_rate
     rates, top = [curve(step) for step in range(steps)], warmup % steps
     assert rates[:top] == sorted(rates[:top]) and rates[top:] == sorted(rates[top:], reverse=True)
     assert min(rates) >= 0 and max(rates) == rates[top] and abs(rates[top] / peak - 1) < 1e-9
@@ -44,7 +44,7 @@ def test_a_rate_rises_to_its_peak_and_never_again(kind, steps, warmup, peak):
 def test_a_table_holds_each_value_until_the_next(table, first):
     table = {**table, 0: first}
     found = accepted("schedule=piecewise", f"schedule.table={table}".replace(" ", ""))
-    curve = found.curves(Length.for_data(found.config.train, 160, 16)).learning_rate
+    curve = found.schedules(Length.for_data(found.config.train, 160, 16)).learning_rate
     assert [curve(n) for n in range(120)] == [
         table[max(k for k in table if k <= n)] for n in range(120)
     ]

@@ -17,8 +17,8 @@ BERT_CASES = [
 
 def rates(*overrides, steps_per_epoch=10):
     made = plan(*overrides)
-    curves = made.curves(Length.of(made.config.train, steps_per_epoch))
-    return [curves.learning_rate(step) for step in range(curves.length.steps)]
+    schedules = made.schedules(Length.of(made.config.train, steps_per_epoch))
+    return [schedules.learning_rate(step) for step in range(schedules.length.steps)]
 
 
 @pytest.mark.parametrize("name", BERT_CASES)
@@ -76,9 +76,9 @@ def test_logged_decays_equal_the_fastspeech2_oracle(name):
 def test_the_fastspeech2_preset_over_its_millions_of_steps():
     case = oracle("fastspeech2_oracle.json")["schedules"]["cases"]["preset"]
     made = plan(*fastspeech2_overrides(case["options"]))
-    curves = made.curves(Length.of(made.config.train, case["options"]["steps_per_epoch"]))
+    schedules = made.schedules(Length.of(made.config.train, case["options"]["steps_per_epoch"]))
     for step, rate in case["rows"]:
-        assert curves.learning_rate(step) == pytest.approx(rate, rel=1e-4, abs=1e-9)
+        assert schedules.learning_rate(step) == pytest.approx(rate, rel=1e-4, abs=1e-9)
 
 
 @pytest.mark.parametrize("warmup", ["warmup_steps=20", "warmup_epochs=2", "warmup_fraction=0.4"])

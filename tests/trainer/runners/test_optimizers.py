@@ -26,11 +26,11 @@ def weights_after_each_step(start, gradients, *overrides):
         "optimizer.clip_norm=null",
         *overrides,
     )
-    runner, curves = loaded.runner, loaded.curves
+    runner, schedules = loaded.runner, loaded.schedules
     runner.initialize({})
     for step in range(loaded.order.steps_per_epoch):
         batch = runner.place(loaded.build(range(step, step + 1)))
-        runner.advance(batch, [curves.learning_rate(step)], [curves.loss_scale(step)])
+        runner.advance(batch, [schedules.learning_rate(step)], [schedules.loss_scale(step)])
         yield {name: runner.export()[f"trained.model.{name}"] for name in start}
 
 

@@ -13,7 +13,7 @@ from launcher.trainer.config.sections import BatchSettings
 from launcher.trainer.plan.backend import Backend
 from launcher.trainer.plan.batch import BatchPlan
 from launcher.trainer.plan.placement import Location, Placement, place_in_phases
-from launcher.trainer.plan.schedules import learning_rate_curve, loss_scale_curve, sketched_length
+from launcher.trainer.plan.schedules import estimated_length, learning_rate_curve, loss_scale_curve
 from launcher.trainer.runners.ipu.rules import (
     check_ipu,
     check_ipu_layout,
@@ -184,8 +184,8 @@ def _notes(ipu: Ipu, config: TrainerConfig, layout: "Layout") -> Iterator[str]:
 
 
 def _inside_calls(config: TrainerConfig, iterations: int) -> Iterator[str]:
-    length, schedule = sketched_length(config), config.schedule
-    curves = {
+    length, schedule = estimated_length(config), config.schedule
+    schedules = {
         "learning rate": learning_rate_curve(schedule, length),
         "loss scale": loss_scale_curve(schedule.loss_scale, length),
     }
@@ -194,7 +194,7 @@ def _inside_calls(config: TrainerConfig, iterations: int) -> Iterator[str]:
     likely = {1, length.steps - 2, length.steps - 1, getattr(schedule, "decay_steps", None) or 1}
     likely |= {*keys, *(key * length.steps_per_epoch for key in keys)}
     steps = [step for step in likely if 0 < step < length.steps and step % iterations]
-    for name, curve in curves.items():
+    for name, curve in schedules.items():
         if any(curve(step) != curve(step - step % iterations) for step in steps):
             yield (
                 f"the {name} changes inside a call, and an IPU keeps a call's first value for its "

@@ -21,16 +21,14 @@ from launcher.trainer.onnx.graph import Graph, Value
 from launcher.trainer.onnx.lowering import device_dropout
 from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
-from launcher.trainer.runners.flops import flops_and_losses
 from launcher.trainer.runners.graphs import ModelGraph, by_path
 from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.ipu.marks import check_graph, locations_of, marked
 from launcher.trainer.runners.ipu.weights import Source, in_pieces, sources_of, with_float32_weights
-from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameter_groups import make_parameter_groups
-from launcher.trainer.runners.parameters import Parameters
+from launcher.trainer.runners.model import Model, flops_and_losses
+from launcher.trainer.runners.parameters import Parameters, make_parameter_groups
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.runners.xla.steps import first_state
+from launcher.trainer.runners.xla.steps import initial_state
 
 # The graphs' inputs and outputs, by names that no parameter has.
 BATCH, FACTORS = "(batch)", "(factors)"
@@ -55,9 +53,9 @@ class IpuProgram:
         self.peak_flops: float | None = None
         model = Model(task, parameters, program, training=bool(program.update_rule))
         self.flops_per_example, self.loss_names = flops_and_losses(model, example)
-        self.first_state = jax.jit(functools.partial(first_state, program, parameters))
+        self.initial_state = jax.jit(functools.partial(initial_state, program, parameters))
         start = np.uint32(0), np.float32(1), make_parameter_groups(program, hyper, parameters)
-        self.plain_shapes = self.first_state.eval_shape(*start)
+        self.plain_shapes = self.initial_state.eval_shape(*start)
 
         self.training = self._lower_training() if program.update_rule else None
         main = self.training or self.scoring()
@@ -88,7 +86,7 @@ class IpuProgram:
     @property
     def report_shapes(self) -> Any:
         batch = self.program.layout.batch
-        leading = batch.accumulation, batch.rows_per_pass
+        leading = batch.accumulation, batch.rows_per_micro_step
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[1:]), x.dtype),
             self._scoring_and_report[1],

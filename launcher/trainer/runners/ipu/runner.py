@@ -26,7 +26,7 @@ from launcher.trainer.runners.ipu.driver import Driver, OutOfMemory, require_sdk
 from launcher.trainer.runners.ipu.program import BATCH, FACTORS, LOSS_SUMS, REPORT, IpuProgram
 from launcher.trainer.runners.ipu.sessions import SCORING, SINGLE_STEPS, TRAINING, Session
 from launcher.trainer.runners.ipu.state import HostState
-from launcher.trainer.runners.parameter_groups import make_parameter_groups
+from launcher.trainer.runners.parameters import make_parameter_groups
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
 from launcher.trainer.runners.xla.state import named_arrays, refuse_other_shapes, with_given_weights
 from launcher.workers.process_group import ProcessGroup
@@ -56,7 +56,7 @@ class PopartRuntime:
         return IpuProgram(plan.program, plan.hyperparameters, task, example)
 
     def runner(
-        self, traced: IpuProgram, plan: RunPlan, first_scale: float, process_group: ProcessGroup
+        self, traced: IpuProgram, plan: RunPlan, initial_scale: float, process_group: ProcessGroup
     ) -> "IpuRunner":
         return IpuRunner(traced, plan)
 
@@ -101,7 +101,7 @@ class IpuRunner:
 
     def initialize(self, given: Mapping[str, np.ndarray]) -> None:
         seed = np.uint32(self._plan.hyperparameters.seed)
-        state = self._lowered.first_state(seed, np.float32(1), self._groups)
+        state = self._lowered.initial_state(seed, np.float32(1), self._groups)
         self.restore(named_arrays(with_given_weights(state, self._lowered.parameters, given)))
 
     def compile(self) -> None:

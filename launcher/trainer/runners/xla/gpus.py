@@ -13,7 +13,7 @@ from launcher.wording import first_line
 
 
 def compiler_options(machine: Machine) -> dict[str, Any]:
-    """For every program that runs on the plan's devices. Only GPUs have any."""
+    """XLA's options for every program on the plan's devices. Only GPUs have any."""
     if machine.platform != "gpu":
         return {}
     # Sharded autotuning waits for every process, also for one that has found the program in the
@@ -29,7 +29,7 @@ def compiler_options(machine: Machine) -> dict[str, Any]:
 
 @contextmanager
 def naming_the_determinism_key(machine: Machine) -> Iterator[None]:
-    """Around a compile, which XLA refuses if an operation has no deterministic form."""
+    """Explain a compile that XLA refuses because an operation has no deterministic form."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:

@@ -14,8 +14,7 @@ from launcher.config.schema import OWN
 from launcher.config.targets import blaming, import_targets, instantiate
 from launcher.errors import InputError
 from launcher.trainer.plan.optimizer import UpdateRule
-from launcher.trainer.runners.parameter_groups import ParameterGroup
-from launcher.trainer.runners.parameters import Arrays
+from launcher.trainer.runners.parameters import Arrays, ParameterGroup
 
 
 def import_optimizer(rule: UpdateRule) -> None:

@@ -20,15 +20,15 @@ from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.parameters import path_name
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
 from launcher.trainer.runners.xla.devices import find_mesh, memory_limit, own_devices
-from launcher.trainer.runners.xla.loss_scale import DynamicScale
 from launcher.trainer.runners.xla.state import (
+    DynamicScale,
     State,
     named_arrays,
+    put,
     refuse_other_shapes,
     with_given_weights,
 )
-from launcher.trainer.runners.xla.steps import Live
-from launcher.trainer.runners.xla.storage import put
+from launcher.trainer.runners.xla.steps import StepState
 from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.wording import first_line
 from launcher.workers.process_group import ProcessGroup
@@ -48,9 +48,13 @@ class XlaRuntime:
         return TracedProgram(plan.program, plan.hyperparameters, task, example, mesh)
 
     def runner(
-        self, traced: TracedProgram, plan: RunPlan, first_scale: float, process_group: ProcessGroup
+        self,
+        traced: TracedProgram,
+        plan: RunPlan,
+        initial_scale: float,
+        process_group: ProcessGroup,
     ) -> "XlaRunner":
-        return XlaRunner(traced, plan.hyperparameters, first_scale, process_group)
+        return XlaRunner(traced, plan.hyperparameters, initial_scale, process_group)
 
     def measure_memory(self, traced: TracedProgram, plan: RunPlan, evaluates: bool) -> MemoryReport:
         limit, parameters = memory_limit(plan.layout.machine, traced.mesh), traced.parameters.count
@@ -72,12 +76,16 @@ class XlaRunner:
         self,
         traced: TracedProgram,
         hyper: Hyperparameters,
-        first_scale: float,
+        initial_scale: float,
         process_group: ProcessGroup,
     ) -> None:
         self._traced, self._storage, self._process_group = traced, traced.storage, process_group
         self._layout = traced.program.layout
-        self._start = np.uint32(hyper.seed), np.float32(first_scale), traced.tunings(hyper)
+        self._start = (
+            np.uint32(hyper.seed),
+            np.float32(initial_scale),
+            traced.parameter_groups(hyper),
+        )
         self._arguments = traced.arguments(hyper)
         self._devices = own_devices(self._layout.machine, traced.mesh)
         self._state: State
@@ -136,7 +144,7 @@ class XlaRunner:
         numbers = np.ones((2, self._layout.batch.device_iterations), np.float32)
         numbers[:, : len(rates)] = rates, scales
         train, count = self._traced.compiled("train"), np.int32(len(rates))
-        live = Live(self._state, self._has_diverged)
+        live = StepState(self._state, self._has_diverged)
         (self._state, self._has_diverged), results = train(
             live, batch, *numbers, count, self._hyper
         )

@@ -10,46 +10,50 @@ from jax.sharding import PartitionSpec as P
 
 from launcher.tasks.protocol import Task
 from launcher.trainer.plan.run_plan import Program
-from launcher.trainer.plan.schedules import SMALLEST_DYNAMIC_SCALE
-from launcher.trainer.runners.flops import flops_and_losses
-from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameter_groups import ParameterGroups
-from launcher.trainer.runners.parameters import Parameters, Weights, merge
+from launcher.trainer.plan.schedules import MIN_DYNAMIC_SCALE
+from launcher.trainer.runners.model import Model, flops_and_losses
+from launcher.trainer.runners.parameters import ParameterGroups, Parameters, Weights, merge
 from launcher.trainer.runners.protocol import Batch, StepResults
-from launcher.trainer.runners.xla.loss_scale import DynamicScale
 from launcher.trainer.runners.xla.modes import make_mode
 from launcher.trainer.runners.xla.modes.mode import CORE, REPLICA, ByLoss
-from launcher.trainer.runners.xla.state import State, map_parts
+from launcher.trainer.runners.xla.state import DynamicScale, State, map_parts
 from launcher.trainer.runners.xla.update import Updater, init_optimizer
 
-# A step's batch is [passes, rows], and every device has a block of the rows.
+# A step's batch is [micro steps, rows], and every device has a block of the rows.
 BLOCKS = P(None, (REPLICA, CORE))
 
 
-class Hyper(NamedTuple):
+class HyperArguments(NamedTuple):
     """A run's hyperparameters, as arguments of the train step."""
 
-    tunings: ParameterGroups
+    parameter_groups: ParameterGroups
     clip_norm: Any
     mean_reduction: Any
     growth_interval: Any
 
 
-class Live(NamedTuple):
-    """The host learns of a bad step only later. Until then, the state stays as that step met it."""
+class StepState(NamedTuple):
+    """The state, and whether it has diverged.
+
+    The host learns of a bad step only later. Until then, the state stays as that step met it.
+    """
 
     state: State
     has_diverged: Any
 
 
-def first_state(
-    program: Program, parameters: Parameters, seed: Any, first_scale: Any, tunings: ParameterGroups
+def initial_state(
+    program: Program,
+    parameters: Parameters,
+    seed: Any,
+    initial_scale: Any,
+    parameter_groups: ParameterGroups,
 ) -> State:
     """The plain state, which does not depend on the layout."""
     trained, frozen = parameters.split(parameters.init(jax.random.key(seed)))
     rule = program.update_rule
-    optimizer = init_optimizer(rule, trained, tunings) if rule else {}
-    dynamic = DynamicScale(first_scale, jnp.zeros((), jnp.int32))
+    optimizer = init_optimizer(rule, trained, parameter_groups) if rule else {}
+    dynamic = DynamicScale(initial_scale, jnp.zeros((), jnp.int32))
     return State(trained, frozen, optimizer, dynamic if program.dynamic_loss_scale else None)
 
 
@@ -65,15 +69,21 @@ class Steps:
         self.flops_per_example, self.loss_names = flops_and_losses(model, example)
 
     def train(
-        self, live: Live, batch: Batch, rates: Any, scales: Any, count: Any, hyper: Hyper
-    ) -> tuple[Live, StepResults]:
+        self,
+        live: StepState,
+        batch: Batch,
+        rates: Any,
+        scales: Any,
+        count: Any,
+        hyper: HyperArguments,
+    ) -> tuple[StepState, StepResults]:
         """Make the first `count` of the call's steps, so that a short call needs no new compile."""
 
-        def step(index: Any, live: Live) -> tuple[Live, StepResults]:
+        def step(index: Any, live: StepState) -> tuple[StepState, StepResults]:
             own_batch = jax.tree.map(lambda leaf: leaf[index], batch)
             return self.step(live, own_batch, rates[index], scales[index], hyper)[:2]
 
-        def step_and_record(index: Any, carry: tuple[Live, StepResults]) -> Any:
+        def step_and_record(index: Any, carry: tuple[StepState, StepResults]) -> Any:
             live, results = step(index, carry[0])
             return live, jax.tree.map(lambda all_, one: all_.at[index].set(one), carry[1], results)
 
@@ -94,9 +104,9 @@ class Steps:
         return mapped(weights, jax.tree.map(lambda leaf: leaf[0], batch))
 
     def step(
-        self, live: Live, batch: Batch, rate: Any, scale: Any, hyper: Hyper
-    ) -> tuple[Live, StepResults, Weights]:
-        """It also returns the gradients, still multiplied by the loss scale."""
+        self, live: StepState, batch: Batch, rate: Any, scale: Any, hyper: HyperArguments
+    ) -> tuple[StepState, StepResults, Weights]:
+        """One update: the new state, its results, and the gradients times the loss scale."""
         state, has_diverged = live
         if state.loss_scale is not None:
             scale = state.loss_scale.scale
@@ -113,23 +123,23 @@ class Steps:
 
         assert self._program.update_rule is not None
         updater = Updater(self._program.update_rule, self.mode, self._mesh)
-        norm = updater.gradient_norm(gradients, scale, hyper.tunings)
+        norm = updater.gradient_norm(gradients, scale, hyper.parameter_groups)
         factor = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
         is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values())) & ~has_diverged
         if (loss_scale := state.loss_scale) is None:
             has_diverged = ~is_applied
         else:
-            has_diverged = ~is_applied & (scale <= SMALLEST_DYNAMIC_SCALE)
+            has_diverged = ~is_applied & (scale <= MIN_DYNAMIC_SCALE)
             loss_scale = loss_scale.after(is_applied, hyper.growth_interval)
         rounding_key = None
         if self._program.layout.machine.backend.stochastic_rounding:
             # The key is the step's own, in any layout.
             rounding_key = jnp.where(batch.mask[..., None], batch.keys, 0).sum(axis=(0, 1))
         trained, optimizer = updater.update(
-            state, gradients, hyper.tunings, rate, factor, is_applied, rounding_key
+            state, gradients, hyper.parameter_groups, rate, factor, is_applied, rounding_key
         )
         state = State(trained, state.frozen, optimizer, loss_scale)
-        return Live(state, has_diverged), StepResults(sums, counts, norm, scale), gradients
+        return StepState(state, has_diverged), StepResults(sums, counts, norm, scale), gradients
 
     def _gradients(self, state: State, batch: Batch, factors: ByLoss) -> tuple[Weights, ByLoss]:
         def gradients(trained: Weights, frozen: Weights, blocks: Batch, factors: ByLoss) -> Any:
@@ -141,7 +151,7 @@ class Steps:
         return mapped(state.trained, state.frozen, batch, factors)
 
     def replicas_rows(self, blocks: Batch) -> Batch:
-        """In every infeed mode, a replica's rows come first among its devices' blocks."""
+        """A replica's rows, which in every infeed mode come first among its devices' blocks."""
         if self._mesh.shape[CORE] == 1:
             return blocks
         gathered = jax.lax.all_gather(blocks, CORE, axis=1, tiled=True)

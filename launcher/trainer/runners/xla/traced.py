@@ -17,26 +17,32 @@ from launcher.tasks.protocol import Task
 from launcher.trainer.debug.probes import Probes
 from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
-from launcher.trainer.runners.parameter_groups import ParameterGroups, make_parameter_groups
+from launcher.trainer.runners.parameters import ParameterGroups, make_parameter_groups
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.devices import peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
 from launcher.trainer.runners.xla.optimizers import import_optimizer
-from launcher.trainer.runners.xla.state import map_parts
-from launcher.trainer.runners.xla.steps import BLOCKS, Hyper, Live, Steps, first_state
-from launcher.trainer.runners.xla.storage import Storage
+from launcher.trainer.runners.xla.state import Storage, map_parts
+from launcher.trainer.runners.xla.steps import (
+    BLOCKS,
+    HyperArguments,
+    Steps,
+    StepState,
+    initial_state,
+)
 from launcher.workers.allocator import return_freed_memory
 
 logger = logging.getLogger(__name__)
 
 # For a small model on a CPU, LLVM's higher levels cost seconds and win nothing back.
-FEW_PARAMETERS = 10_000_000
-BRIEF_LEVELS = {"initialize": 0, "train": 1, "evaluate": 1}
+MAX_SMALL_MODEL_PARAMETERS = 10_000_000
+SMALL_MODEL_OPTIMIZATION_LEVELS = {"initialize": 0, "train": 1, "evaluate": 1}
 
 
 class TracedProgram:
-    """Tracing is quick and finds the mistakes in a task's code. Runs that differ only in their
-    hyperparameters share one of these, and so one compile.
+    """A program's steps, traced, which is quick and finds the mistakes in a task's code.
+
+    Runs that differ only in their hyperparameters share one of these, and so one compile.
     """
 
     def __init__(
@@ -70,16 +76,16 @@ class TracedProgram:
         return self.probes.tensors(is_training)
 
     def at_precision(self) -> AbstractContextManager[None]:
-        """Accelerators multiply float32 in less unless told, and then layouts would disagree."""
+        """A context for true float32 products. With an accelerator's default, layouts disagree."""
         is_wide = self.program.precision == "float32"
         return jax.default_matmul_precision("float32" if is_wide else None)
 
-    def tunings(self, hyper: Hyperparameters) -> ParameterGroups:
+    def parameter_groups(self, hyper: Hyperparameters) -> ParameterGroups:
         return make_parameter_groups(self.program, hyper, self.parameters)
 
-    def arguments(self, hyper: Hyperparameters) -> Hyper:
-        return Hyper(
-            map_parts(self.storage.padded, self.tunings(hyper)),
+    def arguments(self, hyper: Hyperparameters) -> HyperArguments:
+        return HyperArguments(
+            map_parts(self.storage.padded, self.parameter_groups(hyper)),
             np.float32(hyper.clip_norm or math.inf),
             np.bool_(hyper.mean_reduction),
             np.int32(hyper.growth_interval),
@@ -92,21 +98,21 @@ class TracedProgram:
                 self._compiling[each] = self._compiler.submit(self._compile, each)
         return self._compiling[name].result()
 
-    def peak_bytes(self, figures: Any) -> int:
-        """Per device. A TPU's own figure has host memory in it, and a CPU's no temporaries."""
-        on_host = figures.host_argument_size_in_bytes + figures.host_temp_size_in_bytes
+    def peak_bytes(self, analysis: Any) -> int:
+        """Peak bytes per device. A TPU's count has host memory in it, a CPU's no temporaries."""
+        on_host = analysis.host_argument_size_in_bytes + analysis.host_temp_size_in_bytes
         is_sound = not on_host and self.program.layout.machine.platform != "cpu"
-        if is_sound and figures.peak_memory_in_bytes:  # a program from the cache may have none
-            return figures.peak_memory_in_bytes
-        return figures.argument_size_in_bytes + figures.temp_size_in_bytes
+        if is_sound and analysis.peak_memory_in_bytes:  # a program from the cache may have none
+            return analysis.peak_memory_in_bytes
+        return analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
 
     def _compile(self, name: str) -> Any:
         started = time.perf_counter()
         machine = self.program.layout.machine
         is_on_cpu = name == "initialize" or machine.platform == "cpu"
         options = {} if is_on_cpu else compiler_options(machine)
-        if is_on_cpu and self.parameters.count < FEW_PARAMETERS:
-            options["xla_backend_optimization_level"] = BRIEF_LEVELS[name]
+        if is_on_cpu and self.parameters.count < MAX_SMALL_MODEL_PARAMETERS:
+            options["xla_backend_optimization_level"] = SMALL_MODEL_OPTIMIZATION_LEVELS[name]
         with naming_the_determinism_key(machine):
             compiled = self.traced[name].lower().compile(options or None)
         return_freed_memory()
@@ -119,28 +125,28 @@ class TracedProgram:
         # only fits when spread out or streamed never has to fit one device.
         on_cpu = make_single_device_sharding(jax.local_devices(backend="cpu")[0])
         initialize = jax.jit(
-            functools.partial(first_state, self.program, self.parameters),
+            functools.partial(initial_state, self.program, self.parameters),
             in_shardings=on_cpu,
             out_shardings=on_cpu,
-        ).trace(np.uint32(0), np.float32(1), self.tunings(hyper))
+        ).trace(np.uint32(0), np.float32(1), self.parameter_groups(hyper))
         self.plain_shapes = initialize.out_info
         self.shapes = state = storage.shapes(self.plain_shapes)
 
-        iterations, passes = layout.batch.device_iterations, layout.batch.accumulation
+        iterations, micro_steps = layout.batch.device_iterations, layout.batch.accumulation
         rows = self.mesh.size * layout.infeed.block_rows
         evaluate = jax.jit(self.steps.evaluate, out_shardings=storage.everywhere).trace(
-            state, self._batch_shapes(1, passes, rows, sharding=self.by_blocks)
+            state, self._batch_shapes(1, micro_steps, rows, sharding=self.by_blocks)
         )
         if self.main_step == "evaluate":
             return {"initialize": initialize, "evaluate": evaluate}
 
         rates = np.zeros(iterations, np.float32)
         numbers = (rates, rates, np.int32(0), self.arguments(hyper))
-        live = Live(state, storage.shape_everywhere(np.False_))
+        live = StepState(state, storage.shape_everywhere(np.False_))
         outputs = jax.tree.map(lambda leaf: leaf.sharding, live), storage.everywhere
         train = jax.jit(self.steps.train, out_shardings=outputs, donate_argnums=0).trace(
             live,
-            self._batch_shapes(iterations, passes, rows, sharding=self.by_blocks),
+            self._batch_shapes(iterations, micro_steps, rows, sharding=self.by_blocks),
             *jax.tree.map(storage.shape_everywhere, numbers),
         )
         return {"initialize": initialize, "train": train, "evaluate": evaluate}

@@ -12,8 +12,7 @@ from jax.sharding import PartitionSpec as P
 from launcher.config.task import LAYERS
 from launcher.tasks.dropout import random_bits
 from launcher.trainer.plan.optimizer import UpdateRule
-from launcher.trainer.runners.parameter_groups import ParameterGroup, ParameterGroups
-from launcher.trainer.runners.parameters import Arrays, Weights
+from launcher.trainer.runners.parameters import Arrays, ParameterGroup, ParameterGroups, Weights
 from launcher.trainer.runners.xla.modes.mode import CORE, Mode, to_device, to_host
 from launcher.trainer.runners.xla.optimizers import make_optimizer
 from launcher.trainer.runners.xla.state import State
