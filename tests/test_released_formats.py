@@ -79,6 +79,24 @@ def test_a_training_run_with_its_tensors_and_model(release):
     assert only_run("scored").status().metrics["eval_loss"] == pytest.approx(after_four)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "task=bert_pretraining,squad,mrpc,fastspeech2 optimizer=adam,adamw,lamb,sgd",
+        "schedule=constant,cosine,exponential,polynomial debug=off,health,full",
+        "execution_mode=replicated,fsdp,pipeline,sharded,phased hardware=cpu,gpu,tpu_v5e_8",
+        "experiment=bert_base,bert_large,mrpc_base,squad_base task.init_from=null",
+        "hardware=ipu_pod4,ipu_pod16 execution_mode=replicated,pipeline",
+        "cluster=slurm cluster.demo_data=true seed=0,1",
+        "task=script task.command=echo task.args.lr=0.1,1e-3 task.arg_style=flags,hydra",
+    ],
+)
+def test_a_command_gives_its_runs_the_same_names(release, line):
+    plans = (each("plan", "-m", "--json", *line.split()).stdout for each in (release, launcher))
+    before, now = ([json.loads(run)["run"] for run in plan.splitlines()] for plan in plans)
+    assert now == before != []
+
+
 def test_a_sweep_that_was_broken_off(release):
     code = """
     import psutil
@@ -131,3 +149,8 @@ def test_a_tuning_database(release):
     (exported,) = Path().rglob("found*")
     assert "DirectNHWC" in exported.read_text()
     assert "DirectNCHW" in exported.read_text()
+
+    Path("lines").write_text("task=mrpc\ntask=squad optimizer=sgd\nexecution_mode=pipeline\n")
+    lines = ("-f", "lines", "-t", "runs")
+    assert "New configs added: 3" in release("tune", "import-configs", *lines).stdout
+    assert "New configs added: 0" in launcher("tune", "import-configs", *lines).stdout

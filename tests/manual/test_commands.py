@@ -1,7 +1,7 @@
 """Every command in the manual, typed into Bash, in the order of its page.
 
 A launch is planned as it stands, and then run with overrides at its end that make it short.
-Accelerators are simulated, and the clusters are those of tests/queues.
+Accelerators are simulated, and the clusters are those of tests/clusters.
 """
 
 import json
@@ -157,7 +157,7 @@ def test_the_commands_of_make(monkeypatch, tmp_path):
     assert [each.status().state for each in runs_of(tmp_path / "made")] == ["finished"]
 
     chosen = "(real_ipus and mrpc) or test_a_save_is_due_by_the_clock"
-    files = "tests/ipu/test_runner.py tests/training/test_loop.py"
+    files = "tests/trainer/runners/ipu/test_runner.py tests/trainer/test_loop.py"
     monkeypatch.setenv("PYTEST_ADDOPTS", f"{files} -k '{chosen}' --basetemp={tmp_path}/inner")
     for line in to_test:
         assert "1 passed" in bash(line.replace("/path/to/", ""), cwd=ROOT)
