@@ -11,7 +11,7 @@ from launcher.config.override_lines import key_of
 from launcher.config.schema import OWN, Config, kind_of
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, lookup
-from launcher.errors import InputError, keys_of
+from launcher.errors import InputError, keys_of, require_trainer
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
@@ -48,6 +48,7 @@ class TrainerApp(App):
     def freeze(
         self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
     ) -> None:
+        require_trainer("task")
         if is_new or "debug.config" in context.typed:
             follow_hook_file(values, paths, context, problems, is_new)
         super().freeze(values, paths, context, problems, is_new)
@@ -63,6 +64,7 @@ class TrainerApp(App):
         return plan
 
     def worker(self, process_group: "ProcessGroup") -> "AppWorker":
+        require_trainer("task")
         from launcher.trainer.worker import TrainerWorker
 
         return TrainerWorker(process_group)
