@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def main() -> int:
     # Before the slow imports, since a warning that finds no handler would kill the job.
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNING_SIGNALS)
-    from launcher.clusters.job.follower import follow
+    from launcher.clusters.job.hosts import follow
     from launcher.clusters.job.leader import lead
     from launcher.clusters.job_script import RUN_FAILED
     from launcher.errors import InputError, RunError

@@ -13,19 +13,16 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import default_objective
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_status
-from launcher.launch.launch import Launch, PendingRuns
-from launcher.launch.points import Point
+from launcher.launch.preparing import Prepared
 from launcher.launch.problems import Problems
 from launcher.launch.starting import start
 from launcher.workers.requests import Train
 
 
-def execute(
-    launch: Launch, work: PendingRuns, asked: Sequence[Point]
-) -> tuple[int, list[RunFolder]]:
+def execute(prepared: Prepared) -> tuple[int, list[RunFolder]]:
     """Return the exit status, and the runs that the command stands for."""
-    started = start(launch, work, asked, _Terminal())
-    experiment = started.experiment
+    started = start(prepared, _Terminal())
+    experiment, work = started.experiment, started.work
     if started.is_idle:
         print("Nothing is left to run.")
     if count := started.queued_before:
@@ -38,7 +35,7 @@ def execute(
         wait_for_jobs(experiment, None if work.search else started.runs)
 
     runs = started.runs
-    if started.work.is_one_run:
+    if work.is_one_run:
         print_run_summary(runs[0])
     else:
         print_sweep_summary(experiment, runs)

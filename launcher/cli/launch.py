@@ -5,8 +5,6 @@ import dataclasses
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import yaml
 
@@ -19,7 +17,6 @@ from launcher.cli.arguments import (
 from launcher.cli.main import COMMANDS
 from launcher.cli.planning import PlannedCommand, plan_command
 from launcher.clusters.mpiexec import joined_hosts
-from launcher.clusters.tracking import Queued, track
 from launcher.config.compose import Composer
 from launcher.config.run_values import JOB_NUMBER
 from launcher.config.schema import Config
@@ -27,14 +24,9 @@ from launcher.config.sweep import key_of
 from launcher.config.values import lookup
 from launcher.distribution import own_version
 from launcher.errors import InputError, nearest
-from launcher.experiment.folder import Experiment
-from launcher.experiment.relocation import follow_move
 from launcher.experiment.run import RunFolder
-from launcher.experiment.search_record import SearchRecord
-from launcher.launch.launch import Launch, PendingRuns
 from launcher.launch.points import Planner, Point
-from launcher.launch.resuming import matched_with_runs, sort_out, stored_points, to_restart
-from launcher.launch.versions import Versions
+from launcher.launch.preparing import Options, prepare_launch
 
 HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
@@ -72,46 +64,13 @@ def main(words: Sequence[str]) -> int:
     return launch(planner, asked, ["launcher", *words], options)[0]
 
 
-@dataclass(frozen=True)
-class Options:
-    adopt: bool = False
-    skip_invalid: bool = False
-    retry_failed: bool = False
-    restart: bool = False
-
-
 def launch(
     planner: Planner, asked: PlannedCommand, command: Sequence[str], options: Options | None = None
 ) -> tuple[int, list[RunFolder]]:
     from launcher.cli.execute import execute
 
-    options, points, search = options or Options(), asked.planned.points, None
-    first, config = points[0], points[0].config
-    output_dir = Path(config.output_dir)
-    experiment = Experiment(output_dir / config.name) if config.name else None
-    if options.restart and experiment is None:
-        raise InputError("--restart: needs a name; without one, each launch starts anew anyway")
-    if experiment:
-        follow_move(experiment, Path(planner.origin.working_dir))
-    queued = track(experiment) if experiment else Queued()
-    replaced: list[Path] = []
-    if experiment and options.restart:
-        replaced = to_restart(experiment, None if asked.is_search else points, queued)
-    elif experiment and not asked.is_search:
-        points = matched_with_runs(experiment, points)
-    if asked.is_search:
-        from launcher.launch.search import Search
-
-        record = SearchRecord.read(experiment) if experiment and not options.restart else None
-        search = Search(planner, asked.sweep, points, record)
-        points = stored_points(experiment.runs() if experiment and record else [], like=config)
-    to_run, kept = sort_out(points, queued, options.retry_failed, len(points) == 1 and not search)
-    versions = Versions(experiment, first, options.adopt or options.restart, is_resume=False)
-    problems = asked.planned.problems
-    start = Launch(
-        command, output_dir, experiment, versions, options.skip_invalid, problems, replaced
-    )
-    return execute(start, PendingRuns(to_run, kept, search, queued), points)
+    searched = asked.sweep if asked.is_search else None
+    return execute(prepare_launch(planner, asked.planned, searched, command, options or Options()))
 
 
 def _launch_and_resume(

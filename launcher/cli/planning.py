@@ -88,14 +88,10 @@ def plan_search(planner: Planner, sweep: Sweep) -> Planned:
             "search.trials: there is nothing to search; add -m and, say, "
             "'schedule.learning_rate=tag(log,interval(1e-4,1e-2))', or run one point with '~search'"
         )
-    require_optuna()
+    require_extra("search", "search", "optuna")
     from launcher.launch.space import probes
 
     return planner.points(sweep, probes(sweep))
-
-
-def require_optuna() -> None:
-    require_extra("search", "search", "optuna")
 
 
 def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:

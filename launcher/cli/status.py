@@ -12,7 +12,7 @@ from rich.live import Live
 from launcher.cli.arguments import folder_parser
 from launcher.cli.tables import console, count_states, reasons, runs_table
 from launcher.cli.watching import JobPoller, current_results
-from launcher.clusters.tracking import Queued
+from launcher.clusters.queued_jobs import QueuedJobs
 from launcher.experiment.files import to_json
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import choose_ranking
@@ -54,14 +54,14 @@ def main(words: Sequence[str]) -> int:
     return 0
 
 
-def _holds(queued: Queued) -> list[str]:
+def _holds(queued: QueuedJobs) -> list[str]:
     lines = queued.hold_advice()
     if more := len(lines[MAX_REASONS:]):
         lines[MAX_REASONS:] = [f"and {more:,} more are held; --json gives the command for each"]
     return lines
 
 
-def _look(folder: Path, queued: Queued) -> tuple[list[Result], bool]:
+def _look(folder: Path, queued: QueuedJobs) -> tuple[list[Result], bool]:
     experiment, runs = Experiment.find(folder)
     has_launcher = bool(experiment.launchers())
     results = current_results(experiment, runs, queued)
@@ -72,7 +72,7 @@ def _look(folder: Path, queued: Queued) -> tuple[list[Result], bool]:
     return results, "running" in states or is_local or is_queued
 
 
-def _view(results: Sequence[Result], queued: Queued, is_active: bool, most: int) -> Group:
+def _view(results: Sequence[Result], queued: QueuedJobs, is_active: bool, most: int) -> Group:
     ordered = sorted(results, key=lambda result: STATES_BY_URGENCY.index(result.status.state))
     metrics = dict.fromkeys(["loss", choose_ranking(results, None, None).metric])
     shown = [name for name in metrics if any(name in each.status.metrics for each in results)]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from launcher.cli.tables import count_states
-from launcher.clusters.tracking import Queued, track
+from launcher.clusters.queued_jobs import QueuedJobs, look_up_jobs
 from launcher.experiment.folder import Experiment
 from launcher.experiment.results import Result, read_results
 from launcher.experiment.run import RunFolder
@@ -19,11 +19,11 @@ class JobPoller:
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._started = experiment, time.monotonic()
-        self._due, self._queued = self._started, Queued()
+        self._due, self._queued = self._started, QueuedJobs()
 
-    def look(self) -> Queued:
+    def look(self) -> QueuedJobs:
         if (now := time.monotonic()) >= self._due:
-            earlier, self._queued = self._queued, track(self._experiment)
+            earlier, self._queued = self._queued, look_up_jobs(self._experiment)
             self._due = now + min(max((now - self._started) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
             if self._queued.problems != earlier.problems:
                 _warn_if_unreachable(self._experiment, self._queued)
@@ -31,7 +31,7 @@ class JobPoller:
 
 
 def current_results(
-    experiment: Experiment, runs: Sequence[RunFolder], queued: Queued | None = None
+    experiment: Experiment, runs: Sequence[RunFolder], queued: QueuedJobs | None = None
 ) -> list[Result]:
     queued = queued or JobPoller(experiment).look()
     return [
@@ -40,7 +40,7 @@ def current_results(
     ]
 
 
-def _warn_if_unreachable(experiment: Experiment, queued: Queued) -> None:
+def _warn_if_unreachable(experiment: Experiment, queued: QueuedJobs) -> None:
     if queued.problems and any(map(queued.will_run, experiment.runs())):
         print(f"warning: going by the files alone; {queued.problems[0]}", file=sys.stderr)
 

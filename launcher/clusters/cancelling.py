@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from launcher.clusters.tracking import Queued, cancel_jobs, runs_of, track
+from launcher.clusters.queued_jobs import QueuedJobs, cancel_jobs, look_up_jobs, runs_of
 from launcher.experiment.folder import Experiment, writing_to
 from launcher.experiment.jobs import Job
 from launcher.experiment.run import ACTIVE, RunFolder, Stop
@@ -23,7 +23,7 @@ class Cancellation:
 
 def cancel(experiment: Experiment, runs: Sequence[RunFolder], is_whole: bool) -> Cancellation:
     """Cancel these runs. With `is_whole`, also any that are added meanwhile, and every job."""
-    queued = track(experiment)
+    queued = look_up_jobs(experiment)
     with writing_to(experiment.path):
         if is_whole:
             with experiment.editing():  # so that no trial is drawn behind our back
@@ -43,7 +43,7 @@ def cancel(experiment: Experiment, runs: Sequence[RunFolder], is_whole: bool) ->
     return Cancellation(active, waiting, queued.problems)
 
 
-def _needless_jobs(queued: Queued, is_whole: bool) -> list[Job]:
+def _needless_jobs(queued: QueuedJobs, is_whole: bool) -> list[Job]:
     def has_work(job: Job) -> bool:
         return job.array.is_search or any(map(queued.will_run, runs_of(job)))
 

@@ -43,6 +43,8 @@ class TaskSettings(TargetSettings):
     """The keys that the launcher reads itself. The task's class is given all the others."""
 
     TARGET: ClassVar[str | None] = None  # the `_target_` that has this schema, if only one has
+    # Whether it runs another program, which may print any secret that it finds in its variables.
+    STARTS_A_PROGRAM: ClassVar[bool] = False
 
     data: Annotated[Literal["files", "generated", "synthetic"], Key.TRAINER_ONLY] = "files"
     """files, generated (random, made on the host) or synthetic (one batch, kept on the device)."""

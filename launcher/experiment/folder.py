@@ -98,7 +98,7 @@ class Experiment:
             yield ExperimentWriter(self, lease)
 
     @contextmanager
-    def attended(self) -> Iterator[Lease]:
+    def launcher_lease(self) -> Iterator[Lease]:
         """Register a live launcher, so that others can tell that pending runs will be started."""
         directory = self.path / ".launchers" / uuid.uuid4().hex
         directory.parent.mkdir(exist_ok=True)

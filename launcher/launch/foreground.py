@@ -48,7 +48,7 @@ class Foreground:
                 work = work.with_snapshots(selections, writer)
         experiment = launch.freeze(work.points)
         work.begin_search(experiment)
-        with experiment.attended() as lease:
+        with experiment.launcher_lease() as lease:
             try:
                 return _train(work, pool, _LaunchWatcher(experiment, lease), show)
             except (InputError, OSError, RunError):

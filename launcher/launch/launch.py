@@ -1,14 +1,16 @@
 """What launching and resuming share: check in workers, then write the runs' folders."""
 
 import dataclasses
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.apps.protocol import App, Apps
-from launcher.clusters.tracking import Queued
-from launcher.errors import InputError
+from launcher.clusters.queued_jobs import QueuedJobs
+from launcher.config.values import format_bytes
+from launcher.errors import InputError, RunError
 from launcher.experiment.folder import Experiment, ExperimentWriter, FileChanges, writing_to
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.packages import installed_packages
@@ -16,12 +18,11 @@ from launcher.experiment.run import RunFolder, RunWriter
 from launcher.experiment.run_inputs import local_paths
 from launcher.experiment.search_record import SearchRecord
 from launcher.experiment.snapshot import Selection, Uses
-from launcher.launch.checking import check_in_workers, disk_warnings
 from launcher.launch.points import Point, by_program
 from launcher.launch.problems import Problems
 from launcher.launch.versions import Versions
 from launcher.workers.pool import Pool
-from launcher.workers.requests import Reply, Train
+from launcher.workers.requests import Check, Reply, Train
 
 if TYPE_CHECKING:
     from launcher.launch.search import Search
@@ -34,7 +35,7 @@ class PendingRuns:
     points: Sequence[Point]  # to be run
     kept: Sequence[RunFolder] = ()  # asked for too, and left as they are
     search: "Search | None" = None
-    queued: Queued = field(default_factory=Queued)  # the jobs of earlier launches
+    queued: QueuedJobs = field(default_factory=QueuedJobs)  # the jobs of earlier launches
 
     @property
     def trials(self) -> int:
@@ -98,7 +99,8 @@ class Launch:
         rebuild_cache = any(point.config.rebuild_cache for point in points)
         points = by_program([*map(_without_rebuild, points)] if rebuild_cache else points)
         sound = []
-        for point, reply in zip(points, check_in_workers(pool, points, rebuild_cache), strict=True):
+        replies = _check_in_workers(pool, points, rebuild_cache)
+        for point, reply in zip(points, replies, strict=True):
             app = self._apps.named(point.spec.app)
             problems = reply.problems or self._own_problems(app, point, reply)
             if snapshot := point.origin.snapshot:
@@ -218,3 +220,45 @@ def _without_rebuild(point: Point) -> Point:
     # It is an order for this launch, and no part of the run.
     config = point.config.model_copy(update={"rebuild_cache": False})
     return dataclasses.replace(point, spec=dataclasses.replace(point.spec, config=config))
+
+
+def _check_in_workers(pool: Pool, points: Sequence[Point], rebuild_cache: bool) -> list[Reply]:
+    """One reply for each point. Points with the same `check_key` share a check."""
+    firsts: dict[object, Point] = {}
+    for point in points:
+        firsts.setdefault(_check_key(point), point)
+    requests, tasks = [], set()
+    for point in firsts.values():
+        task = repr(point.config.task)
+        rebuild = rebuild_cache and task not in tasks
+        requests.append(Check(point.spec, point.provenance.origin, rebuild, _resumed(point)))
+        tasks.add(task)
+    replies = dict(zip(firsts, map(_with_death_as_problem, pool.check(requests)), strict=True))
+    return [replies[_check_key(point)] for point in points]
+
+
+def _check_key(point: Point) -> object:
+    return point.spec.check_key, point.origin, _resumed(point)
+
+
+def _resumed(point: Point) -> RunFolder | None:
+    """The run, if it goes on from its own checkpoint in place of task.init_from."""
+    run = point.earlier
+    return run if run and point.config.task.init_from and run.saved_steps() else None
+
+
+def _with_death_as_problem(reply: Reply) -> Reply:
+    if reply.failure:
+        raise RunError(reply.failure)
+    if reply.death:
+        return dataclasses.replace(reply, problems=[f"task: {reply.death} while checking it"])
+    return reply
+
+
+def disk_warnings(output_dir: Path, needed: int) -> Iterator[str]:
+    existing = next(folder for folder in (output_dir, *output_dir.parents) if folder.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        yield (
+            f"the checkpoints and saved tensors will take at least {format_bytes(needed)}, and "
+            f"{existing} has {format_bytes(free)} free; keep fewer, or set another output_dir"
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.apps.protocol import plan_stored
-from launcher.clusters.tracking import Queued
+from launcher.clusters.queued_jobs import QueuedJobs
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
@@ -35,7 +35,7 @@ def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[P
 
 
 def to_restart(
-    experiment: Experiment, points: Sequence[Point] | None, queued: Queued
+    experiment: Experiment, points: Sequence[Point] | None, queued: QueuedJobs
 ) -> list[Path]:
     """The folders of these points, or for a search (None) all of its runs and its record."""
     runs = experiment.runs() if points is None else [*filter(None, _runs_of(experiment, points))]
@@ -82,7 +82,7 @@ def _continued(run: RunFolder, requested: Config, planned: RunSpec | None = None
 
 
 def sort_out(
-    points: Sequence[Point], queued: Queued, retry_failed: bool, is_named_alone: bool
+    points: Sequence[Point], queued: QueuedJobs, retry_failed: bool, is_named_alone: bool
 ) -> tuple[list[Point], list[RunFolder]]:
     """The points to run, and the runs to leave as they are."""
     to_run, kept = [], []
@@ -118,7 +118,7 @@ def _extent(config: Config) -> str:
     return repr([lookup(values, key) for key in keys_with(Key.EXTENDS)])
 
 
-def changes_to_queued(points: Sequence[Point], queued: Queued) -> Iterator[str]:
+def changes_to_queued(points: Sequence[Point], queued: QueuedJobs) -> Iterator[str]:
     """A job that has been sent keeps the config that it was sent with."""
     for point in points:
         if point.earlier and queued.will_run(point.earlier):

@@ -1,7 +1,7 @@
 """From planned points to started runs: assign versions, check, and then run or submit."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,7 +13,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.run import RunFolder
 from launcher.launch.foreground import Foreground, ShowProgress
 from launcher.launch.launch import Launch, PendingRuns
-from launcher.launch.points import Point
+from launcher.launch.preparing import Prepared
 from launcher.launch.problems import Problems
 from launcher.launch.resuming import changes_to_queued
 from launcher.launch.submission import Submission
@@ -85,9 +85,9 @@ class Started:
         return 0 if is_done else 1
 
 
-def start(launch: Launch, work: PendingRuns, asked: Sequence[Point], display: Display) -> Started:
-    """`asked` has all the points of the command, also those that need no run."""
-    work = work.with_points(launch.versions.assign)
+def start(prepared: Prepared, display: Display) -> Started:
+    launch, asked = prepared.launch, prepared.points
+    work = prepared.work.with_points(launch.versions.assign)
     points = [*work.points, *work.probes, *asked, *(work.search.probes if work.search else ())]
     for change in changes_to_queued(asked, work.queued):
         if not work.size:

@@ -10,6 +10,7 @@ from typing import Any
 from launcher.experiment.metrics import Line
 from launcher.experiment.run_result import scores_after
 from launcher.trackers.files import MetricsFile, MetricsSink, StatusFile
+from launcher.trackers.progress_bar import ProgressBar
 from launcher.trainer.checkpoints import repeatability
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
@@ -27,7 +28,6 @@ from launcher.trainer.recorder import Recorder, first_step_to_log
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.workload import TrainingWorkload
 from launcher.workers.attempt import Attempt, Ending
-from launcher.workers.display import ProgressDisplay
 
 logger = logging.getLogger(__name__)
 
@@ -162,9 +162,7 @@ class Training:
     ) -> Loop:
         config, workload, writer = self._config, self._workload, self._writer
         global_batch, evaluator = workload.order.global_batch, workload.evaluator
-        display = ProgressDisplay(
-            done, self._length.steps, global_batch, has_bar=writer is not None
-        )
+        display = ProgressBar(done, self._length.steps, global_batch, has_bar=writer is not None)
         trackers = self._attempt.trackers
         sinks: list[MetricsSink] = [stack.enter_context(closing(display)), trackers]
         if writer:

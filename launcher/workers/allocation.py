@@ -12,7 +12,7 @@ from launcher.errors import InputError
 
 @dataclass(frozen=True)
 class Allocation:
-    """With no cores named, it is the whole machine."""
+    """One worker's cores and variables. With no cores named, it has the whole machine."""
 
     cores: Sequence[int] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Allocation:
 
 
 def allocate(workers: int, gpus_each: int) -> list[Allocation]:
-    """All get equally many cores, since a result's last bits depend on their number."""
+    """An allocation for each worker, all of one size, since a result's last bits depend on it."""
     if workers == 1:
         return [Allocation()]
     cores, gpus = sorted(os.sched_getaffinity(0)), _visible_gpus() if gpus_each else []

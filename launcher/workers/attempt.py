@@ -22,8 +22,7 @@ from launcher.experiment.run import ACTIVE, FailureKind, RunWriter, Stop
 from launcher.experiment.run_inputs import changed_inputs
 from launcher.trackers.tracker import Trackers
 from launcher.wording import first_line
-from launcher.workers.display import file_handler, logging_to, output_to
-from launcher.workers.masked_log import masking
+from launcher.workers.logs import file_handler, logging_to, masking, output_to
 from launcher.workers.process_group import DistributedGroup, ProcessGroup, RankFailure
 from launcher.workers.requests import Train
 from launcher.workers.signals import DUMP_SIGNAL

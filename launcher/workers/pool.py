@@ -1,25 +1,31 @@
 """Workers on this machine, side by side. Each has a thread here that waits for its replies."""
 
 import dataclasses
+import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Protocol, Self
 
 from launcher.experiment.run import PAUSE
+from launcher.experiment.spec import RunSpec
 from launcher.workers.allocation import Allocation
-from launcher.workers.requests import Check, Reply, Request, Train
-from launcher.workers.signals import PAUSE_SIGNAL, handling_stop_signals
-from launcher.workers.slot import Slot, StartWorker
+from launcher.workers.requests import Check, Reply, Request, Train, Worker
+from launcher.workers.signals import DUMP_SIGNAL, PAUSE_SIGNAL, handling_stop_signals
+from launcher.workers.watchdog import describe_stall
+from launcher.workers.worker_process import WorkerProcess
 
 TICK_SECONDS = 0.2
+StartWorker = Callable[[RunSpec, Allocation], Worker]
 
 
 class Watcher(Protocol):
+    """Is told several times a second which runs are under way, and when each ends."""
+
     def on_tick(self, running: Sequence[Train]) -> None: ...
 
     def on_end(self, request: Train, failure: str | None) -> None:
-        """`failure` is one that the run's own status cannot tell."""
+        """`failure` says why the run failed, if that could not be written to its status."""
 
 
 class Pool:
@@ -67,7 +73,7 @@ class Pool:
         return next((each for each in self._signals if each != PAUSE_SIGNAL), 0)
 
     def stop(self, number: signal.Signals) -> None:
-        """As if this signal had come."""
+        """Stop the runs, and start no more, as if this signal had come."""
         self._signals.append(number)
 
     def kill(self) -> None:
@@ -106,3 +112,66 @@ class Pool:
             request.folder.record_unwatched_end("cancelled", "stopped at once, without a last save")
         elif reason := reply.death or "; ".join(reply.problems):
             request.folder.record_unwatched_end("failed", reason, reply.failure_kind)
+
+
+class Slot:
+    """A place for one worker, which stays warm for as long as it suits the requests.
+
+    One thread asks, and the main thread watches over it with `tick`, `stop` and `kill`.
+    """
+
+    def __init__(self, allocation: Allocation, start_worker: StartWorker) -> None:
+        self._allocation, self._start_worker = allocation, start_worker
+        self._worker: Worker | None = None
+        self._setup: object = None
+        self.training: Train | None = None
+        self._progress: object = None
+        self._stalled_seconds = 0.0
+        self._is_hung = False
+        self._limit_seconds = math.inf
+
+    def ask(self, request: Request) -> Reply:
+        spec, setup = request.spec, (request.spec.worker_key, request.origin.code_key)
+        if self._worker is None or self._setup != setup:
+            self.close()
+            allocation = self._allocation.with_environment(request.origin.environment)
+            self._worker, self._setup = self._start_worker(spec, allocation), setup
+        self._progress, self._is_hung = None, False
+        self._limit_seconds = request.config.stall_limit()[0] + spec.stall_grace_seconds
+        self.training = request if isinstance(request, Train) else None
+        reply = self._worker.ask(request)
+        self.training = None
+        if reply.death or reply.is_spent or self._is_hung:
+            self.close()
+        if reply.death and self._is_hung:
+            return Reply(death=describe_stall(request.config))
+        return reply
+
+    def tick(self, seconds: float) -> None:
+        """Time is counted in ticks, so that a sweep that was suspended does not look hung."""
+        training, worker = self.training, self._worker
+        if training is None or worker is None:
+            return
+        progress, limit = training.folder.last_progress(), self._limit_seconds
+        if progress != self._progress and not self._is_hung:
+            self._progress, self._stalled_seconds = progress, 0.0
+        self._stalled_seconds += seconds
+        if self._stalled_seconds > limit + 1:
+            worker.kill()
+        elif self._stalled_seconds > limit and not self._is_hung:
+            self._is_hung = True
+            if isinstance(worker, WorkerProcess):
+                worker.send_signal(DUMP_SIGNAL)
+
+    def stop(self, number: signal.Signals) -> None:
+        if worker := self._worker:
+            worker.send_signal(number)
+
+    def kill(self) -> None:
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()

@@ -44,13 +44,17 @@ class Check(Request):
 
 @dataclass(frozen=True)
 class Train(Request):
+    """Carry out the run in this folder."""
+
     folder: RunFolder
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A worker's answer. With no problems, failure or death, it did what was asked."""
+
     problems: Sequence[str] = ()
-    failure: str | None = None  # one that the run's own status cannot tell
+    failure: str | None = None  # why it failed, if that could not be written to its status
     data: Mapping[str, Any] | None = None
     code_files: Sequence[str] = ()
     result: Any = None  # what else the app has found out, for its own use
@@ -61,6 +65,8 @@ class Reply:
 
 
 class Worker(Protocol):
+    """A worker, as the pool sees it."""
+
     def ask(self, request: Request) -> Reply: ...
 
     def send_signal(self, number: int) -> None:

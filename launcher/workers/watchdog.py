@@ -1,4 +1,4 @@
-"""The warning of `debug.rules.stalled`. Ending a run that hangs takes its launcher: see `Slot`."""
+"""Runs that make no progress. A worker warns of its own stall, and the pool ends one that hangs."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from launcher.config.schema import Config
 from launcher.experiment.run import Finding, RunWriter, describe
 
 logger = logging.getLogger(__name__)
@@ -34,3 +35,9 @@ def watching_for_a_stall(seconds: float, writer: RunWriter) -> Iterator[None]:
         yield
     finally:
         is_over.set()
+
+
+def describe_stall(config: Config) -> str:
+    """The reason to record for a run that was ended because it hung."""
+    limit, key = config.stall_limit()
+    return f"it hung: no progress in {key}={limit:g}"

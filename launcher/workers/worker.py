@@ -10,7 +10,7 @@ from launcher import plugins
 from launcher.errors import InputError, MachineProblem, RunError
 from launcher.experiment.run import PAUSE, Stop
 from launcher.workers.attempt import Attempt, Ending
-from launcher.workers.display import ConsoleHandler, logging_to
+from launcher.workers.logs import ConsoleHandler, logging_to
 from launcher.workers.process_group import ProcessGroup
 from launcher.workers.requests import Reply, Request, Train
 from launcher.workers.signals import PAUSE_SIGNAL, handle_stop_signals

@@ -31,7 +31,7 @@ class GroupMember:
 
 
 class WorkerProcess:
-    """JAX fixes its devices once per process, and may crash it, so training is never in ours."""
+    """A worker in a child process: a run's libraries may crash it, or fix its devices for good."""
 
     def __init__(
         self, allocation: Allocation, member: GroupMember | None = None, main: str = MAIN

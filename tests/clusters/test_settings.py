@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.clusters.queued_jobs import QueuedJobs
 from launcher.clusters.slurm import scheduler as slurm
-from launcher.clusters.tracking import Queued
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
@@ -181,7 +181,7 @@ def test_a_row_of_unknown_form_is_not_taken_for_a_job_that_is_gone(monkeypatch):
 )
 def test_a_held_job_needs_action(monkeypatch, state, why, words):
     array, seen = squeue_prints(monkeypatch, (state, "0:0", why))
-    queued = Queued({"1.0": array.jobs[0]}, seen)
+    queued = QueuedJobs({"1.0": array.jobs[0]}, seen)
     (advice,) = queued.hold_advice()
     assert advice.startswith("job 7_0 is held and needs action: ")
     assert (words in advice, queued.is_stuck) == (True, True)

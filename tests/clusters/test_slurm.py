@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from launcher.cli import cancel
-from launcher.clusters.tracking import track
+from launcher.clusters.queued_jobs import look_up_jobs
 from launcher.experiment.folder import Experiment
 from tests.clusters.common import (
     COUNTER,
@@ -328,7 +328,7 @@ def test_arrays_are_split_and_a_broken_submission_is_completed_once(monkeypatch)
         assert waits_for == [0, 0, 0, 1, 1, 1, 2]
     drain()
     assert [(each.state, each.attempts) for each in states("x").values()] == [("finished", 1)] * 7
-    assert not track(Experiment(Path("outputs/x").absolute())).jobs
+    assert not look_up_jobs(Experiment(Path("outputs/x").absolute())).jobs
 
 
 def test_an_experiment_waits_for_an_earlier_one():

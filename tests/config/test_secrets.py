@@ -17,7 +17,7 @@ from launcher.config.sources import text_without_secrets, yaml_holds_secrets
 from launcher.config.targets import instantiate
 from launcher.errors import InputError
 from launcher.experiment.run import frozen_files
-from launcher.workers.masked_log import masking
+from launcher.workers.logs import masking
 from tests.config.own_files import SCRIPT, points, script_recipe, write
 from tests.helpers import asked, composer, launcher, needs, only_run, plan, problems, script
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from launcher.errors import InputError
-from launcher.launch.checking import disk_warnings
+from launcher.launch.launch import disk_warnings
 from launcher.workers.allocation import allocate
 from tests.helpers import (
     LINE,

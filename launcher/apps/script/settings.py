@@ -29,6 +29,7 @@ class ScriptSettings(TaskSettings):
     model_config = ConfigDict(extra="forbid")
 
     TARGET = "script"
+    STARTS_A_PROGRAM = True
 
     command: Annotated[Words, Field(min_length=1), Key.COMMAND | Key.ARGUMENT | Key.EXTENDS]
     """A list of words, or one line that is split as a shell would; no shell runs it."""

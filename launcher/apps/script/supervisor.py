@@ -17,7 +17,7 @@ from launcher.errors import describe_exit
 from launcher.experiment.files import Tail
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.keeper import Keeper, marked_processes, signal_marked
-from launcher.workers.slot import describe_stall
+from launcher.workers.watchdog import describe_stall
 
 POLL_SECONDS = 0.1
 # A longer gap between two looks means that we were suspended, and most likely the script too.

@@ -1,15 +1,20 @@
-"""A worker on every host of a job. To the leader's pool, they are one worker."""
+"""A worker on every host of a job. The leader asks them as one, and the other hosts follow it."""
 
 import dataclasses
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from launcher.clusters.job.rendezvous import Rendezvous
+from launcher.clusters.job.rendezvous import Rendezvous, join_rendezvous
+from launcher.clusters.job_script import START_AGAIN
+from launcher.clusters.queued_jobs import runs_of
+from launcher.experiment.jobs import Job
 from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Reply, Request
+from launcher.workers.signals import handle_stop_signals
 from launcher.workers.socket_group import LOST_A_RANK
 from launcher.workers.worker_process import GroupMember, WorkerProcess
 
@@ -20,7 +25,7 @@ SILENT_HOST = Reply(death="its host has stopped answering", failure_kind="machin
 
 
 class WorkerGroup(WorkerProcess):
-    """The other hosts are sent an `Allocation` to start a worker, requests, and None to end it."""
+    """The leader's side. It sends an `Allocation` to start workers, requests, and None to close."""
 
     def __init__(self, rendezvous: Rendezvous, allocation: Allocation) -> None:
         self._links = rendezvous.links
@@ -66,3 +71,49 @@ def _reply(link: Connection, deadline: float) -> Reply:
         if link.poll(max(deadline - time.monotonic(), 0)):
             return link.recv()
     return SILENT_HOST
+
+
+def follow(job: Job, rank: int) -> int:
+    """The side of the other hosts. All return the leader's exit status, for the scheduler."""
+    leader, connect = join_rendezvous(job, rank)
+    worker: WorkerProcess | None = None
+
+    def pass_on(number: int) -> None:
+        if worker:
+            worker.send_signal(number)
+
+    handle_stop_signals(pass_on)
+    while True:
+        try:
+            message = leader.recv()
+        except (EOFError, OSError):
+            return _after_losing_the_leader(job, rank)
+        if isinstance(message, Allocation):
+            with connect() as values:
+                leader.recv()  # the leader admits one kind of connection at a time
+                with connect() as alarms:
+                    worker = WorkerProcess(
+                        message, GroupMember(rank, job.array.resources.hosts, [values, alarms])
+                    )
+        elif isinstance(message, Request) and worker:
+            reply = worker.ask(message)
+            if reply.problems:
+                worker.kill()  # the others may be waiting for it
+            tell([leader], reply)
+        elif message is None and worker:  # the order to close it
+            worker.close()
+            tell([leader], Reply())
+        else:
+            assert isinstance(message, int), "the leader's last message is its exit status"
+            return message
+
+
+def _after_losing_the_leader(job: Job, rank: int) -> int:
+    """The exit status of a host whose leader is gone.
+
+    If a run was cut off, the job asks to start again, and the next leader counts the fault. A
+    scheduler that counted it too would not start the count again at the next checkpoint.
+    """
+    print(f"launcher: rank {rank} has lost the job's first host", file=sys.stderr)
+    is_cut_off = any(run.recorded_status().state == "running" for run in runs_of(job))
+    return START_AGAIN if is_cut_off else 1

@@ -12,7 +12,7 @@ from launcher.clusters.job.hosts import WorkerGroup, tell
 from launcher.clusters.job.rendezvous import Rendezvous
 from launcher.clusters.job_script import RUN_FAILED, START_AGAIN, TERMINATED
 from launcher.clusters.protocol import queue_for
-from launcher.clusters.tracking import runs_of
+from launcher.clusters.queued_jobs import runs_of
 from launcher.errors import InputError
 from launcher.experiment.jobs import Job
 from launcher.experiment.run import ENDED, RunFolder, RunWriter

@@ -18,30 +18,30 @@ from launcher.experiment.mounts import is_listed, read_shared
 from launcher.workers.process_group import LOOPBACK, own_address
 
 # Another host may still be pulling its image, or running the set-up lines.
-MEETING_SECONDS = 1800
+MAX_WAIT_SECONDS = 1800
 POLL_SECONDS = 0.2
 
 
 class Rendezvous:
-    """The leader's side. Only who can read the job's folder as this user has the key."""
+    """The leader's side. Hosts prove themselves with a key that only this user can read."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._key = job, secrets.token_bytes(32)
-        notes = [_note_of(job, rank) for rank in range(1, job.array.resources.hosts)]
+        addresses = [_address_file(job, rank) for rank in range(1, job.array.resources.hosts)]
         for _ in _waiting(job):
-            if all(map(is_listed, notes)):
+            if all(map(is_listed, addresses)):
                 break
-        is_one_machine = all(read_shared(note).decode() == own_address() for note in notes)
+        is_one_machine = all(read_shared(file).decode() == own_address() for file in addresses)
         self._server = socket.create_server((LOOPBACK if is_one_machine else "", 0), backlog=4096)
         self._server.settimeout(POLL_SECONDS)
         host = LOOPBACK if is_one_machine else own_address()
-        invitation = _invitation(job)
+        leader_file = _leader_file(job)
         text = json.dumps([host, self._server.getsockname()[1], self._key.hex()])
-        write_atomically(invitation, text, mode=0o600)
+        write_atomically(leader_file, text, mode=0o600)
         try:
             self.links = self.admit()
         finally:
-            for file in [invitation, *notes]:
+            for file in [leader_file, *addresses]:
                 file.unlink(missing_ok=True)
 
     def admit(self) -> list[Connection]:
@@ -66,20 +66,20 @@ def join_rendezvous(job: Job, rank: int) -> tuple[Connection, Callable[[], Conne
         link.send(rank)
         return link
 
-    write_atomically(_note_of(job, rank), own_address())
+    write_atomically(_address_file(job, rank), own_address())
     for _ in _waiting(job):
         with suppress(OSError, EOFError, AuthenticationError):  # as with an earlier start's
-            host, port, key = json.loads(read_shared(_invitation(job)))
+            host, port, key = json.loads(read_shared(_leader_file(job)))
             first = connect()
             break
     return first, connect
 
 
-def _note_of(job: Job, rank: int) -> Path:
+def _address_file(job: Job, rank: int) -> Path:
     return job.folder / f"host-{rank}"
 
 
-def _invitation(job: Job) -> Path:
+def _leader_file(job: Job) -> Path:
     return job.folder / "leader"
 
 
@@ -91,10 +91,10 @@ def _without_delay(link: Connection) -> Connection:
 
 
 def _waiting(job: Job, pause: float = POLL_SECONDS) -> Iterator[None]:
-    deadline = time.monotonic() + MEETING_SECONDS
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
     while time.monotonic() < deadline:
         yield
         if job.exit_status():
             raise RunError("another host of this job has failed")
         time.sleep(pause)
-    raise RunError(f"the job's hosts did not all arrive in {MEETING_SECONDS // 60} minutes")
+    raise RunError(f"the job's hosts did not all arrive in {MAX_WAIT_SECONDS // 60} minutes")

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.clusters.protocol import QueueCluster
+from launcher.clusters.queued_jobs import look_up_jobs
 from launcher.clusters.slurm.scheduler import SlurmScheduler
 from launcher.clusters.slurm.settings import SlurmSettings
-from launcher.clusters.tracking import track
 from launcher.errors import InputError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job
@@ -50,7 +50,7 @@ def _unfinished_jobs(folder: str) -> list[Job]:
         experiment, runs = Experiment.find(Path(folder))
     except InputError as error:
         raise InputError(f"cluster.after={error}\n  cluster.after=null waits for nothing") from None
-    queued = track(experiment)
+    queued = look_up_jobs(experiment)
     refuse(queued.problems)
     is_search = (experiment.path / "search.json").exists()
     good = ("finished", "pruned", *(["failed"] if is_search else []))

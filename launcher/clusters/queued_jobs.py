@@ -18,7 +18,7 @@ LAST_WORDS_LINES = 10_000  # a scheduler may add a few for each host
 
 
 @dataclass
-class Queued:
+class QueuedJobs:
     """The jobs that have not ended, by ticket."""
 
     jobs: dict[str, Job] = field(default_factory=dict)
@@ -73,9 +73,9 @@ def _hold_advice(job: Job, job_status: JobStatus) -> str:
     return f"job {job_status.id} is held and needs action: {job_status.reason}; type {command}"
 
 
-def track(experiment: Experiment) -> Queued:
+def look_up_jobs(experiment: Experiment) -> QueuedJobs:
     """Ask the schedulers, and write down what became of the runs whose jobs have ended."""
-    queued = Queued()
+    queued = QueuedJobs()
     arrays = [array for array in job_arrays(experiment) if not array.ended_file.exists()]
     for scheduler, own in _by_scheduler(arrays).items():
         try:
@@ -103,7 +103,7 @@ def cancel_jobs(jobs: Iterable[Job]) -> None:
         scheduler.cancel([job for job in jobs if job.array.name in names])
 
 
-def _note_statuses(array: JobArray, seen: dict[str, JobStatus], queued: Queued) -> None:
+def _note_statuses(array: JobArray, seen: dict[str, JobStatus], queued: QueuedJobs) -> None:
     is_sent = array.id is not None
     listed = next((seen[job.ticket] for job in array.jobs if job.ticket in seen), None)
     if listed and not is_sent:  # the launcher was killed before it could note the id
