@@ -63,7 +63,8 @@ def assert_ran_on_two_hosts():
 
 
 def test_it_is_small_and_has_no_jax(venv):
-    assert int(run("du", "--summarize", "--block-size=1", venv).split()[0]) < MAX_BYTES
+    """The size is that of all files in the environment, with pip and the byte code."""
+    assert int(run("du", "--summarize", "--bytes", venv).split()[0]) < MAX_BYTES
     assert "No module named 'jax'" in run(venv / "bin/python", "-c", "import jax", status=1)
 
 
@@ -101,7 +102,7 @@ def test_a_local_sweep_and_the_commands_around_it(skinny):
     assert "task.args.lr=0.1" in Path("outputs/x/report.html").read_text()
     skinny("cancel", "outputs/x")
     skinny("clean", "outputs/x")
-    assert "Nothing is left" in launcher(*words, "train.steps=5").stdout
+    assert "Nothing is left" in launcher(*words).stdout
 
 
 def test_slurm(skinny):
@@ -145,6 +146,11 @@ def test_asked_for_the_trainer_it_says_what_to_install(skinny, line):
     assert heading == "launcher: 1 problem"
     assert problem.endswith(ADVICE)
     assert not Path("outputs").exists()
+
+
+def test_an_input_in_a_bucket_asks_for_its_extra(skinny):
+    shown = skinny(*FIT, "task.args.data_file=gs://bucket/a.txt", status=2)
+    assert 'pip install "./skinny[gcs]"' in shown
 
 
 def test_the_trainer_s_python_names_say_so_too(venv):

@@ -48,11 +48,11 @@ def download(address: str, file: Path) -> None:
 
 @contextmanager
 def _store_of(address: str) -> Iterator[Any]:
-    import fsspec
-
     if (scheme := address.partition("://")[0]) not in EXTRAS:
         raise InputError(f"{address}: only gs:// and s3:// addresses are read; download it first")
     try:
+        import fsspec
+
         yield fsspec.filesystem(scheme)
     except ImportError:
         raise InputError(f"{address}: {needs_extra(EXTRAS[scheme])}") from None
