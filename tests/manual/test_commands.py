@@ -10,16 +10,17 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
-from launcher.cli.main import COMMANDS, run
+from launcher.cli.main import COMMANDS
 from tests.clusters import servers
 from tests.clusters.common import put_on_path
 from tests.clusters.tpu_slice import recorded_slice
 from tests.config.buckets import VARIABLES, serving
-from tests.helpers import ROOT, SMALL_SPEECH, TINY_BERT, needs, runs_of
+from tests.helpers import ROOT, SMALL_SPEECH, TINY_BERT, launcher, needs, runs_of
 from tests.manual.inputs import write_inputs
 from tests.manual.pages import PAGES, blocks, commands
 from tests.trainer.runners.ipu.common import stand_in_command
@@ -52,7 +53,7 @@ ADDITIONS = {
     "fastspeech2.json": "batch.accumulation=2 task.samples=0",
     "search.trials": "search.trials=2 eval.every_steps=1",
     "hardware=gpu|cluster=tpu_vm": "hardware.simulate=true",
-    "cluster=(slurm|tpu_vm)": "cluster.wait=true",
+    "cluster=(slurm|tpu_vm|background)": "cluster.wait=true",
     "cluster=tpu_vm": f"cluster.python={sys.executable} cluster.env=[{','.join(PASSED_ON)}]",
 }
 # A placement that has to stay leaves the tuner few layouts to compile.
@@ -75,7 +76,7 @@ def shortened(line):
     elif "--compile" in words and re.search("hardware=(tpu|gpu)", line):
         added = "hardware.simulate=true task.model={num_layers:2,hidden_size:16,num_heads:2}"
     elif not words or words[0] not in (*COMMANDS, "--help"):
-        assert run(["plan", *words]) == 0, line
+        launcher("plan", *words)
         added = " ".join(text for pattern, text in ADDITIONS.items() if re.search(pattern, line))
     return f"{line} {shlex.join(added.split())}"
 
@@ -86,10 +87,24 @@ def bash(line, **options):
     return done.stdout
 
 
+def install(line, monkeypatch):
+    """The tests' environment has the extras already. An example's package goes beside it."""
+    if extra := re.fullmatch(r'pip install "\.\[(.*)\]"', line):
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        assert extra[1] in project["optional-dependencies"], line
+    else:
+        bash(f"python -m {line} --no-index --no-build-isolation --target .site-packages")
+        monkeypatch.setenv("PYTHONPATH", str(Path(".site-packages").absolute()), prepend=os.pathsep)
+
+
 def follow(lines, monkeypatch):
     for line in lines:
         if line.startswith("export "):
             monkeypatch.setenv(*line.split()[1].split("="))
+        elif line.startswith("pip install "):
+            install(line, monkeypatch)
+        elif line.startswith("mlflow ui "):  # a server, so only its store is looked for
+            assert Path(line.partition("sqlite:///")[2]).is_file(), line
         elif "make " not in line:
             bash(shortened(line))
 
@@ -120,7 +135,7 @@ def test_the_readme():
     "page", [page for page in PAGES if commands(page) and page not in ("README.md", "clusters.md")]
 )
 def test_a_page(page, monkeypatch):
-    for module in ("mpi4py", "librosa", "optuna", "sqlalchemy"):
+    for module in ("mpi4py", "librosa", "mlflow", "optuna", "sqlalchemy"):
         needs(module)
     follow(commands(page), monkeypatch)
     monkeypatch.setenv("LAUNCHER_METRICS_FILE", "reported")
@@ -145,6 +160,7 @@ def test_the_page_on_clusters(monkeypatch, tmp_path):
         assert "jobset" in servers.run("kubectl", "get", "jobsets", "--output=name")
     runs = [*runs_of("seeds"), *runs_of(tmp_path / "bucket")]
     assert [each.status().state for each in runs] == ["finished"] * 3
+    assert [each.status().state for each in runs_of("here")] == ["finished"] * 3
 
 
 def test_the_commands_of_make(monkeypatch, tmp_path):
