@@ -19,7 +19,7 @@ from more_itertools import chunked
 from launcher.config.secrets import masked
 from launcher.config.values import format_value
 from launcher.experiment.metrics import Line, read_metrics
-from launcher.experiment.run import Status
+from launcher.experiment.run import ENDED, Status
 from launcher.trackers.tracker import TrackedRun, Tracker
 
 SQLITE = "sqlite:///"
@@ -27,8 +27,9 @@ ID_TAG = "launcher.id"
 # MLflow's limits, less room for the prefix or suffix that a name may get.
 MAX_NAME_LENGTH, MAX_VALUE_LENGTH, MAX_METRICS_PER_REQUEST = 230, 5000, 1000
 SEND_EVERY_SECONDS = 2.0
-# How long an attempt that has ended waits for one answer from MLflow.
-MAX_WAIT_SECONDS = 60.0
+# How long an attempt's end waits for one answer from MLflow. A stopped run may be about to be
+# killed, and its resume will send what is missing.
+MAX_WAIT_SECONDS, MAX_WAIT_SECONDS_IF_STOPPED = 60.0, 10.0
 STATUSES = {"finished": "FINISHED", "failed": "FAILED", "pending": "SCHEDULED"}
 
 
@@ -67,9 +68,10 @@ class MLflow(Tracker):
     def close(self, status: Status) -> None:
         self._status, self._remote.last_answer = status, time.monotonic()
         self._is_closed.set()
+        limit = MAX_WAIT_SECONDS if status.state in ENDED else MAX_WAIT_SECONDS_IF_STOPPED
         while self._thread.is_alive() and not self.run.writer.is_lost:
-            if time.monotonic() - self._remote.last_answer > MAX_WAIT_SECONDS:
-                self._error = TimeoutError(f"no answer in {MAX_WAIT_SECONDS:g} seconds")
+            if time.monotonic() - self._remote.last_answer > limit:
+                self._error = TimeoutError(f"no answer in {limit:g} seconds")
                 break
             self.run.writer.note_progress()
             self._thread.join(0.2)

@@ -192,10 +192,16 @@ class Trackers:
 def check_trackers(config: Config) -> Iterator[str]:
     """A problem for each tracker that is turned on and lacks its library. None is imported."""
     for name, value, kind in _turned_on(config):
-        if missing := [x for x in kind.requires if importlib.util.find_spec(x) is None]:
+        if missing := [x for x in kind.requires if not _is_installed(x)]:
             advice = f"needs the module {missing[0]}; install it, or leave the key out"
             advice = needs_extra(kind.extra) if kind.extra else advice
             yield Problem(f"log.{name}={format_value(value)}: {advice}", f"log.{name}")
+
+
+def _is_installed(module: str) -> bool:
+    """A mere folder of that name, such as a project's wandb/ with its logs, does not count."""
+    found = importlib.util.find_spec(module.partition(".")[0])
+    return found is not None and ("." in module or found.origin is not None)
 
 
 def _turned_on(config: Config) -> Iterator[tuple[str, Any, type[Tracker]]]:

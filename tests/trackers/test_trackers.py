@@ -24,6 +24,8 @@ from tests.helpers import (
     write_files,
 )
 
+WANDB_SPEC = ModuleSpec("wandb", None, origin="wandb.py")
+
 
 def raising(error):
     def fail(*arguments, **options):
@@ -41,7 +43,7 @@ def tracked(*overrides):
 @pytest.mark.parametrize("broken", ["init", "define_metric", "log", "finish"])
 def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
     calls = []
-    wandb = SimpleNamespace(Settings=dict, __spec__=ModuleSpec("wandb", None))
+    wandb = SimpleNamespace(Settings=dict, __spec__=WANDB_SPEC)
     for name in ("init", "define_metric", "log", "finish", "teardown"):
         setattr(wandb, name, lambda *_, name=name, **__: calls.append(name) or wandb)
     setattr(wandb, broken, raising(ConnectionResetError("the helper is gone")))
@@ -57,7 +59,7 @@ def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
 def test_wandb_may_find_the_home_folder_read_only(monkeypatch):
     error = OSError(errno.EROFS, os.strerror(errno.EROFS), "/home/ada/.config/wandb")
     wandb = SimpleNamespace(Settings=dict, init=raising(error), teardown=lambda: None)
-    wandb.__spec__ = ModuleSpec("wandb", None)
+    wandb.__spec__ = WANDB_SPEC
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     (note,) = tracked("log.wandb=project").status().notes
     assert note.startswith("W&B failed (OSError: [Errno 30] Read-only file system")
@@ -101,6 +103,7 @@ def test_a_package_adds_a_tracker_by_its_entry_point():
     write_files(
         {
             "site/diary.py": OUTSIDE,
+            "diary_client/log.txt": "",
             "site/diary-1.dist-info/METADATA": "Name: diary\nVersion: 1\n",
             "site/diary-1.dist-info/entry_points.txt": "[launcher.trackers]\ndiary = diary:Diary\n",
         }
