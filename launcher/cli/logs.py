@@ -13,11 +13,11 @@ from launcher.cli.arguments import count, folder_parser
 from launcher.cli.watching import JobPoller
 from launcher.clusters.protocol import queue_for
 from launcher.errors import InputError
+from launcher.experiment.files import BLOCK_BYTES, start_of_last_lines
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, job_arrays
 from launcher.experiment.mounts import retrying_stale
 from launcher.experiment.run import RunFolder
-from launcher.experiment.tails import BLOCK_BYTES, start_of_last_lines
 
 POLL_SECONDS = 0.5
 LINES_OF_SEVERAL = 10

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.errors import InputError
+from launcher.experiment.files import last_lines_text
 from launcher.experiment.jobs import Job, JobArray
 from launcher.experiment.mounts import is_listed, retrying_stale
 from launcher.experiment.run import State
-from launcher.experiment.tails import last_lines_text
 
 ANSWER_SECONDS = 300
 

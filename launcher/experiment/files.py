@@ -1,4 +1,4 @@
-"""Versioned JSON files, and files that are read while they grow."""
+"""Versioned JSON files, atomic writes, and reading the ends of logs."""
 
 import json
 import math
@@ -11,6 +11,8 @@ from typing import Any
 
 from launcher.errors import refuse_newer_format
 from launcher.experiment.mounts import read_shared, retrying_stale
+
+BLOCK_BYTES = 2**16
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -85,3 +87,29 @@ class Tail:
         *lines, unfinished = self.new_bytes().split(b"\n")
         self._offset -= len(unfinished)
         return lines
+
+
+def start_of_last_lines(file: Path, count: int) -> int:
+    """The offset at which the last `count` lines begin. The last one need not be finished."""
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        if count == 0:
+            return size
+        end = size - 1  # a newline at the very end starts no line
+        while end > 0:
+            start = stream.seek(max(end - BLOCK_BYTES, 0))
+            block = stream.read(end - start)
+            if (found := block.count(b"\n")) >= count:
+                return start + len(block.rsplit(b"\n", count)[0]) + 1
+            end, count = start, count - found
+    return 0
+
+
+def last_lines_text(file: Path, count: int | None) -> str:
+    """A file's last lines: all if `count` is None, and none if the file is missing."""
+    try:
+        with file.open("rb") as stream:
+            stream.seek(0 if count is None else start_of_last_lines(file, count))
+            return stream.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -4,6 +4,7 @@ import itertools
 import platform
 import shutil
 import subprocess
+import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,6 @@ from launcher.experiment.files import read_versioned, to_json
 from launcher.experiment.lease import Lease, Owner, live_owner, wait_for_lease
 from launcher.experiment.naming import hash_in
 from launcher.experiment.origin import Provenance
-from launcher.experiment.packages import Packages
 from launcher.experiment.run import RunFolder, Status, frozen_files
 from launcher.experiment.spec import RunSpec
 
@@ -28,6 +28,9 @@ RECORD = "experiment.json"
 SET_ASIDE = "set-aside"
 LEASE_SECONDS = 30.0
 PACKAGES = (FULL, SKINNY, "hydra-core", "jax", "jaxlib", "numpy", "optax", "orbax-checkpoint")
+
+# By an environment's folder, each of its packages as "name-version".
+Packages = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -232,3 +235,14 @@ def _git_commit() -> str | None:
     except FileNotFoundError:
         return None
     return described.stdout.strip() or None
+
+
+def installed_packages(programs: Iterable[str]) -> Packages:
+    """The packages of the launcher's environment, and of those that these programs belong to."""
+    found = filter(None, map(shutil.which, set(programs)))
+    prefixes = {Path(sys.prefix), *(Path(program).absolute().parent.parent for program in found)}
+    listed = {
+        str(prefix): sorted(x.stem for x in prefix.glob("lib/python*/*-packages/*.dist-info"))
+        for prefix in sorted(prefixes)
+    }
+    return {prefix: names for prefix, names in listed.items() if names}

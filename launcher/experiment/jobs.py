@@ -25,7 +25,7 @@ from launcher.experiment.mounts import read_shared
 
 FORMAT_VERSION = 1
 RECORD = "array.json"
-LONGEST_SLUG = 30  # Kubernetes allows 63 characters, with all that JobSet appends
+MAX_SLUG_LENGTH = 30  # Kubernetes allows 63 characters, with all that JobSet appends
 
 
 @dataclass(frozen=True)
@@ -124,4 +124,4 @@ def array_name(folder: Path, storage: str | None) -> str:
     slug = re.sub(r"[^a-z0-9]+", "-", folder.parents[1].name.lower()).strip("-")
     slug = slug if slug[:1].isalpha() else f"launcher-{slug}"
     place = repr((str(folder), storage)).encode()
-    return f"{slug[:LONGEST_SLUG].rstrip('-')}-{hashlib.sha256(place).hexdigest()[:8]}"
+    return f"{slug[:MAX_SLUG_LENGTH].rstrip('-')}-{hashlib.sha256(place).hexdigest()[:8]}"

@@ -55,7 +55,7 @@ def data_named_in(text: str, working_dir: Path) -> Iterator[Path]:
 
 
 def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:
-    """They pass over what `ignore_changes` matches, as a path from the working folder or a name."""
+    """Fingerprints that skip what `ignore_changes` matches, as a relative path or as a name."""
     patterns = [os.path.normpath(Path(working_dir, each)) for each in config.ignore_changes]
     names = [each for each in config.ignore_changes if "/" not in each]
 
@@ -70,7 +70,7 @@ def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:
 
 
 def changed_inputs(run: RunFolder, spec: RunSpec, origin: Origin, has_begun: bool) -> list[str]:
-    """What the run reads that is no longer as its version has it. First weights are read once."""
+    """What the run reads that is no longer as its version has it. Weights are read only once."""
     experiment = Experiment(run.path.parents[1])
     if not experiment.exists:
         return []
@@ -111,7 +111,7 @@ def _words_of(name: str) -> set[str]:
 
 
 def is_own_program(path: Path) -> bool:
-    """A script, but none that an environment or the system has installed."""
+    """Whether a file is an executable script that no environment or system has installed."""
     is_in_a_project = (path.parent.parent / ".git").exists()
     if path.parent.name in ("bin", "sbin") and path.suffix == "" and not is_in_a_project:
         return False

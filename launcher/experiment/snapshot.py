@@ -35,7 +35,7 @@ MAX_LOCAL_FILES, MAX_LOCAL_BYTES = 5_000, 50_000_000
 
 
 @dataclass(frozen=True)
-class Uses:
+class FileUsage:
     """What the runs are known to do with files."""
 
     code: Collection[Path]  # imported, run or read as a config, so it has to be in the snapshot
@@ -52,12 +52,12 @@ class Selection:
     working_dir: Path
     trees: list[Path]  # the project, and any other folder that code comes from
     files: set[Path]
-    uses: Uses
+    uses: FileUsage
     is_local: bool
     needed_links: Collection[Path] = ()  # those that a job is known to follow
 
     @classmethod
-    def for_this_machine(cls, origin: Origin, uses: Uses) -> Self:
+    def for_this_machine(cls, origin: Origin, uses: FileUsage) -> Self:
         """The files for a local sweep. It may start anywhere, so no git and no limit applies."""
         trees = _trees(origin, uses.code)
         files = {file for tree in trees for file in source_files(tree, {*uses.data, LAUNCHER})}
@@ -67,7 +67,7 @@ class Selection:
         return cls(Path(origin.working_dir), trees, files, uses, is_local=True)
 
     @classmethod
-    def for_a_queue(cls, origin: Origin, settings: SnapshotSettings, uses: Uses) -> Self:
+    def for_a_queue(cls, origin: Origin, settings: SnapshotSettings, uses: FileUsage) -> Self:
         """The files for a job, which may not see the project: also the small ones git lists."""
         here, trees = Path(origin.working_dir), _trees(origin, uses.code)
         refuse(_missing_paths(settings, here, trees))
@@ -170,7 +170,9 @@ def _folders_of(files: Iterable[Path], here: Path, trees: list[Path]) -> set[Pat
     return {each for each in (*parents, here, *here.parents, *trees) if _is_in(each, trees)}
 
 
-def _files_in(tree: Path, settings: SnapshotSettings, uses: Uses, linked: list[Path]) -> set[Path]:
+def _files_in(
+    tree: Path, settings: SnapshotSettings, uses: FileUsage, linked: list[Path]
+) -> set[Path]:
     left_out = {*uses.data, *linked}
     listed = set(project_files(tree, settings.exclude, [*filter(Path.is_dir, left_out)]))
     ignored = set(source_files(tree, left_out)) - listed

@@ -11,13 +11,18 @@ from launcher.apps.protocol import App, Apps
 from launcher.clusters.queued_jobs import QueuedJobs
 from launcher.config.values import format_bytes
 from launcher.errors import InputError, RunError
-from launcher.experiment.folder import Experiment, ExperimentWriter, FileChanges, writing_to
+from launcher.experiment.folder import (
+    Experiment,
+    ExperimentWriter,
+    FileChanges,
+    installed_packages,
+    writing_to,
+)
 from launcher.experiment.origin import Origin, Provenance
-from launcher.experiment.packages import installed_packages
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.experiment.run_inputs import local_paths
 from launcher.experiment.search_record import SearchRecord
-from launcher.experiment.snapshot import Selection, Uses
+from launcher.experiment.snapshot import FileUsage, Selection
 from launcher.launch.points import Point, by_program
 from launcher.launch.problems import Problems
 from launcher.launch.versions import Versions
@@ -136,7 +141,7 @@ class Launch:
         return self.experiment
 
     def select_code(
-        self, points: Sequence[Point], choose: Callable[[Origin, Uses], Selection]
+        self, points: Sequence[Point], choose: Callable[[Origin, FileUsage], Selection]
     ) -> dict[Origin, Selection]:
         """What to copy for each origin of these checked points that has no snapshot yet."""
         self.versions.file_changes()  # it refuses before anything is written
@@ -145,7 +150,7 @@ class Launch:
         for origin in dict.fromkeys(x.origin for x in points if x.origin.snapshot is None):
             used, named = self.versions.used_code(origin), {f for x in inputs for f in x.code}
             words = {word for each in inputs for word in each.words}
-            uses = Uses(used.files, self.data_paths(points), words, named, used.read_in_place)
+            uses = FileUsage(used.files, self.data_paths(points), words, named, used.read_in_place)
             selections[origin] = choose(origin, uses)
         return selections
 

@@ -102,7 +102,7 @@ def start(prepared: Prepared, display: Display) -> Started:
             signal = starter.start(launch, work, pool, display.progress)
     else:
         display.warn(launch.versions.warnings)
-        if launch.versions.has_news:
+        if launch.versions.starts_new_version:
             launch.freeze([])
     return Started(launch.planned_experiment, work, cluster, signal, is_idle)
 

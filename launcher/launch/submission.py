@@ -14,7 +14,7 @@ from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, JobArray, array_name, next_array_number
 from launcher.experiment.origin import Origin
-from launcher.experiment.snapshot import Selection, Uses
+from launcher.experiment.snapshot import FileUsage, Selection
 from launcher.launch.foreground import ShowProgress
 from launcher.launch.launch import Launch, PendingRuns
 from launcher.launch.points import Point, by_program
@@ -67,7 +67,7 @@ class Submission:
         self._send(arrays, [*self._awaited, *work.queued.jobs.values()])
         return 0
 
-    def _select(self, origin: Origin, uses: Uses) -> Selection:
+    def _select(self, origin: Origin, uses: FileUsage) -> Selection:
         uses = dataclasses.replace(uses, words={*uses.words, *self._cluster.words_naming_files()})
         return Selection.for_a_queue(origin, self._settings.snapshot, uses)
 

@@ -1,4 +1,4 @@
-"""Which version of the code and inputs each run of a launch stands on, and when that is refused.
+"""Which version of the code and inputs each run of a launch uses, and when a change is refused.
 
 An experiment records fingerprints of the files that its runs use. Accepting a change to any of them
 starts the next version, and `results` never averages runs of different versions.
@@ -27,7 +27,10 @@ MAX_LISTED = 10
 
 
 class Versions:
-    """A repeated command asks for results of the code as it is now, and a resume does not."""
+    """Assigns versions to a launch's points, and refuses changes that the user has not adopted.
+
+    A repeated command asks for results of the code as it is now, and a resume does not.
+    """
 
     def __init__(
         self, experiment: Experiment | None, like: Point, adopt: bool, is_resume: bool
@@ -53,7 +56,7 @@ class Versions:
     def assign(self, points: Sequence[Point]) -> list[Point]:
         """Give each point its version, and take its snapshot if it is to run edited code."""
         if not (self._is_resume and points):
-            self._judge_as_a_whole(points)
+            self._check_all_changes(points)
         return [self._assigned(point) for point in points]
 
     def note_checked(self, point: Point, imported: Collection[str]) -> None:
@@ -62,17 +65,17 @@ class Versions:
         if (key := (id(inputs), point.origin, frozenset(imported))) in self._noted:
             return
         self._noted.add(key)
-        self._to_record.update(_without_awaited(inputs.data, point.config))
+        self._to_record.update(_without_upstream_outputs(inputs.data, point.config))
         if point.origin.snapshot is None:
             self._imported.update(() if inputs.command else imported)
             used = self.used_code(point.origin)
             if inputs.command:
                 used.add_command(inputs.code, inputs.words, inputs.command)
-                self._to_record.update(_without_awaited(map(str, used.data), point.config))
+                self._to_record.update(_without_upstream_outputs(map(str, used.data), point.config))
             used.add_modules(map(Path, imported))
 
     def note_other_data(self, point: Point) -> None:
-        """For a run whose task gives other examples than before, although no file has changed."""
+        """Record that a run's task gives other examples than before, with no file changed."""
         assert point.earlier is not None
         if point.origin.version == point.earlier.provenance().origin.version:
             self._refuse_unless(self._adopt or not self._has_results, [PREPARED_DATA])
@@ -83,7 +86,7 @@ class Versions:
         """The point, in the version that a change of the task's data has started."""
         if PREPARED_DATA not in self._changed or point.origin.snapshot:
             return point
-        return self._moved_on(point)
+        return self._in_live_version(point)
 
     def inputs_of(self, point: Point) -> RunInputs:
         config, here = point.config, point.origin.working_dir
@@ -99,7 +102,7 @@ class Versions:
         return self._used[origin.working_dir]
 
     @property
-    def has_news(self) -> bool:
+    def starts_new_version(self) -> bool:
         return bool(self._changed) and self._is_accepted
 
     def file_changes(self) -> FileChanges:
@@ -116,7 +119,7 @@ class Versions:
             and self._started < Path(name).stat().st_mtime_ns < time.time_ns()
         )
         recorded, changed = self._recorded[-1], self._changed if self._is_accepted else []
-        names = {name for name in (*code, *self._to_record) if not self._stands(name)}
+        names = {name for name in (*code, *self._to_record) if not self._keeps_its_record(name)}
         files: dict[str, Fingerprint] = {
             name: self._fingerprints.afresh(name, recorded.get(name))
             for name in sorted({*names, *changed} - {PREPARED_DATA})
@@ -127,14 +130,14 @@ class Versions:
                 files[name] = ABSENT
         return FileChanges(len(self._recorded), files, changed)
 
-    def _stands(self, name: str) -> bool:
-        """A file that was missing at first, and came to be while runs ran, is an output."""
+    def _keeps_its_record(self, name: str) -> bool:
+        """Whether a file needs no new fingerprint. One that appeared during runs is an output."""
         if name not in (recorded := self._recorded[-1]):
             return False
         return bool(recorded[name]) or (self._has_results and not name.startswith(WEIGHTS))
 
     def _changes(self, version: int) -> list[str]:
-        """First weights that are gone are no change: a run that still needs them will say so."""
+        """What has changed since a version. Deleted pretrained weights do not count."""
         return [
             name
             for name in self._fingerprints.changes(self._recorded[version - 1])
@@ -146,15 +149,15 @@ class Versions:
         runs = self._experiment.runs() if self._experiment else ()
         return any(has_saved(run) or run.owner() for run in runs)
 
-    def _judge_as_a_whole(self, points: Sequence[Point]) -> None:
+    def _check_all_changes(self, points: Sequence[Point]) -> None:
         changed = self._changed
         if self._is_resume and self._experiment:  # of runs that have all ended
             origins = {run.provenance().origin for run in self._experiment.runs()}
             changed = [name for name in changed if not name.startswith(WEIGHTS)]
-            changed = changed if self._adopt else self._past_snapshots(changed, origins)
+            changed = changed if self._adopt else self._outside_snapshots(changed, origins)
         if changed:
             is_retry = points and all(x.earlier and not has_saved(x.earlier) for x in points)
-            self._refuse_unless(self._may_take(changed, bool(is_retry)), changed)
+            self._refuse_unless(self._may_accept(changed, bool(is_retry)), changed)
             self._is_accepted = True
 
     def _assigned(self, point: Point) -> Point:
@@ -169,11 +172,11 @@ class Versions:
             # A job may not see the project, and needs a snapshot that was made for that.
             kept = dataclasses.replace(origin.snapshot, is_local=False) if stale else None
             point = point.moved(origin := origin.with_snapshot(kept))
-        if not (stale := self._past_snapshots(stale, [origin])):
+        if not (stale := self._outside_snapshots(stale, [origin])):
             return point
-        self._refuse_unless(self._may_take(stale, is_unsaved), stale)
+        self._refuse_unless(self._may_accept(stale, is_unsaved), stale)
         self._is_accepted = True
-        return self._moved_on(point.moved(origin.with_snapshot(None)))
+        return self._in_live_version(point.moved(origin.with_snapshot(None)))
 
     def _stale(self, point: Point) -> list[str]:
         """The code and the point's own inputs that differ from those of its version."""
@@ -187,7 +190,7 @@ class Versions:
         ]
 
     def _data_of(self, point: Point) -> list[str]:
-        """With what a script's config files and shell scripts name."""
+        """A point's inputs, with those that its config files and shell scripts name."""
         inputs = self.inputs_of(point)
         if (key := (point.origin.working_dir, *inputs.command, *inputs.code)) not in self._named:
             used = UsedCode(Path(point.origin.working_dir))
@@ -196,12 +199,12 @@ class Versions:
         return [*inputs.data, *self._named[key]]
 
     def _is_worth_retrying(self, point: Point) -> bool:
-        """A point that is only waiting keeps to its snapshot, so that the sweep stays one."""
+        """Whether an unsaved run gets the edited code. One that only waits keeps its snapshot."""
         assert point.earlier is not None
         has_failed = point.earlier.recorded_status().state == "failed"
         return has_failed or (bool(self._stale(point)) and not self._has_results)
 
-    def _may_take(self, changed: Sequence[str], is_unsaved: bool) -> bool:
+    def _may_accept(self, changed: Sequence[str], is_unsaved: bool) -> bool:
         is_fix = is_unsaved and all(map(_is_code, changed))
         return self._adopt or is_fix or not self._has_results
 
@@ -209,7 +212,7 @@ class Versions:
     def _live_version(self) -> int:
         return len(self._recorded) + bool(self._changed)
 
-    def _moved_on(self, point: Point) -> Point:
+    def _in_live_version(self, point: Point) -> Point:
         old, earlier = point.origin.version, point.provenance.earlier_versions
         if old == self._live_version:
             return point
@@ -222,7 +225,7 @@ class Versions:
         )
         return dataclasses.replace(point, provenance=provenance)
 
-    def _past_snapshots(self, changed: list[str], origins: Collection[Origin]) -> list[str]:
+    def _outside_snapshots(self, changed: list[str], origins: Collection[Origin]) -> list[str]:
         frozen = [x for x in changed if origins and all(o.holds_copy_of(x) for o in origins)]
         if frozen and not self.warnings:
             self.warnings.append(
@@ -255,7 +258,7 @@ def _is_code(name: str) -> bool:
     return not name.startswith(WEIGHTS) and (is_named_so or is_own_program(Path(name)))
 
 
-def _without_awaited(names: Iterable[str], config: Config) -> Iterable[str]:
+def _without_upstream_outputs(names: Iterable[str], config: Config) -> Iterable[str]:
     """What an experiment that the runs wait for writes is expected to change."""
     after = config.cluster.awaited_experiment
     return (x for x in names if not (after and Path(x.removeprefix(WEIGHTS)).is_relative_to(after)))

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from launcher.apps.script import supervisor as script_supervisor
-from launcher.apps.script.supervisor import Silence, last_exception
+from launcher.apps.script.supervisor import IdleTimer, last_exception
 from launcher.errors import RunError
 from launcher.workers.keeper import Keeper, new_mark
 from tests.helpers import (
@@ -185,10 +185,10 @@ def test_a_large_folder_is_scanned_in_parts_and_only_during_a_silence(monkeypatc
         "_file_hashes",
         lambda *given, **more: (scanned.append(clock[0]) or x for x in hashes(*given, **more)),
     )
-    silence = Silence(Path.cwd(), limit_seconds=40, scan_every_seconds=10)
-    while not silence.is_too_long:
+    idle_timer = IdleTimer(Path.cwd(), limit_seconds=40, scan_every_seconds=10)
+    while not idle_timer.is_too_long:
         clock[0] += 1
-        silence.look(is_busy=clock[0] <= 100)
+        idle_timer.tick(is_busy=clock[0] <= 100)
         if clock[0] == 130:
             Path("7").write_text("saved")
     assert min(scanned) == 110

@@ -5,17 +5,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from launcher.cli import logs
-from launcher.experiment import tails
+from launcher.experiment import files
 from tests.helpers import frozen_run, script
 
 
 @settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
 @given(st.text("ab\n", max_size=30), st.integers(0, 12))
 def test_the_last_lines_are_found_across_blocks(tmp_path, monkeypatch, text, count):
-    monkeypatch.setattr(tails, "BLOCK_BYTES", 4)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 4)
     (file := tmp_path / "log").write_text(text)
     expected = text.splitlines(keepends=True)[-count:] if count else []
-    assert tails.last_lines_text(file, count) == "".join(expected)
+    assert files.last_lines_text(file, count) == "".join(expected)
 
 
 @pytest.mark.parametrize("flags", [[], ["--follow"]])

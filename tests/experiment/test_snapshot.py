@@ -9,7 +9,7 @@ from launcher.config.cluster import SnapshotSettings
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
-from launcher.experiment.snapshot import Selection, Uses
+from launcher.experiment.snapshot import FileUsage, Selection
 from launcher.experiment.used_code import UsedCode
 
 CODE = {"train.py", "pkg/data/load.py", "conf/a b.yaml", "conf/local/mine.yaml", "lib/inner.py"}
@@ -48,7 +48,7 @@ def take(code=(), words=(), is_local=False, **settings):
     here, used = Path.cwd(), UsedCode(Path.cwd())
     used.add_modules(here / each for each in code)
     uses, origin = (
-        Uses(used.files, [here / "corpus.txt", here / "out [1]"], words),
+        FileUsage(used.files, [here / "corpus.txt", here / "out [1]"], words),
         Origin(str(here)),
     )
     if is_local:

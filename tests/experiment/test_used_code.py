@@ -55,7 +55,7 @@ def test_a_module_or_a_shell_script_is_followed_and_a_computed_import_may_be_any
 
 
 def used_by(*command):
-    spec = plan("task=script", f"task.command={list(command)}").config
+    spec = plan("task=script", f"task.command={list(command)}")
     inputs, used = spec.inputs(str(Path.cwd())), UsedCode(Path.cwd())
     used.add_command(inputs.code, inputs.words, inputs.command)
     return used

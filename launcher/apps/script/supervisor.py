@@ -20,12 +20,12 @@ from launcher.workers.keeper import Keeper, marked_processes, signal_marked
 from launcher.workers.watchdog import describe_stall
 
 POLL_SECONDS = 0.1
-# A longer gap between two looks means that we were suspended, and most likely the script too.
+# A longer gap between two polls means that we were suspended, and most likely the script too.
 MAX_TICK_SECONDS = 2.0
 # Output with secrets in it reaches the log through a thread that masks them.
 LOG_DELAY_SECONDS = 0.2
 SCANS_PER_LIMIT = 4
-FILES_PER_LOOK = 2000
+FILES_PER_TICK = 2000
 # What the launcher itself keeps touching in a run's folder.
 KEPT_FRESH = (".lease", "status.json")
 QUOTED_BYTES, MAX_QUOTE_LENGTH, LAST_LINES = 2**16, 300, 10
@@ -34,7 +34,7 @@ Processes = dict[int, subprocess.Popen[bytes]]
 
 
 class Supervisor:
-    """Every process of the run has one, and they take each decision together."""
+    """Watches a script. Every process of the run has one, and they take each decision together."""
 
     def __init__(
         self, attempt: Attempt, keeper: Keeper, metrics: ScriptMetrics, grace_seconds: float
@@ -50,11 +50,13 @@ class Supervisor:
         limit, warning = request.config.stall_limit()[0], request.config.stall_warning_seconds()
         shortest = min(limit, warning)
         ignored = (*KEPT_FRESH, *attempt.trackers.busy_folders)
-        self._silence = Silence(request.folder.path, limit, shortest / SCANS_PER_LIMIT, ignored)
+        self._idle_timer = IdleTimer(
+            request.folder.path, limit, shortest / SCANS_PER_LIMIT, ignored
+        )
 
     def watch(self, processes: Processes) -> Ending:
         attempt, process_group = self._attempt, self._process_group
-        while (codes := self._look(processes)) is not None:
+        while (codes := self._poll(processes)) is not None:
             # A scheduler signals the program too, which may have saved and left with status 0.
             if set(codes.values()) == {0} and not process_group.any(attempt.is_signalled):
                 return {"state": "finished"}
@@ -70,13 +72,13 @@ class Supervisor:
                 # With this status, a script asks for another start.
                 kind = "machine" if code == os.EX_TEMPFAIL else "program"
                 return {"state": "failed", "reason": reason, "failure_kind": kind}
-            if process_group.any(self._silence.is_too_long):
+            if process_group.any(self._idle_timer.is_too_long):
                 self._stop(processes)
                 return {"state": "failed", "reason": describe_stall(attempt.request.config)}
             time.sleep(POLL_SECONDS)
         return {"state": "cancelled"}
 
-    def _look(self, processes: Processes) -> dict[int, int | None] | None:
+    def _poll(self, processes: Processes) -> dict[int, int | None] | None:
         """Every rank's exit status. None if the lease is lost: then even a last save does harm."""
         writer = self._attempt.writer
         codes = {rank: process.poll() for rank, process in processes.items()}
@@ -89,7 +91,7 @@ class Supervisor:
             has_printed, self._log_sizes = list(log_sizes) != self._log_sizes, list(log_sizes)
             # A program that has never reported gives no way to tell working from hanging.
             is_busy = self._metrics.read() or has_printed or not self._metrics.has_reported
-            if self._silence.look(is_busy):
+            if self._idle_timer.tick(is_busy):
                 writer.note_progress()
         if self._echo:
             sys.stdout.buffer.write(self._echo.new_bytes())
@@ -101,7 +103,7 @@ class Supervisor:
         for process in processes.values():
             process.terminate()
         deadline, is_passed_on = time.monotonic() + self._grace_seconds, False
-        while self._look(processes) is not None:
+        while self._poll(processes) is not None:
             self._attempt.note_progress()
             codes = [process.returncode for process in processes.values()]
             is_running = None in codes
@@ -147,10 +149,10 @@ def last_exception(lines: list[str]) -> str:
     return lines[-1] if is_usage_error else found
 
 
-class Silence:
+class IdleTimer:
     """How long a script has shown no sign of work. Writing files in its run's folder is one.
 
-    The folder may be large, so it is scanned only during a silence, and a part at each look.
+    The folder may be large, so it is scanned only during a silence, and a part at each tick.
     """
 
     def __init__(
@@ -162,16 +164,16 @@ class Silence:
     ) -> None:
         self._ignored = ignored
         self._folder, self._limit, self._scan_every = folder, limit_seconds, scan_every_seconds
-        self._last_look = time.monotonic()
+        self._last_tick = time.monotonic()
         self._seconds = self._seconds_at_scan = 0.0
         self._scan: Iterator[int] | None = None
         self._checksum = self._checksum_so_far = 0
         self.is_too_long = False
 
-    def look(self, is_busy: bool) -> bool:
-        """Return whether to tell the launcher that the run is getting on."""
-        before, self._last_look = self._last_look, time.monotonic()
-        self._seconds += min(self._last_look - before, MAX_TICK_SECONDS)
+    def tick(self, is_busy: bool) -> bool:
+        """Advance the timer, and return whether to report progress to the launcher's watchdog."""
+        before, self._last_tick = self._last_tick, time.monotonic()
+        self._seconds += min(self._last_tick - before, MAX_TICK_SECONDS)
         if is_busy or self._have_files_changed():
             self._seconds = self._seconds_at_scan = 0.0
             self._scan, self.is_too_long = None, False
@@ -185,9 +187,9 @@ class Silence:
                 return False
             self._scan, self._checksum_so_far = _file_hashes(self._folder, self._ignored), 0
             self._seconds_at_scan = self._seconds
-        hashes = list(itertools.islice(self._scan, FILES_PER_LOOK))
+        hashes = list(itertools.islice(self._scan, FILES_PER_TICK))
         self._checksum_so_far += sum(hashes)
-        if len(hashes) == FILES_PER_LOOK:
+        if len(hashes) == FILES_PER_TICK:
             return False
         before, self._checksum, self._scan = self._checksum, self._checksum_so_far, None
         return self._checksum != before
