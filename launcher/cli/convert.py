@@ -10,7 +10,6 @@ from launcher.config.overrides import as_text
 from launcher.experiment.origin import Origin
 from launcher.launch.points import Planner
 from launcher.trainer.presets.converting import as_experiment
-from launcher.trainer.runners.ipu.settings import Ipu
 
 
 def main(words: Sequence[str]) -> int:
@@ -29,9 +28,5 @@ def main(words: Sequence[str]) -> int:
     print_warnings(spec.context.warnings)
     for note in spec.context.notes:
         print(f"note: {note}", file=sys.stderr)
-    hardware = spec.config.hardware
-    is_pod = isinstance(hardware, Ipu) and not hardware.model_version
-    if is_pod and not any(line.startswith("hardware") for line in arguments.overrides):
-        lines.append(f"hardware=ipu_pod{hardware.devices_per_host}")
-    print(as_experiment(planner.composer, lines), end="")
+    print(as_experiment(planner.composer, lines, spec.config.hardware), end="")
     return 0

@@ -7,13 +7,18 @@ import yaml
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
+from launcher.config.hardware import HardwareSettings
 from launcher.config.schema import keys_with, kind_of
 from launcher.config.values import Values, is_under, store
 from launcher.tasks.settings import BuiltInTask, built_in_tasks
+from launcher.trainer.runners.ipu.settings import Ipu
 
 
-def as_experiment(composer: Composer, lines: Sequence[str]) -> str:
-    """For lines that are known to be sound."""
+def as_experiment(composer: Composer, lines: Sequence[str], planned: HardwareSettings) -> str:
+    """The experiment's YAML, for valid overrides and the hardware that they were planned on."""
+    is_pod = isinstance(planned, Ipu) and not planned.model_version
+    if is_pod and not any(line.startswith("hardware") for line in lines):
+        lines = [*lines, f"hardware=ipu_pod{planned.devices_per_host}"]
     choices, values = composer.merge(lines, [], context := PlanContext())
     files = composer.merge_files(choices, [])
     inherited = built_in_tasks().get(kind_of(values["task"]), BuiltInTask).INHERITED_KEYS
