@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cli.export import _weights_of
 from launcher.errors import InputError
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import LAST_WEIGHTS_USED, result_status, result_weights
 from launcher.trainer.checkpoints.pretrained_weights import read_tensors
 from launcher.trainer.checkpoints.weight_files import read_weights
+from launcher.trainer.onnx.export_requests import weights_to_export
 from launcher.trainer.onnx.model_file import export_run
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.requests import Export
@@ -55,7 +55,7 @@ def test_the_best_checkpoint_is_ranked_exported_validated_and_handed_on(words, l
     assert (status.state, status.steps_done) == ("finished", last)
     figures = ("eval_loss", "eval_w", "validation_w", "best_steps_done")
     assert [status.metrics[name] for name in figures] == [0, 1, 1, 4]
-    assert result_weights(run) == _weights_of(run, None, True) == run.checkpoint(4)
+    assert result_weights(run) == weights_to_export(run, None, True) == run.checkpoint(4)
     assert w_of(run.model_file) == w_of(run.path) == 1
     assert (run.path / "eval/w.txt").read_text() == "1.0"
 
@@ -72,7 +72,7 @@ def test_the_best_holds_across_resumes_that_lengthen_the_run():
         assert run.status().metrics["eval_w"] == w_of(run.model_file) == w_of(run.path) == best
     assert saved_arrays(run, 10)["trained.model.w"] == 2.5  # it went on from the last
     with pytest.raises(InputError, match="is for the run's result"):
-        _weights_of(run, 10, is_in_place=True)
+        weights_to_export(run, 10, is_in_place=True)
 
 
 def test_a_folder_whose_status_has_the_last_scores_is_judged_by_its_best():

@@ -22,7 +22,7 @@ def plan_exports(
     for run in runs:
         try:
             target = (output or run.model_file).absolute()
-            weights = _weights_of(run, step, is_in_place=not output)
+            weights = weights_to_export(run, step, is_in_place=not output)
             origin = run.provenance().origin
             requests.append(Export(plan_stored(run.config()), origin, weights, target, rows))
         except InputError as error:
@@ -36,7 +36,7 @@ def run_exports(requests: Sequence[Export]) -> Iterator[Path]:
         yield from _export(origin, [request for request in requests if request.origin == origin])
 
 
-def _weights_of(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
+def weights_to_export(run: RunFolder, step: int | None, is_in_place: bool) -> Path:
     if not plan_stored(run.config()).has_step_checkpoints:
         raise InputError(f"{run.path}: its program saves its own model; export it from there")
     if is_in_place:
