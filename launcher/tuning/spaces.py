@@ -15,11 +15,11 @@ from launcher.tuning.solvers import AS_GIVEN, Params, Solver, Space
 MICRO, REPLICAS, ITERATIONS = "batch.micro", "batch.replicas", "batch.device_iterations"
 RECOMPUTE, STAGES = "execution_mode.recompute", "execution_mode.stages"
 MAX_TAPS = 256  # each is an operation of its own
-PASSES_PER_STAGE = 4
+MICRO_BATCHES_PER_STAGE = 4
 
 
 def space_of(problem: Problem, solver: Solver, environment: Environment) -> Space | None:
-    """None if the solver does not apply."""
+    """The parameters to search, or None if the solver does not apply."""
     if solver.kind != problem.kind:
         return None
     if isinstance(problem, BatchNorm):
@@ -35,7 +35,7 @@ def space_of(problem: Problem, solver: Solver, environment: Environment) -> Spac
 
 
 def fitted(problem: Problem, params: Params, environment: Environment) -> Params | None:
-    """With the replicas and the micro batch lowered to fit. None if that makes no valid plan."""
+    """The parameters with replicas and micro batch lowered to fit, or None if no plan is valid."""
     if not isinstance(problem, Training):
         return params
     size, most = problem.batchsize, _devices(problem, environment) // params.get(STAGES, 1)
@@ -65,14 +65,14 @@ def _for_convolution(problem: Convolution, solver: Solver) -> Space | None:
         return None
     if not solver.is_tunable:
         return Space()
-    return Space({"images": problem.batchsize}, {"images": _rungs(problem.batchsize)})
+    return Space({"images": problem.batchsize}, {"images": _spaced_divisors(problem.batchsize)})
 
 
 def _for_training(problem: Training, solver: Solver, environment: Environment) -> Space | None:
     config, batch, size = problem.config, problem.plan.layout.batch, problem.batchsize
     start: dict[str, Any] = {"batch.global_size": size, MICRO: batch.micro}
     start |= {REPLICAS: batch.replicas, ITERATIONS: batch.device_iterations}
-    axes: dict[str, list[Any]] = {MICRO: _rungs(size), ITERATIONS: [1, 4, 16, 64]}
+    axes: dict[str, list[Any]] = {MICRO: _spaced_divisors(size), ITERATIONS: [1, 4, 16, 64]}
     if is_placement_fixed(config):
         start[RECOMPUTE] = config.execution_mode.recompute
         spaces = {
@@ -87,11 +87,11 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
 
     devices = _devices(problem, environment)
     start = {"execution_mode": solver.algorithm, **start}
-    replicas = [each for each in _rungs(size) if each <= devices]
+    replicas = [each for each in _spaced_divisors(size) if each <= devices]
     if isinstance(config.execution_mode, Staged) or environment.platform != "cpu":
         start[REPLICAS] = _largest_divisor(size, devices)
     layers = config.task.num_layers if config.task.parts else 0
-    stages = [each for each in _rungs(devices) if 1 < each <= layers]
+    stages = [each for each in _spaced_divisors(devices) if 1 < each <= layers]
     match solver.name:
         case "Replicated" | "ReplicatedRecompute" if layers or solver.name == "Replicated":
             start[RECOMPUTE] = solver.name == "ReplicatedRecompute"
@@ -99,14 +99,14 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
         case "Bucketed" if padding := config.task.skippable_padding:
             length = padding.full_length
             buckets = sorted({length * share // 12 for share in (4, 5, 6, 8)} - {0})
-            # Small passes hold rows of like length. On a CPU they cost little.
+            # Small micro batches hold rows of like length. On a CPU they cost little.
             start |= {MICRO: 2, REPLICAS: replicas[-1]} if environment.platform == "cpu" else {}
             return Space(start | {"execution_mode.length_buckets": buckets}, {MICRO: axes[MICRO]})
         case "Fsdp" if replicas[-1] > 1:
             start |= {REPLICAS: replicas[-1], RECOMPUTE: False}
             return Space(start, {RECOMPUTE: [True, False], **axes} if layers else axes)
         case "Pipeline" if stages:
-            micro = max(size // devices // PASSES_PER_STAGE, 1)
+            micro = max(size // devices // MICRO_BATCHES_PER_STAGE, 1)
             start |= {STAGES: stages[0], REPLICAS: devices, MICRO: micro}
             return Space(start, {STAGES: stages[::-1], **axes})
         case "Phased" if layers:
@@ -115,7 +115,7 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
 
 
 def _devices(problem: Training, environment: Environment) -> int:
-    """A CPU's are virtual and free. Of others, a layout takes no more than the config asks for."""
+    """The devices that a layout may use: a CPU's cores, or else what the config asks for."""
     if environment.platform == "cpu" and problem.config.hardware.devices_per_host is None:
         return environment.num_cu
     return problem.plan.layout.machine.devices_per_host
@@ -125,9 +125,9 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(each for each in divisors(number) if each <= max(most, 1))
 
 
-def _rungs(number: int) -> list[int]:
+def _spaced_divisors(number: int) -> list[int]:
     """Divisors that lie far enough apart to be worth a compile each."""
-    rungs = [number]
+    chosen = [number]
     for each in reversed(divisors(number)):
-        rungs += [each] * (3 * each <= 2 * rungs[-1])
-    return rungs[::-1]
+        chosen += [each] * (3 * each <= 2 * chosen[-1])
+    return chosen[::-1]

@@ -96,7 +96,7 @@ class Lowering:
         try:
             if name not in RULES:
                 raise Unsupported("")
-            # Ever more primitives take a wish for their accuracy, which ONNX cannot express.
+            # Ever more primitives take a requested accuracy, which ONNX cannot express.
             params = {key: value for key, value in params.items() if key != "accuracy"}
             result = RULES[name](self._builder_in(context), *inputs, **params)
         except Unsupported as unsupported:

@@ -27,6 +27,15 @@ PIPELINE = "execution_mode=pipeline"
         ("execution_mode=phased hardware.io_tiles=33", "an even 32 or more"),
         ("execution_mode=phased hardware.batch_slices=3", "does not divide batch.micro=16"),
         ("execution_mode=phased task=fastspeech2 hardware.split_layers=true", "offers no slices"),
+        (
+            "execution_mode=phased task=mrpc task.host_embedding=words hardware.embedding_slices=2",
+            "the word table is on the host",
+        ),
+        (
+            "execution_mode=phased hardware.attention_slices=3 hardware.feed_forward_slices=2",
+            "does not divide task.model.num_heads=2",
+        ),
+        ("task=mrpc execution_mode.length_buckets=[16]", "graph has one length"),
         ("execution_mode=fsdp", "hardware.shard_weights"),
         ("hardware.assignment=[[[0,1]]]", "chooses the IPUs itself"),
         ("precision=float16 schedule.loss_scale.dynamic=true", "cannot skip a step"),
