@@ -87,8 +87,11 @@ def meaning(schema, path):
     if description := schema.model_fields[name].description:  # a tracker's key has no source
         return description
     mro = (each for each in schema.__mro__ if each is not log_schema())
+    if described := schema.model_fields[name].description:  # a tracker's key
+        return described
     classes = (each for each in mro if issubclass(each, Settings))
-    return next((docstrings(each)[name] for each in classes if name in docstrings(each)), "")
+    declaring = (each for each in classes if name in inspect.get_annotations(each))
+    return next((docstrings(each)[name] for each in declaring if name in docstrings(each)), "")
 
 
 def described_keys(schema, values, path=()):

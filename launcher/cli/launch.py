@@ -18,7 +18,7 @@ from launcher.cli.main import COMMANDS
 from launcher.cli.planning import PlannedCommand, plan_command
 from launcher.clusters.mpiexec import joined_hosts
 from launcher.config.compose import Composer
-from launcher.config.run_values import JOB_NUMBER
+from launcher.config.resolvers import JOB_NUMBER
 from launcher.config.schema import Config
 from launcher.config.sweep import key_of
 from launcher.config.values import lookup

@@ -89,7 +89,7 @@ def plan_search(planner: Planner, sweep: Sweep) -> Planned:
             "'schedule.learning_rate=tag(log,interval(1e-4,1e-2))', or run one point with '~search'"
         )
     require_extra("search", "search", "optuna")
-    from launcher.launch.space import probes
+    from launcher.launch.study import probes
 
     return planner.points(sweep, probes(sweep))
 

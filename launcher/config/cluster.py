@@ -126,7 +126,7 @@ class QueueSettings(ClusterSettings):
 
     wait: Annotated[bool, Key.WHOLE_SWEEP | Key.OF_THE_COMMAND] = False
     """Stay until the runs have ended, and exit with their status."""
-    setup: Annotated[Texts, Key.WHOLE_SWEEP] = ()
+    setup: Annotated[Texts, Key.WHOLE_SWEEP | Key.SHELL] = ()
     """Bash lines that each job runs first, such as "module load cuda"."""
     python: Text | None = None
     """The job's Python; null is this one on Slurm without a container, and else python3."""

@@ -2,8 +2,9 @@
 
 import functools
 import pickle
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -17,15 +18,24 @@ from launcher.config import overrides as value_overrides
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider, with_earlier_references
+from launcher.config.inputs import is_path_key
 from launcher.config.interpolation import Resolver, carry, interpolations_in, with_interpolations
-from launcher.config.late_values import misplaced, pass_secrets_to_jobs
 from launcher.config.override_lines import without_secrets
-from launcher.config.resolvers import load_users_resolvers
-from launcher.config.run_values import JOB_NUMBER, RunValues
-from launcher.config.schema import OWN, has_own_mark, keys_with, kind_of, kinds, open_groups
-from launcher.config.sources import explaining_hydra, make_loader, noting_files_in
+from launcher.config.resolvers import JOB_NUMBER, PLACEHOLDER, RunValues, load_users_resolvers
+from launcher.config.schema import (
+    OWN,
+    cluster_schema,
+    has_mark,
+    has_own_mark,
+    keys_with,
+    kind_of,
+    kinds,
+    open_groups,
+)
+from launcher.config.secrets import REFERENCE, references
+from launcher.config.sources import explaining_hydra, make_loader, recording_files_read
 from launcher.config.typed_text import freeze_text, marked_in_arguments, thaw_text
-from launcher.config.values import Values, is_under
+from launcher.config.values import Values, is_under, leaves, lookup, map_leaves
 from launcher.errors import InputError, Problem, nearest, refuse
 
 
@@ -83,7 +93,7 @@ class Composer:
         context: PlanContext | None = None,
         run_values: RunValues | None = None,
     ) -> Values:
-        """`run_values` answers `${hydra:job.num}` and its like, in place of the lines."""
+        """The resolved values. `run_values`, if given, answers `${hydra:job.num}` and its like."""
         context, lines = context or PlanContext(), [*map(without_secrets, lines)]
         values = self.merge(lines, problems, context)[1]
         run_values = run_values or RunValues.of(lines)
@@ -119,7 +129,7 @@ class Composer:
         return choices, values
 
     def groups(self) -> list[str]:
-        """Those that have a default option, for `--help` and for naming a mistyped option."""
+        """The built-in groups, for `--help` and for naming a mistyped option."""
         return [*kinds(), "experiment"]
 
     def declared_sweep(self, lines: Sequence[str]) -> tuple[list[str], bool]:
@@ -230,12 +240,12 @@ class Composer:
     def _merged_for(self, choices: list[str]) -> _Merged | InputError:
         if (key := tuple(choices)) not in self._merged:
             try:
-                self._merged[key] = self._ask_hydra(choices)
+                self._merged[key] = self._merge_with_hydra(choices)
             except InputError as error:
                 self._merged[key] = error
         return self._merged[key]
 
-    def _ask_hydra(self, choices: list[str]) -> _Merged:
+    def _merge_with_hydra(self, choices: list[str]) -> _Merged:
         try:
             composed = self._load(choices)
         except InputError:
@@ -256,22 +266,73 @@ class Composer:
         return _Merged(pickle.dumps(values), composed)
 
     def _load(self, choices: list[str]) -> Any:
-        with explaining_hydra(), warnings.catch_warnings(), noting_files_in(self.files_read):
+        with explaining_hydra(), warnings.catch_warnings(), recording_files_read(self.files_read):
             warnings.filterwarnings("ignore", message=".*missing `_self_`.*")
             return self._loader.load_configuration(self._config_name, choices, RunMode.RUN)
 
 
 def _hide_secrets(values: Values, hider: Hider) -> None:
-    """A defaults list may have moved a file's values under a key that is named like a secret."""
-    for group in {*open_groups(), *(key.partition(".")[0] for key in keys_with(Key.ARGUMENT))}:
-        arguments = (key for key in keys_with(Key.ARGUMENT) if is_under(key, group))
-        is_own = kind_of(values.get(group)) == OWN
-        if is_own or any(has_own_mark(values, key, Key.ARGUMENT) for key in arguments):
-            values[group] = hider.in_value(values[group], group)
+    """Hide again in what goes to the user's code, since a defaults list may have moved values."""
+    arguments = (key for key in keys_with(Key.ARGUMENT) if has_own_mark(values, key, Key.ARGUMENT))
+    own = (group for group in open_groups() if kind_of(values.get(group)) == OWN)
+    for group in dict.fromkeys([*own, *(key.partition(".")[0] for key in arguments)]):
+        values[group] = hider.in_value(values[group], group)
 
 
 def _with_late_values_checked(values: Values, problems: list[str]) -> Values:
+    """Check the references that only a worker fills in: secrets, and the run's folder."""
     if "${" in repr(values):
-        problems += misplaced(values)
-        pass_secrets_to_jobs(values)
+        problems += _misplaced_references(values)
+        _pass_secrets_to_jobs(values)
     return values
+
+
+def _misplaced_references(values: Values) -> Iterator[str]:
+    """Problems for the keys that hold a secret or a run's folder, and cannot."""
+    for key, value in leaves(values, into_lists=True):
+        if not (isinstance(value, str) and "${" in value):
+            continue
+        if has_own_mark(values, key, Key.ARGUMENT):
+            continue
+        if PLACEHOLDER.search(value):
+            yield Problem(
+                f"{key}: takes a run's folder from ${{hydra:...}}, which only task.args and "
+                "task.command of a script can, since the rest is needed before the folder exists",
+                key,
+            )
+        elif REFERENCE.search(value) and not _may_be_secret(values, key):
+            yield Problem(
+                f"{key}={value}: would write a secret down; only a script's arguments, those of "
+                "your own classes and cluster.setup take one, and cluster.env passes a variable on",
+                key,
+            )
+
+
+def _may_be_secret(values: Values, key: str) -> bool:
+    overlaid = key.partition(".")[2] if is_under(key, *keys_with(Key.OVERLAY)) else key
+    group, name, *_ = *overlaid.split("."), ""
+    if kind_of(values.get(group)) != OWN or OWN not in kinds().get(group, {}):
+        return has_mark(key, Key.SHELL)
+    return name not in (OWN, *kinds()[group][OWN].model_fields) and not is_path_key(name)
+
+
+def _pass_secrets_to_jobs(values: Values) -> None:
+    """Add the secrets' variables to a queue's `cluster.env`, and let its shell lines read them."""
+    if not cluster_schema(values).is_queued:
+        return
+    cluster, listed = values["cluster"], lookup(values, "cluster.env") or []
+    variables = [variable for _, variable in references(values)]
+    if variables and isinstance(listed, str | list):
+        own = [listed] if isinstance(listed, str) else listed
+        cluster["env"] = [*own, *(name for name in dict.fromkeys(variables) if name not in own)]
+        if "setup" in cluster:
+            cluster["setup"] = map_leaves(lambda _, line: _for_a_shell(line), cluster["setup"])
+
+
+def _for_a_shell(line: object) -> object:
+    def expansion(found: re.Match[str]) -> str:
+        before = re.sub(r"""'[^']*'|"[^"]*"|\\.""", "", found.string[: found.start()])
+        quote = next((letter for letter in before if letter in "'\""), "")
+        return f"${{{found[1]}}}" if quote == '"' else f'{quote}"${{{found[1]}}}"{quote}'
+
+    return REFERENCE.sub(expansion, line) if isinstance(line, str) else line

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config.schema import Config
+from launcher.errors import Problem, keys_of
 
 
 @dataclass
@@ -27,8 +28,8 @@ class PlanContext:
     from_preset: dict[str, list[str]] = field(default_factory=dict)
 
     def traced_to_preset(self, problem: str) -> str:
-        key = problem.removeprefix("validation: ").partition("=")[0].partition(":")[0]
-        if problem.startswith("validation: ") and f"validation.{key}" in self.from_preset:
-            key = f"validation.{key}"
-        names = self.from_preset.get(key)
-        return f"{problem} (the preset's {' and '.join(names)})" if names else problem
+        """The problem, with the preset's own names for the key that it is about."""
+        keys = keys_of(problem)
+        if not (names := keys and self.from_preset.get(keys[0])):
+            return problem
+        return Problem(f"{problem} (the preset's {' and '.join(names)})", *keys)

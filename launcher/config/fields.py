@@ -83,6 +83,11 @@ class TargetSettings(Settings):
         """The reverse of `freeze_text`, so that overrides replace a value and its text together."""
 
 
+def invalid(key: str, value: Any, reason: str, *related: str) -> Problem:
+    """The problem `key=value: reason`. `related` are the other keys that the check has read."""
+    return Problem(f"{key}={format_value(value)}: {reason}", key, *related)
+
+
 def unused(
     settings: Settings, section: str, names: list[str], reason: str, *causes: str
 ) -> Iterator[str]:
@@ -92,10 +97,15 @@ def unused(
     """
     for name in names:
         if settings.differs_from_default(name) and getattr(settings, name) is not None:
-            key, value = f"{section}.{name}", format_value(getattr(settings, name))
-            yield Problem(
-                f"{key}={value}: does nothing {reason}; change one of the two", key, *causes
-            )
+            text = f"does nothing {reason}; change one of the two"
+            yield invalid(f"{section}.{name}", getattr(settings, name), text, *causes)
+
+
+def unused_without(
+    settings: Settings, section: str, names: list[str], needed: str
+) -> Iterator[str]:
+    """As `unused`, for keys that need another setting, given as `key` or `key=value`."""
+    return unused(settings, section, names, f"without {needed}", needed.partition("=")[0])
 
 
 def one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:

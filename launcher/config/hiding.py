@@ -7,26 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher.config.fields import Key, invalid
+from launcher.config.schema import has_mark, keys_with, load_all_clusters, open_groups
 from launcher.config.secrets import (
     MIN_MASKED_LENGTH,
     REFERENCE,
     as_from_variables,
     is_credential_name,
     is_secret_name,
-    put_away,
+    move_to_environment,
 )
 from launcher.config.typed_text import text_of, value_of
 from launcher.config.values import Values, is_under, leaves, map_leaves
 
-# The launcher's own keys below these may look like secrets: `cluster.secret` names one.
-OWN_SECTIONS = (
-    *("cluster", "debug", "tuning", "defaults", "task.parts", "task.args_as_typed", "name"),
-    *("optimizer.rate_factors", "output_dir", "cache_dir", "preset", "hydra.sweeper.params"),
-)
-# These may have keys of the user's own.
-OPEN_GROUPS = ("task", "optimizer", "schedule", "validation")
-SHELL_LINES = "cluster.setup"
-COMMANDS = ("task.command", "cluster.container")
+# These are Hydra's syntax in a file. A sweep's lines are searched as overrides, in sources.py.
+HYDRAS_KEYS = ("defaults", "hydra.sweeper.params")
+# Text without any of these holds no secret.
+HINTS = re.compile(r"token|key|pass|pwd|_pat|secret|credential|authorization|bearer|://", re.I)
 # A shorter number under `key` or `token` is a seed or a token's id.
 MIN_SECRET_DIGITS = 11
 MIN_PASSWORD_DIGITS = 4
@@ -61,11 +58,13 @@ class Hider:
         self.hidden: dict[str, str] = {}  # each value, and its reference
 
     def in_value(self, value: Any, key: str, is_secret: bool = False) -> Any:
-        """`is_secret` is true of all that lies in a mapping such as `credentials`."""
-        is_command = key in COMMANDS
-        may_hold_commands = is_command or key in ("cluster", SHELL_LINES)
-        is_for_hydra = key.endswith(("_target_", "_partial_"))
-        if is_for_hydra or (is_under(key, *OWN_SECTIONS) and not may_hold_commands):
+        """A copy with references for secrets. `is_secret` holds for all inside `credentials`."""
+        if is_under(key, "cluster") and HINTS.search(repr(value)):
+            load_all_clusters()  # any of them may have a key that takes a command
+        commands = keys_with(Key.COMMAND | Key.SHELL)
+        may_hold_commands = any(is_under(command, key) for command in commands)
+        is_for_hydra = key.endswith(("_target_", "_partial_")) or is_under(key, *HYDRAS_KEYS)
+        if is_for_hydra or (has_mark(key, Key.NO_SECRET) and not may_hold_commands):
             return value
         if isinstance(value, dict):
             is_secret = is_secret or is_credential_name(key)
@@ -84,6 +83,7 @@ class Hider:
             return self._hide(value, key, is_credential_name(key) or (is_secret and not is_number))
         if not isinstance(value, str):
             return value
+        is_command = key in keys_with(Key.COMMAND)
         return self._in_command_line(value, key) if is_command else self.in_text(value, key)
 
     def in_text(self, text: str, key: str) -> str:
@@ -142,7 +142,7 @@ class Hider:
 
     def _hide_named(self, value: Any, key: str, name: str) -> Any:
         text = text_of(value)
-        is_for_a_shell = is_under(key, SHELL_LINES) and re.search(r"[$`\\]|^~", text)
+        is_for_a_shell = has_mark(key, Key.SHELL) and re.search(r"[$`\\]|^~", text)
         if (is_for_a_shell or _SHELL_EXPANSION.match(text)) and not _FROM_VARIABLE.search(text):
             return value
         return self._hide(value, f"{key}.{name.lstrip('+-')}", is_credential_name(name))
@@ -159,7 +159,7 @@ class Hider:
             values.append(text)
         number = str(values.index(text) + 1) if values[0] != text else ""
         name = ".".join(filter(None, [self._source, place, number])) + self._suffix
-        reference = put_away(text, name)
+        reference = move_to_environment(text, name)
         self.hidden[text] = as_from_variables(reference) if is_for_hydra else reference
         return self.hidden[text]
 
@@ -180,14 +180,14 @@ class _Finder(Hider):
 
 
 def has_secrets(content: Any) -> bool:
-    """Unlike hiding them, this leaves the environment as it is."""
+    """Whether hiding would find a secret. The environment is left as it is."""
     finder = _Finder()
     finder.in_value(content, "")
     return finder.has_found
 
 
 @dataclass
-class Outputs:
+class ResolverOutputs:
     """What resolvers have returned while one config was resolved."""
 
     plain: set[str] = field(default_factory=set)  # declared to be no secret
@@ -195,9 +195,9 @@ class Outputs:
 
 
 class _ResolvedHider(Hider):
-    """A value that is made of other keys is written down with them, so hiding it is of no use."""
+    """Hides what resolvers return. A secret taken from a stored key is reported as `exposed`."""
 
-    def __init__(self, outputs: Outputs, seen: dict[str, list[str]]) -> None:
+    def __init__(self, outputs: ResolverOutputs, seen: dict[str, list[str]]) -> None:
         super().__init__("resolved", seen=seen)
         self._outputs = outputs
         self.exposed: list[str] = []
@@ -211,18 +211,25 @@ class _ResolvedHider(Hider):
 
 
 def _is_several_words(text: str, key: str) -> bool:
-    """As in the script of `sh -c 'TOKEN=x python train.py'`, and unlike a passphrase."""
-    return is_under(key, SHELL_LINES) or bool(re.search(r"\s\S*[-./]\w|^['\"]", text))
+    """Whether a value runs on into a command, as in `sh -c 'TOKEN=x python train.py'`."""
+    return has_mark(key, Key.SHELL) or bool(re.search(r"\s\S*[-./]\w|^['\"]", text))
 
 
 def hidden_after_resolving(
-    resolved: Values, raw: Values, outputs: Outputs, seen: dict[str, list[str]], problems: list[str]
+    resolved: Values,
+    raw: Values,
+    outputs: ResolverOutputs,
+    seen: dict[str, list[str]],
+    problems: list[str],
 ) -> Values:
-    """For secrets that an interpolation has produced, which other keys may have taken up too."""
+    """Hide the secrets that interpolations have produced, in every key that has taken them up."""
     hider, written = _ResolvedHider(outputs, seen), dict(leaves(raw, into_lists=True))
-    groups = {key: hider.in_value(resolved[key], key) for key in OPEN_GROUPS if key in resolved}
+    sections = (*open_groups(), *keys_with(Key.OVERLAY))
+    groups = {key: hider.in_value(resolved[key], key) for key in sections if key in resolved}
     problems += [
-        f"{key}={written[key]}: takes a secret from a key that is stored; give it to {key} itself"
+        invalid(
+            key, written[key], f"takes a secret from a key that is stored; give it to {key} itself"
+        )
         for key in hider.exposed
         if "${" in str(written.get(key))
     ]

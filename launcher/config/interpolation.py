@@ -15,11 +15,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, UnsupportedInterpolationType
 
-from launcher.config.hiding import Outputs, hidden_after_resolving, with_earlier_references
-from launcher.config.limits import refuse_if_tangled
+from launcher.config.hiding import ResolverOutputs, hidden_after_resolving, with_earlier_references
+from launcher.config.limits import refuse_long_interpolations
 from launcher.config.overrides import put, value_at
-from launcher.config.resolvers import ADVICE, launchers_resolvers, load_users_resolvers
-from launcher.config.run_values import RunValues
+from launcher.config.resolvers import ADVICE, RunValues, launchers_resolvers, load_users_resolvers
 from launcher.config.secrets import masked
 from launcher.config.values import Values, format_value, leaves, map_leaves
 from launcher.errors import InputError, Problem
@@ -41,7 +40,7 @@ def unresolved(node: Any) -> Any:
 
 
 class Resolver:
-    """Shared by all points, so that ${now:} is one moment and no two secrets share a variable."""
+    """Resolves for all points, so that ${now:} is one moment and secrets share no variable."""
 
     def __init__(self, config_dirs: Sequence[Path]) -> None:
         self._config_dirs = config_dirs
@@ -49,7 +48,7 @@ class Resolver:
         self._secrets: dict[str, list[str]] = {}
 
     def resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
-        """Keys that cannot be resolved are dropped."""
+        """The values with every interpolation resolved. A key that cannot be is dropped."""
         if _is_resolved(values):
             return values
         root = _as_config(values, problems)
@@ -57,7 +56,7 @@ class Resolver:
         # Each step runs some of the user's code, so it is taken only while a resolver is unknown.
         loading = load_users_resolvers(self._config_dirs, values)
         while True:
-            outputs, errors = Outputs(), dict[str, tuple[Any, Exception]]()
+            outputs, errors = ResolverOutputs(), dict[str, tuple[Any, Exception]]()
             with launchers_resolvers(run_values, outputs):
                 resolved = _resolve_section(root, values, "", errors)
             is_unknown = any(_lacks_a_resolver(error) for _, error in errors.values())
@@ -70,7 +69,7 @@ class Resolver:
 
 def _as_config(values: Values, problems: list[str]) -> DictConfig:
     try:
-        refuse_if_tangled(values)
+        refuse_long_interpolations(values)
     except InputError as error:
         raise InputError(*problems, *error.problems) from None
     try:
@@ -185,7 +184,7 @@ def _names_a_changed_key(text: Any, frozen: Values, after: Values) -> bool:
 
 
 def _freezes_to(value: Any, stored: Any, working_dir: str) -> bool:
-    """Freezing turns numbers into text, splits a command, and makes a path absolute."""
+    """Whether `stored` is `value` once frozen: as text, split into words, or made absolute."""
     forms = [value, [value], map_leaves(lambda _, item: str(item), value)]
     if isinstance(value, str):
         forms.append(os.path.normpath(os.path.join(working_dir, value)))  # noqa: PTH118

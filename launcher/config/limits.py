@@ -41,7 +41,7 @@ def refuse_if_deep(content: Any, source: object) -> None:
 
 
 def bracket_levels(text: str) -> int:
-    """Hydra's and OmegaConf's parsers recurse at each bracket, and take ever longer."""
+    """How deep brackets are nested. Hydra's and OmegaConf's parsers slow down with each level."""
     return max(itertools.accumulate((x in "[{(") - (x in "]})") for x in text), default=0)
 
 
@@ -52,8 +52,8 @@ class _Collection:
     levels: int = 1
 
 
-def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
-    """For YAML, where an alias counts as all that it stands for."""
+def refuse_oversized_yaml(events: Iterable[yaml.Event], source: object) -> None:
+    """Refuse too many values or levels. An alias counts as all that it stands for."""
     total, sizes = 0, dict[str | None, tuple[int, int]]()
     unfinished: list[_Collection] = []
     for event in events:
@@ -81,8 +81,8 @@ def refuse_if_unwieldy(events: Iterable[yaml.Event], source: object) -> None:
             )
 
 
-def refuse_if_tangled(values: Values) -> None:
-    """OmegaConf follows an interpolation anew each time that it meets it."""
+def refuse_long_interpolations(values: Values) -> None:
+    """Refuse chains that would take long: OmegaConf follows each anew whenever it meets it."""
     texts = {key: str(x) for key, x in leaves(values, into_lists=True) if "${" in str(x)}
     under = defaultdict(list)
     for key in texts:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from typing import Any
 
 from antlr4 import CommonTokenStream, InputStream
@@ -13,14 +12,11 @@ from hydra.errors import HydraException
 from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
-from launcher.config.hiding import Hider
+from launcher.config.hiding import HINTS, Hider
 from launcher.config.limits import MAX_LEVELS, bracket_levels
 from launcher.config.secrets import REFERENCE, is_secret_name
 from launcher.config.typed_text import TypedFloat, TypedInt, TypedNumber
 from launcher.config.values import map_leaves
-
-# A line without any of these holds no secret, and is not parsed to look for one.
-HINTS = re.compile(r"token|key|pass|pwd|secret|credential|authorization|bearer|://", re.IGNORECASE)
 
 _functions = functools.cache(create_functions)
 
@@ -39,7 +35,7 @@ class _TextKeepingVisitor(HydraOverrideVisitor):
 
 @functools.cache
 def parse_line(line: str, keeps_text: bool) -> Override:
-    """As Hydra's own parser, which cannot be given another visitor."""
+    """Parse one override. Hydra's own parser does the same, but takes no other visitor."""
     lexer = OverrideLexer(InputStream(line))
     parser = OverrideParser(CommonTokenStream(lexer))
     for recognizer in (lexer, parser):
@@ -94,15 +90,15 @@ def _as_element(value: Any) -> str:
         is_text = isinstance(item, str) and not REFERENCE.fullmatch(item)
         return QuotedString(item, Quote.single) if is_text else item
 
-    def spelled(item: Any) -> str:
+    def formatted(item: Any) -> str:
         if isinstance(item, dict):
-            pairs = (f"{_spelled_by_hydra(name)}:{spelled(x)}" for name, x in item.items())
+            pairs = (f"{_format_as_hydra(name)}:{formatted(x)}" for name, x in item.items())
             return "{" + ",".join(pairs) + "}"
         if isinstance(item, list):
-            return "[" + ",".join(map(spelled, item)) + "]"
-        return item if isinstance(item, str) else _spelled_by_hydra(item)
+            return "[" + ",".join(map(formatted, item)) + "]"
+        return item if isinstance(item, str) else _format_as_hydra(item)
 
-    return spelled(map_leaves(quoted, value))
+    return formatted(map_leaves(quoted, value))
 
 
-_spelled_by_hydra = Override._get_value_element_as_str
+_format_as_hydra = Override._get_value_element_as_str

@@ -1,24 +1,90 @@
-"""The resolvers that `${name:...}` can call: the launcher's, and the user's own."""
+"""The resolvers that `${name:...}` can call: the launcher's, and the user's own.
+
+Stock Hydra knows some `${hydra:...}` values only once a job runs. A run's folder is named by its
+config, so the config holds a placeholder for it, which is filled in when the program starts.
+"""
 
 import functools
 import os
+import re
 import runpy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import InterpolationResolutionError
 from omegaconf.resolvers import oc
 
-from launcher.config.hiding import Outputs
-from launcher.config.run_values import RunValues, placeholder
+from launcher.config.hiding import ResolverOutputs
+from launcher.config.override_lines import key_of
 from launcher.config.schema import OWN, built_in_targets
 from launcher.config.secrets import REFERENCE, is_secret_name, reference_to
 from launcher.config.targets import blaming, locate
 from launcher.config.values import Values, leaves
+
+JOB_NUMBER = "hydra.job.num"
+PLACEHOLDER = re.compile(r"\$\{launcher:(run_dir|run_name|experiment_dir)\}")
+FOLDERS = {
+    "runtime.output_dir": "run_dir",
+    "run.dir": "run_dir",
+    "sweep.dir": "experiment_dir",
+    "sweep.subdir": "run_name",
+}
+
+
+@dataclass
+class RunValues:
+    """Answers `${hydra:...}` for one point. `lines` are its overrides."""
+
+    lines: Sequence[str] = ()
+    number: int = 0
+    used: set[str] = field(default_factory=set)  # those paths in use that depend on the two above
+
+    @classmethod
+    def of(cls, lines: Sequence[str]) -> Self:
+        numbers = [line.partition("=")[2] for line in lines if key_of(line) == JOB_NUMBER]
+        return cls(lines, int(numbers[-1]) if numbers and numbers[-1].isdecimal() else 0)
+
+    def get(self, path: str) -> Any:
+        if path in FOLDERS:
+            return placeholder(FOLDERS[path])
+        lines = [line for line in self.lines if not line.startswith("hydra.")]
+        job: Any = HydraConfig.get().job.config.override_dirname
+        named = [x.replace("=", job.kv_sep, 1) for x in lines if key_of(x) not in job.exclude_keys]
+        of_the_point = {
+            "job.num": self.number,
+            "job.id": str(self.number),
+            "job.override_dirname": job.item_sep.join(sorted(named)),
+            "overrides.task": lines,
+        }
+        if path in of_the_point:
+            self.used.add(path)
+            return of_the_point[path]
+        settings: Any = HydraConfig.get()
+        value = OmegaConf.select(settings, path)
+        holds_others = any(each.startswith(f"{path}.") for each in [*FOLDERS, *of_the_point])
+        is_empty_group = path.removeprefix("runtime.choices.") in settings.runtime.choices
+        if holds_others or (value is None and not is_empty_group):
+            known = ", ".join([*FOLDERS, *of_the_point, "job.name", "runtime.cwd"])
+            raise InterpolationResolutionError(
+                f"${{hydra:{path}}} has no value here; these have: {known}, runtime.choices.GROUP"
+            )
+        return value
+
+
+def placeholder(name: str) -> str:
+    return f"${{launcher:{name}}}"
+
+
+def with_folder(text: str, run_dir: Path) -> str:
+    values = {"run_dir": run_dir, "run_name": run_dir.name, "experiment_dir": run_dir.parent.parent}
+    return PLACEHOLDER.sub(lambda found: str(values[found[1]]), text)
+
 
 FILE = "resolvers.py"
 STOCK = ("hydra", "now", "python_version")
@@ -35,7 +101,9 @@ def _secret(name: str, *default: Any) -> Any:
     return default[0] if default and name not in os.environ else reference_to(name)
 
 
-def _watched(name: str, resolver: Callable[..., Any], outputs: Outputs) -> Callable[..., Any]:
+def _watched(
+    name: str, resolver: Callable[..., Any], outputs: ResolverOutputs
+) -> Callable[..., Any]:
     def guarded(config: Any, parent: Any, node: Any, args: Any, texts: Any) -> Any:
         if REFERENCE.search(str(args)):
             raise InterpolationResolutionError(
@@ -49,8 +117,8 @@ def _watched(name: str, resolver: Callable[..., Any], outputs: Outputs) -> Calla
 
 
 @contextmanager
-def launchers_resolvers(run_values: RunValues, outputs: Outputs) -> Iterator[None]:
-    """They last only for this block, since OmegaConf has one table for the whole process."""
+def launchers_resolvers(run_values: RunValues, outputs: ResolverOutputs) -> Iterator[None]:
+    """Install the launcher's resolvers for this block. OmegaConf has one table per process."""
 
     def environment(name: str, *default: Any) -> str | None:
         outputs.foreign.add(os.environ.get(name, ""))
@@ -83,7 +151,7 @@ def launchers_resolvers(run_values: RunValues, outputs: Outputs) -> Iterator[Non
 
 @contextmanager
 def references_to_secrets(is_printing: bool) -> Iterator[None]:
-    """For stock Hydra. Unless it only prints, its plugins may need their own secrets."""
+    """Let stock Hydra resolve `${secret:...}`. Its plugins get their secrets, unless it prints."""
     before = BaseContainer._resolvers["oc.env"]
     OmegaConf.register_new_resolver("secret", _secret, replace=True)
     if is_printing:

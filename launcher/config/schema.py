@@ -3,6 +3,7 @@
 The apps add sections and kinds of tasks, and the clusters their own settings.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from launcher.config.hardware import HardwareSettings
 from launcher.config.sections import EvalSettings, LogSettings, SearchSettings, log_schema
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, is_under
+from launcher.errors import InputError
 
 # The kind of a section that names the user's own code in `_target_`.
 OWN = "_target_"
@@ -115,6 +117,13 @@ def _load_cluster(name: str) -> type[ClusterSettings]:
         keys_with.cache_clear()
         _marked_keys.cache_clear()
     return _clusters_in_use[name]
+
+
+def load_all_clusters() -> None:
+    """Make `keys_with` know the keys of every cluster that can be loaded."""
+    for name in kinds()["cluster"]:
+        with contextlib.suppress(InputError):  # choosing that cluster will say why
+            _load_cluster(name)
 
 
 def cluster_schema(values: Mapping[str, Any]) -> type[ClusterSettings]:

@@ -75,11 +75,11 @@ def reference_to(variable: str) -> str:
 
 
 def as_from_variables(text: str) -> str:
-    """For stock Hydra, which then reads the secrets' variables itself."""
+    """The text with `${oc.env:...}` for each reference, which stock Hydra can resolve."""
     return REFERENCE.sub(r"${oc.env:\1}", text)
 
 
-def put_away(value: str, place: str) -> str:
+def move_to_environment(value: str, place: str) -> str:
     """Move a value into the environment, and return a reference that depends only on its place."""
     variable = OWN_PREFIX + re.sub(r"[^A-Z0-9]", "_", place.upper().replace(".", "__"))
     os.environ[variable] = value
@@ -135,7 +135,7 @@ def values_to_mask() -> list[str]:
 
 
 def masked(text: str) -> str:
-    """For text that the user's code has produced, such as an exception's message."""
+    """The text with a mask for each secret, as for the message of a user's exception."""
     for value in values_to_mask():
         text = text.replace(value, MASK)
     return text

@@ -1,6 +1,7 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
 import builtins
+import functools
 import importlib.util
 import math
 import re
@@ -35,7 +36,7 @@ from launcher.config.defaults import (
 )
 from launcher.config.fields import Settings
 from launcher.config.hiding import Hider, has_secrets
-from launcher.config.limits import refuse_if_large, refuse_if_unwieldy
+from launcher.config.limits import refuse_if_large, refuse_oversized_yaml
 from launcher.config.override_lines import parse_line, without_secrets
 from launcher.config.schema import kinds
 from launcher.config.typed_text import mark, text_of, value_of
@@ -121,8 +122,7 @@ class BuiltInFolder(YamlFolder):
         file = Path(self.path, name)
         if not file.is_file():
             return "", {"kind": file.stem}
-        text = _yaml_text(file)
-        return text, _parse(text, file)
+        return _read_built_in_file(file)
 
     def schema_of(self, name: str) -> type[Settings] | None:
         text, content = self.as_written(name)
@@ -145,13 +145,19 @@ class BuiltInFolder(YamlFolder):
 
 
 @contextmanager
-def noting_files_in(files: set[Path]) -> Iterator[None]:
+def recording_files_read(files: set[Path]) -> Iterator[None]:
     """Add each file of the user's that Hydra reads meanwhile."""
     token = _files_read.set(files)
     try:
         yield
     finally:
         _files_read.reset(token)
+
+
+@functools.cache
+def _read_built_in_file(file: Path) -> tuple[str, Values]:
+    text = _yaml_text(file)
+    return text, _parse(text, file)
 
 
 def _package(text: str, name: str) -> str | None:
@@ -167,7 +173,7 @@ def _section(package: str | None, name: str) -> str:
 
 
 def _read_users_file(folder: Path, name: str) -> tuple[str | None, Values]:
-    """The package and content of a file. Its secrets are put away under the file's name."""
+    """The package and content of a file. Its secrets are stored under the file's name."""
     text = _yaml_text(folder / name)
     package, content = _package(text, name), _parse(text, folder / name)
     source = name.removesuffix(".yaml")
@@ -215,8 +221,8 @@ def _is_plain(loader: Any, node: yaml.Node) -> bool:
     """Whether a number or boolean says all that its text does. So does one with a `!!tag`."""
     if loader.resolve(yaml.ScalarNode, node.value, (True, False)) != node.tag:
         return True
-    is_spelled_out = node.value.lower().lstrip("+-") in ("true", "false", ".inf", ".nan")
-    return is_spelled_out or str(_scalar(loader, node)) == node.value
+    is_literal = node.value.lower().lstrip("+-") in ("true", "false", ".inf", ".nan")
+    return is_literal or str(_scalar(loader, node)) == node.value
 
 
 class _FaithfulDumper(yaml.SafeDumper):
@@ -306,7 +312,7 @@ def _yaml_text(file: Path) -> str:
     refuse_if_large(file)
     with _explaining(file):
         text = file.read_text(encoding="utf-8-sig")
-        refuse_if_unwieldy(yaml.parse(text, yaml.CSafeLoader), file)
+        refuse_oversized_yaml(yaml.parse(text, yaml.CSafeLoader), file)
         if not isinstance(yaml.compose(text, yaml.CSafeLoader), yaml.MappingNode | None):
             raise InputError(f"{file}: should hold lines of the form 'key: value'")
     return text
@@ -346,7 +352,7 @@ def explaining_hydra(*also: type[Exception]) -> Iterator[None]:
 
 
 def make_loader(config_dirs: Sequence[Path]) -> ConfigLoaderImpl:
-    """Stock Hydra searches a user's folder last, which hides options named like built-in ones."""
+    """Hydra's loader, but with the user's folders first, so their options replace built-in ones."""
     setup_globals()
     Plugins.instance().register(BuiltInFolder)
     Plugins.instance().register(TextKeepingFolder)

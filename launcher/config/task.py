@@ -54,7 +54,7 @@ class TaskSettings(TargetSettings):
     """Patterns of parameters that are not trained, such as "layers.0.*"."""
     passthrough: Annotated[Texts, Key.TRAINER_ONLY] = ()
     """Fields that stay on the host and are handed to score(), such as strings."""
-    parts: Annotated[Parts | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
+    parts: Annotated[Parts | None, Key.NO_SECRET | Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
     """What runs before and after a stack of like layers; see docs/tasks.md."""
     init_from: Annotated[Text | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TEXT] = None
     """First weights: a Hugging Face name or folder, a run, or an ONNX or TensorFlow checkpoint."""

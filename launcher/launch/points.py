@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
-from launcher.config.run_values import JOB_NUMBER, RunValues
+from launcher.config.resolvers import JOB_NUMBER, RunValues
 from launcher.config.schema import Config, cluster_schema, keys_with, root_app
 from launcher.config.secrets import missing_secrets, references
 from launcher.config.sources import search_path_of
@@ -23,7 +22,7 @@ from launcher.config.sweep import Sweep, key_of
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
 from launcher.config.values import Values
-from launcher.errors import InputError, refuse
+from launcher.errors import InputError, keys_of, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import hash_in, run_name
 from launcher.experiment.origin import Origin, Provenance
@@ -135,7 +134,7 @@ class Planner:
             spec = app.plan(config, context)
         except InputError as error:
             later += error.problems
-        refuse([*problems, *_unexplained(later, problems)])
+        refuse([*problems, *_without_consequences(later, problems)])
         return app.refine(spec, self.origin.working_dir, is_new)
 
     def recall_secrets(self, run: RunFolder) -> None:
@@ -234,10 +233,10 @@ def _with_all_secrets(points: list[Point]) -> list[Point]:
     return [*map(with_all, points)]
 
 
-def _unexplained(problems: list[str], earlier: Sequence[str]) -> list[str]:
-    """A refused value was planned with its default, so what follows from that is no news."""
-    refused = {re.split("[=:]", problem)[0] for problem in earlier}
-    return [each for each in problems if refused.isdisjoint(re.findall(r"\w+(?:\.\w+)+", each))]
+def _without_consequences(problems: list[str], earlier: Sequence[str]) -> list[str]:
+    """Drop the problems that involve a key which was refused, and so planned with its default."""
+    refused = {key for problem in earlier for key in keys_of(problem)[:1]}
+    return [each for each in problems if refused.isdisjoint(keys_of(each))]
 
 
 def by_program(points: Sequence[Point]) -> list[Point]:

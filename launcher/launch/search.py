@@ -23,8 +23,14 @@ from launcher.launch.launch import train_request
 from launcher.launch.older_runs import older_hash
 from launcher.launch.points import Planner, Point
 from launcher.launch.resuming import amended_lines
-from launcher.launch.space import chosen_lines, distributions, probes, respelled
-from launcher.launch.study import Outcome, Study
+from launcher.launch.study import (
+    Outcome,
+    Study,
+    as_typed_choices,
+    chosen_lines,
+    distributions,
+    probes,
+)
 from launcher.workers.requests import Train
 
 # If so many trials finish without the objective, and none with it, its name is wrong.
@@ -32,7 +38,7 @@ TRIALS_TO_GIVE_UP = 3
 
 
 class Search:
-    """The probes are sound points of the sweep. They have the settings that all trials share."""
+    """Draws, records and prunes trials. `probes` are valid points, with the shared settings."""
 
     def __init__(
         self,
@@ -86,7 +92,7 @@ class Search:
         self._experiment, self._ticket = experiment, ticket
 
     def next_run(self) -> Train | None:
-        """None once the budget is spent."""
+        """The request for the next trial, or None once the budget is spent."""
         with self._experiment.editing() as writer:
             record = SearchRecord.read(self._experiment)
             assert record is not None
@@ -116,7 +122,7 @@ class Search:
         self._study()  # takes note of the outcome, and of an objective that is missing
 
     def _digests(self) -> list[str]:
-        """Today's, and the one that the first release gave the same search."""
+        """The hash of the search space: today's, and the one that the first release gave it."""
         lines, config = sorted(axis.line for axis in self._sweep.axes), self.probes[0].spec.identity
         hashes = config_hash(config), older_hash(config, ())
         return [hashlib.sha256(repr((lines, x)).encode()).hexdigest()[:10] for x in hashes]
@@ -144,7 +150,7 @@ class Search:
     def _study(self) -> Study:
         goal = default_objective(self._values, ()).goal
         assert goal is not None  # planning refuses an unknown direction
-        trials = (Trial(respelled(self._sweep, x.params), x.run) for x in self._trials)
+        trials = (Trial(as_typed_choices(self._sweep, x.params), x.run) for x in self._trials)
         return Study(self._settings, goal, self._space, [*map(self._outcome, trials)])
 
     def _outcome(self, trial: Trial) -> Outcome:
@@ -185,7 +191,7 @@ class Search:
 
     def _consider_pruning(self, run: RunFolder, metric: str, curve: dict[int, float]) -> None:
         params = next((trial.params for trial in self._trials if trial.run == run.path.name), None)
-        params = params and respelled(self._sweep, params)
+        params = params and as_typed_choices(self._sweep, params)
         if params and self._study().should_prune(Outcome(params, TrialState.RUNNING, None, curve)):
             reason = f"{metric} at step {max(curve)} was worse than the finished trials' median"
             run.request_stop(Stop("pruned", reason))
@@ -209,7 +215,7 @@ def continued_search(
 
 
 def _recall_secrets(record: SearchRecord, sweep: Sweep) -> None:
-    """The copies of the user's files hold none, so the files themselves are read for them."""
+    """Read the secrets from the user's YAML files, since the experiment's copies hold none."""
     with suppress(InputError):  # planning names what is still missing
         origin = record.origin
         composer = root_app().composer(origin.config_dirs, origin.config_name, origin.working_dir)

@@ -252,10 +252,10 @@ def test_a_file_may_sweep_over_recipes_that_sweep():
 
 
 def test_a_search_goes_on_from_trials_that_were_recorded_as_numbers():
-    space = pytest.importorskip("launcher.launch.space")
+    space = pytest.importorskip("launcher.launch.study")
     sweep = read_sweep(composer(), ["task.args.lr=1e-3,1e-2", "task.args.x=interval(1e-3,1)"])
     recorded = {"task.args.lr": "0.001", "task.args.x": 0.5}
-    assert space.chosen_lines(sweep, space.respelled(sweep, recorded)) == (
+    assert space.chosen_lines(sweep, space.as_typed_choices(sweep, recorded)) == (
         "task.args.lr=1e-3",
         "task.args.x=0.5",
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.apps.script.settings import Bare, ScriptSettings, as_typed
-from launcher.config.run_values import with_folder
+from launcher.config.resolvers import with_folder
 from launcher.config.secrets import as_from_variables, missing_secrets, revealed
 from launcher.config.values import format_value, leaves, map_leaves
 from launcher.errors import refuse

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, JsonValue
 
 from launcher.config.cluster import SEARCH_WORKERS, CloudName, QueueSettings, matching
-from launcher.config.fields import Count, Key, Text, unused
+from launcher.config.fields import Count, Key, Text, unused, unused_without
 from launcher.config.schema import Config
 from launcher.config.secrets import is_secret_name
 from launcher.errors import Problem
@@ -105,9 +105,9 @@ class KubernetesSettings(QueueSettings):
         if config.hardware.kind != "gpu":
             yield from unused(self, "cluster", ["gpu_type"], "without hardware=gpu")
         if config.search.trials is None:
-            yield from unused(self, "cluster", ["search_workers"], "without search.trials")
+            yield from unused_without(self, "cluster", ["search_workers"], "search.trials")
         if not self.env:
-            yield from unused(self, "cluster", ["secret"], "without cluster.env")
+            yield from unused_without(self, "cluster", ["secret"], "cluster.env")
         if not Path(config.output_dir).is_relative_to(self.mount_path or config.output_dir):
             yield Problem(
                 f"output_dir={config.output_dir}: is outside cluster.mount_path={self.mount_path}, "

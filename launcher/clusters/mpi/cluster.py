@@ -13,7 +13,7 @@ from typing import Literal
 
 from launcher.clusters.protocol import Cluster
 from launcher.config.cluster import ClusterSettings
-from launcher.config.fields import Text, Texts, unused
+from launcher.config.fields import Text, Texts, unused_without
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.experiment.run import ACTIVE
@@ -37,7 +37,7 @@ class MpiSettings(ClusterSettings):
 
     def problems(self, config: Config) -> Iterator[str]:
         if self.mpiexec is None:
-            yield from unused(self, "cluster", ["arguments"], "without cluster.mpiexec")
+            yield from unused_without(self, "cluster", ["arguments"], "cluster.mpiexec")
 
 
 class MpiCluster(Cluster):

@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from launcher.config.cluster import SEARCH_WORKERS, QueueSettings, matching
-from launcher.config.fields import Count, Key, Text, Words, listed, unused
+from launcher.config.fields import Count, Key, Text, Words, listed, unused, unused_without
 from launcher.config.schema import Config
 from launcher.errors import Problem
 
@@ -81,7 +81,7 @@ class SlurmSettings(QueueSettings):
     """Per node, such as 32G."""
     gpu_type: SlurmName | None = None
     """As in Slurm's GRES, such as a100."""
-    container: Words = ()
+    container: Annotated[Words, Key.COMMAND] = ()
     """A command that runs the rest inside one, such as apptainer exec --nv image.sif."""
     sbatch: Annotated[
         tuple[Annotated[Text, AfterValidator(_sbatch_option)], ...], BeforeValidator(listed)
@@ -104,7 +104,7 @@ class SlurmSettings(QueueSettings):
         if config.hardware.kind != "gpu":
             yield from unused(self, "cluster", ["gpu_type"], "without hardware=gpu")
         if config.search.trials is None:
-            yield from unused(self, "cluster", ["search_workers"], "without search.trials")
+            yield from unused_without(self, "cluster", ["search_workers"], "search.trials")
         else:
             yield from unused(self, "cluster", ["points_per_job"], "with search.trials")
         if self.time and self.seconds_of_warning >= time_in_seconds(self.time):

@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from launcher.config import pretrained, remote
-from launcher.config.fields import listed
+from launcher.config.fields import invalid, listed
 from launcher.config.json_files import read_json_object
 from launcher.config.values import Values, lookup
-from launcher.errors import InputError
+from launcher.errors import InputError, Problem
 from launcher.tasks.bert import tokenizer
 from launcher.tasks.settings import BuiltInTask, task_of_run
 
@@ -175,7 +175,11 @@ def _check_vocabulary(
     limit = lookup(task, "model.vocab_size")
     if is_pretraining and type(limit) is int and size > limit:
         raise InputError(
-            f"task.model.vocab_size={limit}: the vocabulary has {size} tokens; use {size} or null"
+            invalid(
+                "task.model.vocab_size",
+                limit,
+                f"the vocabulary has {size} tokens; use {size} or null",
+            )
         )
 
 
@@ -189,8 +193,11 @@ def _from_transformers(file: Path) -> Iterator[tuple[str, Any]]:
     ):
         if config.get(key, known[0]) not in known:
             raise InputError(
-                f"task.init_from: {file} has {key}={config[key]}; use a model with "
-                f"{' or '.join(known)}"
+                Problem(
+                    f"task.init_from: {file} has {key}={config[key]}; use a model with "
+                    f"{' or '.join(known)}",
+                    "task.init_from",
+                )
             )
     for ours, theirs in MODEL_KEYS.items():
         if found := [config[name] for name in theirs if config.get(name) is not None]:

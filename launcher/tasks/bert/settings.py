@@ -15,6 +15,7 @@ from launcher.config.fields import (
     Settings,
     Text,
     unused,
+    unused_without,
 )
 from launcher.config.task import Padding
 from launcher.config.values import Values
@@ -108,8 +109,8 @@ class BertSettings(BuiltInTask):
             "task.sequence_length", self.sequence_length, model.max_positions
         )
         if model.activation != "leaky_relu":
-            reason = "without task.model.activation=leaky_relu"
-            yield from unused(model, "task.model", ["relu_leak"], reason)
+            needed = "task.model.activation=leaky_relu"
+            yield from unused_without(model, "task.model", ["relu_leak"], needed)
         if self.tokenizer and self.tokenizer.normalizer:
             reason = "with a tokenizer that has its own normalizer"
             yield from unused(self, "task", ["lowercase", "strip_accents"], reason)

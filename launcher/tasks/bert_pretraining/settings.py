@@ -13,6 +13,7 @@ from launcher.config.fields import (
     Positive,
     Text,
     unused,
+    unused_without,
 )
 from launcher.config.task import Parts
 from launcher.errors import Problem
@@ -72,9 +73,11 @@ class BertPretrainingSettings(BertSettings):
             "text": ["duplication_factor", "epochs_in_memory"],
             "records": ["text_field", "held_out_fraction", "mask_fraction"],
         }[self.format]
-        yield from unused(self, "task", of_other_format, f"with task.format={self.format}")
+        yield from unused(
+            self, "task", of_other_format, f"with task.format={self.format}", "task.format"
+        )
         if self.format == "text" and not (self.train_files or self.eval_files):
-            yield from unused(self, "task", ["text_field"], "without task.train_files")
+            yield from unused_without(self, "task", ["text_field"], "task.train_files")
         slots = self.mask_tokens or (RECORD_SLOTS if self.format == "records" else 0)
         if slots >= self.sequence_length:
             yield Problem(

@@ -7,7 +7,7 @@ from launcher.config.fields import (
     NUMBER,
     Count,
     Text,
-    unused,
+    unused_without,
 )
 from launcher.config.task import Parts
 from launcher.errors import Problem
@@ -50,7 +50,7 @@ class SquadSettings(FineTuningSettings):
             )
         if self.lacks_files:
             names = ["evaluation_script_file", "null_threshold"]
-            yield from unused(self, "task", names, "without task.eval_files")
+            yield from unused_without(self, "task", names, "task.eval_files")
 
 
 SETTINGS = SquadSettings

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from launcher.config.fields import Key, Text
+from launcher.config.fields import Key, Text, invalid
 from launcher.config.hardware import Resources
 from launcher.errors import InputError
 from launcher.trainer.config.hardware import XlaHardware
@@ -68,8 +68,11 @@ class Slice:
         if not is_box or any(size % part for size, part in zip(bounds, host_bounds, strict=True)):
             example = "1x1, 2x4 or 4x4" if axes == 2 else "2x2x1 or 2x2x4"
             raise InputError(
-                f"hardware.topology={settings.topology}: is no {settings.generation} slice; "
-                f"write one such as {example}"
+                invalid(
+                    "hardware.topology",
+                    settings.topology,
+                    f"is no {settings.generation} slice; write one such as {example}",
+                )
             )
         return cls(settings.generation, topology, bounds, host_bounds)
 

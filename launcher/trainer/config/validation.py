@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from launcher.config.fields import Key
+from launcher.config.fields import Key, invalid
 from launcher.config.overrides import assign, settle_alternatives
 from launcher.config.schema import has_mark
-from launcher.config.values import Values, format_value, leaves, lookup
-from launcher.errors import refuse
+from launcher.config.values import Values, leaves, lookup
+from launcher.errors import Problem, keys_of, refuse
 from launcher.trainer.backends import backend_of
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
 
@@ -37,11 +37,21 @@ def validation_config(config: TrainerConfig) -> TrainerConfig:
     return trainer_config(values)
 
 
+def problem_of_validation(config: TrainerConfig, problem: str) -> Problem:
+    """A problem of the validation's config, with the keys under which the user gave the values."""
+    keys = (
+        key if lookup(config.validation, key, ...) is ... else f"validation.{key}"
+        for key in keys_of(problem)
+    )
+    return Problem(f"validation: {problem}", *keys)
+
+
 def _forbidden(changes: Values) -> Iterator[str]:
     for key, value in leaves(changes):
         if not may_change(key):
-            yield (
-                f"{key}={format_value(value)}: cannot differ from the training; "
-                "change only the held-out "
-                "data, batch, layout, precision, inference keys or eval.max_examples"
+            yield invalid(
+                key,
+                value,
+                "cannot differ from the training; change only the held-out data, batch, layout, "
+                "precision, inference keys or eval.max_examples",
             )

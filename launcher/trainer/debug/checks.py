@@ -1,38 +1,46 @@
 """The debugger's and the profiler's part in planning: checks, notes and resumed keys."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from launcher.config.fields import unused
+from launcher.config.fields import invalid, unused, unused_without
 from launcher.config.override_lines import key_of
-from launcher.errors import nearest
+from launcher.config.values import is_under
+from launcher.errors import Problem, keys_of, nearest
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.debug.collections import ALWAYS_WHOLE, BUILT_IN
 from launcher.trainer.debug.settings import DebugSettings, UpdateRatio
 
 
-def check_debug(config: TrainerConfig, typed: Container[str]) -> Iterator[str]:
+def check_debug(config: TrainerConfig, typed: Collection[str]) -> Iterator[str]:
     """The problems of `debug` and `profile`. An unused key is one only if the user typed it."""
     debug, profile = config.debug, config.profile
-    yield from (problem for problem in _idle_keys(config) if problem.partition("=")[0] in typed)
+    if any(is_under(key, "debug", "profile") for key in typed):
+        yield from (problem for problem in _unused_keys(config) if keys_of(problem)[0] in typed)
     if not config.log.tensorboard:
         yield from unused(config.log, "log", ["histograms"], "with log.tensorboard=false")
     if config.checkpoint.keep_last == 0 and not config.checkpoint.keep_best:
         yield from unused(config.log, "log", ["histograms"], "with checkpoint.keep_last=0")
     is_past_the_end = profile.start_step >= (config.train.steps or math.inf)
     if profile.steps and is_past_the_end and not config.inference.enabled:
-        yield (
-            f"profile.start_step={profile.start_step}: is past the run's last step, "
-            f"{(config.train.steps or 0) - 1}; lower it"
+        yield invalid(
+            "profile.start_step",
+            profile.start_step,
+            f"is past the run's last step, {(config.train.steps or 0) - 1}; lower it",
         )
     for name, rule in debug.rules:
         if isinstance(rule, UpdateRatio) and rule.smallest >= rule.largest:
-            yield f"debug.rules.{name}.smallest={rule.smallest:g}: is not below largest; lower it"
+            yield invalid(
+                f"debug.rules.{name}.smallest",
+                f"{rule.smallest:g}",
+                "is not below largest; lower it",
+            )
     for name, own in debug.collections.items():
         if own and name not in BUILT_IN and not own.include_regex:
-            yield (
+            yield Problem(
                 f"{collection_key(debug, name)}: is not built in, and has no include_regex; give "
-                f"it one, or did you mean {nearest(name, BUILT_IN)}?"
+                f"it one, or did you mean {nearest(name, BUILT_IN)}?",
+                f"debug.collections.{name}",
             )
 
 
@@ -50,14 +58,14 @@ def collection_key(debug: DebugSettings, collection: str) -> str:
     return f"debug.collections.{collection}" + (f" (in {debug.config})" if debug.config else "")
 
 
-def _idle_keys(config: TrainerConfig) -> Iterator[str]:
+def _unused_keys(config: TrainerConfig) -> Iterator[str]:
     debug = config.debug
     if not config.profile.steps:
-        yield from unused(config.profile, "profile", ["start_step"], "without profile.steps")
+        yield from unused_without(config.profile, "profile", ["start_step"], "profile.steps")
     for name, rule in debug.rules:
         key = f"debug.rules.{name}"
         if rule.action is None:
-            yield from unused(rule, key, list(type(rule).model_fields), f"without {key}.action")
+            yield from unused_without(rule, key, list(type(rule).model_fields), f"{key}.action")
         elif config.inference.enabled and name not in ("non_finite", "stalled"):
             yield from unused(rule, key, ["action"], "with inference.enabled=true")
         elif name == "overfit" and config.eval.max_examples == 0:

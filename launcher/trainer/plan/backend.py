@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from launcher.config.fields import invalid
 from launcher.config.hardware import HardwareSettings
 from launcher.config.task import Parts
 from launcher.trainer.config.layout import Pipeline, Staged
@@ -47,9 +48,11 @@ class Backend:
     def check(self, config: TrainerConfig) -> Iterator[str]:
         """The problems that this backend has with a config."""
         if isinstance(mode := config.execution_mode, Staged) and mode.heads_return:
-            yield (
-                f"execution_mode.heads_return=true: a {config.hardware.kind.upper()} keeps the "
-                "heads on the last device; leave it out"
+            yield invalid(
+                "execution_mode.heads_return",
+                True,
+                f"a {config.hardware.kind.upper()} keeps the heads on the last device; leave it "
+                "out",
             )
 
     def check_layout(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from launcher.config.fields import invalid
 from launcher.trainer.config.sections import BatchSettings
 
 DEFAULT_MICRO = 16
@@ -66,9 +67,15 @@ def plan_batch(
             problems.append(_indivisible(size, micro, replicas))
         elif settings.accumulation not in (None, accumulation):
             problems.append(
-                f"batch.accumulation={settings.accumulation}: batch.global_size={size} with "
-                f"batch.micro={micro} and batch.replicas={replicas} makes it {accumulation}; "
-                "leave one of the two out"
+                invalid(
+                    "batch.accumulation",
+                    settings.accumulation,
+                    f"batch.global_size={size} with batch.micro={micro} and "
+                    f"batch.replicas={replicas} makes it {accumulation}; leave one of the two out",
+                    "batch.global_size",
+                    "batch.micro",
+                    "batch.replicas",
+                )
             )
     return BatchPlan(micro, max(accumulation, 1), replicas, settings.device_iterations)
 
@@ -79,7 +86,11 @@ def _indivisible(size: int, micro: int, replicas: int) -> str:
     if size % replicas == 0:
         fitting = _largest_divisor(size // replicas, micro)
         ways_out.insert(0, f"batch.micro={fitting}")
-    return (
-        f"batch.global_size={size}: is not a multiple of batch.micro x batch.replicas = "
-        f"{micro} x {replicas}; use {' or '.join(ways_out)}"
+    return invalid(
+        "batch.global_size",
+        size,
+        f"is not a multiple of batch.micro x batch.replicas = {micro} x {replicas}; "
+        f"use {' or '.join(ways_out)}",
+        "batch.micro",
+        "batch.replicas",
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from launcher.config.fields import Key, one_of, unused
+from launcher.config.fields import Key, invalid, one_of, unused, unused_without
 from launcher.config.schema import keys_with
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.config.values import format_value, is_under
@@ -24,7 +24,7 @@ MAX_BUCKETS = 16  # each compiles the model once more
 def check_config(config: TrainerConfig) -> Iterator[str]:
     yield from one_of(config.train, "train", "steps", "epochs")
     if config.train.steps is None and config.train.epochs is None:
-        yield "train.steps=null: the run has no length; set train.steps or train.epochs"
+        yield invalid("train.steps", None, "the run has no length; set train.steps or train.epochs")
     yield from one_of(config.eval, "eval", "every_steps", "every_epochs")
     if isinstance(config.execution_mode, Staged):
         yield from one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
@@ -34,9 +34,12 @@ def check_config(config: TrainerConfig) -> Iterator[str]:
     yield from _checkpoints(config)
     yield from _schedule(config.schedule)
     if config.train.epochs and config.schedule.start_epoch >= config.train.epochs:
-        yield (
-            f"schedule.start_epoch={config.schedule.start_epoch}: leaves nothing of "
-            f"train.epochs={config.train.epochs:g}; epochs count from 0, so raise that"
+        yield invalid(
+            "schedule.start_epoch",
+            config.schedule.start_epoch,
+            f"leaves nothing of train.epochs={config.train.epochs:g}; epochs count from 0, so "
+            "raise that",
+            "train.epochs",
         )
     if config.infeed.prefetch == 0:
         yield from unused(config.infeed, "infeed", ["parallelism"], "with infeed.prefetch=0")
@@ -47,11 +50,15 @@ def check_loss_scale(settings: LossScaleSettings) -> Iterator[str]:
     """For settings whose `dynamic` has been decided."""
     key = "schedule.loss_scale"
     if settings.dynamic and settings.table:
-        yield f"{key}.table: cannot go with {key}.dynamic=true; leave one out"
+        yield Problem(
+            f"{key}.table: cannot go with {key}.dynamic=true; leave one out",
+            f"{key}.table",
+            f"{key}.dynamic",
+        )
     if not settings.dynamic:
-        yield from unused(settings, key, ["growth_interval"], f"without {key}.dynamic=true")
+        yield from unused_without(settings, key, ["growth_interval"], f"{key}.dynamic=true")
     if not settings.table:
-        yield from unused(settings, key, ["unit"], f"without {key}.table")
+        yield from unused_without(settings, key, ["unit"], f"{key}.table")
 
 
 def _evaluation(config: TrainerConfig) -> Iterator[str]:
@@ -72,12 +79,14 @@ def _checkpoints(config: TrainerConfig) -> Iterator[str]:
 def _schedule(settings: ScheduleSettings) -> Iterator[str]:
     yield from one_of(settings, "schedule", "warmup_steps", "warmup_epochs", "warmup_fraction")
     if isinstance(settings, DecayToEnd) and settings.end_learning_rate > settings.learning_rate:
-        yield (
-            f"schedule.end_learning_rate={settings.end_learning_rate}: is above "
-            f"schedule.learning_rate={settings.learning_rate}; lower it"
+        yield invalid(
+            "schedule.end_learning_rate",
+            settings.end_learning_rate,
+            f"is above schedule.learning_rate={settings.learning_rate}; lower it",
+            "schedule.learning_rate",
         )
     if isinstance(settings, Piecewise) and not settings.table:
-        yield from unused(settings, "schedule", ["unit", "interpolate"], "without schedule.table")
+        yield from unused_without(settings, "schedule", ["unit", "interpolate"], "schedule.table")
 
 
 def check_overruled(schedule: ScheduleSettings, typed: Collection[str]) -> Iterator[str]:
@@ -89,17 +98,21 @@ def check_overruled(schedule: ScheduleSettings, typed: Collection[str]) -> Itera
     for section, name, table in pairs:
         is_table_typed = any(is_under(key, f"{section}.table") for key in typed)
         if f"{section}.{name}" in typed and 0 in (table or {}) and not is_table_typed:
-            yield (
+            yield Problem(
                 f"{section}.{name}: does nothing, as {section}.table has a key 0; give a new "
-                f"table, or add '~{section}.table'"
+                f"table, or add '~{section}.table'",
+                f"{section}.{name}",
             )
 
 
 def check_tuning(settings: TuningSettings) -> Iterator[str]:
     if settings.db and re.search(r"://[^/]*:.*@|password=", settings.db):
-        yield "tuning.db: has a password, which the run's config would keep; set PGPASSWORD instead"
+        yield Problem(
+            "tuning.db: has a password, which the run's config would keep; set PGPASSWORD instead",
+            "tuning.db",
+        )
     elif settings.golden is None:
-        yield from unused(settings, "tuning", ["db", "arch"], "without tuning.golden")
+        yield from unused_without(settings, "tuning", ["db", "arch"], "tuning.golden")
 
 
 def check_inference(config: TrainerConfig, typed: Collection[str]) -> Iterator[str]:
@@ -107,14 +120,23 @@ def check_inference(config: TrainerConfig, typed: Collection[str]) -> Iterator[s
     if config.inference.enabled:
         for key in sorted(typed):
             if is_under(key, *keys_with(Key.TRAINING_ONLY)) and key != "validation":
-                yield f"{key}: does nothing with inference.enabled=true; leave one out"
+                yield Problem(
+                    f"{key}: does nothing with inference.enabled=true; leave one out",
+                    key,
+                    "inference.enabled",
+                )
         if config.eval.max_examples == 0:
-            yield "eval.max_examples=0: leaves inference.enabled=true nothing to do; raise it"
+            yield invalid(
+                "eval.max_examples",
+                0,
+                "leaves inference.enabled=true nothing to do; raise it",
+                "inference.enabled",
+            )
         reason = "with inference.enabled=true"
         yield from unused(config.infeed, "infeed", ["benchmark_only"], reason)
     elif not config.validation:
-        names, reason = list(InferenceSettings.model_fields), "without inference.enabled=true"
-        yield from unused(config.inference, "inference", names, reason)
+        names, needed = list(InferenceSettings.model_fields), "inference.enabled=true"
+        yield from unused_without(config.inference, "inference", names, needed)
 
 
 def _demo_data(config: TrainerConfig) -> Iterator[str]:
@@ -125,9 +147,11 @@ def _demo_data(config: TrainerConfig) -> Iterator[str]:
     if config.inference.enabled and getattr(task, "eval_files", None):
         return
     if has_no_files:
-        yield (
-            "task.train_files=null: the job would spend its allocation on demo data; name your "
-            "files, or ask for it with cluster.demo_data=true or task.data=generated"
+        yield invalid(
+            "task.train_files",
+            None,
+            "the job would spend its allocation on demo data; name your files, or ask for it with "
+            "cluster.demo_data=true or task.data=generated",
         )
 
 
@@ -143,12 +167,12 @@ def check_task(config: TrainerConfig) -> Iterator[str]:
                 *(f"task.{name}", "task.data"),
             )
     if not task.init_from:
-        yield from unused(task, "task", ["init_except"], "without task.init_from")
+        yield from unused_without(task, "task", ["init_except"], "task.init_from")
     yield from task.problems(config.inference.enabled)
     if buckets := getattr(config.execution_mode, "length_buckets", ()):
         key = "execution_mode.length_buckets"
         for reason in _length_buckets(task, buckets):
-            yield Problem(f"{key}={format_value(buckets)}: {reason}", key)
+            yield invalid(key, buckets, reason)
 
 
 def _length_buckets(task: TaskSettings, buckets: Sequence[int]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from launcher.config.fields import invalid
 from launcher.config.hardware import Assignment
 from launcher.trainer.config.layout import InfeedKind
 
@@ -85,33 +86,44 @@ def check_infeed(
         way_out = f"batch.replicas={math.lcm(hosts, cores) // cores}"
         if kind == "partitioned":
             way_out = f"infeed=per_host, a pipeline of {hosts * devices_per_host} stages"
-        yield (
-            f"hardware.hosts={hosts}: host {idle[0]} would have no device in use; use {way_out}, "
-            "or fewer hosts"
+        yield invalid(
+            "hardware.hosts",
+            hosts,
+            f"host {idle[0]} would have no device in use; use {way_out}, or fewer hosts",
         )
     elif kind == "partitioned" and replicas > 1:
-        yield (
-            f"infeed=partitioned: feeds one replica, and batch.replicas={replicas}; use "
-            "batch.replicas=1 or infeed=per_core"
+        yield invalid(
+            "infeed",
+            "partitioned",
+            f"feeds one replica, and batch.replicas={replicas}; use batch.replicas=1 or "
+            "infeed=per_core",
+            "batch.replicas",
         )
     elif kind == "per_host" and cores > devices_per_host:
-        yield (
-            f"infeed=per_host: a replica has {cores} devices, more than "
-            f"hardware.devices_per_host={devices_per_host}; use infeed=per_core or single_host"
+        yield invalid(
+            "infeed",
+            "per_host",
+            f"a replica has {cores} devices, more than "
+            f"hardware.devices_per_host={devices_per_host}; use infeed=per_core or single_host",
+            "hardware.devices_per_host",
         )
     elif kind == "per_host":
         yield from _uneven(kind, "replicas' first devices", [r[0] for r in assignment], hosts)
     elif kind == "per_core" and cores == 1:
-        yield (
-            "infeed=per_core: cuts a micro batch across a replica's devices, and a replica has 1; "
-            "use infeed=per_host, or execution_mode=pipeline with several stages"
+        yield invalid(
+            "infeed",
+            "per_core",
+            "cuts a micro batch across a replica's devices, and a replica has 1; use "
+            "infeed=per_host, or execution_mode=pipeline with several stages",
         )
     elif kind == "per_core":
         yield from _uneven(kind, "devices in use", [c for r in assignment for c in r], hosts)
         if micro % cores:
-            yield (
-                f"batch.micro={micro}: infeed=per_core cannot cut it evenly across {cores} "
-                f"devices; use batch.micro={math.ceil(micro / cores) * cores}"
+            yield invalid(
+                "batch.micro",
+                micro,
+                f"infeed=per_core cannot cut it evenly across {cores} devices; use "
+                f"batch.micro={math.ceil(micro / cores) * cores}",
             )
 
 
@@ -119,8 +131,10 @@ def _uneven(kind: str, what: str, cores: list[tuple[int, int]], hosts: int) -> I
     tally = Counter(host for host, _ in cores)
     counts = [tally[host] for host in range(hosts)]
     if len(set(counts)) > 1:
-        yield (
-            f"infeed={kind}: every host builds as many rows, but they hold {counts} of the {what}; "
-            f"make batch.replicas a multiple of {hosts} and spread them evenly, or use "
-            "infeed=single_host"
+        yield invalid(
+            "infeed",
+            kind,
+            f"every host builds as many rows, but they hold {counts} of the {what}; make "
+            f"batch.replicas a multiple of {hosts} and spread them evenly, or use "
+            "infeed=single_host",
         )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from launcher.config.fields import invalid
 from launcher.config.values import format_value
-from launcher.errors import InputError, refuse
+from launcher.errors import InputError, Problem, refuse
 from launcher.trainer.backends import backend_of
 from launcher.trainer.config import layout as modes
 from launcher.trainer.config.layout import PipelineSchedule
@@ -99,9 +100,10 @@ def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:
         padding = f"'execution_mode.layers_per_stage={format_value(counts)}' and " * (
             stages > cores
         )
-        yield (
+        yield Problem(
             f"hardware: {replicas} replicas of {cores} stages use only part of the {chips} chips, "
-            f"which cannot be compiled across hosts; use {padding}batch.replicas={chips // stages}"
+            f"which cannot be compiled across hosts; use {padding}batch.replicas={chips // stages}",
+            "hardware",
         )
 
 
@@ -110,12 +112,18 @@ def _place(config: TrainerConfig, backend: Backend) -> Placement:
     if parts is None:
         if isinstance(mode, modes.Staged | modes.Phased):
             raise InputError(
-                f"execution_mode={mode.kind}: works layer by layer, and the task declares no "
-                "parts; add task.parts, or use replicated or fsdp"
+                invalid(
+                    "execution_mode",
+                    mode.kind,
+                    "works layer by layer, and the task declares no parts; add task.parts, or use "
+                    "replicated or fsdp",
+                )
             )
         return Placement()
     if num_layers > MAX_LAYERS:
-        raise InputError(f"task.model.num_layers={num_layers}: is past the limit of {MAX_LAYERS}")
+        raise InputError(
+            invalid("task.model.num_layers", num_layers, f"is past the limit of {MAX_LAYERS}")
+        )
     if isinstance(mode, modes.Phased):
         return backend.place_in_phases(parts, num_layers)
     if not isinstance(mode, modes.Staged):

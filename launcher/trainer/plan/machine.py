@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from launcher.config.fields import invalid
 from launcher.config.hardware import Assignment, HardwareSettings, Resources
-from launcher.errors import InputError, refuse
+from launcher.errors import InputError, Problem, refuse
 from launcher.trainer.config import hardware as kinds
 from launcher.trainer.config.tpu import GENERATIONS, Slice, Tpu
 from launcher.trainer.plan.backend import Backend
@@ -63,8 +64,13 @@ def stated_size(settings: HardwareSettings) -> tuple[int, int | None]:
     box = Slice.of(settings)
     facts = {"hosts": box.hosts, "devices_per_host": box.chips_per_host}
     refuse(
-        f"hardware.{key}={getattr(settings, key)}: hardware.topology={box.topology} makes it "
-        f"{fact}; leave it out, or name another topology"
+        invalid(
+            f"hardware.{key}",
+            getattr(settings, key),
+            f"hardware.topology={box.topology} makes it {fact}; leave it out, or name another "
+            "topology",
+            "hardware.topology",
+        )
         for key, fact in facts.items()
         if getattr(settings, key) not in (None, fact)
     )
@@ -105,8 +111,11 @@ def _refuse_too_many(settings: HardwareSettings, devices: int) -> None:
     is_virtual = settings.simulate or settings.kind == "cpu"
     if devices > (limit := MAX_VIRTUAL_DEVICES if is_virtual else MAX_DEVICES):
         raise InputError(
-            f"hardware: {devices:,} {'virtual ' if is_virtual else ''}devices are past the limit "
-            f"of {limit:,}; lower batch.replicas or hardware.hosts"
+            Problem(
+                f"hardware: {devices:,} {'virtual ' if is_virtual else ''}devices are past the "
+                f"limit of {limit:,}; lower batch.replicas or hardware.hosts",
+                "hardware",
+            )
         )
 
 
@@ -120,9 +129,12 @@ def _too_few(
         if isinstance(settings, Tpu)
         else f"hardware.devices_per_host={math.ceil(needed / hosts)}"
     )
-    return (
+    return Problem(
         f"hardware: batch.replicas={replicas} with {cores} per replica needs {needed} devices, "
-        f"and {hosts} x hardware.devices_per_host={each} makes {found}; use {fewer}, or {more}"
+        f"and {hosts} x hardware.devices_per_host={each} makes {found}; use {fewer}, or {more}",
+        "hardware",
+        "batch.replicas",
+        "hardware.devices_per_host",
     )
 
 
@@ -140,15 +152,20 @@ def _assignment_problems(
 ) -> Iterator[str]:
     key = "hardware.assignment"
     if (lengths := [len(replica) for replica in assignment]) != [cores] * replicas:
-        yield (
-            f"{key}: its replicas have {lengths} devices, but the plan has batch.replicas="
-            f"{replicas} of {cores} each; list that many [host, ordinal] pairs, or write null"
+        yield Problem(
+            f"{key}: its replicas have {lengths} devices, but the plan has "
+            f"batch.replicas={replicas} of {cores} each; list that many [host, ordinal] pairs, or "
+            "write null",
+            key,
+            "batch.replicas",
         )
         return
     used = Counter(core for replica in assignment for core in replica)
     for (host, ordinal), count in used.items():
         if host >= hosts or ordinal >= per_host:
             last = f"[{hosts - 1},{per_host - 1}]"
-            yield f"{key}: there is no device [{host},{ordinal}]; the last is {last}"
+            yield Problem(f"{key}: there is no device [{host},{ordinal}]; the last is {last}", key)
         elif count > 1:
-            yield f"{key}: names the device [{host},{ordinal}] {count} times; name each once"
+            yield Problem(
+                f"{key}: names the device [{host},{ordinal}] {count} times; name each once", key
+            )

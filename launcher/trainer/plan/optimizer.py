@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.config.fields import unused
+from launcher.config.fields import invalid, unused, unused_without
 from launcher.config.schema import kind_of
 from launcher.config.task import Parts
 from launcher.trainer.config import optimizer as kinds
@@ -92,13 +92,15 @@ def check_scaling(mode: ModeSettings, optimizer: OptimizerSettings) -> Iterator[
         return
     section = "execution_mode"
     if not mode.scale_learning_rate:
-        reason = f"without {section}.scale_learning_rate=true"
-        yield from unused(mode, section, ["learning_rate_offset"], reason)
+        needed = f"{section}.scale_learning_rate=true"
+        yield from unused_without(mode, section, ["learning_rate_offset"], needed)
     if not mode.scale_momentum:
-        reason = f"without {section}.scale_momentum=true"
-        yield from unused(mode, section, ["momentum_offset", "dampening_offset"], reason)
+        needed = f"{section}.scale_momentum=true"
+        yield from unused_without(mode, section, ["momentum_offset", "dampening_offset"], needed)
     elif not isinstance(optimizer, Sgd):
-        yield f"{section}.scale_momentum=true: only SGD has a momentum to scale; add optimizer=sgd"
+        yield invalid(
+            f"{section}.scale_momentum", True, "only SGD has a momentum to scale; add optimizer=sgd"
+        )
     elif not (optimizer.momentum or optimizer.dampening):
         yield from unused(mode, section, ["scale_momentum"], "with optimizer.momentum=0")
     elif optimizer.dampening == 0:

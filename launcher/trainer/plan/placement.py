@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from launcher.config.fields import invalid
 from launcher.config.task import Parts
 from launcher.config.values import format_value
 from launcher.errors import InputError
@@ -47,15 +48,24 @@ def split_layers(settings: Staged, num_layers: int, default_stages: int) -> list
         stages = settings.stages or default_stages
         if stages > num_layers:
             raise InputError(
-                f"execution_mode.stages={stages}: is more than task.model.num_layers="
-                f"{num_layers}; use at most {num_layers}"
+                invalid(
+                    "execution_mode.stages",
+                    stages,
+                    f"is more than task.model.num_layers={num_layers}; use at most {num_layers}",
+                    "task.model.num_layers",
+                )
             )
         return _balanced(num_layers, stages)
     if sum(given) != num_layers:
         balanced = _balanced(num_layers, len(given) or 1)
         raise InputError(
-            f"execution_mode.layers_per_stage={format_value(given)}: sums to {sum(given)}, but "
-            f"task.model.num_layers={num_layers}; use {format_value(balanced)}, say"
+            invalid(
+                "execution_mode.layers_per_stage",
+                given,
+                f"sums to {sum(given)}, but task.model.num_layers={num_layers}; use "
+                f"{format_value(balanced)}, say",
+                "task.model.num_layers",
+            )
         )
     return list(given)
 

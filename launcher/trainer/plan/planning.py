@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 
 from launcher.config.context import PlanContext
+from launcher.config.fields import unused_without
 from launcher.errors import InputError, refuse
 from launcher.trainer.backends import backend_of
 from launcher.trainer.config.schedule import Piecewise, ScheduleSettings
 from launcher.trainer.config.schema import TrainerConfig
-from launcher.trainer.config.validation import validation_config
+from launcher.trainer.config.validation import problem_of_validation, validation_config
 from launcher.trainer.debug.checks import check_debug
 from launcher.trainer.plan.checks import (
     check_config,
@@ -18,7 +19,6 @@ from launcher.trainer.plan.checks import (
     check_parts,
     check_task,
     check_tuning,
-    unused,
 )
 from launcher.trainer.plan.layout import plan_layout
 from launcher.trainer.plan.optimizer import check_scaling, coefficients, scale_stages, update_rule
@@ -52,7 +52,7 @@ def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunP
         try:
             validation = make_plan(validation_config(config))
         except InputError as error:
-            problems += [f"validation: {problem}" for problem in error.problems]
+            problems += [problem_of_validation(config, problem) for problem in error.problems]
     refuse(problems)
 
     rule = None if config.inference.enabled else update_rule(optimizer)
@@ -94,5 +94,5 @@ def on_sized_hardware(plan: RunPlan) -> RunPlan:
 
 def _check_linear_end(schedule: ScheduleSettings) -> Iterator[str]:
     if isinstance(schedule, Piecewise) and schedule.final_learning_rate is None:
-        reason = "without schedule.final_learning_rate"
-        yield from unused(schedule, "schedule", ["decay_every_steps"], reason)
+        needed = "schedule.final_learning_rate"
+        yield from unused_without(schedule, "schedule", ["decay_every_steps"], needed)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from launcher.config.fields import invalid
 from launcher.config.sections import EvalSettings
 from launcher.config.targets import blaming, instantiate, locate
 from launcher.errors import InputError
@@ -211,8 +212,12 @@ def _own_curve(settings: kinds.OwnSchedule, length: Length) -> Curve:
     wanted = _parameters(settings)
     if "learning_rate" not in wanted and settings.differs_from_default("learning_rate"):
         raise InputError(
-            f"schedule.learning_rate={settings.learning_rate}: {settings.target} has no "
-            "learning_rate argument; set the rate through its own arguments"
+            invalid(
+                "schedule.learning_rate",
+                settings.learning_rate,
+                f"{settings.target} has no learning_rate argument; set the rate through its own "
+                "arguments",
+            )
         )
     arguments = {name: value for name, value in offered.items() if name in wanted}
     curve = instantiate("schedule", settings.target, arguments | settings.arguments)

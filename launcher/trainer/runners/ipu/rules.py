@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from launcher.config.fields import unused
-from launcher.config.values import format_value, lookup
+from launcher.config.fields import invalid, unused, unused_without
+from launcher.config.values import lookup
+from launcher.errors import Problem
 from launcher.trainer.config.layout import Pipeline
 from launcher.trainer.config.optimizer import OwnOptimizer, Sgd
 from launcher.trainer.config.schema import TrainerConfig
@@ -74,39 +75,48 @@ def _slice_counts(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     for name, piece in SLICED_PIECES.items():
         key = offered.get(piece)
         if key and isinstance(whole := lookup(values, key), int) and whole % getattr(ipu, name):
-            yield (
-                f"hardware.{name}={getattr(ipu, name)}: does not divide {key}={whole}; change one "
-                "of the two"
+            yield invalid(
+                f"hardware.{name}",
+                getattr(ipu, name),
+                f"does not divide {key}={whole}; change one of the two",
             )
 
 
 def _unsupported(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
     mode, is_training = config.execution_mode, not config.inference.enabled
     if config.precision == "bfloat16":
-        yield "precision=bfloat16: an IPU has no such type; use float16 or float32"
+        yield invalid("precision", "bfloat16", "an IPU has no such type; use float16 or float32")
     if mode.kind == "fsdp":
-        yield (
-            "execution_mode=fsdp: PopART has no such mode; use hardware.shard_optimizer=true, or "
-            "execution_mode=phased with hardware.shard_weights=true"
+        yield invalid(
+            "execution_mode",
+            "fsdp",
+            "PopART has no such mode; use hardware.shard_optimizer=true, or execution_mode=phased "
+            "with hardware.shard_weights=true",
         )
     if isinstance(mode, Pipeline) and mode.differs_from_default("schedule"):
-        yield f"execution_mode.schedule={mode.schedule}: PopART has only its own; leave it out"
+        yield invalid(
+            "execution_mode.schedule", mode.schedule, "PopART has only its own; leave it out"
+        )
     if buckets := getattr(mode, "length_buckets", ()):
-        yield (
-            f"execution_mode.length_buckets={format_value(buckets)}: an IPU's graph has one "
-            "length; leave it out"
+        yield invalid(
+            "execution_mode.length_buckets", buckets, "an IPU's graph has one length; leave it out"
         )
     if ipu.assignment:
-        yield "hardware.assignment: PopART chooses the IPUs itself; leave it out"
+        yield Problem(
+            "hardware.assignment: PopART chooses the IPUs itself; leave it out",
+            "hardware.assignment",
+        )
     if is_training and isinstance(config.optimizer, OwnOptimizer):
-        yield (
-            f"optimizer._target_={config.optimizer.target}: PopART runs only its own; use "
-            "optimizer=sgd, adam, adamw or lamb"
+        yield invalid(
+            "optimizer._target_",
+            config.optimizer.target,
+            "PopART runs only its own; use optimizer=sgd, adam, adamw or lamb",
         )
     if is_training and config.schedule.loss_scale.dynamic:
-        yield (
-            "schedule.loss_scale.dynamic=true: PopART cannot skip a step that overflows; give "
-            "schedule.loss_scale a value or a table"
+        yield invalid(
+            "schedule.loss_scale.dynamic",
+            True,
+            "PopART cannot skip a step that overflows; give schedule.loss_scale a value or a table",
         )
 
 
@@ -115,18 +125,18 @@ def _unused_keys(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
         names = ["stochastic_rounding", "half_partials"]
         yield from unused(ipu, "hardware", names, "with precision=float32")
     if not (config.task.parts and config.task.parts.ties):
-        yield from unused(ipu, "hardware", ["projection_slices"], "without task.parts.ties")
+        yield from unused_without(ipu, "hardware", ["projection_slices"], "task.parts.ties")
     elif ipu.embedding_slices > 1:
         yield from unused(ipu, "hardware", ["projection_slices"], "with hardware.embedding_slices")
     if not config.task.parts:
-        yield from unused(ipu, "hardware", ["serialize_matmuls"], "without task.parts")
+        yield from unused_without(ipu, "hardware", ["serialize_matmuls"], "task.parts")
     if isinstance(config.optimizer, Sgd) and not config.optimizer.momentum:
         names = ["half_optimizer_state", "shard_optimizer"]
         yield from unused(ipu, "hardware", names, "with optimizer.momentum=0, which has no state")
     if config.task.data != "synthetic":
-        yield from unused(ipu, "hardware", ["synthetic_fill"], "without task.data=synthetic")
+        yield from unused_without(ipu, "hardware", ["synthetic_fill"], "task.data=synthetic")
     if not (config.inference.enabled or config.validation):
-        yield from unused(ipu, "hardware", ["constant_weights"], "without inference.enabled=true")
+        yield from unused_without(ipu, "hardware", ["constant_weights"], "inference.enabled=true")
 
 
 def _phases(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
@@ -136,36 +146,45 @@ def _phases(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
         reason = "while the word table is on the host"
         yield from unused(ipu, "hardware", ["embedding_slices"], reason)
     if ipu.attention_slices == 1:
-        reason = "without hardware.attention_slices"
-        yield from unused(ipu, "hardware", ["feed_forward_slices"], reason)
+        needed = "hardware.attention_slices"
+        yield from unused_without(ipu, "hardware", ["feed_forward_slices"], needed)
     elif ipu.feed_forward_slices == 1:
-        yield (
-            f"hardware.attention_slices={ipu.attention_slices}: needs "
-            "hardware.feed_forward_slices too; set that to 2 or more"
+        yield invalid(
+            "hardware.attention_slices",
+            ipu.attention_slices,
+            "needs hardware.feed_forward_slices too; set that to 2 or more",
+            "hardware.feed_forward_slices",
         )
     if ipu.io_tiles and (ipu.io_tiles % 2 or ipu.io_tiles < MIN_IO_TILES):
-        yield f"hardware.io_tiles={ipu.io_tiles}: use 0, or an even {MIN_IO_TILES} or more"
+        yield invalid(
+            "hardware.io_tiles", ipu.io_tiles, f"use 0, or an even {MIN_IO_TILES} or more"
+        )
 
 
 def check_ipu_layout(
     ipu: Ipu, config: TrainerConfig, placement: Placement, batch: BatchPlan
 ) -> Iterator[str]:
     if (whole := next_power_of_two(batch.replicas)) != batch.replicas:
-        yield (
-            f"batch.replicas={batch.replicas}: IPUs come in powers of two, which the replicas have "
-            f"to share evenly; use {whole // 2} or {whole}"
+        yield invalid(
+            "batch.replicas",
+            batch.replicas,
+            "IPUs come in powers of two, which the replicas have to share evenly; use "
+            f"{whole // 2} or {whole}",
         )
     if batch.replicas == 1:
         yield from unused(ipu, "hardware", ["shard_optimizer"], "with one replica")
     if batch.micro % ipu.batch_slices:
-        yield (
-            f"hardware.batch_slices={ipu.batch_slices}: does not divide batch.micro={batch.micro}; "
-            "change one of the two"
+        yield invalid(
+            "hardware.batch_slices",
+            ipu.batch_slices,
+            f"does not divide batch.micro={batch.micro}; change one of the two",
+            "batch.micro",
         )
     if ipu.memory_proportion and not memory_proportions(ipu, placement):
-        yield (
-            f"hardware.memory_proportion={format_value(ipu.memory_proportion)}: a replica has "
-            f"{placement.devices} IPUs; give one number, or one for each"
+        yield invalid(
+            "hardware.memory_proportion",
+            ipu.memory_proportion,
+            f"a replica has {placement.devices} IPUs; give one number, or one for each",
         )
     if config.execution_mode.kind == "pipeline":
         yield from _stages(config, placement)
@@ -175,19 +194,23 @@ def check_ipu_layout(
 def _stages(config: TrainerConfig, placement: Placement) -> Iterator[str]:
     locations = {*placement.parts.values(), *placement.layers}
     if placement.devices == 1:
-        yield (
-            "execution_mode=pipeline: PopART needs two IPUs for one, and this has 1; raise "
-            "execution_mode.stages, or use execution_mode=replicated"
+        yield invalid(
+            "execution_mode",
+            "pipeline",
+            "PopART needs two IPUs for one, and this has 1; raise execution_mode.stages, or use "
+            "execution_mode=replicated",
         )
     if empty := set(range(placement.stages)) - {location.stage for location in locations}:
-        yield (
+        yield Problem(
             f"execution_mode: stage {min(empty)} holds nothing, and PopART allows no gap; lower "
-            "execution_mode.first_layer_device, or have no 0 in execution_mode.layers_per_stage"
+            "execution_mode.first_layer_device, or have no 0 in execution_mode.layers_per_stage",
+            "execution_mode",
         )
     elif len(locations) > placement.stages:
-        yield (
+        yield Problem(
             "task.parts.ties: their weights are on different IPUs, and the last stage can be on "
-            "only one; set execution_mode.first_layer_device=1"
+            "only one; set execution_mode.first_layer_device=1",
+            "task.parts.ties",
         )
 
 
@@ -198,20 +221,26 @@ def _depth(config: TrainerConfig, placement: Placement, batch: BatchPlan) -> Ite
     if not is_training:
         depth = batch.accumulation * batch.device_iterations
         if depth < needed and not config.inference.low_latency:
-            yield (
+            yield Problem(
                 f"{subject}: with batch.device_iterations={batch.device_iterations}, a call has "
-                f"{depth} micro batches for {needed} stages; raise either to {needed}"
+                f"{depth} micro batches for {needed} stages; raise either to {needed}",
+                "batch.accumulation",
+                "batch.device_iterations",
             )
     elif (batch.accumulation if batch.accumulation > 1 else batch.device_iterations) < needed:
-        yield (
+        yield Problem(
             f"{subject}: the {placement.stages} stages, forward and backward, need {needed} micro "
             f"batches in flight; raise it to {needed} or more, or leave it at 1 with "
-            f"batch.device_iterations={needed} or more"
+            f"batch.device_iterations={needed} or more",
+            "batch.accumulation",
+            "batch.device_iterations",
         )
     elif batch.accumulation == 1 and config.optimizer.clip_norm:
-        yield (
-            f"optimizer.clip_norm={config.optimizer.clip_norm}: with {subject} each stage updates "
-            f"before the norm is known; write null, or raise the accumulation to {needed}"
+        yield invalid(
+            "optimizer.clip_norm",
+            config.optimizer.clip_norm,
+            f"with {subject} each stage updates before the norm is known; write null, or raise "
+            f"the accumulation to {needed}",
         )
 
 
@@ -226,11 +255,15 @@ def _debugger(config: TrainerConfig) -> Iterator[str]:
     asked += ["debug.hook.save_all"] * debug.hook.save_all
     asked += ["debug.hook.include_workers"] * (debug.hook.include_workers == "all")
     if asked:
-        yield f"{', '.join(asked)}: {READABLE}; {way_out}"
+        yield Problem(f"{', '.join(asked)}: {READABLE}; {way_out}", "debug")
     if debug.float_checks:
-        yield "debug.float_checks=true: an IPU has its own; use hardware.floating_point_exceptions"
+        yield invalid(
+            "debug.float_checks", True, "an IPU has its own; use hardware.floating_point_exceptions"
+        )
     if config.profile.steps or config.profile.memory:
-        yield "profile: is for JAX's devices; on an IPU use hardware.reports=true"
+        yield Problem(
+            "profile: is for JAX's devices; on an IPU use hardware.reports=true", "profile"
+        )
     if (size := config.batch.device_iterations) > 1 and not config.inference.enabled:
         yield from _debug_steps(config, size)
 
@@ -247,10 +280,12 @@ def _debug_steps(config: TrainerConfig, size: int) -> Iterator[str]:
     cadences = config.eval, config.checkpoint
     numbers += [each.every_steps or 0 for each in cadences]
     if any(number % size for number in numbers) or any(each.every_epochs for each in cadences):
-        yield (
-            f"batch.device_iterations={size}: an IPU shows its weights only between calls; make "
-            "debug's intervals and steps, eval.every_steps and checkpoint.every_steps multiples "
-            f"of {size}, and use no every_epochs"
+        yield invalid(
+            "batch.device_iterations",
+            size,
+            "an IPU shows its weights only between calls; make debug's intervals and steps, "
+            f"eval.every_steps and checkpoint.every_steps multiples of {size}, and use no "
+            "every_epochs",
         )
 
 
