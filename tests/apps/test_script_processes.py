@@ -179,7 +179,7 @@ def test_a_large_folder_is_scanned_in_parts_and_only_during_a_silence(monkeypatc
         Path(str(number)).touch()
     clock, scanned, hashes = [0.0], [], script_supervisor._file_hashes
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(script_supervisor, "FILES_PER_LOOK", 3)
+    monkeypatch.setattr(script_supervisor, "FILES_PER_TICK", 3)
     monkeypatch.setattr(
         script_supervisor,
         "_file_hashes",
