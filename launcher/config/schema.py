@@ -90,6 +90,13 @@ class Config(Settings):
         clusters = plugins.Lazy(lambda: plugins.entry_points(plugins.CLUSTERS), _load_cluster)
         return {"task": tasks, "cluster": clusters}
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Builds the sections' deferred schemas, which Pydantic before 2.14 needs to dump them."""
+        super().__setstate__(state)
+        for section in vars(self).values():
+            if isinstance(section, Settings):
+                type(section).model_rebuild()
+
     def stall_limit(self) -> tuple[float, str]:
         """After how many seconds without progress a run is ended, and the key that says so."""
         return self.cluster.stall_seconds or math.inf, "cluster.stall_seconds"
