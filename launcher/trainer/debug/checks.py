@@ -17,7 +17,7 @@ def check_debug(config: TrainerConfig, typed: Collection[str]) -> Iterator[str]:
     debug, profile = config.debug, config.profile
     if any(is_under(key, "debug", "profile") for key in typed):
         yield from (problem for problem in _unused_keys(config) if keys_of(problem)[0] in typed)
-    if not config.log.tensorboard:
+    if not dict(config.log).get("tensorboard"):  # a tracker's key comes from its entry point
         yield from unused(config.log, "log", ["histograms"], "with log.tensorboard=false")
     if config.checkpoint.keep_last == 0 and not config.checkpoint.keep_best:
         yield from unused(config.log, "log", ["histograms"], "with checkpoint.keep_last=0")
