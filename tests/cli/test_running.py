@@ -14,6 +14,7 @@ from tests.helpers import (
     OPTAX_SCHEDULE,
     OWN_CONF,
     ROOT,
+    are_gone,
     assert_same_bits,
     column,
     command,
@@ -69,7 +70,7 @@ def test_bert_killed_and_resumed_ends_bit_identical():
         workers = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         wait_for(lambda: run.status().state == "lost", seconds=10)
-        assert all(not each.is_running() or each.status() == "zombie" for each in workers)
+        wait_for(lambda: are_gone(workers), seconds=10)  # the keeper goes after its worker
     assert run.saved_steps()[-1] < 400
 
     assert "resuming from the checkpoint" in launcher("resume", "outputs/killed").stdout

@@ -39,7 +39,8 @@ def status_of(name):
 
 
 def files_holding(text, folder="."):
-    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    """A link is no copy: a snapshot links the project's secret files."""
+    files = (file for file in Path(folder).rglob("*") if file.is_file() and not file.is_symlink())
     return [file for file in files if text.encode() in file.read_bytes()]
 
 

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from launcher.cli import cancel
+from launcher.clusters import cancelling
 from launcher.clusters.queued_jobs import look_up_jobs
 from launcher.experiment.folder import Experiment
 from tests.clusters.common import (
@@ -381,7 +382,7 @@ def test_cancel_leaves_a_slow_save_its_time(monkeypatch):
     slow = COUNTER + "while not os.path.exists('saved'): time.sleep(0.1)"
     launcher(*script(slow, "task.args.until=never", *SLURM))
     wait_for(lambda: only_run("x").status().steps_done)
-    monkeypatch.setattr(cancel, "WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(cancelling, "WAIT_SECONDS", 0.5)
     cancel.main(["outputs/x"])
     assert queue("%T") == ["RUNNING"]
     Path(only_run("x").provenance().origin.start_dir, "saved").touch()
