@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from launcher.config.fields import invalid
 from launcher.config.task import Parts
 from launcher.errors import InputError
 from launcher.trainer.config.layout import Pipeline, Staged
@@ -88,9 +89,9 @@ class IpuBackend(Backend):
         assert isinstance(config.execution_mode, Staged)
         heads_return = config.execution_mode.heads_return
         if parts.ties and heads_return is False:
+            reason = "a tied weight can be read on only one IPU, so its head has to return there"
             raise InputError(
-                "execution_mode.heads_return=false: a tied weight can be read on only one IPU, so "
-                "its head has to return there; leave it out"
+                invalid("execution_mode.heads_return", False, f"{reason}; leave it out")
             )
         if heads_return is None:  # without gradients and optimizer state, the last IPU has room
             heads_return = bool(parts.ties) or not config.inference.enabled
@@ -106,11 +107,11 @@ class IpuBackend(Backend):
         placement = place_in_phases(parts, num_layers, PING_PONG_IPUS, *slicing)
         for name, owner in parts.ties.items():
             if placement.parts[name].device != placement.parts[owner].device:
-                raise InputError(
-                    f"task.model.num_layers={num_layers}: puts {name} and {owner}, whose weights "
-                    f"it reads, on different IPUs; use {num_layers + 1} layers, or another "
-                    "execution_mode"
+                reason = (
+                    f"puts {name} and {owner}, whose weights it reads, on different IPUs; use "
+                    f"{num_layers + 1} layers, or another execution_mode"
                 )
+                raise InputError(invalid("task.model.num_layers", num_layers, reason))
         return placement
 
     def round_devices(self, count: int) -> int:
