@@ -22,7 +22,7 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("overrides", nargs="*", help="changes to make, such as hardware=gpu")
     arguments = parser.parse_args(words)
 
-    planner = Planner(Origin(str(Path.cwd())), is_only_looking=True)
+    planner = Planner(Origin(str(Path.cwd())), is_dry_run=True)
     lines = [f"preset={as_text(arguments.preset)}", *arguments.overrides]
     spec = planner.plan(lines)
     print_warnings(spec.context.warnings)

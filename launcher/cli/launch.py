@@ -45,37 +45,42 @@ def main(words: Sequence[str]) -> int:
 
     parser = _parser()
     arguments = parser.parse_intermixed_args(words)
-    is_only_looking = bool(arguments.cfg or arguments.resolve)
-    planner = Planner(origin_of(arguments), joined_hosts(), is_only_looking=is_only_looking)
+    is_dry_run = bool(arguments.cfg or arguments.resolve)
+    planner = Planner(origin_of(arguments), joined_hosts(), is_dry_run=is_dry_run)
     if arguments.help:
         print(parser.format_help() + _overview(planner.composer))
         return 0
     _refuse_mistyped_command(arguments.overrides)
-    asked = plan_command(planner, arguments)
-    if is_only_looking:
-        configs = (_as_yaml(point.config, arguments.package) for point in asked.planned.points)
+    request = plan_command(planner, arguments)
+    if is_dry_run:
+        configs = (_as_yaml(point.config, arguments.package) for point in request.planned.points)
         print("---\n".join(configs), end="")
         return 0
     options = Options(arguments.adopt, arguments.skip_invalid, arguments.failed, arguments.restart)
     if arguments.resume_at:
         return _launch_and_resume(
-            planner, asked, ["launcher", *words], options, arguments.resume_at
+            planner, request, ["launcher", *words], options, arguments.resume_at
         )
-    return launch(planner, asked, ["launcher", *words], options)[0]
+    return launch(planner, request, ["launcher", *words], options)[0]
 
 
 def launch(
-    planner: Planner, asked: PlannedCommand, command: Sequence[str], options: Options | None = None
+    planner: Planner,
+    request: PlannedCommand,
+    command: Sequence[str],
+    options: Options | None = None,
 ) -> tuple[int, list[RunFolder]]:
     from launcher.cli.execute import execute
 
-    searched = asked.sweep if asked.is_search else None
-    return execute(prepare_launch(planner, asked.planned, searched, command, options or Options()))
+    searched = request.sweep if request.is_search else None
+    return execute(
+        prepare_launch(planner, request.planned, searched, command, options or Options())
+    )
 
 
 def _launch_and_resume(
     planner: Planner,
-    asked: PlannedCommand,
+    request: PlannedCommand,
     command: Sequence[str],
     options: Options,
     stages: Sequence[Sequence[str]],
@@ -83,15 +88,15 @@ def _launch_and_resume(
     """`--resume-at`: one run, which is stopped and resumed as an earlier one was."""
     from launcher.cli.resume import resume
 
-    if asked.sweep.axes:
+    if request.sweep.axes:
         raise InputError("--resume-at: is for one run; leave out the sweep")
-    (point,) = asked.planned.points
+    (point,) = request.planned.points
     stops = [_stop_of(steps, point) for steps, _ in stages]
     if not point.config.cluster.waits_for_runs:
         raise InputError("--resume-at: has to see the run stop; add cluster.wait=true")
     provenance = dataclasses.replace(point.provenance, stop_after_steps=stops[0])
-    asked.planned.points = [dataclasses.replace(point, provenance=provenance)]
-    status, (run,) = launch(planner, asked, command, options)
+    request.planned.points = [dataclasses.replace(point, provenance=provenance)]
+    status, (run,) = launch(planner, request, command, options)
     for (_, overrides), stop, next_stop in zip(stages, stops, [*stops[1:], None], strict=True):
         if status and not (status == 1 and stop in run.saved_steps()):
             break

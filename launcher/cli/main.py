@@ -80,7 +80,10 @@ def _with_search_path_as_flags(words: Sequence[str]) -> list[str]:
 
 
 def main() -> None:
-    gc.freeze()  # the collector would walk all that was imported, for a tenth of a plan's time
+    # Imports and plans make many objects and little garbage. At its usual pace, the collector
+    # would walk them over and over, for a tenth of a plan's time.
+    gc.freeze()
+    gc.set_threshold(50_000)
     try:
         status = run(sys.argv[1:])
         sys.stdout.flush()

@@ -11,7 +11,7 @@ from launcher.clusters.mpiexec import joined_hosts
 from launcher.clusters.protocol import cluster_for
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
-from launcher.launch.points import Planned, Planner
+from launcher.launch.points import PlannedPoints, Planner
 
 
 def main(words: Sequence[str]) -> int:
@@ -25,9 +25,9 @@ def main(words: Sequence[str]) -> int:
         parser.print_help()
         return 0
 
-    planner = Planner(origin_of(arguments), joined_hosts(), is_only_looking=True)
-    asked = plan_command(planner, arguments)
-    planned = asked.planned
+    planner = Planner(origin_of(arguments), joined_hosts(), is_dry_run=True)
+    request = plan_command(planner, arguments)
+    planned = request.planned
     memory = _compile(planner, planned, arguments.skip_invalid) if arguments.compile else {}
     print_left_out(planned.problems)
     if arguments.json:
@@ -35,29 +35,29 @@ def main(words: Sequence[str]) -> int:
             report = memory.get(point.spec.program_key)
             own = {"run": point.name, "swept": point.swept, "program": point.spec.program_key}
             print(json.dumps(own | point.spec.to_json() | (vars(report) if report else {})))
-    elif asked.sweep.axes:
+    elif request.sweep.axes:
         from launcher.cli.show_sweep import show_sweep
 
-        show_sweep(asked, memory)
+        show_sweep(request, memory)
     else:
         from rich.console import Console
 
         console, spec = Console(highlight=False, markup=False, emoji=False), planned.points[0].spec
         planner.apps.named(spec.app).show(spec, console, memory.get(spec.program_key))
     if not arguments.json and cluster_for(planned.points[0].config.cluster).has_preview:
-        _show_what_is_sent(planner, asked)
+        _show_what_is_sent(planner, request)
     return 0
 
 
-def _show_what_is_sent(planner: Planner, asked: PlannedCommand) -> None:
+def _show_what_is_sent(planner: Planner, request: PlannedCommand) -> None:
     from launcher.launch.launch import PendingRuns
     from launcher.launch.starting import starter_for
 
-    config, work = asked.planned.points[0].config, PendingRuns(asked.planned.points)
-    if asked.is_search:
+    config, work = request.planned.points[0].config, PendingRuns(request.planned.points)
+    if request.is_search:
         from launcher.launch.search import Search
 
-        work = PendingRuns([], search=Search(planner, asked.sweep, asked.planned.points, None))
+        work = PendingRuns([], search=Search(planner, request.sweep, request.planned.points, None))
     folder = Path(config.output_dir)
     experiment = Experiment(folder / config.name) if config.name else Experiment.if_made_now(folder)
     texts = starter_for(config.cluster).preview(work, experiment)
@@ -65,7 +65,7 @@ def _show_what_is_sent(planner: Planner, asked: PlannedCommand) -> None:
         print(f"\n==> {config.cluster.kind}: {number} of {len(texts)} <==\n{text}", end="")
 
 
-def _compile(planner: Planner, planned: Planned, skip_invalid: bool) -> dict[str | None, Any]:
+def _compile(planner: Planner, planned: PlannedPoints, skip_invalid: bool) -> dict[str | None, Any]:
     """The memory report of each program, by its key. The points that do not fit are dropped."""
     reports, fitting = {}, []
     for point in planned.points:

@@ -15,7 +15,7 @@ from launcher.config.sweep import (
 )
 from launcher.config.values import lookup
 from launcher.errors import InputError, refuse, require_extra
-from launcher.launch.points import Planned, Planner
+from launcher.launch.points import PlannedPoints, Planner
 from launcher.launch.problems import Problems
 from launcher.wording import counted
 
@@ -24,10 +24,10 @@ MAX_LISTED = 50
 
 @dataclass(frozen=True)
 class PlannedCommand:
-    """For a search, the planned points are only probes of its space."""
+    """A command's sweep and its points. For a search, those are only probes of its space."""
 
     sweep: Sweep
-    planned: Planned
+    planned: PlannedPoints
     is_search: bool
 
 
@@ -82,7 +82,7 @@ def print_warnings(warnings: Iterable[str]) -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
-def plan_search(planner: Planner, sweep: Sweep) -> Planned:
+def plan_search(planner: Planner, sweep: Sweep) -> PlannedPoints:
     if not sweep.axes:
         raise InputError(
             "search.trials: there is nothing to search; add -m and, say, "
@@ -95,7 +95,7 @@ def plan_search(planner: Planner, sweep: Sweep) -> Planned:
 
 
 def _asks_for_search(planner: Planner, sweep: Sweep) -> bool:
-    """It may be a swept recipe that asks, so the first of each group's options is taken."""
+    """Whether `search.trials` is set, with the first of each group's swept options."""
     options = Sweep(sweep.lines, option_axes(planner.composer, sweep))
     lines = options.overrides([axis.at(0) for axis in options.axes])
     swept = {axis.line for axis in sweep.axes}

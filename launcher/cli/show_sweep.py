@@ -11,8 +11,8 @@ from launcher.wording import counted
 MAX_ROWS = 100
 
 
-def show_sweep(asked: PlannedCommand, memory: Mapping[str | None, object]) -> None:
-    points = asked.planned.points
+def show_sweep(request: PlannedCommand, memory: Mapping[str | None, object]) -> None:
+    points = request.planned.points
     keys = dict.fromkeys(filter(None, (point.spec.program_key for point in points)))
     programs = {key: str(number) for number, key in enumerate(keys, 1)}
     swept = dict.fromkeys(key_of(line) for point in points for line in point.swept)
@@ -34,11 +34,11 @@ def show_sweep(asked: PlannedCommand, memory: Mapping[str | None, object]) -> No
         print(f"and {len(points) - MAX_ROWS:,} more; --json prints them all")
     for note in dict.fromkeys(note for point in points for note in point.spec.notes):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
-    if asked.is_search:
+    if request.is_search:
         trials = points[0].config.search.trials
         print(f"a search of {trials:,} trials; the points above, its ends and choices, are sound")
         return
-    duplicates = asked.planned.duplicates
+    duplicates = request.planned.duplicates
     print(
         f"{counted(len(points), 'point')}, {counted(len(programs), 'program')} to compile"
         + (f", and {counted(duplicates, 'duplicate')} left out" if duplicates else "")

@@ -24,7 +24,7 @@ from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
 from launcher.experiment.ranking import default_objective
 from launcher.experiment.run_result import result_status
-from launcher.launch.points import Planned, Planner, with_search_path
+from launcher.launch.points import PlannedPoints, Planner, with_search_path
 
 # It makes Hydra raise its errors, instead of printing them and exiting with status 1.
 FULL_ERRORS = "HYDRA_FULL_ERROR"
@@ -70,8 +70,8 @@ def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
             place = {"output_dir": str(folder.parent), "name": folder.name}
             spec = dataclasses.replace(point.spec, config=point.config.model_copy(update=place))
             point = dataclasses.replace(point, spec=spec)
-        asked = PlannedCommand(sweep, Planned([point]), is_search=False)
-        status, (run,) = launch(planner, asked, ["launcher", *overrides])
+        request = PlannedCommand(sweep, PlannedPoints([point]), is_search=False)
+        status, (run,) = launch(planner, request, ["launcher", *overrides])
     except InputError as error:
         print(f"launcher: {error}", file=sys.stderr)
         raise SystemExit(2) from None
@@ -84,11 +84,11 @@ def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
 def _refuse_other_direction(direction: Any, config: Values) -> None:
     """Hydra's Optuna sweeper minimises unless it is told otherwise."""
     objective = default_objective(config, ())
-    asked = str(getattr(direction, "name", direction))  # an enum, or text
+    given = str(getattr(direction, "name", direction))  # an enum, or text
     wanted = f"{objective.goal}imize"
-    if asked in ("minimize", "maximize") and objective.goal and asked != wanted:
+    if given in ("minimize", "maximize") and objective.goal and given != wanted:
         raise InputError(
-            f"hydra.sweeper.direction={asked}: the best {objective.metric} is the "
+            f"hydra.sweeper.direction={given}: the best {objective.metric} is the "
             f"{objective.best_is}; set hydra.sweeper.direction={wanted}"
         )
 

@@ -6,7 +6,7 @@ list, for interpolations, for stock Hydra and for a user's file that builds on i
 """
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from omegaconf import MISSING
@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from launcher import plugins
-from launcher.config.fields import Settings
-from launcher.config.schema import OWN, kind_of, kinds, root_app
+from launcher.config.fields import Key, Settings
+from launcher.config.schema import OWN, has_mark, kinds, root_app, schema_of
 from launcher.config.values import Values
 
 
@@ -48,10 +48,15 @@ def base_schema(group: str) -> type[Settings]:
     return schema
 
 
+def shared_defaults(group: str) -> Values:
+    """The defaults that conf/config.yaml gives to all options of a group."""
+    defaults = defaults_of(base_schema(group))
+    return {key: x for key, x in defaults.items() if not has_mark(f"{group}.{key}", Key.PER_OPTION)}
+
+
 def top_level_defaults() -> Values:
-    """Those of conf/config.yaml: all that is in no group, and what a group's options share."""
-    shared = {group: defaults_of(base_schema(group)) for group in kinds()}
-    return defaults_of(root_app().schema) | shared
+    """The defaults of conf/config.yaml: all that is in no group, and what options share."""
+    return defaults_of(root_app().schema) | {group: shared_defaults(group) for group in kinds()}
 
 
 def plugin_options(group: str) -> Iterable[str]:
@@ -61,15 +66,7 @@ def plugin_options(group: str) -> Iterable[str]:
 
 def schema_of_file(group: str, content: Values, header: str | None) -> type[Settings] | None:
     """The class that a `# @schema` line names, or else that of the file's kind, if it has one."""
-    return pkgutil.resolve_name(header) if header else kinds().get(group, {}).get(kind_of(content))
-
-
-def added_defaults(schema: type[Settings], earlier: Sequence[type[Settings]]) -> Values:
-    """The defaults that a schema adds to the `earlier` ones, or changes."""
-    given = {key: value for each in earlier for key, value in defaults_of(each).items()}
-    return {
-        key: value for key, value in defaults_of(schema).items() if given.get(key, ...) != value
-    }
+    return pkgutil.resolve_name(header) if header else schema_of(group, content)
 
 
 def over(defaults: Values, content: Values) -> Values:

@@ -26,6 +26,7 @@ class Key(enum.Flag):
     PATH = enum.auto()  # made absolute at launch
     TEXT = enum.auto()  # stays text even if it looks like a number
     UNQUOTED = enum.auto()  # a problem does not repeat its value, which may hold a secret
+    PER_OPTION = enum.auto()  # gets its default from the chosen option, not from config.yaml
     TABLE = enum.auto()  # a mapping that an override replaces whole
     ALTERNATIVE = enum.auto()  # one of its section's ways to say the same thing
     ARGUMENT = enum.auto()  # passed on to the user's program as typed; --adopt may change it
@@ -117,7 +118,7 @@ def one_of(settings: Settings, section: str, *names: str) -> Iterator[str]:
         yield Problem(f"{pairs}: are alternatives; keep one", *given)
 
 
-def broken_rule(error: ErrorDetails) -> str:
+def rule_text(error: ErrorDetails) -> str:
     """Pydantic's words, fit to follow a key and its value."""
     return error["msg"].removeprefix("Input ").removeprefix("Value error, ")
 

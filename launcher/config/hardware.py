@@ -22,13 +22,13 @@ class Resources:
 
 class HardwareSettings(Settings):
     kind: Annotated[str, Key.OF_THE_WEIGHTS]
-    hosts: Annotated[Count | None, Key.OF_THE_WEIGHTS] = None
+    hosts: Annotated[Count | None, Key.OF_THE_WEIGHTS | Key.PER_OPTION] = None
     """Processes, each with its own devices; null is 1, or the MPI size."""
-    devices_per_host: Annotated[Count | None, Key.OF_THE_WEIGHTS] = None
+    devices_per_host: Annotated[Count | None, Key.OF_THE_WEIGHTS | Key.PER_OPTION] = None
     """null is as many as the plan needs."""
-    assignment: Annotated[Assignment | None, Key.TRAINER_ONLY] = None
+    assignment: Annotated[Assignment | None, Key.TRAINER_ONLY | Key.PER_OPTION] = None
     """[host, ordinal] for each device of each replica; null counts up."""
-    simulate: Annotated[bool, Key.OF_THE_WEIGHTS] = False
+    simulate: Annotated[bool, Key.OF_THE_WEIGHTS | Key.PER_OPTION] = False
     """Run this plan on virtual CPU devices."""
 
     def resources(self) -> Resources:

@@ -28,7 +28,7 @@ def is_path_key(key: str) -> bool:
 
 
 class Paths:
-    """Each glob is searched once, so all the points of a sweep get the same files."""
+    """Freezes a config's paths. A glob is searched once, so all points get the same files."""
 
     def __init__(self, working_dir: str, found: Mapping[str, list[str]] | None = None) -> None:
         self.working_dir = working_dir

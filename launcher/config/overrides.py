@@ -94,7 +94,10 @@ def apply(
     problems: list[str],
     keeps_arguments: bool = False,
 ) -> None:
-    """With `keeps_arguments`, a program's `model=big` spares the `model.width` that is there."""
+    """Apply value overrides in place.
+
+    With `keeps_arguments`, a program's `model=big` keeps the `model.width` that is there.
+    """
     setters: dict[str, Override] = {}  # each key that has been set, and the override that did it
     # A new target goes first, since it clears away the keys of the built-in option.
     for override in sorted(overrides, key=lambda each: not each.key_or_group.endswith(OWN)):
@@ -115,7 +118,7 @@ def apply(
             problems.append(Problem(f"{override.input_line}: {error}", key))
         if not override.is_delete():
             setters |= dict.fromkeys(given_keys([override]), override)
-    settle_alternatives(values, given_keys(overrides))
+    choose_alternatives(values, given_keys(overrides))
 
 
 def _arguments_below(values: Values, override: Override) -> Values:
@@ -265,7 +268,7 @@ def _is_own_argument(values: Values, group: str, key: str) -> bool:
 
 
 def _is_undeclared_argument(values: Values, key: str) -> bool:
-    """No schema knows the arguments of a user's class, so its YAML file stands in for one."""
+    """Whether a key of a user's class is missing from its YAML file, which acts as its schema."""
     group, _, _ = key.partition(".")
     if not _is_own_argument(values, group, key) or kind_of(values[group]) != OWN:
         return False
@@ -283,8 +286,11 @@ def given_keys(overrides: Sequence[Override]) -> set[str]:
     return {key for key, _ in leaves(given)}
 
 
-def settle_alternatives(values: Values, given: set[str]) -> None:
-    """The command line beats a file, and a file beats the default. Equals are left to clash."""
+def choose_alternatives(values: Values, given: set[str]) -> None:
+    """Among keys that say the same thing, keep the typed one, or else that of a file.
+
+    Two that are set in the same way both stay, and a check refuses them.
+    """
     for name in dict.fromkeys(key.partition(".")[0] for key in keys_with(Key.ALTERNATIVE)):
         if not isinstance(section := values.get(name), dict):
             continue

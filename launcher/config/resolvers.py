@@ -24,7 +24,7 @@ from launcher.config.hiding import ResolverOutputs
 from launcher.config.override_lines import key_of
 from launcher.config.schema import OWN, built_in_targets
 from launcher.config.secrets import REFERENCE, is_secret_name, reference_to
-from launcher.config.targets import blaming, locate
+from launcher.config.targets import as_problem, locate
 from launcher.config.values import Values, leaves
 
 JOB_NUMBER = "hydra.job.num"
@@ -179,5 +179,5 @@ def load_users_resolvers(config_dirs: Sequence[Path], values: Values) -> Iterato
 
 @functools.cache
 def _run_once(file: Path) -> None:
-    with blaming(str(file)):
+    with as_problem(str(file)):
         runpy.run_path(str(file))

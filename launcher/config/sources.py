@@ -27,11 +27,12 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from launcher.config.defaults import (
-    added_defaults,
     base_schema,
+    defaults_of,
     over,
     plugin_options,
     schema_of_file,
+    shared_defaults,
     top_level_defaults,
 )
 from launcher.config.fields import Settings
@@ -130,7 +131,7 @@ class BuiltInFolder(YamlFolder):
         return schema_of_file(name.partition("/")[0], content, header)
 
     def defaults_under(self, name: str) -> Values:
-        """Those that neither config.yaml nor a file in this one's defaults list has given."""
+        """The defaults that config.yaml and the files in its defaults list have not given."""
         if name == "config.yaml":
             return top_level_defaults()
         if (schema := self.schema_of(name)) is None:
@@ -139,9 +140,15 @@ class BuiltInFolder(YamlFolder):
         files = [x.partition("@")[0] for x in listed if isinstance(x, str) and x != "_self_"]
         included = (self.schema_of(f"{Path(name).parent}/{file}.yaml") for file in files)
         is_option = group in kinds() and issubclass(schema, base_schema(group))
-        earlier = [*[base_schema(group)] * is_option, *filter(None, included)]
+        given = shared_defaults(group) if is_option else {}
+        for each in filter(None, included):
+            given |= defaults_of(each)
         subgroups = {key for entry in listed if isinstance(entry, dict) for key in entry}
-        return {k: v for k, v in added_defaults(schema, earlier).items() if k not in subgroups}
+        return {
+            key: value
+            for key, value in defaults_of(schema).items()
+            if key not in subgroups and given.get(key, ...) != value
+        }
 
 
 @contextmanager

@@ -115,7 +115,7 @@ class Sweep:
 
 
 def read_sweep(composer: Composer, lines: Sequence[str]) -> Sweep:
-    """A line that cannot be parsed is kept, so that planning names it among the other problems."""
+    """Find the swept lines. One that cannot be parsed is kept, for planning to report."""
     lines = [*map(without_secrets, lines)]
     parsed = {line: value_overrides.parse([line], []) for line in lines}
     swept = {line: found[0] for line, found in parsed.items() if found and _is_swept(found[0])}

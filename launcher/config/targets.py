@@ -41,7 +41,7 @@ def is_users_code(file: str) -> bool:
 
 
 def locate(key: str, target: str) -> Callable[..., Any]:
-    with blaming(f"{key}.{OWN}={target}"):
+    with as_problem(f"{key}.{OWN}={target}"):
         try:
             return pkgutil.resolve_name(target)
         except (ModuleNotFoundError, AttributeError) as error:
@@ -65,12 +65,12 @@ def instantiate(key: str, target: str, arguments: Mapping[str, Any]) -> Any:
     if built.pop("_partial_", False):
         return functools.partial(function, **built)
     refuse(_argument_problems(key, target, function, built))
-    with blaming(f"{key}.{OWN}={target}"):
+    with as_problem(f"{key}.{OWN}={target}"):
         return function(**built)
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def as_problem(subject: str) -> Iterator[None]:
     """Report a mistake in a user's code as a problem, with the line that made it."""
     try:
         yield

@@ -14,7 +14,6 @@ from launcher.config.fields import Key, TargetSettings
 from launcher.config.schema import keys_with, schema_of
 from launcher.config.values import Values, is_under, lookup, map_leaves, store
 
-AS_TYPED = "args_as_typed"
 MARK = "\uf8ff"  # a private-use character; OmegaConf's nodes take no subclass of str
 
 # Ways to write a number in which no name or version is written. Not 1.10, 0123 or 2024_01_15.

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from launcher.config.fields import SHAPE_TAGS, Key, broken_rule
+from launcher.config.fields import SHAPE_TAGS, Key, rule_text
 from launcher.config.schema import OWN, Config, keys_with, kind_of, kinds, root_app
 from launcher.config.sections import log_schema
 from launcher.config.values import Values, format_value, leaves
 from launcher.errors import InputError, Problem, nearest
 
 # What other programs call our keys.
-NICKNAMES = {
+SYNONYMS = {
     "lr": "learning_rate",
     "batch_size": "global_size",
     "max_steps": "steps",
@@ -24,7 +24,7 @@ NICKNAMES = {
 
 
 def parse_config(values: Values) -> Config:
-    """For values that were checked before, such as those of a frozen config.yaml."""
+    """The config of values that were checked before, such as those of a frozen config.yaml."""
     problems: list[str] = []
     if isinstance(log := values.get("log"), dict):  # a tracker that was off may be gone by now
         known = log_schema().model_fields
@@ -36,7 +36,7 @@ def parse_config(values: Values) -> Config:
 
 
 def validate(values: Values, problems: list[str]) -> Config | None:
-    """Add the problems of these values, and return the config that their sound keys make.
+    """Add the problems of these values, and return the config that their valid keys make.
 
     Planning goes on with that config, so that the user hears of its problems in the same go.
     """
@@ -45,14 +45,14 @@ def validate(values: Values, problems: list[str]) -> Config | None:
     except ValidationError as failure:
         errors = failure.errors()
 
-    sound = copy.deepcopy(values)
+    valid = copy.deepcopy(values)
     for error in errors:
-        _discard(sound, _path(error))
+        _discard(valid, _path(error))
     try:
-        config = root_app().schema.model_validate(sound)
+        config = root_app().schema.model_validate(valid)
     except ValidationError:
         config = None
-    known = [key for key, _ in leaves(config.to_values() if config else sound)]
+    known = [key for key, _ in leaves(config.to_values() if config else valid)]
     for error in errors:
         key = ".".join(map(str, _path(error)))
         problems += [Problem(text, key) for text in _describe(error, values, known)]
@@ -94,7 +94,7 @@ def _describe(error: ErrorDetails, values: Values, known: list[str]) -> Iterator
                 f"as {key}.KEY=VALUE"
             )
         case _:
-            rule = broken_rule(error)
+            rule = rule_text(error)
             if "[key]" in error["loc"]:
                 yield f"{key.removesuffix(f'.{path[-1]}')}: the key {format_value(value)} {rule}"
             elif key.startswith("cluster.env") and "=" in str(value):
@@ -128,7 +128,7 @@ def _unknown_key(key: str, values: Values, known: list[str]) -> str:
         return f"{group}={chosen} has no such key; it belongs to {group}={' or '.join(owners)}"
     # Someone who types learning_rate=0.1 has the name right and the section wrong.
     word = key.rpartition(".")[2]
-    same_name = [other for other in known if other.rpartition(".")[2] == NICKNAMES.get(word, word)]
+    same_name = [other for other in known if other.rpartition(".")[2] == SYNONYMS.get(word, word)]
     return (
         f"unknown key; did you mean {nearest(key, same_name or [*known, *kinds(), 'experiment'])}?"
     )

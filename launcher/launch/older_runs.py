@@ -23,7 +23,7 @@ from launcher.experiment.run import RunFolder
 def older_run(
     config: Config, swept: Sequence[str], runs: Mapping[str, RunFolder]
 ) -> RunFolder | None:
-    """`runs` are an experiment's, by their hashes."""
+    """The run that has this config under its old hash, among `runs` by their hashes."""
     for values in _older_forms(config) if runs else ():
         if run := runs.get(_hash(values, config, swept)):
             stored = run.config().to_values()
@@ -38,7 +38,10 @@ def older_hash(config: Config, swept: Sequence[str]) -> str:
 
 
 def _older_forms(config: Config) -> list[Values]:
-    """None, if the hash was today's. A command had its numbers as text only if it was one line."""
+    """The values that the first release may have hashed. Empty if they are today's.
+
+    It kept a command's numbers as text only if the command was one line.
+    """
     values = config.to_values()
     revealed = map_leaves(_revealed, values)
     forms = [revealed, map_leaves(_renumbered, revealed)]

@@ -1,4 +1,4 @@
-"""Planning the points of a sweep."""
+"""Planning and checking the points of a sweep."""
 
 import contextlib
 import dataclasses
@@ -11,26 +11,28 @@ from pathlib import Path
 from launcher.apps.protocol import Apps
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
-from launcher.config.fields import Key
+from launcher.config.fields import Key, invalid, unused, unused_without
+from launcher.config.goals import evaluation_goal, goal_of
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
 from launcher.config.resolvers import JOB_NUMBER, RunValues
 from launcher.config.schema import Config, cluster_schema, keys_with, root_app
 from launcher.config.secrets import missing_secrets, references
+from launcher.config.sections import SearchSettings
 from launcher.config.sources import search_path_of
 from launcher.config.sweep import Sweep, key_of
 from launcher.config.targets import allow_imports_from
 from launcher.config.validate import validate
 from launcher.config.values import Values
-from launcher.errors import InputError, keys_of, refuse
+from launcher.errors import InputError, Problem, keys_of, refuse
 from launcher.experiment.folder import Experiment
 from launcher.experiment.naming import hash_in, run_name
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
-from launcher.launch.checks import check_launch
 from launcher.launch.older_runs import older_run
 from launcher.launch.problems import Problems
+from launcher.trackers.tracker import check_trackers
 
 NUMBERS = {"job.num", "job.id"}  # the ${hydra:...} values that give a point's place in its sweep
 
@@ -47,7 +49,7 @@ class Point:
 
     @functools.cached_property
     def name(self) -> str:
-        """A repeated command finds its run again, whatever has been tuned since."""
+        """The name of its folder. It stays when a repeated command finds another tuned layout."""
         if self.earlier:
             return self.earlier.path.name
         return run_name(self.spec.identity, self.swept)
@@ -70,16 +72,17 @@ class Point:
 
 
 @dataclass
-class Planned:
+class PlannedPoints:
     points: list[Point] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
     duplicates: int = 0
 
 
 class Planner:
-    """`hosts` is the number of processes that the user's own mpiexec has started, if any.
+    """Turns override lines into checked points: it composes, freezes, validates and plans each.
 
-    For one who is only looking, a preset's files may be missing.
+    `hosts` is the number of processes that the user's own mpiexec has started, if any. In a dry
+    run, a preset's files may be missing.
     """
 
     def __init__(
@@ -88,12 +91,12 @@ class Planner:
         hosts: int | None = None,
         config_dirs: Sequence[str] | None = None,
         found_files: Mapping[str, list[str]] | None = None,
-        is_only_looking: bool = False,
+        is_dry_run: bool = False,
     ) -> None:
         allow_imports_from(origin.import_dirs)
         if config_dirs is None:
             origin = with_search_path(origin)
-        self.origin, self.hosts, self._is_only_looking = origin, hosts, is_only_looking
+        self.origin, self.hosts, self._is_dry_run = origin, hosts, is_dry_run
         folders = origin.config_dirs if config_dirs is None else config_dirs
         self.composer: Composer = root_app().composer(
             folders, origin.config_name, origin.working_dir
@@ -109,19 +112,19 @@ class Planner:
             if cluster_schema(values).takes_secrets_from_shell:
                 problems += missing_secrets(values)
             context.notes += _notes_on_secrets(values)
-            context.may_be_missing = context.from_preset if self._is_only_looking else ()
+            context.may_be_missing = context.from_preset if self._is_dry_run else ()
             return self._plan_values(values, problems, context, is_new=True)
         except InputError as error:
             raise InputError(*map(context.traced_to_preset, error.problems)) from None
 
     def plan_amended(self, values: Values, problems: list[str], typed: Collection[str]) -> RunSpec:
-        """For a frozen config, of which these keys have been changed."""
+        """Plan a frozen config in which a resume has changed the `typed` keys."""
         return self._plan_values(values, problems, PlanContext(typed=set(typed)), is_new=False)
 
     def _plan_values(
         self, values: Values, problems: list[str], context: PlanContext, is_new: bool
     ) -> RunSpec:
-        """Planning goes on with the sound keys, so that one message holds every problem."""
+        """Planning goes on with the valid keys, so that one message holds every problem."""
         app = self.apps.for_task(values.get("task"))
         app.freeze(values, self.paths, context, problems, is_new)
         hardware = values.get("hardware")
@@ -129,7 +132,7 @@ class Planner:
             hardware["hosts"] = self.hosts
         if (config := validate(values, problems)) is None:
             raise InputError(*problems)
-        later = list(check_launch(config))
+        later = list(_launch_problems(config))
         try:
             spec = app.plan(config, context)
         except InputError as error:
@@ -138,13 +141,13 @@ class Planner:
         return app.refine(spec, self.origin.working_dir, is_new)
 
     def recall_secrets(self, run: RunFolder) -> None:
-        """For a resume: those that the user's YAML files hold are read from there again."""
+        """For a resume: read again the secrets that the user's YAML files hold."""
         if any(missing_secrets(run.config().to_values())):
             with contextlib.suppress(InputError):  # the check names what is still missing
                 self.composer.compose(run.provenance().overrides, [])
 
     def point(self, sweep: Sweep, chosen: Sequence[str], number: int = 0) -> Point:
-        """`number` is its place in the sweep, for `${hydra:job.num}`."""
+        """Plan one point. `number` is its place in the sweep, for `${hydra:job.num}`."""
         overrides = tuple(map(without_secrets, sweep.overrides(chosen)))
         spec = self.plan(overrides)
         if spec.context.launch_values - NUMBERS:
@@ -156,14 +159,14 @@ class Planner:
         return self._numbered(point, number) if number and _needs_a_number(point) else point
 
     def _numbered(self, point: Point, number: int) -> Point:
-        """The number joins its overrides, so that its command reproduces it."""
+        """The point with its number among its overrides, so that its command reproduces it."""
         overrides = (*point.provenance.overrides, f"{JOB_NUMBER}={number}")
         spec = self.plan(overrides)
         spec.context.unnumbered = point.spec.identity
         return Point(spec, dataclasses.replace(point.provenance, overrides=overrides))
 
     def _all_numbered(self, points: list[Point]) -> list[Point]:
-        """In an experiment that is continued, runs keep their numbers and new ones follow."""
+        """Number the points that need it. Stored runs keep their numbers, and new ones follow."""
         if not any(map(_needs_a_number, points)):
             return points
         name, output_dir = points[0].config.name, Path(points[0].config.output_dir)
@@ -177,11 +180,11 @@ class Planner:
             numbered.append(self._numbered(point, number) if is_needed else point)
         return numbered
 
-    def points(self, sweep: Sweep, choices: Iterable[tuple[str, ...]]) -> Planned:
+    def points(self, sweep: Sweep, choices: Iterable[tuple[str, ...]]) -> PlannedPoints:
         return self.points_of((sweep, chosen) for chosen in choices)
 
-    def points_of(self, choices: Iterable[tuple[Sweep, tuple[str, ...]]]) -> Planned:
-        planned, hashes = Planned(), set()
+    def points_of(self, choices: Iterable[tuple[Sweep, tuple[str, ...]]]) -> PlannedPoints:
+        planned, hashes = PlannedPoints(), set()
         for sweep, chosen in choices:
             try:
                 point = self.point(sweep, chosen)
@@ -195,7 +198,7 @@ class Planner:
                 hashes.add(digest)
                 planned.points.append(point)
         planned.points = _with_all_secrets(self._all_numbered(planned.points))
-        refuse(_disagreements(planned.points))
+        refuse(_whole_sweep_problems(planned.points))
         return planned
 
 
@@ -240,18 +243,18 @@ def _without_consequences(problems: list[str], earlier: Sequence[str]) -> list[s
 
 
 def by_program(points: Sequence[Point]) -> list[Point]:
-    """With those that share a program next to each other."""
+    """The points, with those that share a compiled program next to each other."""
     programs: dict[str | None, list[Point]] = {}
     for point in points:
         programs.setdefault(point.spec.program_key, []).append(point)
     return [point for sharing in programs.values() for point in sharing]
 
 
-def _disagreements(points: Sequence[Point]) -> Iterator[str]:
+def _whole_sweep_problems(points: Sequence[Point]) -> Iterator[str]:
     def whole_sweep_settings(config: Config) -> dict[str, object]:
         def value_of(key: str) -> object:
             section, _, name = key.partition(".")
-            return getattr(getattr(config, section), name, None) if name else getattr(config, key)
+            return vars(getattr(config, section)).get(name) if name else getattr(config, key)
 
         return {key.removesuffix(".kind"): value_of(key) for key in keys_with(Key.WHOLE_SWEEP)}
 
@@ -260,4 +263,52 @@ def _disagreements(points: Sequence[Point]) -> Iterator[str]:
         own = whole_sweep_settings(point.config)
         for key in first:
             if first[key] != own[key]:
-                yield f"{key}: differs between points, and holds for a whole sweep; give one value"
+                text = "differs between points, and holds for a whole sweep; give one value"
+                yield Problem(f"{key}: {text}", key)
+
+
+def _launch_problems(config: Config) -> Iterator[str]:
+    """The problems of the launch half's own keys, whatever the app."""
+    yield from _name_problems(config.name)
+    if evaluation_goal(config.eval.metric, config.eval.goal) is None:
+        yield invalid(
+            "eval.metric",
+            config.eval.metric,
+            "is more better or worse? Add eval.goal=max or min",
+            "eval.goal",
+        )
+    yield from _search_problems(config)
+    yield from config.cluster.problems(config)
+    yield from check_trackers(config)
+
+
+def _name_problems(name: str | None) -> Iterator[str]:
+    if name is None:
+        return
+    folders = name.split("/")
+    if not name.isprintable() or any(folder in ("", ".", "..") for folder in folders):
+        yield invalid(
+            "name", name, "should name a folder inside output_dir; set output_dir to go elsewhere"
+        )
+    elif any(len(folder.encode()) > 255 for folder in folders):
+        yield invalid("name", f"{name[:40]}...", "is too long for a folder; use at most 255 bytes")
+
+
+def _search_problems(config: Config) -> Iterator[str]:
+    settings = config.search
+    if settings.trials is None:
+        yield from unused_without(
+            settings, "search", list(SearchSettings.model_fields), "search.trials"
+        )
+        return
+    if not settings.prune:
+        yield from unused_without(settings, "search", ["prune_after_steps"], "search.prune=true")
+        if settings.sampler == "random":
+            yield from unused(settings, "search", ["startup_trials"], "with search.sampler=random")
+    if settings.objective and goal_of(settings.objective, config.to_values()) is None:
+        yield invalid(
+            "search.objective",
+            settings.objective,
+            "is more better or worse? Add search.goal=max or min",
+            "search.goal",
+        )

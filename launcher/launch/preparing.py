@@ -16,12 +16,12 @@ from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.search_record import SearchRecord
 from launcher.launch.launch import Launch, PendingRuns
-from launcher.launch.points import Planned, Planner, Point
+from launcher.launch.points import PlannedPoints, Planner, Point
 from launcher.launch.resuming import (
     Changes,
     amended_point,
     matched_with_runs,
-    sort_out,
+    split_runnable,
     stored_points,
     swept_keys_among,
     to_restart,
@@ -51,7 +51,7 @@ class Prepared:
 
 def prepare_launch(
     planner: Planner,
-    planned: Planned,
+    planned: PlannedPoints,
     searched: Sweep | None,
     command: Sequence[str],
     options: Options,
@@ -77,7 +77,9 @@ def prepare_launch(
         record = SearchRecord.read(experiment) if experiment and not options.restart else None
         search = Search(planner, searched, points, record)
         points = stored_points(experiment.runs() if experiment and record else [], like=config)
-    to_run, kept = sort_out(points, queued, options.retry_failed, len(points) == 1 and not search)
+    to_run, kept = split_runnable(
+        points, queued, options.retry_failed, len(points) == 1 and not search
+    )
     versions = Versions(experiment, first, options.adopt or options.restart, is_resume=False)
     launch = Launch(
         command, output_dir, experiment, versions, options.skip_invalid, planned.problems, replaced
@@ -108,7 +110,7 @@ def prepare_resume(
         for line in changes.overrides
         if line.lstrip("+~").startswith("search") and not search
     )
-    to_run, kept = sort_out(points, queued, retry_failed, len(runs) == 1 and not search)
+    to_run, kept = split_runnable(points, queued, retry_failed, len(runs) == 1 and not search)
     if (like := next(iter([*points, *(search.probes if search else ())]), None)) is None:
         raise InputError(f"{folder}: has no runs; launch some")
     versions = Versions(experiment, like, changes.adopt, is_resume=True)

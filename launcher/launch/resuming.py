@@ -50,7 +50,7 @@ def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder 
     runs, moves = experiment.runs_by_hash(), project_moves(experiment)
 
     def run_of(point: Point) -> RunFolder | None:
-        """A run's name comes from its paths as they were when it was launched."""
+        """The point's folder. Its name comes from the paths as they were at its launch."""
         run, values = point.run_among(runs), point.spec.identity.to_values() if moves else {}
         for move in reversed(moves):
             values = move.undone(values)
@@ -81,7 +81,7 @@ def _continued(run: RunFolder, requested: Config, planned: RunSpec | None = None
     return point.moved(point.origin.with_snapshot(None))
 
 
-def sort_out(
+def split_runnable(
     points: Sequence[Point], queued: QueuedJobs, retry_failed: bool, is_named_alone: bool
 ) -> tuple[list[Point], list[RunFolder]]:
     """The points to run, and the runs to leave as they are."""
@@ -119,7 +119,7 @@ def _extent(config: Config) -> str:
 
 
 def changes_to_queued(points: Sequence[Point], queued: QueuedJobs) -> Iterator[str]:
-    """A job that has been sent keeps the config that it was sent with."""
+    """Warnings for changes that miss their run, since a queued job keeps its config."""
     for point in points:
         if point.earlier and queued.will_run(point.earlier):
             sent = dict(leaves(point.earlier.config().to_values()))
@@ -173,7 +173,7 @@ def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
 
 
 def _interpolations(planner: Planner, provenance: Provenance) -> Mapping[str, Any]:
-    """Those of a search's trial, or of a run from an earlier release, are composed again."""
+    """A run's unresolved values. Those that were not recorded are composed again."""
     if provenance.interpolations is not None:
         return provenance.interpolations
     try:
@@ -212,7 +212,7 @@ def _with_resume(
 
 
 def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
-    """Choosing an option anew drops the keys that were set on the old one."""
+    """The lines after a resume's overrides. A new option drops the keys set on the old one."""
     replaced = [key_of(line) for line in overrides]
     # A program gets both `model=big` and `model.width=4`, so there one does not replace the other.
     sections = [

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.apps.protocol import Amend, App
 from launcher.config.context import PlanContext
+from launcher.config.fields import Key
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import key_of
-from launcher.config.schema import OWN, Config, kind_of
+from launcher.config.schema import OWN, Config, has_mark, kind_of
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, lookup
 from launcher.errors import InputError, keys_of, require_trainer
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
     from launcher.workers.process_group import ProcessGroup
     from launcher.workers.requests import Reply
     from launcher.workers.worker import AppWorker
-
-LAYOUT = ("batch", "hardware", "execution_mode", "infeed")
 
 
 class TrainerApp(App):
@@ -165,7 +164,7 @@ def _complete_task(values: Values, context: PlanContext, problems: list[str]) ->
 
 
 def _changes_layout(overrides: Sequence[str]) -> bool:
-    return any(key_of(line).startswith(LAYOUT) for line in overrides)
+    return any(has_mark(key_of(line), Key.LAYOUT) for line in overrides)
 
 
 def _scaling(plan: RunPlan) -> object:

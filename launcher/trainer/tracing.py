@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jax.sharding import Mesh
 
-from launcher.config.targets import blaming
+from launcher.config.targets import as_problem
 from launcher.trainer.data.batcher import Batcher
 from launcher.trainer.data.narrowing import refuse_ruined_fields
 from launcher.trainer.data.task_data import TaskData
@@ -48,7 +48,7 @@ def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher
 def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
     machine, program = plan.layout.machine, plan.program
     hosts = [host for host, _ in own_devices(machine, mesh)] if mesh else [0]
-    with blaming(f"task._target_={plan.config.task.target}"):
+    with as_problem(f"task._target_={plan.config.task.target}"):
         batcher = make_batcher(plan, data, hosts)
         traced = runtime_of(plan).trace(plan, data.task, batcher.example, mesh)
         model = Model(data.task, traced.parameters, program, training=not plan.is_inference)

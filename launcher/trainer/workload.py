@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 
-from launcher.config.targets import blaming
+from launcher.config.targets import as_problem
 from launcher.errors import InputError, RunError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.trainer.checkpoints.pretrained_weights import PretrainedWeights
@@ -107,7 +107,7 @@ class Workloads:
         training = TrainingWorkload(
             **vars(workload), order=order, schedules=schedules, validation=validation
         )
-        with blaming(f"task._target_={plan.config.task.target}"):
+        with as_problem(f"task._target_={plan.config.task.target}"):
             training.build(range(1))
         return training
 
@@ -174,7 +174,7 @@ def _assemble(
             lambda blocks: runner.evaluate(feeder.deliver(blocks)),
         )
         if process_group.is_leader:
-            with blaming(f"task._target_={config.task.target}"):
+            with as_problem(f"task._target_={config.task.target}"):
                 dry_run_evaluation(config, evaluator, traced.report_shapes)
     return Workload(
         plan, data, batcher, traced, exporter, runner, feeder, evaluator, pretrained_weights

@@ -106,6 +106,13 @@ def test_a_users_file_builds_on_shared_keys_and_interpolates_a_default():
     assert cluster.cpus == cluster.max_retries
 
 
+def test_a_users_option_that_names_only_its_kind_has_that_kinds_defaults():
+    write("mine/schedule/ours.yaml", "kind: polynomial\n")
+    write("mine/hardware/ours.yaml", "kind: ipu\n")
+    config = own_config("schedule=ours", "hardware=ours")
+    assert (config.schedule.warmup_fraction, config.hardware.hosts) == (0.1, 1)
+
+
 def test_a_plugins_option_needs_no_file(monkeypatch):
     class Batch(base_schema("cluster")):
         kind: Literal["batch"]

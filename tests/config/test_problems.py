@@ -65,10 +65,33 @@ def test_mistakes_of_every_kind_are_listed_at_once():
     assert len(found) == len(keys) == 7
 
 
-def test_a_refused_value_causes_no_further_problems():
-    assert len(problems("task.model.hidden_size=wide", "task.model.num_heads=12")) == 1
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("task.model.hidden_size=wide", "task.model.num_heads=12"),
+        ("search.trials=many", "search.seed=1"),
+        ("schedule.learning_rate=${nope}", "schedule.end_learning_rate=0.5"),
+    ],
+)
+def test_a_refused_value_causes_no_further_problems(overrides):
+    assert len(problems(*overrides)) == 1
 
 
 def test_a_users_yaml_is_the_schema_of_their_task():
     (problem,) = problems("task=line", "task.dropuot=0")
     assert "did you mean task.dropout?" in problem
+
+
+@pytest.mark.parametrize(
+    ("overrides", "keys"),
+    [
+        (["seed=${nope}"], ("seed",)),
+        (["train.steps=1.5"], ("train.steps",)),
+        (["search.seed=1"], ("search.seed", "search.trials")),
+        (["batch.global_size=7", "batch.micro=2"], ("batch.global_size", "batch.micro")),
+        (["validation.batch={global_size:7,micro:2}"], ("validation.batch.global_size",)),
+    ],
+)
+def test_a_problem_carries_its_keys(overrides, keys):
+    (problem,) = problems(*overrides)
+    assert problem.keys[: len(keys)] == keys

@@ -40,7 +40,7 @@ def file_of(preset):
 
 
 def planned(preset, *overrides):
-    planner = Planner(Origin(str(Path.cwd())), is_only_looking=True)
+    planner = Planner(Origin(str(Path.cwd())), is_dry_run=True)
     planner.composer = composer()
     return planner.plan([f"preset={file_of(preset)}", *overrides])
 

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 from launcher.apps.protocol import App
 from launcher.apps.script.command import script_command
 from launcher.apps.script.inputs import script_inputs
-from launcher.apps.script.settings import ScriptSettings
+from launcher.apps.script.settings import AS_TYPED, ScriptSettings
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hardware import Resources
 from launcher.config.schema import Config, has_mark
 from launcher.config.task import TaskSettings
-from launcher.config.typed_text import AS_TYPED
 from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.errors import Problem, refuse
 from launcher.experiment.naming import run_name

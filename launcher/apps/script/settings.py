@@ -15,7 +15,6 @@ from launcher.config.fields import (
 )
 from launcher.config.task import TaskSettings
 from launcher.config.typed_text import (
-    AS_TYPED,
     is_marked,
     mark,
     means_the_number,
@@ -23,6 +22,8 @@ from launcher.config.typed_text import (
     value_of,
 )
 from launcher.config.values import Values, leaves, map_leaves
+
+AS_TYPED = "args_as_typed"
 
 
 class ScriptSettings(TaskSettings):

@@ -23,7 +23,7 @@ from launcher.trainer.presets.preset import Preset
 
 
 class TrainerComposer(Composer):
-    """The values are the files', then any preset's, then the overrides'."""
+    """Composes the files' values, then any preset's, then the overrides."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -68,7 +68,7 @@ class TrainerComposer(Composer):
         return choices, values
 
     def _list_keys_of_own_files(self, choices: tuple[str, ...]) -> set[str]:
-        """Those that a recipe or a user's file sets, even if only to their defaults."""
+        """The keys that a recipe or a user's file sets, even if only to their defaults."""
         keys: set[str] = set()
         listed = self._loader.compute_defaults_list(self._config_name, [*choices], RunMode.RUN)
         for entry in listed.defaults:

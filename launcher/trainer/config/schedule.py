@@ -38,7 +38,7 @@ class ScheduleSettings(Settings):
     """Rise from 0 over this many steps."""
     warmup_epochs: Annotated[NonNegative | None, Key.ALTERNATIVE] = None
     """Rise from 0 over this many epochs."""
-    warmup_fraction: Annotated[Fraction | None, Key.ALTERNATIVE] = None
+    warmup_fraction: Annotated[Fraction | None, Key.ALTERNATIVE | Key.PER_OPTION] = None
     """Warm up over this share of the run."""
     start_epoch: Index = 0
     """Skip the steps, data and schedules of the epochs before this one."""

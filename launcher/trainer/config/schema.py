@@ -15,7 +15,7 @@ from launcher.config.schema import (
 )
 from launcher.config.validate import parse_config
 from launcher.config.values import Values
-from launcher.trainer.config import hardware, layout, optimizer, schedule, tpu
+from launcher.trainer.config import hardware, layout, optimizer, schedule
 from launcher.trainer.config.optimizer import OptimizerSettings
 from launcher.trainer.config.schedule import ScheduleSettings
 from launcher.trainer.config.sections import (
@@ -44,7 +44,7 @@ GROUPS: dict[str, Kinds] = {
         "polynomial": schedule.Polynomial,
         OWN: schedule.OwnSchedule,
     },
-    "hardware": {"cpu": hardware.Cpu, "gpu": hardware.Gpu, "tpu": tpu.Tpu, "ipu": Ipu},
+    "hardware": {"cpu": hardware.Cpu, "gpu": hardware.Gpu, "tpu": hardware.Tpu, "ipu": Ipu},
     "optimizer": {
         "adamw": optimizer.AdamW,
         "adam": optimizer.Adam,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.config.fields import Key, invalid
-from launcher.config.overrides import assign, settle_alternatives
+from launcher.config.overrides import assign, choose_alternatives
 from launcher.config.schema import has_mark
 from launcher.config.values import Values, leaves, lookup
 from launcher.errors import Problem, keys_of, refuse
@@ -33,7 +33,7 @@ def validation_config(config: TrainerConfig) -> TrainerConfig:
         if name in GROUPS and lookup(changes, f"{name}.kind"):
             values[name] = {}
         assign(values, name, name, section)
-    settle_alternatives(values, {key for key, _ in leaves(changes)})
+    choose_alternatives(values, {key for key, _ in leaves(changes)})
     return trainer_config(values)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config import pretrained
-from launcher.config.targets import blaming, instantiate
+from launcher.config.targets import as_problem, instantiate
 from launcher.config.task import TaskSettings
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder
@@ -55,7 +55,7 @@ def load_data(
         sidecars = pretrained_weights.sidecars_in(pretrained.home_of(path))
         pretrained_weights.keep_sidecars(_wanted(sidecars, settings), cache)
     task = _make_task(settings, cache, sidecars)
-    with blaming(f"task._target_={settings.target}"):
+    with as_problem(f"task._target_={settings.target}"):
         if source and resumed:
             pretrained_weights.import_again(task, resumed, source, cache)
         elif path:
@@ -78,7 +78,7 @@ def data_for_shapes(plan: RunPlan, run: RunFolder | None = None) -> TaskData:
         sidecars = pretrained_weights.sidecars_in(pretrained.home_of(path))
     task = _make_task(settings, cache, sidecars)
     is_generated = settings.is_generated or overrides(task, "generate")
-    with blaming(f"task._target_={settings.target}"):
+    with as_problem(f"task._target_={settings.target}"):
         return TaskData(task, cache, *_splits(task, plan, cache, is_generated), None)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from launcher.config.context import PlanContext
-from launcher.config.fields import broken_rule
+from launcher.config.fields import rule_text
 from launcher.config.inputs import Paths
 from launcher.config.json_files import read_settings
 from launcher.config.values import Values, format_value, is_under, lookup, store
@@ -96,7 +96,7 @@ class HookFile:
         except ValidationError as failure:
             for error in failure.errors():
                 key = ".".join(word for word in error["loc"] if isinstance(word, str))
-                rule = broken_rule(error)
+                rule = rule_text(error)
                 self._problems.append(f"{place}: {key}={format_value(error['input'])}: {rule}")
             return {}
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from launcher.config.targets import blaming
+from launcher.config.targets import as_problem
 from launcher.trainer.debug.collections import ONLY_IN_TRAINING, Collection, Mode, plan_collections
 from launcher.trainer.debug.settings import DebugSettings
 from launcher.trainer.debug.store import Entry
@@ -92,7 +92,7 @@ def tensors_of(plan: RunPlan, traced: TracedModel, mode: Mode) -> list[Tensor]:
     names = [*mean_losses(*[dict.fromkeys(traced.loss_names, 0.0)] * 2)]
     names += ["learning_rate", "loss_scale"] * (mode == "TRAIN")
     on_host = list(host_tensors(names).values())
-    with blaming(f"task._target_={plan.config.task.target}"):
+    with as_problem(f"task._target_={plan.config.task.target}"):
         on_device = traced.tensors(mode == "TRAIN")
     backward = [each for each in on_device if each.primary in ONLY_IN_TRAINING]
     return [*on_device[: len(on_device) - len(backward)], *on_host, *backward]

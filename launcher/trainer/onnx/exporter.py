@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.config.targets import blaming
+from launcher.config.targets import as_problem
 from launcher.errors import InputError
 from launcher.tasks.protocol import Task
 from launcher.trainer.checkpoints.weight_files import UNNAMED, Tensors
@@ -53,7 +53,7 @@ class Exporter:
             draft.replace(target)
 
     def _lower(self) -> Graph:
-        with blaming(f"task._target_={self._target}"):
+        with as_problem(f"task._target_={self._target}"):
             traced = ModelGraph(self._model, self._example, self._rows)
         taken = set(self._model.parameters.named_shapes())
         inputs = _uniquely_named(by_path(traced.batch.fields), "input", taken)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from launcher.config import pretrained
-from launcher.config.targets import blaming
+from launcher.config.targets import as_problem
 from launcher.errors import InputError
 from launcher.experiment.run import RunFolder, RunWriter
 from launcher.trainer.checkpoints.pretrained_weights import (
@@ -56,7 +56,7 @@ def export_run(plan: RunPlan, request: Export) -> None:
     """Export saved weights, in a worker of `launcher export`."""
     settings = plan.config.task
     data = data_for_shapes(plan, RunFolder(pretrained.home_of(request.weights)))
-    with blaming(f"task._target_={settings.target}"):
+    with as_problem(f"task._target_={settings.target}"):
         parameters = Parameters(data.task, settings)
         example = make_batcher(plan, data, range(plan.layout.machine.hosts)).example
     weights = read_tensors(request.weights)[1]

@@ -9,7 +9,7 @@ from launcher.config.fields import invalid
 from launcher.config.hardware import Assignment, HardwareSettings, Resources
 from launcher.errors import InputError, Problem, refuse
 from launcher.trainer.config import hardware as kinds
-from launcher.trainer.config.tpu import GENERATIONS, Slice, Tpu
+from launcher.trainer.config.hardware import GENERATIONS, Slice, Tpu
 from launcher.trainer.plan.backend import Backend
 from launcher.trainer.plan.gpu import MODELS, GpuModel
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from launcher.config.fields import invalid
 from launcher.config.sections import EvalSettings
-from launcher.config.targets import blaming, instantiate, locate
+from launcher.config.targets import as_problem, instantiate, locate
 from launcher.errors import InputError
 from launcher.trainer.config import schedule as kinds
 from launcher.trainer.config.schedule import LossScaleSettings, ScheduleSettings
@@ -223,7 +223,7 @@ def _own_curve(settings: kinds.OwnSchedule, length: Length) -> Curve:
     curve = instantiate("schedule", settings.target, arguments | settings.arguments)
 
     def checked(step: int) -> float:
-        with blaming(subject):
+        with as_problem(subject):
             rate = float(curve(step))
         if not 0 <= rate < math.inf:
             raise InputError(f"{subject}: gives {rate} at step {step}; a rate must be 0 or more")

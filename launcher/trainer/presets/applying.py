@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
-from launcher.config.overrides import settle_alternatives
+from launcher.config.overrides import choose_alternatives
 from launcher.config.schema import keys_with, kind_of, kinds
 from launcher.config.values import Values, is_under, lookup, store
 from launcher.trainer.presets.preset import Preset
@@ -57,7 +57,7 @@ def apply_preset(
         values, keys = copy.deepcopy(files), set(keys)
         for key in (key for key in preset.values if key in keys):
             store(values, key, copy.deepcopy(preset.values[key]))
-        settle_alternatives(values, {key for key in keys if preset.values[key] is not None})
+        choose_alternatives(values, {key for key in keys if preset.values[key] is not None})
         return values
 
     tried = with_keys(key for key in preset.values if has_key(files, key))

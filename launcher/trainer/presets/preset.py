@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from launcher.config.fields import NUMBER, broken_rule
+from launcher.config.fields import NUMBER, rule_text
 from launcher.errors import refuse
 
 Whole = Annotated[int, NUMBER]
@@ -100,7 +100,7 @@ def read_options(
         try:
             value = option.parse(value)
         except ValidationError as error:
-            rule = broken_rule(error.errors()[0])
+            rule = rule_text(error.errors()[0])
             problems.append(f"{text}: {rule}")
             continue
         if given.setdefault(name, value) != value:

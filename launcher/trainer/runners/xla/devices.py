@@ -15,7 +15,7 @@ import psutil
 from jax.sharding import Mesh
 
 from launcher.errors import InputError, MachineProblem, needs_extra
-from launcher.trainer.config.tpu import GENERATIONS, Slice
+from launcher.trainer.config.hardware import GENERATIONS, Slice
 from launcher.trainer.plan.gpu import memory_fraction, peak_tflops
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.runners.protocol import Core

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from launcher.config.schema import OWN
-from launcher.config.targets import blaming, import_targets, instantiate
+from launcher.config.targets import as_problem, import_targets, instantiate
 from launcher.errors import InputError
 from launcher.trainer.plan.optimizer import UpdateRule
 from launcher.trainer.runners.parameters import Arrays, ParameterGroup
@@ -55,13 +55,13 @@ def _own(target: str, arguments: dict[str, Any]) -> optax.GradientTransformation
         )
 
     def init(params: Arrays) -> Any:
-        with blaming(subject):
+        with as_problem(subject):
             state = own.init(params)
             jax.tree.map(jax.typeof, state)  # a state that is no tree of arrays fails here
         return state
 
     def update(updates: Arrays, state: Any, params: Arrays | None = None) -> tuple[Arrays, Any]:
-        with blaming(subject):
+        with as_problem(subject):
             steps, new_state = own.update(updates, state, params)
             jax.tree.map(check_shape, (updates, state), (steps, new_state))
         return steps, new_state
