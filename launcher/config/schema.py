@@ -229,7 +229,8 @@ def _marked_keys() -> list[tuple[str, Key]]:
         for name, field in schema.model_fields.items():
             key = prefix + (field.alias or name)
             yield key, marks_of(field)
-            below = groups[key] if key in groups else sections_in(field.annotation)
+            # A group's base class counts too, since an option that narrows a key drops its marks.
+            below = [*sections_in(field.annotation), *groups.get(key, ())]
             for section in dict.fromkeys(below):
                 yield from walk(section, f"{key}.")
 

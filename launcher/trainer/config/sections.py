@@ -10,9 +10,9 @@ from launcher.config.sections import EvalSettings
 
 class BatchSettings(Settings):
     micro: Count | None = None
-    """Examples per replica and pass; null is 16, or fewer if global_size asks for it."""
+    """Examples per replica at a time; null is 16, or fewer if global_size asks for it."""
     accumulation: Annotated[Count | None, Key.ALTERNATIVE] = None
-    """Passes per weight update; null is 1 or what fills an IPU pipeline, or follows from
+    """Micro batches per update; null is 1 or what fills an IPU pipeline, or follows from
     global_size."""
     replicas: Count | None = None
     """Copies of the model; null fills the GPUs or TPU chips, and is otherwise 1 per host."""
