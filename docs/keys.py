@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hydra.core.object_type import ObjectType
 
-from launcher.config.defaults import defaults_of
+from launcher.config.defaults import base_schema, defaults_of
 from launcher.config.fields import Settings
 from launcher.config.schema import OWN, kinds, root_app, sections_in
 from launcher.config.sections import log_schema
@@ -87,8 +87,6 @@ def meaning(schema, path):
     if description := schema.model_fields[name].description:  # a tracker's key has no source
         return description
     mro = (each for each in schema.__mro__ if each is not log_schema())
-    if described := schema.model_fields[name].description:  # a tracker's key
-        return described
     classes = (each for each in mro if issubclass(each, Settings))
     declaring = (each for each in classes if name in inspect.get_annotations(each))
     return next((docstrings(each)[name] for each in declaring if name in docstrings(each)), "")
@@ -111,11 +109,22 @@ def is_section(schema, path):
     return is_section(sections[0], path[1:]) if path[1:] else bool(sections)
 
 
+def listed_defaults(name, schema):
+    """What all options of a group have is listed once, in the first table."""
+    shared = {group: defaults_of(base_schema(group)) for group in kinds()}
+    defaults, group = CONF.defaults_under(name), name.partition("/")[0]
+    if name == "config.yaml":
+        return defaults | shared
+    is_option = schema and group in shared and issubclass(schema, base_schema(group))
+    given = shared[group] if is_option else {}
+    return {key: value for key, value in defaults.items() if given.get(key, ...) != value}
+
+
 def keys_of_file(name):
     """The keys that a file brings: its schema's, and those that it sets or has a comment on."""
     text, _ = CONF.as_written(name)
     schema = root_app().schema if name == "config.yaml" else CONF.schema_of(name)
-    defaults = CONF.defaults_under(name)
+    defaults = listed_defaults(name, schema)
     keys = {path: rest for path, *rest in described_keys(schema, defaults)} if schema else {}
     path = ()
     for line in text.partition("\nhydra:")[0].splitlines():

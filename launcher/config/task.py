@@ -57,7 +57,8 @@ class TaskSettings(TargetSettings):
     parts: Annotated[Parts | None, Key.NO_SECRET | Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
     """What runs before and after a stack of like layers; see docs/tasks.md."""
     init_from: Annotated[Text | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TEXT] = None
-    """Initial weights: a Hugging Face name or folder, a run, or an ONNX or TensorFlow checkpoint."""
+    """Initial weights: a Hugging Face name or folder, a run, or an ONNX or TensorFlow
+    checkpoint."""
     init_except: Annotated[Texts, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = ()
     """Patterns of parameters that start fresh all the same."""
 

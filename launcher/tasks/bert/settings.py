@@ -72,7 +72,7 @@ class BertModelSettings(Settings):
 
 class BertSettings(BuiltInTask):
     FAMILY = "bert"
-    INHERITED_KEYS = ("model", *TOKENIZER_KEYS)
+    INHERITED_KEYS: ClassVar[tuple[str, ...]] = ("model", *TOKENIZER_KEYS)
     FREE_KEYS = (*BuiltInTask.FREE_KEYS, "model.ff_size")
     SIDECAR_FILES = {"vocab_file": pretrained.VOCABULARIES}
     IS_PRETRAINING: ClassVar[bool] = False
