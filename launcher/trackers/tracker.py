@@ -134,7 +134,7 @@ class ErrorGuard:
     def noting_errors(self, raises_disk_faults: bool = True) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # some clients exit for want of a login
             if raises_disk_faults and disk_fault(error):
                 raise
             is_first, self.has_failed = not self.has_failed, True

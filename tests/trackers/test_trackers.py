@@ -56,6 +56,13 @@ def test_an_error_of_wandb_becomes_one_note(broken, monkeypatch):
     assert len(EventAccumulator(str(run.tensorboard)).Reload().Scalars("loss")) == 3
 
 
+@pytest.mark.parametrize("broken", ["__init__", "add_scalars", "close"])
+def test_a_tracker_that_exits_fails_no_run(broken, monkeypatch):
+    monkeypatch.setattr(EventFile, broken, raising(SystemExit("log in first")))
+    (note,) = tracked("log.tensorboard=true").status().notes
+    assert "(SystemExit: log in first)" in note
+
+
 def test_wandb_may_find_the_home_folder_read_only(monkeypatch):
     error = OSError(errno.EROFS, os.strerror(errno.EROFS), "/home/ada/.config/wandb")
     wandb = SimpleNamespace(Settings=dict, init=raising(error), teardown=lambda: None)
