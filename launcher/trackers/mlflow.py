@@ -63,7 +63,7 @@ class MLflow(Tracker):
     def add_lines(self, lines: Sequence[Line]) -> None:
         if self._error:
             raise self._error
-        self._unsent.put(([*map(dict, lines)], time.time(), False))
+        self._unsent.put((lines, time.time(), False))
 
     def close(self, status: Status) -> None:
         self._status, self._remote.last_answer = status, time.monotonic()

@@ -3,6 +3,7 @@
 Trackers show copies of what metrics.jsonl holds, so their errors fail no run.
 """
 
+import copy
 import dataclasses
 import hashlib
 import importlib.util
@@ -146,7 +147,10 @@ class ErrorGuard:
 
 
 class Trackers:
-    """The trackers of one attempt. After an error, one gets nothing more until it is closed."""
+    """The trackers of one attempt. After an error, one gets nothing more until it is closed.
+
+    Each is given its own copy of the lines and the status, and so may change them.
+    """
 
     def __init__(self) -> None:
         self._open: list[tuple[Tracker, ErrorGuard]] = []
@@ -168,10 +172,10 @@ class Trackers:
         self.add_lines([line])
 
     def add_lines(self, lines: Sequence[Line]) -> None:
-        self._for_each(lambda tracker: tracker.add_lines(lines))
+        self._for_each(lambda tracker: tracker.add_lines([*map(dict, lines)]))
 
     def replace_lines(self, lines: Sequence[Line]) -> None:
-        self._for_each(lambda tracker: tracker.replace_lines(lines))
+        self._for_each(lambda tracker: tracker.replace_lines([*map(dict, lines)]))
 
     def add_weights(self, weights: Callable[[], Weights], step: int) -> None:
         self._for_each(lambda tracker: tracker.add_weights(weights(), step))
@@ -180,7 +184,7 @@ class Trackers:
         while self._open:
             tracker, guard = self._open.pop()
             with guard.noting_errors(raises_disk_faults=False):
-                tracker.close(status)
+                tracker.close(copy.deepcopy(status))
 
     def _for_each(self, call: Callable[[Tracker], None]) -> None:
         for tracker, guard in self._open:

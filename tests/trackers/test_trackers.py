@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from launcher.config.validate import parse_config
 from launcher.errors import disk_fault
 from launcher.trackers.event_file import EventFile
+from launcher.trackers.tensorboard import TensorBoard
 from tests.helpers import (
     column,
     frozen_run,
@@ -61,6 +62,20 @@ def test_a_tracker_that_exits_fails_no_run(broken, monkeypatch):
     monkeypatch.setattr(EventFile, broken, raising(SystemExit("log in first")))
     (note,) = tracked("log.tensorboard=true").status().notes
     assert "(SystemExit: log in first)" in note
+
+
+def test_a_tracker_may_change_what_it_is_given(monkeypatch):
+    seen = []
+    wandb = SimpleNamespace(Settings=dict, __spec__=WANDB_SPEC)
+    for name in ("init", "define_metric", "finish", "teardown"):
+        setattr(wandb, name, lambda *_, **__: wandb)
+    wandb.log = lambda line, **_: seen.append(line.get("loss"))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(TensorBoard, "add_lines", lambda _, lines: [x.clear() for x in lines])
+    monkeypatch.setattr(TensorBoard, "close", lambda _, status: status.metrics.clear())
+
+    run = tracked("log.wandb=project", "log.tensorboard=true")
+    assert (seen, run.status().metrics) == ([1.0] * 3, {"step": 2, "loss": 1.0})
 
 
 def test_wandb_may_find_the_home_folder_read_only(monkeypatch):
