@@ -1,6 +1,7 @@
 """What the launcher asks of a scheduler."""
 
 import subprocess
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,23 +30,30 @@ class JobStatus:
 class Scheduler(Protocol):
     """All but `render` call the scheduler, and raise an `InputError` in its words."""
 
+    @abstractmethod
     def render(self, array: JobArray) -> str:
         """Exactly what `submit` sends to a scheduler of a recent release."""
 
+    @abstractmethod
     def pin(self) -> Mapping[str, object]:
         """Values for the settings that are left open, so that any shell finds the jobs later."""
 
+    @abstractmethod
     def check(self, arrays: Sequence[JobArray], paths: Sequence[Path]) -> None:
         """Queue nothing. `paths` are what the jobs will read and write."""
 
+    @abstractmethod
     def submit(self, array: JobArray, earlier: Sequence[Job]) -> str:
         """Return its id. `earlier` holds the jobs that it may have to wait for."""
 
+    @abstractmethod
     def look(self, arrays: Sequence[JobArray]) -> dict[str, JobStatus]:
         """By ticket, in as few calls for many jobs as for one. An unknown job is left out."""
 
+    @abstractmethod
     def cancel(self, jobs: Sequence[Job]) -> None: ...
 
+    @abstractmethod
     def output(self, job: Job, last: int | None = None) -> str:
         """What the job has printed outside its runs' logs: the last lines of each host, or all."""
 

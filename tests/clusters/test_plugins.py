@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launcher import Scheduler
 from tests.clusters.common import COUNTER, status_of
 from tests.helpers import ROOT, are_gone, launcher, runs_of, script, wait_for
 
@@ -82,3 +83,9 @@ def test_a_plan_imports_only_its_own_cluster(name, keys):
     output = subprocess.check_output([sys.executable, "-c", code, *words], text=True)
     assert output.splitlines()[-1] == repr([name])
     assert ("#SBATCH --account=007" in output) == (name == "slurm")
+
+
+def test_a_scheduler_that_lacks_a_method_cannot_be_made():
+    methods = dict.fromkeys(["render", "pin", "check", "look", "cancel", "output"], print)
+    with pytest.raises(TypeError, match="submit"):
+        type("Partial", (Scheduler,), methods)()
