@@ -11,6 +11,12 @@ from typing import Any, TypeVar
 from launcher.errors import InputError
 
 APPS, CLUSTERS, TRACKERS = "launcher.apps", "launcher.clusters", "launcher.trackers"
+# By name, since their modules import this one.
+BASE_CLASSES = {
+    APPS: "launcher.apps.protocol:App",
+    CLUSTERS: "launcher.clusters.protocol:Cluster",
+    TRACKERS: "launcher.trackers.tracker:Tracker",
+}
 
 Value = TypeVar("Value")
 
@@ -26,12 +32,23 @@ def entry_points(group: str) -> dict[str, str]:
 def load(group: str, name: str) -> Any:
     target = entry_points(group)[name]
     try:
-        return pkgutil.resolve_name(target)
-    except (ImportError, AttributeError) as error:
+        plugin = pkgutil.resolve_name(target)
+    except Exception as error:
         raise InputError(
-            f"{group}: {name} cannot be loaded from {target} ({error}); install its package again, "
-            "or remove it"
+            f"{group}: {name} cannot be loaded from {target} ({type(error).__name__}: {error}); "
+            "install its package again, or remove it"
         ) from None
+    base = pkgutil.resolve_name(BASE_CLASSES[group])
+    if not (isinstance(plugin, type) and issubclass(plugin, base)):
+        raise InputError(
+            f"{group}: {name} names {target}, which is no subclass of {base.__name__}; "
+            "write the entry point as module:Class"
+        )
+    if missing := sorted(getattr(plugin, "__abstractmethods__", ())):
+        raise InputError(f"{group}: {target} should define {', '.join(missing)}")
+    if "schema" in base.__annotations__ and not hasattr(plugin, "schema"):
+        raise InputError(f"{group}: {target} should name the class of its settings in schema")
+    return plugin
 
 
 class Lazy(Mapping[str, Value]):

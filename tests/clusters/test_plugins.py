@@ -14,7 +14,7 @@ import pytest
 
 from launcher import Scheduler
 from tests.clusters.common import COUNTER, status_of
-from tests.helpers import ROOT, are_gone, launcher, runs_of, script, wait_for
+from tests.helpers import ROOT, are_gone, launcher, runs_of, script, wait_for, write_files
 
 BUILT_IN = ("local", "mpi", "slurm", "kubernetes", "tpu_vm")
 
@@ -89,3 +89,25 @@ def test_a_scheduler_that_lacks_a_method_cannot_be_made():
     methods = dict.fromkeys(["render", "pin", "check", "look", "cancel", "output"], print)
     with pytest.raises(TypeError, match="submit"):
         type("Partial", (Scheduler,), methods)()
+
+
+@pytest.mark.parametrize(
+    ("group", "code", "problem"),
+    [
+        ("trackers", "def (", "cannot be loaded from mine:Mine (SyntaxError: "),
+        ("trackers", "class Mine: ...", "is no subclass of Tracker"),
+        ("clusters", "class Mine(launcher.QueueCluster): ...", "should define scheduler"),
+        ("clusters", "class Mine(launcher.Cluster): ...", "class of its settings in schema"),
+    ],
+)
+def test_a_faulty_plugin_is_refused_with_the_reason(group, code, problem):
+    write_files(
+        {
+            "site/mine.py": f"import launcher\n{code}",
+            "site/mine-1.dist-info/METADATA": "Name: mine\nVersion: 1\n",
+            "site/mine-1.dist-info/entry_points.txt": f"[launcher.{group}]\nmine = mine:Mine\n",
+        }
+    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path("site").absolute()), str(ROOT)])}
+    words = script("pass", "cluster=mine" if group == "clusters" else "seed=0")
+    assert problem in launcher("plan", *words, env=env, status=2).stderr
