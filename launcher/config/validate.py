@@ -26,9 +26,15 @@ SYNONYMS = {
 def parse_config(values: Values) -> Config:
     """The config of values that were checked before, such as those of a frozen config.yaml."""
     problems: list[str] = []
-    if isinstance(log := values.get("log"), dict):  # a tracker that was off may be gone by now
+    if isinstance(log := values.get("log"), dict):  # a tracker may be gone by now
         known = log_schema().model_fields
-        values = values | {"log": {key: x for key, x in log.items() if x or key in known}}
+        problems += [
+            f"log.{key}={format_value(x)}: the run uses a tracker that is not installed here; "
+            "install its package"
+            for key, x in log.items()
+            if x and key not in known
+        ]
+        values = values | {"log": {key: x for key, x in log.items() if key in known}}
     config = validate(values, problems)
     if problems or config is None:
         raise InputError(*problems)

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.config.validate import parse_config
-from launcher.errors import disk_fault
+from launcher.errors import InputError, disk_fault
 from launcher.trackers.event_file import EventFile
 from launcher.trackers.tensorboard import TensorBoard
 from tests.helpers import (
@@ -144,6 +144,12 @@ def test_a_run_opens_after_a_tracker_that_it_did_not_use_is_uninstalled():
     values = plan().config.to_values()
     assert parse_config(values | {"log": values["log"] | {"gone": None}}).to_values() == values
     assert "unknown key" in problems("log.gone=null")[0]
+
+
+def test_a_run_names_the_uninstalled_tracker_that_it_used():
+    values = plan().config.to_values()
+    with pytest.raises(InputError, match="gone=here: the run uses a tracker that is not installed"):
+        parse_config(values | {"log": values["log"] | {"gone": "here"}})
 
 
 def test_plan_imports_no_trackers_library():
