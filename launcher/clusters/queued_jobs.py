@@ -76,7 +76,7 @@ def _hold_advice(job: Job, job_status: JobStatus) -> str:
 def look_up_jobs(experiment: Experiment) -> QueuedJobs:
     """Ask the schedulers, and write down what became of the runs whose jobs have ended."""
     queued = QueuedJobs()
-    arrays = [array for array in job_arrays(experiment) if not array.ended_file.exists()]
+    arrays = job_arrays(experiment, with_ended=False)
     for scheduler, own in _by_scheduler(arrays).items():
         try:
             seen = scheduler.look(own)

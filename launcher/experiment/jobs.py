@@ -24,7 +24,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.mounts import read_shared
 
 FORMAT_VERSION = 1
-RECORD = "array.json"
+RECORD, ENDED_FILE = "array.json", "ended"
 MAX_SLUG_LENGTH = 30  # Kubernetes allows 63 characters, with all that JobSet appends
 
 
@@ -77,7 +77,7 @@ class JobArray:
     @property
     def ended_file(self) -> Path:
         """Once it exists, nobody asks the scheduler about this array again."""
-        return self.folder / "ended"
+        return self.folder / ENDED_FILE
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,10 @@ class Job:
             return None
 
 
-def job_arrays(experiment: Experiment) -> list[JobArray]:
-    folders = (file.parent for file in experiment.path.glob(f"jobs/*/{RECORD}"))
+def job_arrays(experiment: Experiment, with_ended: bool = True) -> list[JobArray]:
+    """Reading an array needs the package of its cluster."""
+    every = (file.parent for file in experiment.path.glob(f"jobs/*/{RECORD}"))
+    folders = (each for each in every if with_ended or not (each / ENDED_FILE).exists())
     return [JobArray.read(each) for each in sorted(folders, key=lambda folder: int(folder.name))]
 
 

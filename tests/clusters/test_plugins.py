@@ -111,3 +111,10 @@ def test_a_faulty_plugin_is_refused_with_the_reason(group, code, problem):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path("site").absolute()), str(ROOT)])}
     words = script("pass", "cluster=mine" if group == "clusters" else "seed=0")
     assert problem in launcher("plan", *words, env=env, status=2).stderr
+
+
+def test_ended_runs_are_ranked_without_their_clusters_package(installed, monkeypatch):
+    launcher(*script("report(loss=1)", "name=s", "cluster=background", "cluster.wait=true"))
+    wait_for(lambda: status_of("s") and Path("outputs/s/jobs/1/ended").exists())
+    monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
+    assert "finished" in launcher("results", "outputs/s").stdout
