@@ -57,7 +57,10 @@ def log_schema() -> type[LogSettings]:
         if name in LogSettings.model_fields:
             raise InputError(f"{plugins.TRACKERS}: log.{name} is taken; rename that of {target}")
         tracker = plugins.load(plugins.TRACKERS, name)
-        fields[name] = tracker.key_type, Field(tracker.key_default, description=tracker.key_help)
+        key_type = tracker.key_type
+        if tracker.key_is_path:
+            key_type = Annotated[key_type, Key.PATH]
+        fields[name] = key_type, Field(tracker.key_default, description=tracker.key_help)
     return create_model("LogSettings", __base__=LogSettings, **fields)
 
 

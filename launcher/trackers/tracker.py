@@ -93,6 +93,7 @@ class Tracker:
     key_type: ClassVar[Any] = Text | None
     key_default: ClassVar[Any] = None
     key_help: ClassVar[str] = ""
+    key_is_path: ClassVar[bool] = False  # if so, it is made absolute at launch
     requires: ClassVar[Sequence[str]] = ()  # modules without which `plan` refuses the key
     extra: ClassVar[str | None] = None  # the launcher's own extra that installs them
     # If so, a full disk does fail the run, since its checkpoints would be next.

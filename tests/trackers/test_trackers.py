@@ -13,6 +13,7 @@ from launcher.errors import InputError, disk_fault
 from launcher.trackers.event_file import EventFile
 from launcher.trackers.tensorboard import TensorBoard
 from tests.helpers import (
+    ROOT,
     column,
     frozen_run,
     launcher,
@@ -108,6 +109,7 @@ import launcher
 
 class Diary(launcher.Tracker):
     requires = ["diary_client"]
+    key_is_path = True
 
     def add_lines(self, lines):
         self.write(lines)
@@ -130,10 +132,10 @@ def test_a_package_adds_a_tracker_by_its_entry_point():
             "site/diary-1.dist-info/entry_points.txt": "[launcher.trackers]\ndiary = diary:Diary\n",
         }
     )
-    installed = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    installed = os.environ | {"PYTHONPATH": f"{Path.cwd() / 'site'}{os.pathsep}{ROOT}"}
     words = script("report(loss=1)", "task.args.x=3", "name=x", "log.diary=diary.txt")
     refused = launcher("plan", *words, env=installed, status=2)
-    assert "log.diary=diary.txt: needs the module diary_client" in refused.stderr
+    assert f"log.diary={Path.cwd()}/diary.txt: needs the module diary_client" in refused.stderr
 
     write_files({"site/diary_client.py": "raise SystemExit('it is only looked for')"})
     launcher(*words, env=installed)
