@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -88,6 +88,7 @@ class MLflow(Tracker):
                 batches = [self._unsent.get() for _ in range(self._unsent.qsize())]
                 self._remote.log([x for batch in batches for x in self._remote.metrics(*batch)])
                 if is_last and self._status:
+                    self._remote.cover_void_steps(read_metrics(self.run.writer.folder))
                     return self._remote.end(self._status)
         except Exception as error:
             self._error = error
@@ -122,7 +123,7 @@ class _RemoteRun:
             client.update_run(found[0].info.run_id, "RUNNING")
         run = found[0] if found else client.create_run(experiment, None, self._tags, self._name)
         self._id, stored = run.info.run_id, run.data.params
-        self._earlier_steps = {each.key: each.step for each in run.data.to_proto().metrics}
+        self._earlier_steps = _highest_steps(run)
         # A param can never change, so a resume's new value becomes a tag.
         resumed = {
             f"resumed.{key}": value
@@ -146,6 +147,20 @@ class _RemoteRun:
     def log(self, metrics: Sequence[Any]) -> None:
         for chunk in chunked(metrics, MAX_METRICS_PER_REQUEST):
             self._log_batch(metrics=chunk)
+
+    def cover_void_steps(self, lines: Iterable[Line]) -> None:
+        """Make MLflow's tables show each metric's last value in these lines.
+
+        They show the value at the highest step, which may be a step that the run has taken back.
+        """
+        last = {name: (x["step"], value) for x in lines for name, value in x.items()}
+        highest = _highest_steps(self._client.get_run(self._id))
+        covers = (
+            {"step": top, name: value}
+            for name, (step, value) in last.items()
+            if name != "step" and step < (top := highest.get(self._metric_names[name], -1))
+        )
+        self.log([*self.metrics([*covers], time.time(), False)])
 
     def end(self, status: Status) -> None:
         """The status has a few metrics that no line has, such as `best_eval_loss`."""
@@ -196,6 +211,10 @@ class _Names(dict[str, str]):
             accepted += f"-{zlib.crc32(name.encode(errors='replace')):08x}"
         self[name] = accepted
         return accepted
+
+
+def _highest_steps(run: Any) -> dict[str, int]:
+    return {each.key: each.step for each in run.data.to_proto().metrics}
 
 
 def _tracking_uri(run: TrackedRun) -> str:

@@ -84,6 +84,22 @@ def test_a_resumed_training_continues_its_run_and_fills_the_gaps(store):
     assert (run.data.params["train.steps"], run.data.tags["resumed.train.steps"]) == ("2", "6")
 
 
+def test_a_value_that_a_resume_has_taken_back_is_not_the_runs_last(store):
+    code = """
+        is_first = not os.path.exists("ran")
+        open("ran", "w").close()
+        for step in range(8) if is_first else range(2, 5):
+            report(step=step, loss=step if is_first else 100 + step)
+        sys.exit(is_first)
+    """
+    folder = frozen_run(*script(code, "log.mlflow=mine"))
+    assert run_script(folder).metrics["loss"] == 7
+    with folder.take() as writer:
+        writer.update(state="pending")
+    assert run_script(folder).metrics["loss"] == 104
+    assert [run.data.metrics["loss"] for run in store.runs()] == [104]
+
+
 def test_a_script_that_reports_nothing_is_tracked_where_the_variable_says(empty_store, monkeypatch):
     store = Store(shutil.copyfile(empty_store, "other.db"))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///other.db")
