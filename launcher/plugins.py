@@ -28,9 +28,14 @@ def entry_points(group: str) -> dict[str, str]:
     return installed | _of_the_checkout().get(group, {})
 
 
+def not_installed(group: str, name: str) -> str:
+    return f"{group}: {name} is not installed here; install its package"
+
+
 @functools.cache
 def load(group: str, name: str) -> Any:
-    target = entry_points(group)[name]
+    if (target := entry_points(group).get(name)) is None:
+        raise InputError(not_installed(group, name))
     try:
         plugin = pkgutil.resolve_name(target)
     except Exception as error:

@@ -13,6 +13,7 @@ from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.jobs import Job, JobArray, job_arrays
 from launcher.experiment.run import ACTIVE, ENDED, RunFolder, Status
+from launcher.plugins import CLUSTERS, entry_points, not_installed
 
 LAST_WORDS_LINES = 10_000  # a scheduler may add a few for each host
 
@@ -38,6 +39,11 @@ class QueuedJobs:
     def is_stuck(self) -> bool:
         """Whether there are jobs, and all are held."""
         return 0 < sum(each.is_held for each in self.job_statuses.values()) == len(self.jobs)
+
+    def add_unknown(self, arrays: Iterable[JobArray], problems: Iterable[str]) -> None:
+        """Jobs whose scheduler cannot be asked count as not ended."""
+        self.problems += problems
+        self.jobs |= {job.ticket: job for array in arrays for job in array.jobs}
 
     def will_run(self, run: RunFolder) -> bool:
         """A run that was stopped only by a signal goes on if its job is started again."""
@@ -76,13 +82,16 @@ def _hold_advice(job: Job, job_status: JobStatus) -> str:
 def look_up_jobs(experiment: Experiment) -> QueuedJobs:
     """Ask the schedulers, and write down what became of the runs whose jobs have ended."""
     queued = QueuedJobs()
-    arrays = job_arrays(experiment, with_ended=False)
-    for scheduler, own in _by_scheduler(arrays).items():
+    arrays = [array for array in job_arrays(experiment) if not array.ended_file.exists()]
+    installed = entry_points(CLUSTERS)
+    for array in arrays:
+        if (kind := array.settings.kind) not in installed:
+            queued.add_unknown([array], [not_installed(CLUSTERS, kind)])
+    for scheduler, own in _by_scheduler(x for x in arrays if x.settings.kind in installed).items():
         try:
             seen = scheduler.look(own)
         except InputError as error:
-            queued.problems += error.problems
-            queued.jobs |= {job.ticket: job for array in own for job in array.jobs}
+            queued.add_unknown(own, error.problems)
             continue
         for array in own:
             _note_statuses(array, seen, queued)

@@ -59,6 +59,11 @@ def built_in_conf() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
+def default_option(group: str) -> str:
+    listed = yaml.safe_load((built_in_conf() / "config.yaml").read_bytes())["defaults"]
+    return next(entry[group] for entry in listed if isinstance(entry, dict) and group in entry)
+
+
 class YamlFolder(FileConfigSource):
     """Hydra's file source, except that it hides secrets and allows a byte order mark."""
 

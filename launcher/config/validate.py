@@ -7,9 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from launcher import plugins
 from launcher.config.fields import SHAPE_TAGS, Key, rule_text
 from launcher.config.schema import OWN, Config, keys_with, kind_of, kinds, root_app
 from launcher.config.sections import log_schema
+from launcher.config.sources import default_option
 from launcher.config.values import Values, format_value, leaves
 from launcher.errors import InputError, Problem, nearest
 
@@ -35,6 +37,8 @@ def parse_config(values: Values) -> Config:
             if x and key not in known
         ]
         values = values | {"log": {key: x for key, x in log.items() if key in known}}
+    if (kind := kind_of(values.get("cluster"))) and kind not in kinds()["cluster"]:
+        raise InputError(plugins.not_installed(plugins.CLUSTERS, kind))
     config = validate(values, problems)
     if problems or config is None:
         raise InputError(*problems)
@@ -118,7 +122,7 @@ def _unknown_kind(group: str, section: Any) -> str:
     if isinstance(section, dict) and "kind" not in section:
         return (
             f"{group}: your option's file does not say what it builds on; start it with "
-            f"'defaults: [{known[0]}, _self_]', or another of the built-in options"
+            f"'defaults: [{default_option(group)}, _self_]', or another of the built-in options"
         )
     kind = format_value(section.get("kind") if isinstance(section, dict) else section)
     return f"{group}.kind={kind}: should be one of {', '.join(known)}"

@@ -13,7 +13,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 from launcher.config.cluster import QueueSettings
 from launcher.config.hardware import Resources
@@ -24,7 +24,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.mounts import read_shared
 
 FORMAT_VERSION = 1
-RECORD, ENDED_FILE = "array.json", "ended"
+RECORD = "array.json"
 MAX_SLUG_LENGTH = 30  # Kubernetes allows 63 characters, with all that JobSet appends
 
 
@@ -42,10 +42,11 @@ class JobArray:
     def read(cls, folder: Path) -> Self:
         try:
             record = read_versioned(folder / RECORD, FORMAT_VERSION)
-            if (kind := record["settings"]["kind"]) not in kinds()["cluster"]:
-                raise InputError(f"{folder}: was sent to cluster={kind}; install its package")
-            schema = kinds()["cluster"][kind]
-            record["settings"] = cast(QueueSettings, schema.model_validate(record["settings"]))
+            settings = record["settings"]
+            if schema := kinds()["cluster"].get(settings["kind"]):
+                record["settings"] = schema.model_validate(settings)
+            else:  # its package is not installed here, so only the files can be asked
+                record["settings"] = QueueSettings.model_construct(**settings)
             record["resources"] = Resources(**record["resources"])
             return cls(folder, **record)
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -77,7 +78,7 @@ class JobArray:
     @property
     def ended_file(self) -> Path:
         """Once it exists, nobody asks the scheduler about this array again."""
-        return self.folder / ENDED_FILE
+        return self.folder / "ended"
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,8 @@ class Job:
             return None
 
 
-def job_arrays(experiment: Experiment, with_ended: bool = True) -> list[JobArray]:
-    """Reading an array needs the package of its cluster."""
-    every = (file.parent for file in experiment.path.glob(f"jobs/*/{RECORD}"))
-    folders = (each for each in every if with_ended or not (each / ENDED_FILE).exists())
+def job_arrays(experiment: Experiment) -> list[JobArray]:
+    folders = (file.parent for file in experiment.path.glob(f"jobs/*/{RECORD}"))
     return [JobArray.read(each) for each in sorted(folders, key=lambda folder: int(folder.name))]
 
 

@@ -115,6 +115,9 @@ def test_a_faulty_plugin_is_refused_with_the_reason(group, code, problem):
 
 def test_ended_runs_are_ranked_without_their_clusters_package(installed, monkeypatch):
     launcher(*script("report(loss=1)", "name=s", "cluster=background", "cluster.wait=true"))
-    wait_for(lambda: status_of("s") and Path("outputs/s/jobs/1/ended").exists())
+    Path("outputs/s/jobs/1/ended").unlink(missing_ok=True)  # nobody has seen the job end
     monkeypatch.setenv("PYTHONPATH", os.environ["PYTHONPATH"].partition(os.pathsep)[2])
     assert "finished" in launcher("results", "outputs/s").stdout
+    assert "finished" in launcher("status", "outputs/s").stdout
+    assert "background is not installed" in launcher("logs", "outputs/s").stdout
+    assert "install its package" in launcher("resume", "outputs/s", status=2).stderr

@@ -99,6 +99,13 @@ def test_an_options_own_default_wins_over_a_users_copy_of_the_top_level_config()
     assert own_config("execution_mode=fsdp").execution_mode.recompute
 
 
+@pytest.mark.parametrize(("group", "option"), [("cluster", "local"), ("schedule", "cosine")])
+def test_an_option_of_no_kind_is_told_to_build_on_the_default_one(group, option):
+    write(f"mine/{group}/ours.yaml", "{}")
+    with pytest.raises(InputError, match=f"defaults: .{option}, _self_."):
+        own_config(f"{group}=ours")
+
+
 def test_a_users_file_builds_on_shared_keys_and_interpolates_a_default():
     text = "defaults: [shared/queue@_here_, _self_]\nkind: slurm\ncpus: ${.max_retries}\n"
     write("mine/cluster/ours.yaml", text)
