@@ -87,7 +87,7 @@ def test_poor_trials_of_a_jax_task_are_pruned():
 
 def test_a_mistyped_objective_ends_the_search_after_three_trials():
     words = (*script(BOWL), "-m", "task.args.x=range(5)", "name=x", "search.trials=7")
-    shown = launcher(*words, "search.objective=losss", status=2).stderr
+    shown = launcher(*words, "search.objective=losss", "search.goal=min", status=2).stderr
     assert ("did you mean loss?" in shown, len(trials("x"))) == (True, 3)
     launcher("resume", "outputs/x", "search.objective=loss")
     assert (len(trials("x")), [run.status().attempts for run in runs_of("x")]) == (7, [1] * 5)
