@@ -23,10 +23,11 @@ def show_sweep(request: PlannedCommand, memory: Mapping[str | None, object]) -> 
         summary, key = point.spec.summary(), point.spec.program_key
         chosen = {key_of(line): line.partition("=")[2] for line in point.swept}
         cells = [cell(chosen[name]) if name in chosen else "" for name in swept]
-        cells += [programs.get(key or "", ""), *(summary.get(name, "") for name in columns)]
+        cells += [programs.get(key or "", "")] if programs else []
+        cells += [summary.get(name, "") for name in columns]
         return [*cells, *([str(memory[key])] if memory else []), point.name]
 
-    headings = [*swept, "program", *columns]
+    headings = [*swept, *(["program"] if programs else []), *columns]
     console.print(
         table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MAX_ROWS]))
     )
@@ -36,10 +37,11 @@ def show_sweep(request: PlannedCommand, memory: Mapping[str | None, object]) -> 
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     if request.is_search:
         trials = points[0].config.search.trials
-        print(f"a search of {trials:,} trials; the points above, its ends and choices, are sound")
+        print(f"a search of {trials:,} trials; the points above, its ends and choices, are valid")
         return
     duplicates = request.planned.duplicates
     print(
-        f"{counted(len(points), 'point')}, {counted(len(programs), 'program')} to compile"
+        counted(len(points), "point")
+        + (f", {counted(len(programs), 'program')} to compile" if programs else "")
         + (f", and {counted(duplicates, 'duplicate')} left out" if duplicates else "")
     )

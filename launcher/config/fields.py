@@ -24,6 +24,7 @@ class Key(enum.Flag):
     WHOLE_SWEEP = enum.auto()  # has one value for all the points of a sweep
     OF_THE_COMMAND = enum.auto()  # steers the command that is typed, and not the runs
     PATH = enum.auto()  # made absolute at launch
+    PROGRAM = enum.auto()  # a command, which is made absolute if it is one word with a slash
     TEXT = enum.auto()  # stays text even if it looks like a number
     UNQUOTED = enum.auto()  # a problem does not repeat its value, which may hold a secret
     PER_OPTION = enum.auto()  # gets its default from the chosen option, not from config.yaml

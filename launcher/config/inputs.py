@@ -44,11 +44,10 @@ class Paths:
         Returns the files that are missing from the keys which allow that.
         """
         self._freeze_folders(values, problems)
-        # One word with a slash is a path. Anything else is looked up where the run starts.
-        python = lookup(values, "hardware.python")
-        if isinstance(python, str) and "/" in python:
-            is_one_word = " " not in python or Path(self.absolute(python)).exists()
-            values["hardware"]["python"] = [self.absolute(python)] if is_one_word else python
+        for key in keys_with(Key.PROGRAM):  # any other command is looked up where the run starts
+            if isinstance(command := lookup(values, key), str) and "/" in command:
+                is_one_word = " " not in command or Path(self.absolute(command)).exists()
+                store(values, key, [self.absolute(command)] if is_one_word else command)
         missing: list[str] = []
         for section in ("task", "validation.task"):
             task = lookup(values, section)

@@ -110,9 +110,7 @@ def _edited_keys(results: Sequence[Result], keys: Sequence[str]) -> list[str]:
             ):
                 edited[key] = None
     return [
-        key
-        for key in edited
-        if not is_under(key, *keys, *keys_with(Key.INCIDENTAL), "task.args_as_typed")
+        key for key in edited if not is_under(key, *keys, *keys_with(Key.INCIDENTAL | Key.DERIVED))
     ]
 
 
@@ -120,7 +118,9 @@ def _is_free_form(key: str, result: Result) -> bool:
     """Whether no schema has this key. If one has, a run lacks it only for being older."""
     section, name, *_ = [*key.split("."), ""]
     is_own = section in kinds() and kind_of(result.config[section]) == OWN
-    return is_under(key, "task.args") or (is_own and name not in kinds()[section][OWN].model_fields)
+    return is_under(key, *keys_with(Key.ARGUMENT)) or (
+        is_own and name not in kinds()[section][OWN].model_fields
+    )
 
 
 def _as_written(result: Result) -> dict[str, Any]:

@@ -20,7 +20,9 @@ class Ipu(HardwareSettings):
     """One host drives all IPUs."""
     model_version: Literal["ipu1", "ipu2", "ipu21"] | None = None
     """Run on the IPU model in place of hardware: ipu1, ipu2 or ipu21."""
-    python: Annotated[Annotated[Words, Field(min_length=1)] | None, Key.OF_THE_WEIGHTS] = None
+    python: Annotated[
+        Annotated[Words, Field(min_length=1)] | None, Key.OF_THE_WEIGHTS | Key.PROGRAM
+    ] = None
     """The Poplar SDK's Python, or a command that ends in it."""
 
     stochastic_rounding: bool = False
