@@ -5,10 +5,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, ONLY_TRAINING, SMALL_MODEL, arrivals, measure, sized
-
-SPIRALS = ["--config-dir", str(Path(__file__).parents[1].absolute() / "examples/spirals/conf")]
-SPIRALS += ["task=spirals"]
+from timing import LAUNCHER, ONLY_TRAINING, SMALL_MODEL, SPIRALS, arrivals, measure, sized
 
 
 def write_corpus(file, documents):

@@ -13,10 +13,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import IS_SHORT, LAUNCHER, SMALL_TASK, initialized_workload, logged, measure, sized
+from timing import (
+    IS_SHORT,
+    LAUNCHER,
+    ONLY_TRAINING,
+    SMALL_TASK,
+    initialized_workload,
+    logged,
+    measure,
+    sized,
+)
 
 TASKS = sized(("bert_pretraining", "squad", "mrpc", "fastspeech2"), short=("mrpc",))
-SIMULATED = sized([], short=["hardware.simulate=true", "export=false", *SMALL_TASK])
+SIMULATED = sized([], short=["hardware.simulate=true", *ONLY_TRAINING, *SMALL_TASK])
 
 
 def true_peak(*words):

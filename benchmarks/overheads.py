@@ -9,6 +9,7 @@ from timing import (
     IS_SHORT,
     LAUNCHER,
     ONLY_TRAINING,
+    QUICK_TASK,
     SMALL_TASK,
     arrivals,
     in_turns,
@@ -35,7 +36,7 @@ def starts(folder):
 def first_steps(folder):
     ratios = []
     for n in range(sized(3, short=1)):
-        command = [*LAUNCHER, "train.steps=1", f"cache_dir=cache{n}", *ONLY_TRAINING, *SMALL_TASK]
+        command = [*LAUNCHER, "train.steps=1", f"cache_dir=cache{n}", *ONLY_TRAINING, *QUICK_TASK]
         cold, warm = (arrivals(command, cwd=folder)[0][0] for _ in range(2))
         ratios.append(warm / cold)
     print(f"first step: {warm:.1f} s with a warm cache, {spread(ratios)} of the cold time")

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, SMALL_MODEL, measure, sized
+from timing import LAUNCHER, ONLY_TRAINING, SPIRALS, measure, sized
 
 RATES = ",".join(f"{n}e-4" for n in range(1, sized(17, short=3)))
 STEPS = sized(50, short=2)
@@ -22,7 +22,8 @@ peer = [
     f"steps={STEPS}",
     *sized([], short=["+model.num_layers=1", "+model.hidden_size=16"]),
 ]
-ours = [*LAUNCHER, "-m", f"schedule.learning_rate={RATES}", f"train.steps={STEPS}", *SMALL_MODEL]
+ours = [*LAUNCHER, "-m", f"schedule.learning_rate={RATES}", f"train.steps={STEPS}"]
+ours += sized([], short=[*SPIRALS, *ONLY_TRAINING])
 commands = {
     "Hydra, basic": peer,
     "Hydra, joblib": [*peer, "hydra/launcher=joblib", f"hydra.launcher.n_jobs={CORES}"],

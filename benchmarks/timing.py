@@ -27,9 +27,14 @@ def sized(full, *, short):
     return short if IS_SHORT else full
 
 
-# Overrides that shrink a BERT task in the short form.
+SPIRALS = ["--config-dir", str(Path(__file__).parents[1].absolute() / "examples/spirals/conf")]
+SPIRALS += ["task=spirals"]
+
+# Overrides for the short form. They shrink a BERT task, or put the example in its place.
+QUICK_TASK = sized([], short=SPIRALS)
 SMALL_MODEL = sized([], short=["task.model={num_layers:1,hidden_size:16,num_heads:2}"])
-SMALL_TASK = sized([], short=[*SMALL_MODEL, "task.data=generated", "task.sequence_length=16"])
+SMALL_DATA = ["task.data=generated", "task.sequence_length=16", "task.model.vocab_size=64"]
+SMALL_TASK = sized([], short=[*SMALL_MODEL, *SMALL_DATA])
 
 
 def measure(command, **options):

@@ -6,14 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import LAUNCHER, ONLY_TRAINING, SMALL_TASK, logged, measure, sized, spread
+from timing import LAUNCHER, ONLY_TRAINING, SPIRALS, logged, measure, sized, spread
 
 TASKS = {
     "bert_pretraining": ["batch.global_size=32"],
     "mrpc": ["task=mrpc", "batch.global_size=32"],
 }
 # A placement that has to stay leaves the tuner few layouts to compile.
-FEW_LAYOUTS = ["batch.global_size=1", "hardware.assignment=[[[0,0]]]", *SMALL_TASK]
+FEW_LAYOUTS = ["batch.global_size=1", "hardware.assignment=[[[0,0]]]", *SPIRALS]
 QUIET = ["train.steps=31", *ONLY_TRAINING]
 
 
@@ -25,7 +25,7 @@ def examples_per_second(words, folder):
 
 def gains():
     """From whole runs, and not from the tuner's own times."""
-    for name, words in sized(TASKS, short={"bert_pretraining": FEW_LAYOUTS}).items():
+    for name, words in sized(TASKS, short={"spirals": FEW_LAYOUTS}).items():
         with tempfile.TemporaryDirectory() as folder:
             seconds, _ = measure([*LAUNCHER, "tune", "auto", *words], cwd=folder)
             sides = [*words, "tuning.golden=latest"], words

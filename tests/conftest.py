@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -25,6 +26,9 @@ if jax.__version_info__ < (0, 11):  # an XLA that has dropped a flag aborts at i
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
+# Tracing makes many objects and little garbage.
+gc.set_threshold(50_000)
+
 # Under nohup, the commands that tests start would ignore SIGHUP too. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda number, frame: None)
@@ -43,6 +47,14 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def optimized_code():
+    """For the few tests that compute for longer than they compile."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

@@ -91,9 +91,10 @@ def test_a_training_run_with_its_tensors_and_model(release):
         "task=script task.command=echo task.args.lr=0.1,1e-3 task.arg_style=flags,hydra",
     ],
 )
-def test_a_command_gives_its_runs_the_same_names(release, line):
+def test_a_command_gives_its_runs_the_same_hashes(release, line):
+    """A run is found by the hash at the end of its name."""
     plans = (each("plan", "-m", "--json", *line.split()).stdout for each in (release, launcher))
-    before, now = ([json.loads(run)["run"] for run in plan.splitlines()] for plan in plans)
+    before, now = ([json.loads(run)["run"][-10:] for run in plan.splitlines()] for plan in plans)
     assert now == before != []
 
 

@@ -148,9 +148,9 @@ def test_asked_for_the_trainer_it_says_what_to_install(skinny, line):
     assert not Path("outputs").exists()
 
 
-def test_an_input_in_a_bucket_asks_for_its_extra(skinny):
-    shown = skinny(*FIT, "task.args.data_file=gs://bucket/a.txt", status=2)
-    assert 'pip install "./skinny[gcs]"' in shown
+def test_a_bucket_address_reaches_a_script_with_no_storage_client(skinny):
+    shown = skinny("task=script", "task.command=echo", "task.args.data_file=gs://bucket/a.txt")
+    assert "--data_file=gs://bucket/a.txt" in shown
 
 
 def test_the_trainer_s_python_names_say_so_too(venv):

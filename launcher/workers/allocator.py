@@ -1,10 +1,13 @@
-"""Keeping freed memory for the next step.
+"""Tuning the C allocator and Python's garbage collector for a worker.
 
 On a CPU each step allocates its temporaries anew. Left alone, glibc hands a large block back to the
 kernel every time, and faulting it in again takes a third of a small model's step.
 """
 
 import ctypes
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # From malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
@@ -22,3 +25,17 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     """What a compile leaves behind is in pieces too small for a step to use."""
     ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """For importing and tracing, which make many objects and little garbage.
+
+    At its usual pace the collector walks them over and over, for a quarter of the time.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -9,6 +9,7 @@ from typing import Protocol
 from launcher import plugins
 from launcher.errors import InputError, MachineProblem, RunError
 from launcher.experiment.run import PAUSE, Stop
+from launcher.workers.allocator import rare_collections
 from launcher.workers.attempt import Attempt, Ending
 from launcher.workers.logs import ConsoleHandler, logging_to
 from launcher.workers.process_group import ProcessGroup
@@ -59,9 +60,10 @@ class Worker:
             return Reply(failure=str(error))
 
     def _answer(self, request: Request) -> Reply:
-        if (name := request.spec.app) not in self._apps:
-            self._apps[name] = plugins.load(plugins.APPS, name)().worker(self._process_group)
-        checked = self._apps[name].prepare(request)
+        with rare_collections():
+            if (name := request.spec.app) not in self._apps:
+                self._apps[name] = plugins.load(plugins.APPS, name)().worker(self._process_group)
+            checked = self._apps[name].prepare(request)
         if not isinstance(request, Train):
             return checked
         app = self._apps[name]

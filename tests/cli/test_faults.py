@@ -41,6 +41,7 @@ def test_killed_at_random_moments_a_sweep_ends_as_an_unbroken_one():
     assert soak(kills=2, seed=0) >= 1
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_a_run_in_words_and_it_goes_on_once_there_is_room(reference):
     words = (*LINE[:2], *RUN, "name=full", "output_dir=disk", "log.every_steps=1", "export=false")
     launch = f"{shlex.join(command(*words))} 2>&1; echo status $?"

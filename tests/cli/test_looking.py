@@ -80,6 +80,7 @@ def test_following_the_logs_ends_with_the_sweep():
         assert launcher("logs", "outputs/x", "--follow").stdout.count("done") == 2
 
 
+@pytest.mark.slow
 def test_clean_shows_what_goes_and_keeps_the_best():
     words = ("schedule=constant", "schedule.learning_rate=0.05,3", "train.steps=30")
     words += ("eval.every_steps=5", "checkpoint.every_steps=5", "checkpoint.keep_last=9")

@@ -105,6 +105,7 @@ def test_of_two_launchers_started_together_one_is_refused():
         assert loser.returncode == 2, loser.communicate()[0]
 
 
+@pytest.mark.slow
 def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
     with started(*SLOW, "name=x", "checkpoint.every_steps=20", "cluster.lease_seconds=2") as first:
         run = wait_until_training("x")
@@ -123,6 +124,7 @@ def test_a_live_run_is_refused_and_a_superseded_owner_writes_nothing():
     assert column(run, "step") == list(range(300))
 
 
+@pytest.mark.slow
 def test_a_named_run_is_kept_and_can_grow_in_another_layout():
     words = (*LINE, "name=x", "train.steps=10", "schedule=constant", "log.every_steps=1")
     launcher(*words)
@@ -138,6 +140,7 @@ def test_a_named_run_is_kept_and_can_grow_in_another_layout():
     assert column(run, "loss") == pytest.approx(column(only_run("straight"), "loss"), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "reason"), [("raise", "is cursed"), ("kill", "SIGKILL")])
 def test_a_failed_run_gives_status_1_and_its_reason(fault, reason):
     shown = launcher(*LINE, "name=x", "train.shuffle=false", f"task.fault={fault}", status=1).stdout
@@ -145,6 +148,7 @@ def test_a_failed_run_gives_status_1_and_its_reason(fault, reason):
     assert only_run("x").status().state == "failed"
 
 
+@pytest.mark.slow
 def test_changed_code_or_input_is_refused_until_it_is_adopted():
     shutil.copytree(OWN_CONF.parent, "mine")
     Path("notes.txt").write_text("one")
@@ -193,6 +197,7 @@ def test_a_terminal_gets_a_progress_bar():
     assert b"step 10/60" not in shown
 
 
+@pytest.mark.slow
 def test_hydras_own_launcher_runs_the_points():
     launcher(
         "-m", *LINE, "hydra/launcher=basic", "hydra.sweep.dir=outputs", "train.steps=2", "seed=1,2"
@@ -218,6 +223,7 @@ def test_stock_hydra_refuses_a_bad_config_in_words(override, words):
     assert words in launcher("--config-dir", "conf", "hydra.job.name=x", override, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_schedule_that_computes_with_jax_leaves_the_devices_to_the_worker(monkeypatch):
     # The launcher's own process would fail if it looked for this platform, as the worker does not.
     monkeypatch.setenv("JAX_PLATFORMS", "absent")

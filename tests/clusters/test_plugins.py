@@ -40,6 +40,7 @@ def installed(site_packages, monkeypatch):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_through_a_scheduler_from_another_package(installed):
     until = Path("go-on").absolute()
     words = script(COUNTER + "print('niceness', os.nice(0))", f"+task.args.until={until}")

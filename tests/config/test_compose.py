@@ -45,6 +45,7 @@ def own_config(*overrides):
     return Planner(Origin(str(Path.cwd()), ("mine",))).plan(overrides).config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_option_composes_as_in_stock_hydra(choice):
     overrides = [choice, "seed=3", "schedule.loss_scale.value=8", "log.window=${seed}"]

@@ -28,6 +28,7 @@ class Reader(launcher.Task):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "client"), [("s3", "s3fs"), ("gs", "gcsfs")])
 def test_a_task_gets_local_copies_and_a_change_is_noticed(scheme, client, monkeypatch):
     if importlib.util.find_spec(client) is None:

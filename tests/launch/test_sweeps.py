@@ -54,6 +54,7 @@ def test_skip_invalid_runs_the_rest_and_lists_what_it_left_out():
     assert list(states("x")) == ["null 0.1"]
 
 
+@pytest.mark.slow
 def test_failures_cost_one_point_each_and_can_be_retried():
     words = ("--zip", "seed=range(6)", "task.fault=null,raise,kill,null,null,null")
     shown = launcher(
@@ -72,6 +73,7 @@ def test_failures_cost_one_point_each_and_can_be_retried():
     assert [attempts[seed] for seed in "045123"] == [1, 1, 1, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_replaced_and_the_log_shows_where_it_hung():
     launcher("-m", *IN_ORDER, "task.fault=hang,null", "cluster.stall_seconds=6", status=1)
     found = states("x")
@@ -80,6 +82,7 @@ def test_a_hung_worker_is_replaced_and_the_log_shows_where_it_hung():
     assert "in augment" in runs_of("x")[0].log_file.read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_without_touching_finished_points():
     shutil.copytree(OWN_CONF.parent, "mine")
     words = ("-m", "-cd", "mine/conf", "task=line", "name=x", "task.pause_seconds=0.001")
@@ -122,6 +125,7 @@ def test_rates_decay_and_seeds_share_a_compile_and_change_no_result():
     assert len({column(run, "eval_loss")[-1] for run in runs_of("x")}) == 8
 
 
+@pytest.mark.slow
 def test_points_with_other_device_counts_get_another_worker():
     launcher(
         "-m", *LINE[:3], "name=x", "train.steps=4", "batch.global_size=8", "batch.replicas=1,2"
@@ -146,6 +150,7 @@ def test_workers_get_their_own_gpus(monkeypatch):
         allocate(3, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancel", "ctrl-c"])
 def test_stopping_a_sweep_saves_what_runs_and_starts_no_more(how):
     words = (*LINE, "name=x", "task.pause_seconds=0.002", "train.steps=100000", "seed=0,1")

@@ -190,6 +190,7 @@ def test_a_resume_keeps_to_the_snapshot_unless_it_adopts(go, results):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transfer", [shutil.move, lambda a, b: shutil.copytree(a, b, True)])
 def test_a_copied_or_moved_project_goes_on_with_its_own_files(go, results, monkeypatch, transfer):
     Path("a").mkdir()

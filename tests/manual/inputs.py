@@ -32,7 +32,7 @@ def write_inputs():
 
     for name, source in (("train", "train-v1.1-part"), ("dev", "dev-v1.1")):
         article = json.loads(shared(f"squad/{source}.json").read_bytes())["data"][0]
-        article["paragraphs"] = article["paragraphs"][:10]
+        article["paragraphs"] = article["paragraphs"][:3]
         write(f"{name}-v1.1.json", json.dumps({"data": [article]}).encode())
     for name, source in (("train", "train"), ("dev", "dev"), ("test", "dev")):
         rows = shared(f"mrpc/{source}.tsv").read_bytes().splitlines(True)

@@ -27,6 +27,8 @@ from tests.trainer.runners.ipu.common import stand_in_command
 
 pytestmark = pytest.mark.slow
 
+# A launch that has nothing to do with its task trains the example, which compiles much faster.
+ANY_TASK = "^(?!.*(task|debug|name=first|preset|ipu))"
 OWN_MODEL = "task=script|spirals|fastspeech2|init_from|mrpc_base"
 SCORED = "name=(first|rates)|eval|inference|output_attentions|bert_base|fastspeech2.json"
 SPEECH_MODEL = [word for word in SMALL_SPEECH if ".model." in word and "num_mels" not in word]
@@ -44,7 +46,9 @@ ADDITIONS = {
     f"^(?!.*({OWN_MODEL}))": "task.model={num_layers:2,hidden_size:16,num_heads:2}",
     f"^(?!.*({OWN_MODEL}|_files))": "task.data=generated task.generated_examples=64 "
     "task.sequence_length=16 task.model.vocab_size=64",
-    "bert_base": "schedule.warmup_steps=1 batch.global_size=32",
+    "bert_base": "schedule.warmup_steps=1 batch.global_size=4 batch.micro=4",
+    "task=squad(?!.*batch)": "batch.micro=2",
+    "length_buckets": "execution_mode.length_buckets=[256]",
     "records": "batch.micro=4",
     "ipu_pod16": "batch.micro=2",
     "mrpc_base": f"task.init_from={TINY_BERT}",
@@ -77,7 +81,10 @@ def shortened(line):
         added = "hardware.simulate=true task.model={num_layers:2,hidden_size:16,num_heads:2}"
     elif not words or words[0] not in (*COMMANDS, "--help"):
         launcher("plan", *words)
+        if re.search(ANY_TASK, line):
+            line += " --config-dir examples/spirals/conf task=spirals"
         added = " ".join(text for pattern, text in ADDITIONS.items() if re.search(pattern, line))
+        line = line.replace("seed=0,1,2", "seed=0")  # in a queue, each would start its own worker
     return f"{line} {shlex.join(added.split())}"
 
 
@@ -158,9 +165,8 @@ def test_the_page_on_clusters(monkeypatch, tmp_path):
         servers.create_volume("shared")
         follow(lines, monkeypatch)
         assert "jobset" in servers.run("kubectl", "get", "jobsets", "--output=name")
-    runs = [*runs_of("seeds"), *runs_of(tmp_path / "bucket")]
+    runs = [*runs_of("seeds"), *runs_of(tmp_path / "bucket"), *runs_of("here")]
     assert [each.status().state for each in runs] == ["finished"] * 3
-    assert [each.status().state for each in runs_of("here")] == ["finished"] * 3
 
 
 def test_the_commands_of_make(monkeypatch, tmp_path):

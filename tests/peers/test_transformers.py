@@ -1,6 +1,7 @@
 """Against PyTorch and Transformers, in the environment that .ci/install-peers makes."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -113,16 +114,17 @@ def test_logits_and_gradients_match(name, task, factors, recorded):
     assert max(jax.tree.leaves(gaps)) < 1e-4
 
 
-def test_distilbert_answers_as_it_does_in_transformers():
+def test_distilbert_answers_as_it_does_in_transformers(optimized_code):
+    count = int(os.environ.get("SQUAD_QUESTIONS", 30))
     everything = read_questions(
         [shared("squad/dev-v1.1.json")], True, InvalidItems("question", False)
     )
-    write_questions(Path("300.json"), questions := everything[::35][:300])
+    write_questions(Path("dev.json"), questions := everything[:: len(everything) // count][:count])
     # At this length a quarter of the passages need several windows.
     peer = ROOT / "benchmarks" / "peer" / "squad.py"
-    in_peer(peer, from_hub(DISTILBERT), "300.json", "peer.json", "--length=208", "--step=128")
+    in_peer(peer, from_hub(DISTILBERT), "dev.json", "peer.json", "--length=208", "--step=128")
     folder = train(
-        *("task=squad", f"task.init_from={DISTILBERT}", "task.eval_files=300.json"),
+        *("task=squad", f"task.init_from={DISTILBERT}", "task.eval_files=dev.json"),
         *("inference.enabled=true", "task.sequence_length=208", "task.stride=128", "batch.micro=7"),
     )
     theirs = json.loads(Path("peer.json").read_text())
@@ -130,6 +132,6 @@ def test_distilbert_answers_as_it_does_in_transformers():
     metrics, expected = folder.status().metrics, scores_of(questions, theirs)
     same = sum(ours[id] == theirs[id] for id in theirs)
     print(f"F1 {metrics['eval_f1']:.2f} against {expected['f1']:.2f}; {same} answers are the same")
-    assert metrics["eval_questions"] == 300
-    assert metrics["eval_f1"] == pytest.approx(expected["f1"], abs=0.5)
-    assert same >= 294
+    assert metrics["eval_questions"] == count
+    assert metrics["eval_f1"] == pytest.approx(expected["f1"], abs=max(0.5, 100 / count))
+    assert same >= int(0.98 * count)

@@ -106,6 +106,7 @@ def test_every_form_gives_the_same_documents(name):
     assert documents_in(name, FORMS[name]) == DOCUMENTS
 
 
+@pytest.mark.slow
 def test_one_corpus_gives_the_same_losses_in_each_format():
     Path("mixed").mkdir()
     parts = {

@@ -92,6 +92,7 @@ def test_scores_come_from_summed_counts():
     assert scores == {"accuracy": 0.7, "f1": pytest.approx(2 / 3), "pairs": 10}
 
 
+@pytest.mark.slow
 def test_it_learns_and_then_predicts_an_unlabelled_file_in_another_layout():
     Path("pairs.tsv").write_text(HEADER + ROWS)
     rows = [f"{100 + n}{row[1:]}\n" for n, row in enumerate(ROWS.splitlines()[:5])]

@@ -68,6 +68,7 @@ def test_the_tpu_compiler_refuses_an_oversized_model():
     assert "(15.75 GiB) are available; no smaller micro batch fits" in shown
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_comes_with_a_batch_that_does():
     words = ("--config-dir", OWN_CONF, "task=stack", "hardware.memory_gib=0.005")
     shown = launcher("plan", "--compile", *words, "batch.micro=1024", status=2).stderr

@@ -102,6 +102,7 @@ def test_a_validation_on_other_files_keeps_the_trainings_vocabulary():
     assert loaded.validation.data.task.vocabulary.tokens == loaded.data.task.vocabulary.tokens
 
 
+@pytest.mark.slow
 def test_a_validation_gets_its_own_devices_and_the_trained_weights():
     words = (*LINE, "train.steps=4", "name=x", "validation.batch={micro:1,replicas:3}")
     assert "validation_loss" in launcher(*words).stdout
@@ -121,6 +122,7 @@ def test_a_run_can_start_at_a_later_epoch():
     )
 
 
+@pytest.mark.slow
 def test_without_files_a_task_says_everywhere_that_its_data_is_generated():
     words = ("task=mrpc", "name=x", "task.sequence_length=16", "task.model.hidden_size=16")
     summary = launcher(*words, "train.steps=2").stdout.partition("finished after")[2]
@@ -129,6 +131,7 @@ def test_without_files_a_task_says_everywhere_that_its_data_is_generated():
     assert all("generated data" in text for text in (summary, log, results, notes[0]))
 
 
+@pytest.mark.slow
 def test_weights_and_biases_keeps_one_id_across_attempts(monkeypatch):
     needs("wandb")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "API_KEY": "k" * 40}.items():

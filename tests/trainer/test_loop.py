@@ -234,6 +234,7 @@ def test_when_all_are_damaged_nothing_is_overwritten():
     assert (snapshot(folder.path / "checkpoints"), lines(folder)) == before
 
 
+@pytest.mark.slow
 def test_synthetic_data_never_leaves_the_device(monkeypatch):
     from launcher.trainer.runners.xla.runner import XlaRunner
 

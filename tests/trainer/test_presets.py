@@ -352,6 +352,7 @@ def test_missing_files_are_listed_by_plan_and_stop_a_launch():
         planned("demo", "task.train_files=typed.bin")
 
 
+@pytest.mark.slow
 def test_the_demo_preset_trains_on_the_sample_records():
     words = (f"preset={file_of('demo')}", f"task.train_files={shared(RECORDS)}", "hardware=cpu")
     folder = train(*words, "task.model.hidden_size=12", "train.epochs=4", "checkpoint.keep_last=0")

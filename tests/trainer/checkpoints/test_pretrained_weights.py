@@ -76,6 +76,7 @@ def test_graphcores_pretraining_reaches_both_tasks():
     )
 
 
+@pytest.mark.slow
 def test_a_tensorflow_checkpoint_loads_as_upstream_maps_it():
     needs("tensorflow")
     expected, tensors = graphcore_tensors(), {"global_step": np.array(7)}
@@ -124,6 +125,7 @@ def test_our_own_names_load_from_onnx_and_from_bfloat16_shards():
         assert (report["loaded"], report["new"]) == (list(tensors), [])
 
 
+@pytest.mark.slow
 def test_a_run_hands_on_its_weights_sizes_and_vocabulary():
     Path("pairs.tsv").write_text("".join(f"{n % 2}\t1\t2\tword {n}\tother\n" for n in range(16)))
     data = ("task=mrpc", "task.eval_files=pairs.tsv", "task.sequence_length=16")

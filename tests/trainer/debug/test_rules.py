@@ -25,6 +25,7 @@ def test_a_nan_in_layer_2_stops_its_run_and_is_named():
     assert trial.tensor("layers.1_output_1").reduction_value(5, "l2", "TRAIN") > 0
 
 
+@pytest.mark.slow
 def test_float_checks_name_the_operation_and_the_report_shows_it():
     watching = ("debug=health", "debug.float_checks=true", "debug.every_steps=2")
     launcher(*LINE[:2], *NAN, *watching, "name=nan", status=1)

@@ -82,6 +82,7 @@ def true_tensors(folder, overrides, step):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["", PIPELINE])
 def test_values_and_reductions_are_the_true_ones(layout, monkeypatch):
     monkeypatch.setattr(Dropout, "__call__", lambda self, x, rate: x)
@@ -100,6 +101,7 @@ def test_values_and_reductions_are_the_true_ones(layout, monkeypatch):
                 assert found == pytest.approx(in_numpy(reduction, own), 1e-4, 1e-5), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["phased", "fsdp"])
 def test_other_modes_have_the_same_names_and_figures_with_dropout_on(mode, reference):
     expected = create_trial(reference(*BASE, *EVERYTHING).path)

@@ -20,6 +20,7 @@ from tests.helpers import (
 SHORT = ("train.steps=2", "export=true")
 
 
+@pytest.mark.slow
 def test_a_run_can_start_from_anothers_model_alone():
     task = ("task=mrpc", *SMALL_BERT, "task.host_embedding=words", "task.generated_examples=64")
     first = train(*task, *SHORT, "precision=bfloat16")
@@ -57,6 +58,7 @@ def test_a_run_that_trains_on_drops_its_old_model():
     assert (folder.status().state, folder.model_file.exists()) == ("cancelled", False)
 
 
+@pytest.mark.slow
 def test_the_command_exports_any_checkpoint_at_any_batch_size():
     launcher(*LINE, "name=line", "train.steps=4", "checkpoint.every_steps=2")
     run, x = only_run("line"), np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -21,6 +21,7 @@ TWO_REPLICAS = "batch.micro=1 batch.replicas=2"
 UNEVEN = "execution_mode.layers_per_stage=[1,2,1]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -36,6 +37,7 @@ def test_bert_follows_one_batch_of_eight(layout, reference):
     assert_same_losses(train(*BERT, *layout.split()), reference(*BERT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
 def test_bert_in_half_precision_stays_near_float32(precision, tolerance, reference):
     folder = train(*BERT, f"precision={precision}", "schedule.loss_scale.value=128")
@@ -43,6 +45,7 @@ def test_bert_in_half_precision_stays_near_float32(precision, tolerance, referen
     assert 1e-5 < gaps[:5].max() < tolerance  # later, the two runs drift apart
 
 
+@pytest.mark.slow
 def test_length_buckets_change_no_loss():
     data = shared("squad/train-v1.1-part.json")
     run = ("task=squad", f"task.train_files={data}", "task.model.hidden_size=16", "train.steps=4")
@@ -125,6 +128,7 @@ def test_each_mode_stores_what_it_says():
     assert [x.sharding.memory_kind for x in stored_kernels(OFFLOAD)] == ["device", "pinned_host"]
 
 
+@pytest.mark.slow
 def test_interleaving_and_recomputing_each_hold_fewer_activations():
     def temporary_bytes(schedule, recompute):
         loaded = workload(
