@@ -1,7 +1,8 @@
 """Every command in the manual, typed into Bash, in the order of its page.
 
 A launch is planned as it stands, and then run with overrides at its end that make it short.
-Accelerators are simulated, and the clusters are those of tests/clusters.
+Accelerators are simulated, and the clusters are those of tests/clusters. The launches on the pages
+in `ONLY_PLANNED` run only with RUN_ALL_EXAMPLES=1.
 """
 
 import json
@@ -16,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.main import COMMANDS
+from launcher.experiment.run import RunFolder
 from tests.clusters import servers
 from tests.clusters.common import put_on_path
 from tests.clusters.tpu_slice import recorded_slice
@@ -27,6 +29,21 @@ from tests.trainer.runners.ipu.common import stand_in_command
 
 pytestmark = pytest.mark.slow
 
+# Other tests run the same features, and these would add a tenth to the time of all tests.
+ONLY_PLANNED = [
+    f"{name}.md"
+    for name in [
+        "bert",
+        "fastspeech2",
+        "fine-tuning",
+        "hardware",
+        "inference",
+        "ipu",
+        "optimization",
+        "presets",
+    ]
+    if not os.environ.get("RUN_ALL_EXAMPLES")
+]
 # A launch that has nothing to do with its task trains the example, which compiles much faster.
 ANY_TASK = "^(?!.*(task|debug|name=first|preset|ipu))"
 OWN_MODEL = "task=script|spirals|fastspeech2|init_from|mrpc_base"
@@ -67,7 +84,7 @@ FEW_LAYOUTS = (
 )
 
 
-def shortened(line):
+def shortened(line, is_run=True):
     """The line with its additions. A launch must first pass `launcher plan` as it stands."""
     words = shlex.split(line)
     words = words[words.index("launcher") + 1 :]
@@ -81,6 +98,8 @@ def shortened(line):
         added = "hardware.simulate=true task.model={num_layers:2,hidden_size:16,num_heads:2}"
     elif not words or words[0] not in (*COMMANDS, "--help"):
         launcher("plan", *words)
+        if not is_run:
+            return "true"
         if re.search(ANY_TASK, line):
             line += " --config-dir examples/spirals/conf task=spirals"
         added = " ".join(text for pattern, text in ADDITIONS.items() if re.search(pattern, line))
@@ -104,7 +123,7 @@ def install(line, monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(Path(".site-packages").absolute()), prepend=os.pathsep)
 
 
-def follow(lines, monkeypatch):
+def follow(lines, monkeypatch, is_run=True):
     for line in lines:
         if line.startswith("export "):
             monkeypatch.setenv(*line.split()[1].split("="))
@@ -113,7 +132,7 @@ def follow(lines, monkeypatch):
         elif line.startswith("mlflow ui "):  # a server, so only its store is looked for
             assert Path(line.partition("sqlite:///")[2]).is_file(), line
         elif "make " not in line:
-            bash(shortened(line))
+            bash(shortened(line, is_run))
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +163,7 @@ def test_the_readme():
 def test_a_page(page, monkeypatch):
     for module in ("mpi4py", "librosa", "mlflow", "optuna", "sqlalchemy"):
         needs(module)
-    follow(commands(page), monkeypatch)
+    follow(commands(page), monkeypatch, is_run=page not in ONLY_PLANNED)
     monkeypatch.setenv("LAUNCHER_METRICS_FILE", "reported")
     for block in blocks(page, "python"):
         exec(block, {"os": os, "json": json, "step": 0, "loss": 1, "score": 1})
@@ -165,7 +184,8 @@ def test_the_page_on_clusters(monkeypatch, tmp_path):
         servers.create_volume("shared")
         follow(lines, monkeypatch)
         assert "jobset" in servers.run("kubectl", "get", "jobsets", "--output=name")
-    runs = [*runs_of("seeds"), *runs_of(tmp_path / "bucket"), *runs_of("here")]
+    on_the_slice = map(RunFolder, tmp_path.glob("bucket/**/runs/*"))
+    runs = [*runs_of("seeds"), *on_the_slice, *runs_of("here")]
     assert [each.status().state for each in runs] == ["finished"] * 3
 
 

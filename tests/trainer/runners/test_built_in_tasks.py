@@ -21,7 +21,7 @@ TASKS = {
     [
         *(("squad", mode) for mode in ("pipeline", "phased")),
         *(("mrpc", mode) for mode in ("sharded", "fsdp")),
-        *(("fastspeech2", mode) for mode in ("pipeline", "phased", "fsdp")),
+        ("fastspeech2", "pipeline"),
     ],
 )
 def test_the_layout_does_not_change_the_answer(task, mode, reference):

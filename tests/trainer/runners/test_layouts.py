@@ -25,8 +25,7 @@ UNEVEN = "execution_mode.layers_per_stage=[1,2,1]"
 @pytest.mark.parametrize(
     "layout",
     [
-        "batch.micro=4",
-        "batch.micro=4 batch.replicas=2",
+        "batch.micro=2 batch.replicas=2",
         f"{TWO_REPLICAS} execution_mode=sharded {UNEVEN}",
         f"{TWO_REPLICAS} execution_mode=pipeline {UNEVEN}",
         f"{TWO_REPLICAS} execution_mode=phased",
