@@ -192,8 +192,6 @@ class Attempt:
 
     def _work_or_explain(self, work: Callable[["Attempt"], Ending]) -> Ending:
         try:
-            # The leader's trackers may be slow to open, and a device's first collective times out.
-            self.process_group.all_gather(None)
             ending = work(self)
         except Exception as error:
             return self._explain(error)

@@ -56,7 +56,7 @@ def training_reads(rank):
 @pytest.mark.parametrize(
     ("layout", "rows_of_rank_1"),
     [
-        ("infeed=per_host execution_mode=fsdp", {4, 5, 6, 7}),
+        ("infeed=per_host execution_mode=fsdp task.fault=slow", {4, 5, 6, 7}),
         ("infeed=single_host execution_mode=phased", set()),
         ("infeed=per_core execution_mode=pipeline batch.replicas=1", {2, 3, 6, 7}),
         ("infeed=partitioned execution_mode=sharded", set()),

@@ -110,6 +110,8 @@ class Stack(launcher.Task):
             raise ZeroDivisionError("example 46 is cursed")
         if rank == "1" and number == 46 and self.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if rank == "1" and number == 4 and self.fault == "slow":
+            time.sleep(33)  # Gloo waits 30 seconds for a new connection
         tokens = rng.integers(32, size=8)
         return {"tokens": tokens, "length": 3 + number % 6, "id": number, "name": f"n°{number}"}
 

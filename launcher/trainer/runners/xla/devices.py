@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import psutil
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from launcher.errors import InputError, MachineProblem, needs_extra
 from launcher.trainer.config.hardware import GENERATIONS, Slice
@@ -88,6 +89,26 @@ def _bind_gloo_to_loopback() -> None:
     gloo = _jax.make_gloo_tcp_collectives(client, hostname=LOOPBACK)
     make_client = functools.partial(xla_bridge.make_cpu_client, collectives=gloo)
     xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
+
+
+@functools.cache
+def connect_devices(mesh: Mesh, process_group: ProcessGroup) -> None:
+    """Make the first collective over each of the mesh's axes, with all ranks at the same point.
+
+    Gloo connects a group of CPU devices at its first collective, and waits only 30 seconds for
+    them. Inside a step, one rank's slower compile or input would end the run.
+    """
+    if process_group.size == 1 or mesh.devices.flat[0].platform != "cpu":
+        return
+
+    def sums() -> list[jax.Array]:
+        place = jax.lax.axis_index((REPLICA, CORE))
+        return [jax.lax.psum(place, axes) for axes in (REPLICA, CORE, (REPLICA, CORE))]
+
+    mapped = jax.shard_map(sums, mesh=mesh, in_specs=(), out_specs=P(), check_vma=False)
+    compiled = jax.jit(mapped).lower().compile()
+    process_group.all_gather(None)
+    jax.block_until_ready(compiled())
 
 
 def find_mesh(machine: Machine) -> Mesh:

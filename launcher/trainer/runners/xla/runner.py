@@ -19,7 +19,7 @@ from launcher.trainer.plan.run_plan import Hyperparameters, RunPlan
 from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.parameters import path_name
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
-from launcher.trainer.runners.xla.devices import find_mesh, memory_limit, own_devices
+from launcher.trainer.runners.xla.devices import connect_devices, find_mesh, memory_limit, own_devices
 from launcher.trainer.runners.xla.state import (
     DynamicScale,
     State,
@@ -105,6 +105,7 @@ class XlaRunner:
         def load(path: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
             return put(self._storage.padded(_part(path), arrays[path_name(path)]), stored.sharding)
 
+        connect_devices(self._traced.mesh, self._process_group)
         # A checkpoint from another backend may have no dynamic loss scale.
         fresh = DynamicScale(self._start[1], np.int32(0))
         arrays = {**named_arrays({"loss_scale": fresh}), **arrays}
