@@ -37,11 +37,12 @@ class SkinnyMetadata(MetadataHookInterface):
 class SkinnyFiles(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if self.target_name == "sdist":
-            names = ("launcher", "conf", "pyproject.toml", "README.md")
+            names = ("launcher", "hydra_plugins", "conf", "pyproject.toml", "README.md")
             targets = {name: f"{IN_SDIST}/{name}" for name in names}
         elif version == "editable":
             targets = {}
         else:
-            targets = {"launcher": "launcher", "conf": "launcher/conf"}
+            targets = {name: name for name in ("launcher", "hydra_plugins")}
+            targets["conf"] = "launcher/conf"
         for name, target in targets.items():
             build_data["force_include"][str(full_project(self.root) / name)] = target

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from launcher.workers.requests import Reply
     from launcher.workers.worker import AppWorker
 
+# The app that runs a command which follows `--`.
+COMMAND_APP = "hydra_app"
 # Applies override lines to a frozen config's values.
 Amend = Callable[[Values, Sequence[str]], Values]
 
@@ -55,6 +57,10 @@ class App(ABC):
     @abstractmethod
     def show(self, spec: RunSpec, console: "Console", compiled: Any) -> None:
         """Print a plan for people to read. `compiled` is what `compile` gave, or None."""
+
+    def command_composer(self, config_dirs: Sequence[str], origin: Origin) -> Composer:
+        """For the app named by `COMMAND_APP`: composes the points of `origin.app_command`."""
+        raise NotImplementedError
 
     def freeze(
         self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool

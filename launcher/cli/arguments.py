@@ -1,8 +1,12 @@
 """The flags that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.config.app_command import read_command, split_at_dashes
+from launcher.config.app_lines import as_app_line
+from launcher.config.override_lines import key_of
 from launcher.experiment.origin import Origin
 
 
@@ -14,7 +18,12 @@ def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
         add_help=False,
     )
-    parser.add_argument("overrides", nargs="*", help="group=option or key=value, as in Hydra")
+    parser.set_defaults(app_command=())
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        help="group=option or key=value, as in Hydra; after --, the command of your own Hydra app",
+    )
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_argument(
         "-cd",
@@ -42,6 +51,23 @@ def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
         "--skip-invalid", action="store_true", help="leave out the points that have problems"
     )
     return parser
+
+
+def parse_launch(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """The overrides of a Hydra app that follows `--` join the launcher's own."""
+    own, following = split_at_dashes(words)
+    arguments = parser.parse_intermixed_args(own)
+    if following is not None:
+        command = read_command(following)
+        arguments.app_command = command.words
+        arguments.overrides += command.lines
+        arguments.multirun |= command.is_multirun
+        keys = set(map(key_of, command.lines))
+        arguments.zip_keys = [
+            [as_app_line(key) if as_app_line(key) in keys else key for key in group]
+            for group in arguments.zip_keys
+        ]
+    return arguments
 
 
 def folder_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -86,4 +112,5 @@ def count(text: str) -> int:
 
 def origin_of(arguments: argparse.Namespace) -> Origin:
     folders = (str(folder.expanduser().resolve()) for folder in arguments.config_dir)
-    return Origin(str(Path.cwd()), tuple(folders), arguments.config_name)
+    name, command = arguments.config_name, arguments.app_command
+    return Origin(str(Path.cwd()), tuple(folders), name, app_command=command)

@@ -9,6 +9,7 @@ from launcher.cli.planning import print_left_out, print_warnings
 from launcher.cli.summary import print_queued, print_run_summary, print_sweep_summary
 from launcher.cli.tables import console, number
 from launcher.cli.watching import wait_for_jobs
+from launcher.config.app_lines import as_typed
 from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import default_objective
 from launcher.experiment.run import RunFolder
@@ -98,4 +99,4 @@ class _SweepProgress:
 
 
 def _label(run: RunFolder) -> str:
-    return " ".join(run.provenance().swept) or run.path.name
+    return " ".join(map(as_typed, run.provenance().swept)) or run.path.name

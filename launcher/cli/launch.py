@@ -13,6 +13,7 @@ from launcher.cli.arguments import (
     add_launching_flags,
     config_parser,
     origin_of,
+    parse_launch,
 )
 from launcher.cli.main import COMMANDS
 from launcher.cli.planning import PlannedCommand, plan_command
@@ -32,7 +33,7 @@ HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
 
 def main(words: Sequence[str]) -> int:
-    if _is_for_hydra(words):
+    if "--" not in words and _is_for_hydra(words):
         from launcher.cli.stock_hydra import main as stock_main
 
         if any(word.lstrip("+~").startswith(("hydra.run.", "hydra.sweep.")) for word in words):
@@ -43,8 +44,8 @@ def main(words: Sequence[str]) -> int:
             )
         return stock_main(words)
 
-    parser = _parser()
-    arguments = parser.parse_intermixed_args(words)
+    parser = launch_parser()
+    arguments = parse_launch(parser, words)
     is_dry_run = bool(arguments.cfg or arguments.resolve)
     planner = Planner(origin_of(arguments), joined_hosts(), is_dry_run=is_dry_run)
     if arguments.help:
@@ -56,7 +57,7 @@ def main(words: Sequence[str]) -> int:
         configs = (_as_yaml(point.config, arguments.package) for point in request.planned.points)
         print("---\n".join(configs), end="")
         return 0
-    options = Options(arguments.adopt, arguments.skip_invalid, arguments.failed, arguments.restart)
+    options = options_of(arguments)
     if arguments.resume_at:
         return _launch_and_resume(
             planner, request, ["launcher", *words], options, arguments.resume_at
@@ -112,7 +113,11 @@ def _stop_of(steps: str, point: Point) -> int | None:
     return None if steps == "end" else int(steps)
 
 
-def _parser() -> argparse.ArgumentParser:
+def options_of(arguments: argparse.Namespace) -> Options:
+    return Options(arguments.adopt, arguments.skip_invalid, arguments.failed, arguments.restart)
+
+
+def launch_parser() -> argparse.ArgumentParser:
     parser = config_parser("launcher", "Check a training run or a sweep, then start it.")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config in place of running")
     parser.add_argument("--resolve", action="store_true", help="the same; it is always resolved")
@@ -146,6 +151,7 @@ def _overview(composer: Composer) -> str:
     lines += [f"  {group:<16}{', '.join(composer.options(group))}" for group in composer.groups()]
     lines += ["", "examples:", "  launcher schedule=piecewise 'schedule.table={0:1e-4,100:1e-3}'"]
     lines += ["  launcher -m schedule.learning_rate=3e-4,1e-3 'seed=range(3)' cluster.workers=2"]
+    lines += ["  launcher -m name=rates cluster=slurm -- python train.py model.lr=1e-3,1e-2"]
     return "\n".join(lines)
 
 

@@ -31,30 +31,19 @@ TRAINER_COMMANDS = ("tensors", "export", "convert", "tune")
 
 
 def run(arguments: Sequence[str]) -> int:
-    # Before anything can print a password or a token, or write it down.
-    arguments = [
-        without_password(word) if arguments[0] == "tune" or "tuning" in word else word
-        for word in arguments
-    ]
-    if any("=" in word and not word.startswith("-") for word in arguments):
-        from launcher.config.override_lines import without_secrets
-
-        arguments = [*map(without_secrets, arguments)]
     has_command = bool(arguments) and arguments[0] in COMMANDS
     name = arguments[0] if has_command else "launch"
     try:
+        words = _without_secrets(name, arguments[has_command:])
         if name in TRAINER_COMMANDS:
             require_trainer(name)
         command = import_module(
             "launcher.tuning.commands" if name == "tune" else f"launcher.cli.{name}"
         )
         with leading() as is_leader:
-            words = _with_search_path_as_flags(arguments[has_command:])
-            return command.main(words) if is_leader else 0
+            return command.main(_with_search_path_as_flags(words)) if is_leader else 0
     except InputError as error:
-        print(f"launcher: {counted(len(error.problems), 'problem')}", file=sys.stderr)
-        for problem in error.problems:
-            print(f"  {problem}", file=sys.stderr)
+        print_problems(error)
         return 2
     except RunError as error:
         print(f"launcher: {error}", file=sys.stderr)
@@ -68,15 +57,38 @@ def run(arguments: Sequence[str]) -> int:
         return 128 + signal.SIGINT
 
 
+def print_problems(error: InputError) -> None:
+    print(f"launcher: {counted(len(error.problems), 'problem')}", file=sys.stderr)
+    for problem in error.problems:
+        print(f"  {problem}", file=sys.stderr)
+
+
+def _without_secrets(name: str, words: Sequence[str]) -> list[str]:
+    """Before anything can print a password or a token, or write it down."""
+    if "--" in words and name in ("launch", "plan", "resume"):
+        from launcher.config.app_command import read_command, split_at_dashes
+
+        own, following = split_at_dashes(words)
+        command = read_command(following or (), has_program=name != "resume")
+        return [*_without_secrets(name, own), "--", *command.as_typed]
+    words = [without_password(x) if name == "tune" or "tuning" in x else x for x in words]
+    if any("=" in word and not word.startswith("-") for word in words):
+        from launcher.config.override_lines import without_secrets
+
+        return [*map(without_secrets, words)]
+    return words
+
+
 def _with_search_path_as_flags(words: Sequence[str]) -> list[str]:
     """`hydra.searchpath=[...]` says what `--config-dir` does, and needs no stock Hydra."""
-    paths = [word for word in words if word.lstrip("+").startswith("hydra.searchpath=")]
+    end = words.index("--") if "--" in words else len(words)
+    paths = [word for word in words[:end] if word.lstrip("+").startswith("hydra.searchpath=")]
     if not paths:
         return list(words)
     from launcher.config.sources import typed_search_path
 
     flags = [f"--config-dir={folder}" for folder in typed_search_path(paths[-1])]
-    return [*(word for word in words if word not in paths), *flags]
+    return [*(word for word in words[:end] if word not in paths), *flags, *words[end:]]
 
 
 def main() -> None:

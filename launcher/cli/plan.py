@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.cli.arguments import config_parser, origin_of
+from launcher.cli.arguments import config_parser, origin_of, parse_launch
 from launcher.cli.planning import PlannedCommand, plan_command, print_left_out
 from launcher.clusters.mpiexec import joined_hosts
 from launcher.clusters.protocol import cluster_for
+from launcher.config.app_lines import as_typed
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.launch.points import PlannedPoints, Planner
@@ -20,7 +21,7 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument(
         "--compile", action="store_true", help="compile the train step, and check its memory"
     )
-    arguments = parser.parse_intermixed_args(words)
+    arguments = parse_launch(parser, words)
     if arguments.help:
         parser.print_help()
         return 0
@@ -33,7 +34,8 @@ def main(words: Sequence[str]) -> int:
     if arguments.json:
         for point in planned.points:
             report = memory.get(point.spec.program_key)
-            own = {"run": point.name, "swept": point.swept, "program": point.spec.program_key}
+            swept = [*map(as_typed, point.swept)]
+            own = {"run": point.name, "swept": swept, "program": point.spec.program_key}
             print(json.dumps(own | point.spec.to_json() | (vars(report) if report else {})))
     elif request.sweep.axes:
         from launcher.cli.show_sweep import show_sweep

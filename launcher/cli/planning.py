@@ -33,6 +33,7 @@ class PlannedCommand:
 
 def plan_command(planner: Planner, arguments: argparse.Namespace) -> PlannedCommand:
     composer = planner.composer
+    composer.prepare(arguments.overrides)
     lines, is_multirun = with_declared_sweep(composer, arguments.overrides)
     is_zipped = arguments.zip or arguments.zip_keys
     if is_multirun or arguments.multirun:

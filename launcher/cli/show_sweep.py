@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from launcher.cli.planning import PlannedCommand
 from launcher.cli.tables import cell, console, table
+from launcher.config.app_lines import as_typed
 from launcher.config.sweep import key_of
 from launcher.launch.points import Point
 from launcher.wording import counted
@@ -27,7 +28,7 @@ def show_sweep(request: PlannedCommand, memory: Mapping[str | None, object]) -> 
         cells += [summary.get(name, "") for name in columns]
         return [*cells, *([str(memory[key])] if memory else []), point.name]
 
-    headings = [*swept, *(["program"] if programs else []), *columns]
+    headings = [*map(as_typed, swept), *(["program"] if programs else []), *columns]
     console.print(
         table([*headings, *(["memory"] if memory else []), "run"], map(row, points[:MAX_ROWS]))
     )

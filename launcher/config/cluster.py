@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from launcher.config.fields import Index, Key, Positive, Settings, Text, Texts, listed
+from launcher.config.fields import (
+    Count,
+    Index,
+    Key,
+    Positive,
+    Settings,
+    Text,
+    Texts,
+    invalid,
+    listed,
+    unused,
+)
+from launcher.errors import Problem
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
@@ -68,7 +80,12 @@ class ClusterSettings(Settings):
 
     @property
     def local_workers(self) -> int:
-        """How many runs share this machine's cores and GPUs at a time."""
+        """How many runs share the cores and GPUs of this machine, or of a job, at a time."""
+        return 1
+
+    @property
+    def gpu_sharing(self) -> int:
+        """How many of those use the same GPUs."""
         return 1
 
     @property
@@ -105,6 +122,36 @@ class ClusterSettings(Settings):
     def variable_in_run(self, name: str) -> str:
         """The value that a variable will have for a run, as far as it can be told here."""
         return os.environ.get(name, "")
+
+
+class SideBySide(ClusterSettings):
+    """The keys of a cluster on which several points can share a machine or a job."""
+
+    workers: Annotated[Count, Field(le=1024), Key.WHOLE_SWEEP] = 1
+    """Points of a sweep that run side by side, here or in one job, each on its own cores or
+    GPUs."""
+    runs_per_gpu: Annotated[Count, Key.WHOLE_SWEEP] = 1
+    """How many of the workers share each GPU."""
+
+    def problems(self, config: "Config") -> Iterator[str]:
+        if config.hardware.kind != "gpu":
+            yield from unused(self, "cluster", ["runs_per_gpu"], "without hardware=gpu")
+        elif self.runs_per_gpu > self.workers:
+            reason = f"needs as many runs at a time; add cluster.workers={self.runs_per_gpu}"
+            yield invalid("cluster.runs_per_gpu", self.runs_per_gpu, reason, "cluster.workers")
+        if self.workers > 1 and config.hardware.kind == "tpu" and not config.hardware.simulate:
+            yield Problem(
+                "cluster.workers: one process takes a whole TPU host; use cluster.workers=1",
+                "cluster.workers",
+            )
+
+    @property
+    def local_workers(self) -> int:
+        return self.workers
+
+    @property
+    def gpu_sharing(self) -> int:
+        return self.runs_per_gpu
 
 
 class SnapshotSettings(Settings):

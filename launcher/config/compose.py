@@ -83,8 +83,17 @@ class Composer:
         self._last_merged: _Merged | None = None
         self._resolver = Resolver(self.config_dirs)
         self._merged_secrets: dict[str, list[str]] = {}
-        self.options = functools.cache(self._loader.repository.get_group_options)
-        self.is_group = functools.cache(self._loader.repository.group_exists)
+        self._options = functools.cache(self._loader.repository.get_group_options)
+        self._is_group = functools.cache(self._loader.repository.group_exists)
+
+    def options(self, group: str) -> list[str]:
+        return self._options(group)
+
+    def is_group(self, group: str) -> bool:
+        return self._is_group(group)
+
+    def prepare(self, lines: Sequence[str]) -> None:
+        """Called once with a command's lines, before any of its points is composed."""
 
     def compose(
         self,
@@ -283,7 +292,7 @@ def _with_late_values_checked(values: Values, problems: list[str]) -> Values:
     """Check the references that only a worker fills in: secrets, and the run's folder."""
     if "${" in repr(values):
         problems += _misplaced_references(values)
-        _pass_secrets_to_jobs(values)
+        pass_secrets_to_jobs(values)
     return values
 
 
@@ -316,7 +325,7 @@ def _may_be_secret(values: Values, key: str) -> bool:
     return name not in (OWN, *kinds()[group][OWN].model_fields) and not is_path_key(name)
 
 
-def _pass_secrets_to_jobs(values: Values) -> None:
+def pass_secrets_to_jobs(values: Values) -> None:
     """Add the secrets' variables to a queue's `cluster.env`, and let its shell lines read them."""
     if not cluster_schema(values).is_queued:
         return

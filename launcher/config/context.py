@@ -24,6 +24,7 @@ class PlanContext:
     # The ${hydra:...} values in use that depend on the command, and so cannot name a run.
     launch_values: set[str] = field(default_factory=set)
     unnumbered: Config | None = None  # the config with fixed stand-ins for those
+    app_server: str | None = None  # the address of the running app that has composed the config
     # The keys that a preset has set, each with the preset's own names for it.
     from_preset: dict[str, list[str]] = field(default_factory=dict)
 

@@ -10,6 +10,9 @@ from launcher.config.schema import app_of
 
 Goal = Literal["min", "max"]
 
+# The metric that holds what a program's function has returned.
+OBJECTIVE = "objective"
+
 LESS_IS_BETTER = frozenset(
     """
     loss losses cost error errors err mse rmse mae msle rmsle mape smape mase nrmse nmse rmspe
@@ -64,6 +67,8 @@ class ResultRules:
 
     # Metrics that are measured on training batches, although `eval.metric` may have their name.
     training_metrics: Sequence[str] = ()
+    # The metric by which a run says how it is to be judged, unless a key names another.
+    returned_metric: str | None = None
 
     def goal(self, metric: str, config: Mapping[str, Any]) -> Goal | None:
         """The direction of a metric for which no key gives one."""

@@ -20,18 +20,9 @@ from launcher.config.limits import refuse_long_interpolations
 from launcher.config.overrides import put, value_at
 from launcher.config.resolvers import ADVICE, RunValues, launchers_resolvers, load_users_resolvers
 from launcher.config.secrets import masked
-from launcher.config.values import Values, format_value, leaves, map_leaves
+from launcher.config.values import Values, escaped, format_value, leaves, map_leaves
 from launcher.errors import InputError, Problem
 from launcher.wording import first_line
-
-
-def escaped(value: Any) -> Any:
-    """A copy of resolved values in which text that looks like an interpolation stays text."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def unresolved(node: Any) -> Any:

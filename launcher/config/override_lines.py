@@ -2,21 +2,26 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
-from antlr4 import CommonTokenStream, InputStream
-from hydra.core.override_parser.overrides_parser import create_functions
+from hydra.core.override_parser.overrides_parser import (
+    CommonTokenStream,
+    InputStream,
+    create_functions,
+)
 from hydra.core.override_parser.overrides_visitor import HydraErrorListener, HydraOverrideVisitor
 from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
+from launcher.config.app_lines import APP_CONFIG, as_typed, is_app_line
 from launcher.config.hiding import HINTS, Hider
 from launcher.config.limits import MAX_LEVELS, bracket_levels
-from launcher.config.secrets import REFERENCE, is_secret_name
-from launcher.config.typed_text import TypedFloat, TypedInt, TypedNumber
-from launcher.config.values import map_leaves
+from launcher.config.secrets import REFERENCE, as_from_variables, is_secret_name
+from launcher.config.typed_text import Bare, TypedFloat, TypedInt, TypedNumber
+from launcher.config.values import format_value, map_leaves
 
 _functions = functools.cache(create_functions)
 
@@ -36,6 +41,10 @@ class _TextKeepingVisitor(HydraOverrideVisitor):
 @functools.cache
 def parse_line(line: str, keeps_text: bool) -> Override:
     """Parse one override. Hydra's own parser does the same, but takes no other visitor."""
+    if is_app_line(line):  # a group's name, as in model/size, could not follow the prefix
+        typed = parse_line(as_typed(line), keeps_text)
+        key = f"{APP_CONFIG}.{typed.key_or_group}"
+        return dataclasses.replace(typed, key_or_group=key, input_line=line)
     lexer = OverrideLexer(InputStream(line))
     parser = OverrideParser(CommonTokenStream(lexer))
     for recognizer in (lexer, parser):
@@ -49,6 +58,21 @@ def parse_line(line: str, keeps_text: bool) -> Override:
 
 def key_of(line: str) -> str:
     return line.partition("=")[0].strip().lstrip("+~")
+
+
+def override_value(value: Any) -> str:
+    """A value as it is written in an override. Its text stays text."""
+    if isinstance(value, list):
+        return "[" + ",".join(map(override_value, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{override_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, Bare) or not isinstance(value, str):
+        return format_value(value)
+    # In Hydra's grammar a backslash is special only before a quote, and in OmegaConf's before ${.
+    text = re.sub(r"(\\*)\$\{(?!secret:\w+\})", r"\1\1\\${", value)
+    text = as_from_variables(re.sub(r"(\\+)(?=\$\{secret:\w+\})", r"\1\1", text))
+    text = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + found[2].replace("'", "\\'"), text)
+    return f"'{text}'"
 
 
 def without_secrets(line: str, source: str = "") -> str:

@@ -21,6 +21,7 @@ from omegaconf.errors import InterpolationResolutionError
 from omegaconf.resolvers import oc
 
 from launcher.config.hiding import ResolverOutputs
+from launcher.config.omegaconf_names import replace_resolver
 from launcher.config.override_lines import key_of
 from launcher.config.schema import OWN, built_in_targets
 from launcher.config.secrets import REFERENCE, is_secret_name, reference_to
@@ -87,7 +88,7 @@ def with_folder(text: str, run_dir: Path) -> str:
 
 
 FILE = "resolvers.py"
-STOCK = ("hydra", "now", "python_version")
+STOCK = ("hydra", "now", "python_version", "hydra_override_dirname")
 ADVICE = f"register it with OmegaConf.register_new_resolver in {FILE}, in your --config-dir"
 
 
@@ -141,7 +142,7 @@ def launchers_resolvers(run_values: RunValues, outputs: ResolverOutputs) -> Iter
         "launcher": placeholder,
     }
     for name, function in own.items():
-        OmegaConf.register_new_resolver(name, function, replace=True)
+        replace_resolver(name, function)
     try:
         yield
     finally:
@@ -153,9 +154,9 @@ def launchers_resolvers(run_values: RunValues, outputs: ResolverOutputs) -> Iter
 def references_to_secrets(is_printing: bool) -> Iterator[None]:
     """Let stock Hydra resolve `${secret:...}`. Its plugins get their secrets, unless it prints."""
     before = BaseContainer._resolvers["oc.env"]
-    OmegaConf.register_new_resolver("secret", _secret, replace=True)
+    replace_resolver("secret", _secret)
     if is_printing:
-        OmegaConf.register_new_resolver("oc.env", _environment, replace=True)
+        replace_resolver("oc.env", _environment)
     try:
         yield
     finally:

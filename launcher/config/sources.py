@@ -23,7 +23,6 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
-from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from launcher.config.defaults import (
@@ -38,6 +37,7 @@ from launcher.config.defaults import (
 from launcher.config.fields import Settings
 from launcher.config.hiding import Hider, has_secrets
 from launcher.config.limits import refuse_if_large, refuse_oversized_yaml
+from launcher.config.omegaconf_names import yaml_loader
 from launcher.config.override_lines import parse_line, without_secrets
 from launcher.config.schema import kinds
 from launcher.config.typed_text import mark, text_of, value_of
@@ -202,7 +202,7 @@ def _read_users_file(folder: Path, name: str) -> tuple[str | None, Values]:
 
 def _parse(text: str, file: Path) -> Values:
     """As OmegaConf reads YAML, but with each value marked whose text that would lose."""
-    loader = get_yaml_loader()(text)
+    loader = yaml_loader(text)
 
     def keep_text(node: yaml.Node, is_argument: bool) -> None:
         if isinstance(node, yaml.MappingNode):

@@ -12,6 +12,7 @@ from typing import cast
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override, RangeSweep
 
 from launcher.config import overrides as value_overrides
+from launcher.config.app_lines import as_typed
 from launcher.config.compose import Composer
 from launcher.config.override_lines import key_of, without_secrets
 from launcher.config.typed_text import value_of
@@ -93,7 +94,8 @@ class Sweep:
     def _search_problems(self) -> Iterator[str]:
         for axis in self.axes:
             if isinstance(axis.values, Interval) or axis.is_log:
-                yield f"{axis.line}: is for a search; add search.trials=N, or list the values"
+                line = as_typed(axis.line)
+                yield f"{line}: is for a search; add search.trials=N, or list the values"
 
     def _groups(self, zipped: Sequence[Sequence[str]]) -> list[list[Axis]]:
         left = {axis.key: axis for axis in self.axes}
@@ -101,13 +103,13 @@ class Sweep:
         for keys in zipped:
             refuse(
                 f"--zip-keys {key}: is not swept, or is named twice"
-                + (f"; did you mean {nearest(key, left)}?" if left else "")
+                + (f"; did you mean {as_typed(nearest(key, left))}?" if left else "")
                 for key in keys
                 if key not in left or keys.count(key) > 1
             )
             group = [left.pop(key) for key in keys]
             if len({axis.size for axis in group}) > 1:
-                sizes = ", ".join(f"{axis.key} has {axis.size}" for axis in group)
+                sizes = ", ".join(f"{as_typed(axis.key)} has {axis.size}" for axis in group)
                 raise InputError(f"--zip: pairs up values, but {sizes}; give each as many")
             groups += [group] if group else []
         groups += [[axis] for axis in left.values()]
@@ -121,13 +123,14 @@ def read_sweep(composer: Composer, lines: Sequence[str]) -> Sweep:
     swept = {line: found[0] for line, found in parsed.items() if found and _is_swept(found[0])}
     keys = [key_of(line) for line in parsed]
     refuse(
-        f"{line}: {key_of(line)} is given more than once; join the values in one sweep"
+        f"{as_typed(line)}: {as_typed(key_of(line))} is given more than once; "
+        "join the values in one sweep"
         for line in swept
         if keys.count(key_of(line)) > 1
     )
     axes = tuple(_axis(composer, line, override) for line, override in swept.items())
     refuse(
-        f"{axis.line}: holds no values; check it"
+        f"{as_typed(axis.line)}: holds no values; check it"
         for axis in axes
         if not isinstance(axis.values, Interval) and axis.size == 0
     )
@@ -201,7 +204,7 @@ def _axis(composer: Composer, line: str, override: Override) -> Axis:
     elif isinstance(sweep, IntervalSweep):
         ends = cast(tuple[float, float], (sweep.start, sweep.end))
         if not (all(map(math.isfinite, ends)) and ends[0] < ends[1]):
-            raise InputError(f"{line}: should go from a lower number to a higher one")
+            raise InputError(f"{as_typed(line)}: should go from a lower number to a higher one")
         low, high = map(value_of, ends)
         values = Interval(low, high, is_whole=all(isinstance(end, int) for end in ends))
     elif isinstance(sweep, RangeSweep):
@@ -216,7 +219,9 @@ def _axis(composer: Composer, line: str, override: Override) -> Axis:
 def _steps(line: str, sweep: RangeSweep) -> Steps:
     numbers = cast(tuple[float, ...], (sweep.start, sweep.stop, sweep.step))
     if sweep.step == 0 or not all(map(math.isfinite, numbers)):
-        raise InputError(f"{line}: never ends; give it finite ends and a step other than 0")
+        raise InputError(
+            f"{as_typed(line)}: never ends; give it finite ends and a step other than 0"
+        )
     start, stop, step = (Decimal(str(number)) for number in numbers)
     is_whole = all(isinstance(number, int) for number in numbers)
     return Steps(start, step, max(math.ceil((stop - start) / step), 0), is_whole)

@@ -80,6 +80,11 @@ class TaskSettings(TargetSettings):
         return iter(())
 
     @property
+    def title(self) -> str | None:
+        """What to call its runs' folders, if not after the task."""
+        return None
+
+    @property
     def skippable_padding(self) -> Padding | None:
         return None
 

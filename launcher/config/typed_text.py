@@ -48,6 +48,10 @@ class TypedFloat(TypedNumber, float):
     pass
 
 
+class Bare(str):
+    """Text that is passed to a program without quotes, for it to read in its own way."""
+
+
 def mark(text: str, value: float | str) -> str:
     return f"{MARK}{json.dumps(value)}{MARK}{text}"
 

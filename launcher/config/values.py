@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,15 @@ def map_leaves(function: Callable[[str, Any], Any], value: Any, key: str = "") -
     if isinstance(value, list):
         return [map_leaves(function, x, f"{prefix}{index}") for index, x in enumerate(value)]
     return function(key, value)
+
+
+def escaped(value: Any) -> Any:
+    """A copy of resolved values in which text that looks like an interpolation stays text."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def for_json(values: Values) -> Values:

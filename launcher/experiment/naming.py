@@ -27,7 +27,7 @@ def run_name(config: Config, swept: Sequence[str] = ()) -> str:
     pairs = [line.partition("=")[::2] for line in swept]
     words = "-".join(f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in pairs)
     own_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", config.task.target.rpartition(".")[2])
-    task = built_in_targets().get(config.task.target, own_name)
+    task = config.task.title or built_in_targets().get(config.task.target, own_name)
     return f"{_slug(words or task)}-{config_hash(config, map(key_of, swept))}"
 
 

@@ -55,6 +55,7 @@ class Origin:
     config_name: str = "config"
     snapshot: Snapshot | None = None
     version: int = 1  # of the code and inputs, as experiment.json counts them
+    app_command: tuple[str, ...] = ()  # what followed `--`, without the overrides
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
@@ -65,6 +66,7 @@ class Origin:
             record["config_name"],
             snapshot if snapshot and Path(snapshot.trees[0][1]).is_dir() else None,
             record.get("version", 1),
+            tuple(record.get("app_command", ())),
         )
 
     def with_snapshot(self, snapshot: Snapshot | None) -> Self:

@@ -67,6 +67,9 @@ def default_objective(config: Values, reported: Sequence[str]) -> Ranking:
     if metric := search["objective"]:
         return Ranking(metric, goals.goal_of(metric, config))
     asked = evaluation["metric"]
+    returned = goals.rules_of(config).returned_metric
+    if returned and asked == "loss" and returned in reported:
+        return Ranking(returned, goals.goal_of(returned, config))
     usual = [each + asked.removeprefix("eval_") for each in ("eval_", "validation_", "val_")]
     held_out = [name for name in usual if name in reported] or [
         name

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config.app_lines import as_typed, split_lines
 from launcher.config.cluster import SEARCH_WORKERS
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
@@ -61,6 +62,8 @@ class Result:
             words += ["--resume-at", str(resume.after_steps or "end"), shlex.join(resume.overrides)]
         is_here = Path(origin.working_dir) == Path.cwd()
         place = "" if is_here else f"cd {shlex.quote(origin.working_dir)} && "
+        words, apps = split_lines(words)
+        words += ["--", *origin.app_command, *apps] if origin.app_command else []
         return place + shlex.join(["launcher", *words])
 
 
@@ -80,8 +83,9 @@ def read_results(runs: Sequence[RunFolder]) -> list[Result]:
     # Going by what was typed leaves out a key that only follows another, as a=${seed} does.
     keys = [key for key in keys if key in swept or len({_typed(r, key) for r in results}) > 1]
     keys += _edited_keys(results, keys)
+    names = {key: key if as_typed(key) in keys else as_typed(key) for key in keys}
     results = [
-        dataclasses.replace(result, settings={key: _setting(result, key) for key in keys})
+        dataclasses.replace(result, settings={names[key]: _setting(result, key) for key in keys})
         for result in results
     ]
     return _with_histories(results, experiment)
@@ -169,7 +173,7 @@ def _lengthenings_of(provenance: Provenance) -> str:
         for resume in provenance.resumes
         if any(is_under(key_of(line), "train", "task") for line in resume.overrides)
     ]
-    changed = " ".join(line for line in first if line not in provenance.overrides)
+    changed = " ".join(as_typed(line) for line in first if line not in provenance.overrides)
     return f"at {' and '.join(steps)} of {changed or 'the default length'}" if steps else "no"
 
 

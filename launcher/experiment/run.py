@@ -18,6 +18,7 @@ from launcher.config.validate import parse_config
 from launcher.config.values import Values, for_json
 from launcher.errors import InputError
 from launcher.experiment import origin
+from launcher.experiment.checkpoint_files import checkpoint_times
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.lease import Lease, LeaseHeld, Owner, live_owner
 from launcher.experiment.mounts import is_on_bucket, read_shared
@@ -167,10 +168,8 @@ class RunFolder:
         return _changed_at(self.status_file), _changed_at(self.log_file)
 
     def last_save(self) -> int:
-        """The time in nanoseconds of the newest file in checkpoints/, or 0."""
-        walk = os.walk(self.path / "checkpoints")
-        files = (Path(folder, name) for folder, _, names in walk for name in names)
-        return max(map(_changed_at, files), default=0)
+        """The time in nanoseconds of the newest file of any checkpoint, or 0."""
+        return max(checkpoint_times(self.path).values(), default=0)
 
     def refuse_if_live(self) -> None:
         if owner := self.owner():

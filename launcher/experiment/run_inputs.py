@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -43,15 +43,33 @@ def data_named_in(text: str, working_dir: Path) -> Iterator[Path]:
         key = ""
         for (before, _), (word, assigns) in itertools.pairwise([("", ""), *words]):
             key = word if assigns else before if re.match(r"--?\w", before) else key
-            is_data = SPLIT_KEY.search(key) or DATA_WORDS & _words_of(f"{key} {word}")
-            if assigns or not is_data or not may_be_a_path(word):
-                continue
-            path = Path(os.path.normpath(working_dir / os.path.expanduser(word)))  # noqa: PTH111
-            is_folder = os.path.isdir(path)  # noqa: PTH112
-            is_output = names_an_output(key, is_folder) or working_dir.is_relative_to(path)
-            is_code = is_source(path) or os.path.exists(path / "__init__.py")  # noqa: PTH110
-            if not (is_output or is_code) and is_quick_to_read(path):
-                yield path
+            if not assigns and _names_data(key, word) and (path := _input(key, word, working_dir)):
+                yield from [path] * is_quick_to_read(path)
+
+
+def data_among(values: Iterable[tuple[str, str]], working_dir: str) -> Iterator[str]:
+    """The inputs among a config's texts, by key: files, and folders that are named like data."""
+    for key, word in values:
+        name = key.rstrip(".0123456789").rpartition(".")[2]
+        if path := _input(name, word, Path(working_dir)):
+            is_data = _names_data(key, word) and is_quick_to_read(path)
+            yield from [str(path)] * bool(is_data or os.path.isfile(path))  # noqa: PTH113
+
+
+def _names_data(key: str, word: str) -> bool:
+    return bool(SPLIT_KEY.search(key) or DATA_WORDS & _words_of(f"{key} {word}"))
+
+
+def _input(key: str, word: str, working_dir: Path) -> Path | None:
+    """The path that a word names, unless that is missing, an output, code or the whole project."""
+    if not may_be_a_path(word):
+        return None
+    path = Path(os.path.normpath(working_dir / os.path.expanduser(word)))  # noqa: PTH111
+    if not os.path.exists(path):  # noqa: PTH110
+        return None
+    is_output = names_an_output(key, path.is_dir()) or working_dir.is_relative_to(path)
+    is_code = is_source(path) or os.path.exists(path / "__init__.py")  # noqa: PTH110
+    return None if is_output or is_code else path
 
 
 def fingerprints_for(config: Config, working_dir: str) -> Fingerprints:

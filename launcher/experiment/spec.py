@@ -25,6 +25,8 @@ class RunInputs:
     command: Sequence[str] = ()
     code: list[Path] = field(default_factory=list)  # the code and config files that it names
     words: list[str] = field(default_factory=list)  # all of its values, and its arguments'
+    # Folders of files that the frozen config was composed from. An edit there makes another run.
+    config_dirs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

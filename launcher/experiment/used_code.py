@@ -25,6 +25,7 @@ from launcher.experiment.project_files import (
     source_files,
 )
 from launcher.experiment.run_inputs import data_named_in
+from launcher.experiment.spec import RunInputs
 
 # Not `ast`: a script may be written for a newer Python than the launcher's.
 IMPORT = re.compile(r"(?:^|[;:])[ \t]*(?:from +([\w.]+) +import\b|import +([\w., ]+))", re.M)
@@ -74,6 +75,8 @@ class UsedCode:
         self.files: set[Path] = set()
         self.data: set[Path] = set()  # that config files and shell scripts name
         self.optional: set[Path] = set()  # the config files that Hydra would read if they existed
+        self.composed: set[Path] = set()  # the config files whose content is in a frozen config
+        self._config_dirs: set[str] = set()
         self._from_working_dir: set[Path] = set()
         self._from_own_folder: set[Path] = set()
         self._here = working_dir
@@ -87,12 +90,20 @@ class UsedCode:
     def read_in_place(self) -> set[Path]:
         """The files that a local program opens past a snapshot, as by a relative path."""
         if self._drops_python_path:
-            return self.files | self.data
-        return (self._from_working_dir - self._from_own_folder) | self.data
+            return (self.files - self.composed) | self.data
+        return (self._from_working_dir - self._from_own_folder - self.composed) | self.data
 
     def add_modules(self, files: Iterable[Path]) -> None:
         """Add a task's modules, and those that they may import later."""
         self._follow(files)
+
+    def add_inputs(self, inputs: RunInputs) -> None:
+        for folder in set(inputs.config_dirs) - self._config_dirs:
+            self._config_dirs.add(folder)
+            # The frozen config says which code and data these lead to, so they are not followed.
+            self.composed.update(x for x in source_files(Path(folder)) if x.suffix == ".yaml")
+            self.files |= self.composed
+        self.add_command(inputs.code, inputs.words, inputs.command)
 
     def add_command(
         self, files: Iterable[Path], words: Collection[str], command: Sequence[str] = ()

@@ -38,7 +38,8 @@ class Foreground:
         needs = (spec.resources for spec in specs)
         gpus = max(x.hosts * x.devices_per_host if x.devices == "gpu" else 0 for x in needs)
         # Allocations keep their size however few runs are left, so that a resume changes no result.
-        return Pool(allocate(workers, gpus)[: work.size], _start_worker)
+        allocations = allocate(workers, gpus, specs[0].config.cluster.gpu_sharing)
+        return Pool(allocations[: work.size], _start_worker)
 
     def start(self, launch: Launch, work: PendingRuns, pool: Pool, show: ShowProgress) -> int:
         if not work.is_one_run:

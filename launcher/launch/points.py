@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.apps.protocol import Apps
+from launcher.apps.protocol import COMMAND_APP, Apps
+from launcher.config.app_lines import as_typed
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key, invalid, unused, unused_without
@@ -16,7 +17,7 @@ from launcher.config.goals import evaluation_goal, goal_of
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import without_secrets
 from launcher.config.resolvers import JOB_NUMBER, RunValues
-from launcher.config.schema import Config, cluster_schema, keys_with, root_app
+from launcher.config.schema import Config, cluster_schema, has_mark, keys_with, root_app
 from launcher.config.secrets import missing_secrets, references
 from launcher.config.sections import SearchSettings
 from launcher.config.sources import search_path_of
@@ -98,11 +99,12 @@ class Planner:
             origin = with_search_path(origin)
         self.origin, self.hosts, self._is_dry_run = origin, hosts, is_dry_run
         folders = origin.config_dirs if config_dirs is None else config_dirs
-        self.composer: Composer = root_app().composer(
-            folders, origin.config_name, origin.working_dir
-        )
-        self.paths = Paths(origin.working_dir, found_files)
-        self.apps = Apps()
+        self.paths, self.apps = Paths(origin.working_dir, found_files), Apps()
+        self.composer: Composer
+        if origin.app_command:
+            self.composer = self.apps.named(COMMAND_APP).command_composer(folders, origin)
+        else:
+            self.composer = root_app().composer(folders, origin.config_name, origin.working_dir)
 
     def plan(self, overrides: Sequence[str], run_values: RunValues | None = None) -> RunSpec:
         problems: list[str] = []
@@ -218,7 +220,8 @@ def _needs_a_number(point: Point) -> bool:
 
 
 def _notes_on_secrets(values: Values) -> list[str]:
-    keys = ", ".join(dict.fromkeys(key for key, _ in references(values)))
+    given = (as_typed(key) for key, _ in references(values) if not has_mark(key, Key.DERIVED))
+    keys = ", ".join(dict.fromkeys(given))
     return [f"{keys}: kept secret, so not stored, and another value makes no new run"] * bool(keys)
 
 

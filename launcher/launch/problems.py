@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from launcher.config.app_lines import as_typed
 from launcher.wording import counted
 
 # The lines that a sweep chose for a point.
@@ -22,6 +23,7 @@ class Problems:
 
     def add(self, point: Chosen, problems: Iterable[str]) -> None:
         """Sound points are added too, so that a problem can be pinned on what sets it apart."""
+        point = tuple(map(as_typed, point))
         self._all[point] = None
         for problem in problems:
             self._having[problem][point] = None

@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.apps.protocol import plan_stored
 from launcher.clusters.queued_jobs import QueuedJobs
+from launcher.config.app_lines import as_typed
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
@@ -72,10 +73,11 @@ def _continued(run: RunFolder, requested: Config, planned: RunSpec | None = None
         if not has_mark(key, Key.PLANNED_ONCE)
     }
     config = run.config().model_copy(update=incidental)
+    context = PlanContext(app_server=planned.context.app_server if planned else None)
     if planned and repr(config.to_values()) == repr(planned.config.to_values()):
-        spec = dataclasses.replace(planned, context=PlanContext())
+        spec = dataclasses.replace(planned, context=context)
     else:
-        spec = plan_stored(config)
+        spec = plan_stored(config, context)
     point = Point(spec, run.provenance(), run)
     # The command was composed from the files as they are now, and so it takes that code too.
     return point.moved(point.origin.with_snapshot(None))
@@ -137,7 +139,7 @@ def swept_keys_among(overrides: Sequence[str], runs: Sequence[RunFolder]) -> Ite
     swept = {key_of(line) for run in runs for line in run.provenance().swept} if overrides else ()
     for line in overrides:
         if key_of(line) in swept:
-            yield f"{line}: is swept, so this would make the points alike; resume one run's folder"
+            yield f"{as_typed(line)}: is swept, so this would make the points alike; resume one run"
 
 
 @dataclass(frozen=True)
@@ -244,8 +246,8 @@ def _forbidden_changes(
         if has_mark(key, Key.ARGUMENT):
             if not adopt and value != {}:
                 yield (
-                    f"{key}={format_value(value)}: was {was}; add --adopt to go on from "
-                    "the script's checkpoint with other arguments, or launch a new run"
+                    f"{as_typed(key)}={format_value(value)}: was {was}; add --adopt to go on from "
+                    "the program's checkpoint with other arguments, or launch a new run"
                 )
         else:
             yield (

@@ -85,6 +85,7 @@ class Search:
             )
             record.write(writer)
         self._planner = planner_for(experiment, record, self._planner.hosts)
+        self._planner.composer.prepare(self._sweep.lines)
         self.join(experiment, None)
 
     def join(self, experiment: Experiment, ticket: str | None) -> None:
@@ -204,7 +205,8 @@ def continued_search(
     hosts: int | None = None,
 ) -> Search:
     planner = planner_for(experiment, record, hosts)
-    sweep = read_sweep(planner.composer, amended_lines(record.overrides, overrides))
+    planner.composer.prepare(lines := amended_lines(record.overrides, overrides))
+    sweep = read_sweep(planner.composer, lines)
     _recall_secrets(record, sweep)
     if sweep.axes != read_sweep(planner.composer, record.overrides).axes:
         raise InputError(f"{' '.join(overrides)}: would change what is searched; launch anew")
@@ -217,7 +219,8 @@ def continued_search(
 def _recall_secrets(record: SearchRecord, sweep: Sweep) -> None:
     """Read the secrets from the user's YAML files, since the experiment's copies hold none."""
     with suppress(InputError):  # planning names what is still missing
-        origin = record.origin
+        if (origin := record.origin).app_command:
+            return  # the app reads its own
         composer = root_app().composer(origin.config_dirs, origin.config_name, origin.working_dir)
         for chosen in probes(sweep) if origin.config_dirs else ():
             composer.compose(sweep.overrides(chosen), [])

@@ -19,6 +19,7 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, TrialState
 
+from launcher.config.app_lines import as_typed
 from launcher.config.override_lines import parse_line
 from launcher.config.sections import SearchSettings
 from launcher.config.sweep import Axis, Interval, Steps, Sweep
@@ -32,7 +33,9 @@ def distributions(sweep: Sweep) -> dict[str, BaseDistribution]:
 def _distribution(axis: Axis) -> BaseDistribution:
     values = axis.values
     if axis.is_log and not (isinstance(values, Interval) and values.low > 0):
-        raise InputError(f"{axis.line}: only an interval above 0 can be tagged log; mend it")
+        raise InputError(
+            f"{as_typed(axis.line)}: only an interval above 0 can be tagged log; mend it"
+        )
     if isinstance(values, Steps):
         return IntDistribution(0, values.size - 1)  # its order means something, unlike a list's
     if isinstance(values, tuple):

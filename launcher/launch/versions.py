@@ -70,7 +70,7 @@ class Versions:
             self._imported.update(() if inputs.command else imported)
             used = self.used_code(point.origin)
             if inputs.command:
-                used.add_command(inputs.code, inputs.words, inputs.command)
+                used.add_inputs(inputs)
                 self._to_record.update(_without_upstream_outputs(map(str, used.data), point.config))
             used.add_modules(map(Path, imported))
 
@@ -111,7 +111,7 @@ class Versions:
         return self._file_changes
 
     def _find_file_changes(self) -> FileChanges:
-        code = {str(file) for used in self._used.values() for file in used.files}
+        code = {str(file) for used in self._used.values() for file in used.files - used.composed}
         refuse(
             f"{name}: has changed while the runs were being checked; repeat the command"
             for name in sorted({*self._imported, *self._to_record})
@@ -194,7 +194,7 @@ class Versions:
         inputs = self.inputs_of(point)
         if (key := (point.origin.working_dir, *inputs.command, *inputs.code)) not in self._named:
             used = UsedCode(Path(point.origin.working_dir))
-            used.add_command(inputs.code, inputs.words, inputs.command)
+            used.add_inputs(inputs)
             self._named[key] = [*map(str, used.data)]
         return [*inputs.data, *self._named[key]]
 
@@ -248,9 +248,7 @@ class Versions:
 
 def has_saved(run: RunFolder) -> bool:
     """Whether a run has a result, or anything to go on from."""
-    if run.recorded_status().state in ("finished", "pruned"):
-        return True
-    return any(path.is_file() for path in run.path.glob("checkpoints/**/*"))
+    return run.recorded_status().state in ("finished", "pruned") or bool(run.last_save())
 
 
 def _is_code(name: str) -> bool:

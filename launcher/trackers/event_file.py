@@ -10,9 +10,9 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from launcher.experiment.mounts import open_growing
 
@@ -82,20 +82,22 @@ class EventFile:
 
 def wall_times(files: Iterable[Path]) -> dict[int, float]:
     """When each step was last written to these event files."""
+    times: dict[int, float] = {}
+    for file in sorted(files):
+        with file.open("rb") as stream:
+            times |= {x.step: x.wall_time for x in read_events(stream) if x.HasField("summary")}
+    return times
+
+
+def read_events(stream: BinaryIO) -> Iterator[Any]:
+    """The events from here on, up to one that is half written."""
     from tensorboardX.proto import event_pb2
 
-    times = {}
-    for file in sorted(files):
-        content, start = file.read_bytes(), 0
-        while (body := start + LENGTH.size + CHECKSUM.size) <= len(content):
-            end = body + LENGTH.unpack_from(content, start)[0]
-            if content[end : end + CHECKSUM.size] != _checksum(content[body:end]):
-                break  # its writer was killed
-            event = event_pb2.Event.FromString(content[body:end])
-            if event.HasField("summary"):
-                times[event.step] = event.wall_time
-            start = end + CHECKSUM.size
-    return times
+    while (length := stream.read(LENGTH.size)) and stream.read(CHECKSUM.size) == _checksum(length):
+        body = stream.read(LENGTH.unpack(length)[0])
+        if stream.read(CHECKSUM.size) != _checksum(body):
+            return
+        yield event_pb2.Event.FromString(body)
 
 
 @functools.cache

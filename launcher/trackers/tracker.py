@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from launcher import plugins
+from launcher.config.app_lines import as_typed
 from launcher.config.fields import Text
 from launcher.config.hiding import Hider
 from launcher.config.schema import Config
@@ -76,7 +77,7 @@ class TrackedRun:
         config, params = self.config, self.spec.params()
         for line in self.writer.folder.provenance().swept:
             value = lookup(config, key := key_of(line), {})
-            params[key] = line.partition("=")[2] if isinstance(value, dict) else value
+            params[as_typed(key)] = line.partition("=")[2] if isinstance(value, dict) else value
         # A run from an earlier release has its secrets as they were typed.
         return {key: Hider().in_value(value, key) for key, value in params.items()}
 

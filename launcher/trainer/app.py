@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.apps.protocol import Amend, App
 from launcher.config.context import PlanContext
-from launcher.config.fields import Key
+from launcher.config.fields import Key, invalid
 from launcher.config.inputs import Paths
 from launcher.config.override_lines import key_of
 from launcher.config.schema import OWN, Config, has_mark, kind_of
@@ -55,6 +55,9 @@ class TrainerApp(App):
             _complete_task(values, context, problems)
 
     def plan(self, config: Config, context: PlanContext) -> RunPlan:
+        if processes := config.hardware.processes_per_host:
+            reason = "the trainer drives all of a host's devices from one process; leave it out"
+            raise InputError(invalid("hardware.processes_per_host", processes, reason))
         return make_plan(trainer_config(config), context)
 
     def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunPlan:

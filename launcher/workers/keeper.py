@@ -91,18 +91,23 @@ class Keeper:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(theirs)
 
+    @property
+    def process_group(self) -> int:
+        return self._process.pid
+
     def start(
-        self, command: Sequence[str], env: dict[str, str], log: int
+        self, command: Sequence[str], env: dict[str, str], log: int, folder: str | None = None
     ) -> subprocess.Popen[bytes]:
         """Start a marked process. In the keeper's process group, it is spared the user's Ctrl-C."""
         with _marking(self.mark):
             return subprocess.Popen(
                 command,
                 env=env,
+                cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=self._process.pid,
+                process_group=self.process_group,
             )
 
     def keep_alive(self) -> None:
@@ -119,10 +124,10 @@ class Keeper:
 
 def keep_this_process(hold_open: Sequence[int] = ()) -> None:
     """All that this process starts from now on ends with it."""
-    _set_mark(Keeper(new_mark(), hold_open=hold_open).mark)
+    set_mark(Keeper(new_mark(), hold_open=hold_open).mark)
 
 
-def _set_mark(mark: int) -> None:
+def set_mark(mark: int) -> None:
     with suppress(ValueError):  # under a site's hard limit, only the process group is left
         resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
 
@@ -130,11 +135,11 @@ def _set_mark(mark: int) -> None:
 @contextmanager
 def _marking(mark: int) -> Iterator[None]:
     own = resource.getrlimit(RLIMIT_LOCKS)[0]
-    _set_mark(mark)
+    set_mark(mark)
     try:
         yield
     finally:
-        _set_mark(own)
+        set_mark(own)
 
 
 def _has_ended(pid: int) -> bool:

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from launcher.apps.program.metric_history import MetricHistory
+from launcher.apps.program.metrics import ProgramMetrics
 from launcher.apps.protocol import plan_stored
-from launcher.apps.script.metric_history import MetricHistory
-from launcher.apps.script.metrics import ScriptMetrics
 from launcher.experiment.metrics import read_metrics, series
 from launcher.trackers.tracker import Trackers
 from tests.helpers import frozen_run, lines, script
@@ -26,7 +26,7 @@ def attempt(run):
     with run.take() as writer:
         writer.update(attempts=writer.status.attempts + 1)
         (trackers := Trackers()).open(plan_stored(run.config()), writer)
-        metrics = ScriptMetrics(writer, trackers)
+        metrics = ProgramMetrics(writer, trackers)
         yield metrics
         metrics.close()
         trackers.close(writer.status)

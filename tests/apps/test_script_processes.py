@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.apps.script import supervisor as script_supervisor
-from launcher.apps.script.supervisor import IdleTimer, last_exception
+from launcher.apps.program import supervisor as script_supervisor
+from launcher.apps.program.supervisor import IdleTimer, last_exception
 from launcher.errors import RunError
 from launcher.workers.keeper import Keeper, new_mark
 from tests.helpers import (

@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from launcher.apps.program.inputs import command_inputs
+from launcher.apps.program.spec import ProgramSpec
 from launcher.apps.protocol import App
 from launcher.apps.script.command import script_command
-from launcher.apps.script.inputs import script_inputs
 from launcher.apps.script.settings import AS_TYPED, ScriptSettings
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
-from launcher.config.hardware import Resources
 from launcher.config.schema import Config, has_mark
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, format_value, is_under, leaves, lookup
@@ -27,23 +27,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class ScriptSpec(RunSpec):
+class ScriptSpec(ProgramSpec):
     app = "script"
-    starts_own_ranks = True
-    stall_grace_seconds = 15.0
 
     task: ScriptSettings
-
-    @property
-    def resources(self) -> Resources:
-        return self.config.hardware.resources()
 
     @property
     def check_key(self) -> Hashable:
         return self.task.command
 
     def inputs(self, working_dir: str) -> RunInputs:
-        return script_inputs(self.task, working_dir)
+        return command_inputs(self.task.command, working_dir, self.task.args)
 
     def params(self) -> Values:
         """Without the other keys' defaults, such as a learning rate that the script never had."""
@@ -75,13 +69,14 @@ class ScriptApp(App):
     def show(self, spec: RunSpec, console: "Console", compiled: Any) -> None:
         assert isinstance(spec, ScriptSpec)
         console.print(f"run        {run_name(spec.identity)}")
-        console.print(f"task       script\nprocesses  {spec.resources.hosts}")
+        console.print(f"task       script\nprocesses  {spec.world_size}")
         console.print(shlex.join(script_command(spec.task)), soft_wrap=True)
         for note in spec.notes:
             console.print(f"note: {note}", style="yellow", soft_wrap=True)
 
 
 def _problems(spec: ScriptSpec) -> Iterator[str]:
+    yield from spec.process_problems()
     given = spec.config.model_dump(exclude_defaults=True)
     for key, value in leaves(given):
         if value is not None and has_mark(key, Key.TRAINER_ONLY):

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launcher.apps.script.settings import Bare, ScriptSettings, as_typed
+from launcher.apps.script.settings import ScriptSettings, as_typed
+from launcher.config.override_lines import override_value
 from launcher.config.resolvers import with_folder
 from launcher.config.secrets import as_from_variables, missing_secrets, revealed
+from launcher.config.typed_text import Bare
 from launcher.config.values import format_value, leaves, map_leaves
 from launcher.errors import refuse
 
@@ -71,18 +73,4 @@ def _as_flags(key: str, value: Any) -> Iterator[str]:
 
 
 def _as_override(key: str, value: Any) -> Iterator[str]:
-    yield f"{key}={_for_hydra(value)}"
-
-
-def _for_hydra(value: Any) -> str:
-    if isinstance(value, list):
-        return "[" + ",".join(map(_for_hydra, value)) + "]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_for_hydra(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, Bare) or not isinstance(value, str):
-        return format_value(value)
-    # In Hydra's grammar a backslash is special only before a quote, and in OmegaConf's before ${.
-    text = re.sub(r"(\\*)\$\{(?!secret:\w+\})", r"\1\1\\${", value)
-    text = as_from_variables(re.sub(r"(\\+)(?=\$\{secret:\w+\})", r"\1\1", text))
-    text = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + found[2].replace("'", "\\'"), text)
-    return f"'{text}'"
+    yield f"{key}={override_value(value)}"

@@ -5,16 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
-from launcher.config.fields import (
-    Key,
-    Positive,
-    Text,
-    Words,
-)
-from launcher.config.task import TaskSettings
+from launcher.apps.program.spec import ProgramSettings
+from launcher.config.fields import Key, Text, Words
 from launcher.config.typed_text import (
+    Bare,
     is_marked,
     mark,
     means_the_number,
@@ -26,11 +22,8 @@ from launcher.config.values import Values, leaves, map_leaves
 AS_TYPED = "args_as_typed"
 
 
-class ScriptSettings(TaskSettings):
-    model_config = ConfigDict(extra="forbid")
-
+class ScriptSettings(ProgramSettings):
     TARGET = "script"
-    STARTS_A_PROGRAM = True
 
     command: Annotated[Words, Field(min_length=1), Key.COMMAND | Key.ARGUMENT | Key.EXTENDS]
     """A list of words, or one line that is split as a shell would; no shell runs it."""
@@ -41,8 +34,6 @@ class ScriptSettings(TaskSettings):
     stands."""
     arg_style: Literal["flags", "hydra"] = "flags"
     """flags gives --lr=0.1, and hydra gives lr=0.1."""
-    grace_seconds: Annotated[Positive, Key.RESUMABLE] = 60.0
-    """The time from SIGTERM to SIGKILL when the run is stopped."""
 
     @model_serializer(mode="wrap", when_used="json")
     def _as_hashed(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -87,10 +78,6 @@ class ScriptSettings(TaskSettings):
                 lambda key, item: mark(texts[key], item) if _fits(texts.get(key), item) else item,
                 section["args"],
             )
-
-
-class Bare(str):
-    """Text that is passed to a program without quotes, for it to read in its own way."""
 
 
 def as_typed(args: Values, texts: Mapping[str, str]) -> Values:

@@ -1,4 +1,4 @@
-"""A job's first host: it starts the job's runs in turn, watches them, and counts retries."""
+"""A job's first host: it starts the job's runs, watches them, and counts retries."""
 
 import signal
 import time
@@ -17,7 +17,7 @@ from launcher.errors import InputError
 from launcher.experiment.jobs import Job
 from launcher.experiment.run import ENDED, RunFolder, RunWriter
 from launcher.experiment.spec import RunSpec
-from launcher.workers.allocation import Allocation
+from launcher.workers.allocation import Allocation, allocate
 from launcher.workers.pool import Pool, Watcher
 from launcher.workers.requests import Train, Worker
 from launcher.workers.signals import PAUSE_SIGNAL, WARNING_SIGNALS
@@ -46,7 +46,9 @@ def lead(job: Job, join_search: Callable[[Job], Trials | None]) -> int:
     def start_worker(spec: RunSpec, allocation: Allocation) -> Worker:
         return WorkerGroup(rendezvous, allocation) if rendezvous else WorkerProcess(allocation)
 
-    with Pool([Allocation()], start_worker) as pool:
+    settings, resources = job.array.settings, job.array.resources
+    gpus = resources.devices_per_host if resources.devices == "gpu" else 0
+    with Pool(allocate(settings.local_workers, gpus, settings.gpu_sharing), start_worker) as pool:
         status = Leader(job, pool, join_search(job)).work()
     if status == START_AGAIN:
         (job.folder / "again").touch()
@@ -61,7 +63,7 @@ class Leader:
         self._search = search
         self._deadline: float | None = None  # set by the warning
         self._has_met_a_fault = False
-        self._saved_before: object = None
+        self._saved_before: dict[RunFolder, int] = {}
 
     def work(self) -> int:
         """Return the job's exit status."""
@@ -92,8 +94,8 @@ class Leader:
         if status.failure_kind == "machine":
             self._has_met_a_fault = True
             self._record_fault(run, str(status.reason))
-        elif status.state == "pending" and run.last_save() == self._saved_before:
-            self._record_fault(run, "it saved nothing in checkpoints/ before its time was up")
+        elif status.state == "pending" and run.last_save() == self._saved_before[run]:
+            self._record_fault(run, "it saved no checkpoint in its folder before its time was up")
         elif status.state == "cancelled" and run.requested_stop() is None:
             self._pool.stop(signal.SIGTERM)  # the signal came to another process of the job
         status = run.recorded_status()
@@ -112,7 +114,7 @@ class Leader:
         else:
             request = self._search.next_run() if self._search else None
         if request:
-            self._saved_before = request.folder.last_save()
+            self._saved_before[request.folder] = request.folder.last_save()
             _log(f"{request.folder.path.name}: starting")
         return request
 

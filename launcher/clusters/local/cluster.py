@@ -1,35 +1,17 @@
 """`cluster=local`: worker processes on this machine."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from launcher.clusters.protocol import Cluster
-from launcher.config.cluster import ClusterSettings
-from launcher.config.fields import Count, Key
-from launcher.config.schema import Config
-from launcher.errors import InputError, Problem
+from launcher.config.cluster import SideBySide
+from launcher.errors import InputError
 from launcher.experiment.spec import RunSpec
 from launcher.workers.allocation import Allocation
 from launcher.workers.requests import Worker
 
 
-class LocalSettings(ClusterSettings):
+class LocalSettings(SideBySide):
     kind: Literal["local"]
-    workers: Annotated[Count, Field(le=1024), Key.WHOLE_SWEEP] = 1
-    """Points of a sweep that run side by side, each on its own cores or GPUs."""
-
-    def problems(self, config: Config) -> Iterator[str]:
-        if self.workers > 1 and config.hardware.kind == "tpu" and not config.hardware.simulate:
-            yield Problem(
-                "cluster.workers: one process takes a whole TPU host; use cluster.workers=1",
-                "cluster.workers",
-            )
-
-    @property
-    def local_workers(self) -> int:
-        return self.workers
 
 
 class LocalCluster(Cluster):

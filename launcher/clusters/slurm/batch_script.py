@@ -1,5 +1,6 @@
 """The batch script of a job array."""
 
+import math
 import shlex
 from collections.abc import Iterator
 
@@ -49,8 +50,12 @@ def batch_script(array: JobArray) -> str:
     settings = array.settings
     assert isinstance(settings, SlurmSettings)
     srun_options = ["--kill-on-bad-exit=1", "--export=ALL"]
+    if (tasks := array.resources.processes_per_host or 1) > 1:
+        # One process on each node takes the node's whole share, and starts its ranks.
+        srun_options += [f"--ntasks={array.resources.hosts}", "--ntasks-per-node=1"]
     # Since Slurm 22.05, srun does not always inherit it.
-    srun_options += [f"--cpus-per-task={settings.cpus}"] if settings.cpus else []
+    if (cpus := _cpus_per_task(settings, tasks)) or tasks > 1:
+        srun_options.append(f"--cpus-per-task={(cpus or 1) * tasks}")
     python = job_command(settings)
     return TEMPLATE.format(
         directives="\n".join(f"#SBATCH {option}" for option in _options(array, settings)),
@@ -64,13 +69,15 @@ def batch_script(array: JobArray) -> str:
 
 def _options(array: JobArray, settings: SlurmSettings) -> Iterator[str]:
     resources, throttle = array.resources, settings.max_parallel
-    gres = filter(None, ["gpu", settings.gpu_type, str(resources.devices_per_host)])
+    gpus = resources.devices_per_host * math.ceil(settings.workers / settings.runs_per_gpu)
+    gres = filter(None, ["gpu", settings.gpu_type, str(gpus)])
+    tasks = resources.processes_per_host or 1
     values = {
         "job-name": array.name,
         "array": f"0-{len(array.runs) - 1}" + (f"%{throttle}" if throttle else ""),
         "nodes": resources.hosts,
-        "ntasks-per-node": 1,
-        "cpus-per-task": settings.cpus,
+        "ntasks-per-node": tasks,
+        "cpus-per-task": _cpus_per_task(settings, tasks),
         "gres": ":".join(gres) if resources.devices == "gpu" else None,
         "mem": settings.memory and settings.memory.upper().removesuffix("B"),
         "time": settings.time and _as_slurm_time(time_in_seconds(settings.time)),
@@ -83,6 +90,12 @@ def _options(array: JobArray, settings: SlurmSettings) -> Iterator[str]:
     yield from (f"--{name}={value}" for name, value in values.items() if value is not None)
     yield "--requeue"
     yield from settings.sbatch
+
+
+def _cpus_per_task(settings: SlurmSettings, tasks: int) -> int | None:
+    if settings.cpus:
+        return math.ceil(settings.cpus / tasks)
+    return settings.workers if settings.workers > 1 else None
 
 
 def _as_slurm_time(seconds: int) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from launcher.config.cluster import SEARCH_WORKERS, QueueSettings, matching
-from launcher.config.fields import Count, Key, Text, Words, listed, unused, unused_without
+from launcher.config.cluster import SEARCH_WORKERS, QueueSettings, SideBySide, matching
+from launcher.config.fields import Count, Key, Text, Words, invalid, listed, unused, unused_without
 from launcher.config.schema import Config
 from launcher.errors import Problem
 
@@ -57,7 +57,7 @@ SlurmName = Annotated[
 ]
 
 
-class SlurmSettings(QueueSettings):
+class SlurmSettings(SideBySide, QueueSettings):
     shares_home: ClassVar[bool] = True
 
     kind: Literal["slurm"]
@@ -74,7 +74,7 @@ class SlurmSettings(QueueSettings):
     warning_seconds: Annotated[Count, Field(le=65535)] | None = None
     """The time to save in before the limit; null is 120, or a quarter of a short job."""
     cpus: Count | None = None
-    """Per node; null is Slurm's default, often 1."""
+    """Per node; null is one for each process, or for a single one Slurm's default."""
     memory: (
         Annotated[Text, matching(r"0|\d+[MGTmgt][Bb]?", "should have a unit, as in 32G")] | None
     ) = None
@@ -101,6 +101,10 @@ class SlurmSettings(QueueSettings):
     """An experiment's folder; start only when all its runs have finished."""
 
     def problems(self, config: Config) -> Iterator[str]:
+        yield from super().problems(config)
+        if self.workers > 1 and (config.hardware.hosts or 1) > 1:
+            reason = "only runs on one host can share a job; leave it out"
+            yield invalid("cluster.workers", self.workers, reason, "hardware.hosts")
         if config.hardware.kind != "gpu":
             yield from unused(self, "cluster", ["gpu_type"], "without hardware=gpu")
         if config.search.trials is None:

@@ -6,11 +6,9 @@ import re
 from dataclasses import dataclass
 
 from launcher.errors import InputError
+from launcher.workers.allocation import FRACTION_VARIABLES, JAX_MEMORY_FRACTION
 
-# JAX reads either one, and refuses both together.
-FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 ALLOCATOR_VARIABLE = "XLA_PYTHON_CLIENT_ALLOCATOR"
-DEFAULT_FRACTION = 0.75
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def memory_fraction() -> float:
     given = {name: os.environ[name] for name in FRACTION_VARIABLES if os.environ.get(name)}
     if len(given) > 1:
         raise InputError(f"{' and '.join(given)}: JAX refuses both together; unset the second")
-    fraction = DEFAULT_FRACTION
+    fraction = JAX_MEMORY_FRACTION
     for name, text in given.items():
         try:
             fraction = float(text)

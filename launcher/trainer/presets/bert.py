@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from launcher.config.interpolation import escaped
 from launcher.config.schema import kinds
+from launcher.config.values import escaped
 from launcher.errors import InputError, refuse
 from launcher.trainer.config.validation import may_change
 from launcher.trainer.presets.bert_options import MODES, OPTIMIZERS, OPTIONS, SPELLINGS, TASKS

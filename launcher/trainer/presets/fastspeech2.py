@@ -3,7 +3,7 @@
 import math
 
 from launcher.config.fields import Count, Fraction
-from launcher.config.interpolation import escaped
+from launcher.config.values import escaped
 from launcher.errors import refuse
 from launcher.trainer.presets.preset import (
     Option,

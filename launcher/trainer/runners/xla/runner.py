@@ -19,7 +19,12 @@ from launcher.trainer.plan.run_plan import Hyperparameters, RunPlan
 from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.parameters import path_name
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
-from launcher.trainer.runners.xla.devices import connect_devices, find_mesh, memory_limit, own_devices
+from launcher.trainer.runners.xla.devices import (
+    connect_devices,
+    find_mesh,
+    memory_limit,
+    own_devices,
+)
 from launcher.trainer.runners.xla.state import (
     DynamicScale,
     State,

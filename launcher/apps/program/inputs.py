@@ -1,21 +1,22 @@
-"""Which of the words in a script's command name its code, its data and its outputs."""
+"""Which of the words in a program's command name its code, its data and its outputs."""
 
 import glob
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launcher.apps.script.settings import ScriptSettings
-from launcher.config.values import leaves
+from launcher.config.values import Values, leaves
 from launcher.experiment.project_files import is_source
 from launcher.experiment.run_inputs import is_own_program, may_be_a_path, names_an_output
 from launcher.experiment.spec import RunInputs
 
 
-def script_inputs(task: ScriptSettings, working_dir: str) -> RunInputs:
-    inputs = RunInputs(command=task.command)
-    for key, word in _keys_and_words(task):
+def command_inputs(
+    command: Sequence[str], working_dir: str, args: Values | None = None
+) -> RunInputs:
+    inputs = RunInputs(command=command)
+    for key, word in _keys_and_words(command, args or {}):
         _add_word(inputs, key, word, working_dir)
     return inputs
 
@@ -36,16 +37,16 @@ def _add_word(inputs: RunInputs, key: str, word: str, working_dir: str) -> None:
         inputs.data.append(str(path))
 
 
-def _keys_and_words(task: ScriptSettings) -> Iterator[tuple[str, str]]:
-    """Each value that a script gets, with its flag or key. The program's is empty."""
-    yield "", task.command[0]
+def _keys_and_words(command: Sequence[str], args: Values) -> Iterator[tuple[str, str]]:
+    """Each value that a program gets, with its flag or key. The program's is empty."""
+    yield "", command[0]
     flag = "-"
-    for word in task.command[1:]:
+    for word in command[1:]:
         key, equals, value = word.partition("=")
         if equals or not word.startswith("-"):
             yield (key, value) if equals else (flag, word)
         flag = word if word.startswith("-") and not equals else "-"
-    for key, value in leaves(task.args, into_lists=True):
+    for key, value in leaves(args, into_lists=True):
         if isinstance(value, str):
             yield key, value
 

@@ -1,4 +1,4 @@
-"""Passing a script's metrics on to metrics.jsonl, status.json and the trackers."""
+"""Passing a program's metrics on to metrics.jsonl, status.json and the trackers."""
 
 import json
 import logging
@@ -6,11 +6,12 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.apps.script.metric_history import MetricHistory
+from launcher.apps.program.log_files import LogFiles
+from launcher.apps.program.metric_history import MetricHistory
 from launcher.experiment.files import to_json
 from launcher.experiment.metrics import Line, parse_lines
 from launcher.experiment.run import RunWriter
@@ -25,14 +26,19 @@ MAX_STEP = 2**63 - 2
 # Of the time, what may go into writing the files anew for a script that keeps repeating steps.
 MAX_REWRITE_TIME_FRACTION = 0.1
 
+# A step, its values, and whether they replace a line that the program had written before.
+Report = tuple[int, dict[str, float], bool]
 
-class ScriptMetrics:
-    """Records what a script reports.
 
-    The script writes to `inbox`, a file inside the lease, so a superseded script spoils nothing.
+class ProgramMetrics:
+    """Records what a program reports, or with `reads_logs`, what its own loggers write.
+
+    It reports to `inbox`, a file inside the lease, so a superseded program spoils nothing.
     """
 
-    def __init__(self, writer: RunWriter | None, trackers: Trackers) -> None:
+    def __init__(
+        self, writer: RunWriter | None, trackers: Trackers, reads_logs: bool = False
+    ) -> None:
         self._writer, self._trackers = writer, trackers
         self.inbox = writer.busy_scratch() if writer else Path(os.devnull)
         self._reader = InboxReader(self.inbox)
@@ -43,6 +49,10 @@ class ScriptMetrics:
         self._warned_of: set[str] = set()
         self._is_status_outdated = False
         self._status_due = self._rewrite_due = 0.0
+        self._logs: LogFiles | None = None
+        if writer and reads_logs:
+            self._logs = LogFiles(writer.folder, self._history.last_steps, writer.add_notes)
+        self.final_values: dict[str, float] = {}  # recorded at the last step, on closing
 
     @property
     def has_reported(self) -> bool:
@@ -53,10 +63,15 @@ class ScriptMetrics:
         return self.has_reported and not math.isfinite(self._history.last_values.get("loss", 0))
 
     def read(self) -> bool:
-        """Record the script's new lines, and return whether there were any."""
-        has_lines = self._take_lines(is_complete=False)
+        """Record the program's new lines, and return whether there were any."""
+        has_lines = self._take_lines(is_complete=False) | self._take_logs(is_complete=False)
         self._update_files(time.monotonic())
         return has_lines
+
+    def pass_over(self, pids: Collection[int]) -> None:
+        """Leave out the logs of these processes, which are other ranks than 0."""
+        if self._logs:
+            self._logs.other_ranks = pids
 
     def close(self) -> None:
         try:
@@ -64,37 +79,53 @@ class ScriptMetrics:
                 self._reader.rewind()  # a change in the middle of a long file shows only now
                 while self._take_lines(is_complete=True) or self._reader.has_more:
                     self._writer.note_progress()
+                while self._take_logs(is_complete=True):
+                    self._writer.note_progress()
                 self._history.finish()
+                self._record([(max(self._history.last_step, 0), self.final_values, False)])
                 self._update_files(math.inf)
         finally:
             if self._file:
                 self._file.close()
 
     def _take_lines(self, is_complete: bool) -> bool:
-        texts, lines = self._reader.new_lines(is_complete), []
+        if texts := self._reader.new_lines(is_complete):
+            self._logs = None  # its own reports may use the same names for other steps
+        self._record(self._reports_in(texts))
+        return bool(texts)
+
+    def _take_logs(self, is_complete: bool) -> bool:
+        if self._logs is None:
+            return False
+        self._record((step, values, False) for step, values in self._logs.new_rows(is_complete))
+        return self._logs.has_grown
+
+    def _reports_in(self, texts: Iterable[tuple[int, bytes]]) -> Iterator[Report]:
         for number, text in texts:
             if number == 1:
                 self._steps.clear()  # nothing is left of the earlier content
-            is_rewritten, self._lines_seen = (
-                number <= self._lines_seen,
-                max(number, self._lines_seen),
-            )
+            is_rewritten = number <= self._lines_seen
+            self._lines_seen = max(number, self._lines_seen)
             try:
                 step, values = self._parse(text) if text else (None, {})
             except (ValueError, OverflowError) as error:
                 self._warn("", f"metrics line {number} was left out: {error}")
                 continue
+            if step is None and values:
+                step = self._steps.setdefault(number, self._history.next_step(values))
+            yield step or 0, values, is_rewritten
+
+    def _record(self, reports: Iterable[Report]) -> None:
+        lines = []
+        for step, values, is_rewritten in reports:
             if values:
                 file = self._file or self._open_files()
-                if step is None:
-                    step = self._steps.setdefault(number, self._history.next_step(values))
                 self._is_status_outdated = True
                 if len(line := self._history.add(step, values, is_rewritten)) > 1:
                     file(line)
                     lines.append(line)
         if lines:
             self._trackers.add_lines(lines)
-        return bool(texts)
 
     def _parse(self, text: bytes) -> tuple[int | None, dict[str, float]]:
         line = json.loads(text)

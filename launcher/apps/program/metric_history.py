@@ -49,6 +49,10 @@ class MetricHistory:
     def last_step(self) -> int:
         return max((end.step for end in self._ends.values()), default=-1)
 
+    @property
+    def last_steps(self) -> dict[str, int]:
+        return {name: end.step for name, end in self._ends.items()}
+
     def next_step(self, names: Iterable[str]) -> int:
         """The step for a line of these metrics that gives none."""
         return max([self._next_step, *(self._ends[x].step + 1 for x in names if x in self._ends)])

@@ -1,17 +1,18 @@
-"""Watching a running script: stopping it on request or when it stalls, and saying how it ended."""
+"""Watching a running program: stopping it on request or if it stalls, and saying how it ended."""
 
 import itertools
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
+from subprocess import TimeoutExpired
+from typing import Protocol
 
-from launcher.apps.script.metrics import ScriptMetrics
+from launcher.apps.program.metrics import ProgramMetrics
 from launcher.config.secrets import masked
 from launcher.errors import describe_exit
 from launcher.experiment.files import Tail
@@ -30,14 +31,27 @@ FILES_PER_TICK = 2000
 KEPT_FRESH = (".lease", "status.json")
 QUOTED_BYTES, MAX_QUOTE_LENGTH, LAST_LINES = 2**16, 300, 10
 
-Processes = dict[int, subprocess.Popen[bytes]]
+
+class Process(Protocol):
+    """One rank of a program: the part of `subprocess.Popen` that is needed to watch it."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def terminate(self) -> None: ...
+
+
+Processes = dict[int, Process]
 
 
 class Supervisor:
-    """Watches a script. Every process of the run has one, and they take each decision together."""
+    """Watches a program. Every worker of the run has one, and they take each decision together."""
 
     def __init__(
-        self, attempt: Attempt, keeper: Keeper, metrics: ScriptMetrics, grace_seconds: float
+        self, attempt: Attempt, keeper: Keeper, metrics: ProgramMetrics, grace_seconds: float
     ) -> None:
         self._attempt, self._process_group, self._keeper = attempt, attempt.process_group, keeper
         self._metrics, self._grace_seconds = metrics, grace_seconds
@@ -75,7 +89,7 @@ class Supervisor:
             if process_group.any(self._idle_timer.is_too_long):
                 self._stop(processes)
                 return {"state": "failed", "reason": describe_stall(attempt.request.config)}
-            time.sleep(POLL_SECONDS)
+            _pause(processes)
         return {"state": "cancelled"}
 
     def _poll(self, processes: Processes) -> dict[int, int | None] | None:
@@ -105,7 +119,7 @@ class Supervisor:
         deadline, is_passed_on = time.monotonic() + self._grace_seconds, False
         while self._poll(processes) is not None:
             self._attempt.note_progress()
-            codes = [process.returncode for process in processes.values()]
+            codes = [process.poll() for process in processes.values()]
             is_running = None in codes
             # A wrapper such as `sh train.sh` dies at once, and the real program has yet to hear.
             if not is_running and -signal.SIGTERM in codes:
@@ -133,6 +147,15 @@ class Supervisor:
         return masked(last_exception(lines))[:MAX_QUOTE_LENGTH]
 
 
+def _pause(processes: Processes) -> None:
+    """Wait until the next poll, or less if the program ends. Short runs would add it up."""
+    if (running := next((x for x in processes.values() if x.poll() is None), None)) is None:
+        time.sleep(POLL_SECONDS)
+        return
+    with suppress(TimeoutExpired):
+        running.wait(POLL_SECONDS)
+
+
 def last_exception(lines: list[str]) -> str:
     """The line that names the exception of the last Python traceback, or argparse's complaint."""
     found, is_in_traceback = "", False
@@ -150,7 +173,7 @@ def last_exception(lines: list[str]) -> str:
 
 
 class IdleTimer:
-    """How long a script has shown no sign of work. Writing files in its run's folder is one.
+    """How long a program has shown no sign of work. Writing files in its run's folder is one.
 
     The folder may be large, so it is scanned only during a silence, and a part at each tick.
     """

@@ -1,0 +1,1 @@
+_target_: hydra_app  # your own Hydra app; a command after -- chooses this

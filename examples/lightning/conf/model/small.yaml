@@ -1,0 +1,2 @@
+_target_: rings.Classifier
+widths: [32]

@@ -1,0 +1,265 @@
+"""Composing a point of a Hydra app: the launcher's keys here, and the app's by the app itself."""
+
+import functools
+import hashlib
+import os
+import pickle
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from launcher.apps.hydra_app.client import AppServer
+from launcher.apps.hydra_app.entry_point import refuse_if_no_hydra_app
+from launcher.apps.hydra_app.inside.messages import Compose, Composed, ListOptions, ReadSweeper
+from launcher.apps.hydra_app.settings import AppLaunch, HydraAppSettings
+from launcher.config.app_lines import APP_CONFIG, as_app_line, split_lines
+from launcher.config.compose import Composer, pass_secrets_to_jobs
+from launcher.config.context import PlanContext
+from launcher.config.fields import Key, listed
+from launcher.config.hiding import HINTS, Hider
+from launcher.config.override_lines import key_of, without_secrets
+from launcher.config.resolvers import JOB_NUMBER, RunValues
+from launcher.config.schema import Config, has_mark
+from launcher.config.secrets import (
+    MIN_MASKED_LENGTH,
+    OWN_PREFIX,
+    REFERENCE,
+    as_from_variables,
+    environment_for,
+    masked,
+    reference_to,
+)
+from launcher.config.values import Values, format_value, is_under, lookup, map_leaves
+from launcher.errors import InputError, Problem, refuse
+from launcher.experiment.origin import Origin
+from launcher.workers.allocation import allocate
+
+CHOICE = f"task={HydraAppSettings.TARGET}"
+# The launcher's keys that mean something for an app, unless their marks say otherwise.
+OWN_KEYS = (*Config.model_fields.keys() - {"seed", "task"}, "experiment", JOB_NUMBER)
+OWN_KEYS += ("task.unchecked", "task.grace_seconds")
+# Hydra's keys for what the launcher does in its place, each with the way to say it.
+TAKEN_OVER = {
+    ("hydra/launcher", "hydra.launcher"): "cluster=... before --",
+    ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"): "output_dir and name before --",
+}
+DIRECTIONS = {"minimize": "min", "maximize": "max"}
+
+
+class HydraAppComposer(Composer):
+    """`server` is given if the app is running already. Otherwise it is started at first need."""
+
+    unchecked_key = "task.unchecked"
+
+    def __init__(
+        self, config_dirs: Sequence[str], origin: Origin, server: AppServer | None = None
+    ) -> None:
+        super().__init__(config_dirs, origin.config_name, origin.working_dir)
+        self._origin, self._running, self._own_lines = origin, server, list[str]()
+        self._failure: InputError | None = None
+        self._own_values = functools.lru_cache(1024)(self._compose_own)
+        self._app_options = functools.cache(lambda group: self._server.ask(ListOptions(group)))
+        self._secrets_seen: dict[str, dict[str, list[str]]] = {}
+
+    def options(self, group: str) -> list[str]:
+        own = group.removeprefix(f"{APP_CONFIG.replace('.', '/')}/")
+        return super().options(group) if own == group else self._app_options(own) or []
+
+    def is_group(self, group: str) -> bool:
+        own = group.removeprefix(f"{APP_CONFIG.replace('.', '/')}/")
+        return super().is_group(group) if own == group else self._app_options(own) is not None
+
+    def prepare(self, lines: Sequence[str]) -> None:
+        """Refuse what is quick to see, and then start the app."""
+        self._own_lines, apps = split_lines(lines)
+        refuse([*_misplaced_keys(self._own_lines), *_keys_taken_over(apps)])
+        self._server.ask(ReadSweeper([x for x in apps if key_of(x) == "hydra.searchpath"]))
+
+    def declared_sweep(self, lines: Sequence[str]) -> tuple[list[str], bool]:
+        """The app's `hydra.sweeper.params`. Those of Hydra's Optuna sweeper make a search."""
+        own, apps = split_lines(lines)
+        declared, is_multirun = super().declared_sweep([CHOICE, *own])
+        try:
+            sweeper, asks = self._server.ask(ReadSweeper([*map(as_from_variables, apps)]))
+        except InputError:
+            return declared, is_multirun  # composing will say why
+        params = (sweeper.get("params") or {}).items()
+        declared += [without_secrets(as_app_line(f"{key}={text}")) for key, text in params]
+        if "n_trials" in sweeper and "optuna" in sweeper["_target_"]:
+            declared.append(f"search.trials={sweeper['n_trials']}")
+        elif "BasicSweeper" not in (name := sweeper.get("_target_", "BasicSweeper")):
+            raise InputError(
+                f"hydra/sweeper: {name} chooses its own points; run the app itself, with -m "
+                "hydra/launcher=accel"
+            )
+        return declared, is_multirun or asks
+
+    def compose(
+        self,
+        lines: Sequence[str],
+        problems: list[str],
+        context: PlanContext | None = None,
+        run_values: RunValues | None = None,
+    ) -> Values:
+        context, (own, apps) = context or PlanContext(), split_lines(lines)
+        pickled, own_problems, own_context = self._own_values(tuple(own))
+        problems += own_problems
+        context.typed, context.interpolations = own_context.typed, dict(own_context.interpolations)
+        values = pickle.loads(pickled)
+        self._add_app(values, apps, RunValues.of(own).number, problems, context)
+        return values
+
+    def amend(
+        self,
+        frozen: Values,
+        lines: Sequence[str],
+        problems: list[str],
+        interpolations: Mapping[str, Any] = {},
+        context: PlanContext | None = None,
+    ) -> Values:
+        """The app is asked only if its own overrides change."""
+        context, (own, apps) = context or PlanContext(), split_lines(lines)
+        refuse([*_misplaced_keys(own), *_keys_taken_over(apps)])
+        task = dict(frozen["task"])
+        stored = {key: task.pop(key) for key in ("app_config", "app_launch")}
+        of_the_app = {key: x for key, x in interpolations.items() if is_under(key, APP_CONFIG)}
+        others = {key: x for key, x in interpolations.items() if key not in of_the_app}
+        values = super().amend(frozen | {"task": task}, own, problems, others, context)
+        if not apps:
+            values["task"] |= stored
+            context.interpolations |= of_the_app
+        else:
+            before, keys = AppLaunch(**stored["app_launch"]), set(map(key_of, apps))
+            apps = [*(line for line in before.overrides if key_of(line) not in keys), *apps]
+            self._add_app(values, apps, before.number, problems, context)
+            launch = values["task"]["app_launch"]
+            launch["times"] |= before.times
+            launch["drawn"] |= {k: x for k, x in before.drawn.items() if k in launch["drawn"]}
+            launch["output_dir"] = before.output_dir
+        pass_secrets_to_jobs(values)
+        return values
+
+    @property
+    def _server(self) -> AppServer:
+        if self._running is None:
+            if self._failure:
+                raise InputError(*self._failure.problems)
+            try:
+                refuse_if_no_hydra_app(self._origin.app_command, self._origin.start_dir)
+                self._running = AppServer.start(self._origin, self._variables_of_a_worker())
+            except InputError as error:
+                self._failure = error
+                raise
+        return self._running
+
+    def _variables_of_a_worker(self) -> dict[str, str]:
+        """The app is imported as a run would import it, so that runs can be forked from it."""
+        fixed = [line for line in self._own_lines if key_of(line).startswith(("cluster", "exp"))]
+        workers = lookup(pickle.loads(self._own_values(tuple(fixed))[0]), "cluster.workers")
+        allocation = allocate(workers if isinstance(workers, int) and workers > 0 else 1, 0)[0]
+        # An app that starts JAX on import must not take the memory that its runs need.
+        return {**allocation.environment, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+    def _compose_own(self, lines: tuple[str, ...]) -> tuple[bytes, list[str], PlanContext]:
+        problems, context = list[str](), PlanContext()
+        values = super().compose([CHOICE, *lines], problems, context)
+        return pickle.dumps(values), problems, context
+
+    def _add_app(
+        self,
+        values: Values,
+        lines: Sequence[str],
+        number: int,
+        problems: list[str],
+        context: PlanContext,
+    ) -> None:
+        task, origin = values["task"], self._origin
+        unchecked = [*map(str, listed(task.get("unchecked") or []))]
+        exported = re.findall(r"\b(\w+)=", format_value(lookup(values, "cluster.setup") or ""))
+        typed = [*map(as_from_variables, lines)]
+        request = Compose(typed, unchecked, exported, environment_for({"lines": list(lines)}))
+        try:
+            composed = self._server.ask(request)
+        except InputError as error:
+            raise InputError(*problems, *error.problems) from None
+        problems += self._with_way_out(composed.doubts, unchecked)
+        config = self._without_secrets(composed)
+        launch = AppLaunch(
+            overrides=list(lines),
+            number=number,
+            times=composed.times,
+            drawn=composed.drawn,
+            secrets=[reference_to(x) for x in set(composed.secret_variables) if x in os.environ],
+            config_dirs=composed.config_dirs,
+            direction=DIRECTIONS.get(str(composed.sweeper.get("direction"))),
+        )
+        own = {"app_config": config, "app_launch": vars(launch)}
+        task |= {"command": list(origin.app_command), **_as_in_the_project(own, origin)}
+        context.interpolations |= {
+            f"{APP_CONFIG}.{key}": text
+            for key, text in composed.interpolations.items()
+            if not HINTS.search(text) or "${secret:" not in str(lookup(config, key, "${secret:"))
+        }
+        context.launch_values = {"job.num"} if composed.reads_job_number else set()
+        context.app_server = self._server.address
+        pass_secrets_to_jobs(values)
+
+    def _with_way_out(self, doubts: Sequence[tuple[str, str]], unchecked: list[str]) -> list[str]:
+        if not doubts:
+            return []
+        keys = ",".join(dict.fromkeys([*unchecked, *(key for key, _ in doubts)]))
+        place = " before --" if self.unchecked_key.startswith("task.") else ""
+        advice = f"If the app means it so, add '{self.unchecked_key}=[{keys}]'{place}"
+        *others, last = (masked(problem) for _, problem in doubts)
+        return [*others, f"{last}\n    {advice}"]
+
+    def _without_secrets(self, composed: Composed) -> Values:
+        """Each combination of options has variables of its own, so its runs stay apart."""
+        if not HINTS.search(repr(composed.config)):
+            return composed.config
+        source = hashlib.sha256(repr(sorted(composed.choices.items())).encode()).hexdigest()[:6]
+        hider = Hider(f"app_{source}", seen=self._secrets_seen.setdefault(source, {}))
+
+        def finish(key: str, value: Any) -> Any:
+            if not isinstance(value, str):
+                return value
+            # The app reads its variables itself, perhaps after loading a .env file.
+            value = re.sub(rf"\$\{{secret:(?!{OWN_PREFIX})", "${oc.env:", value)
+            is_derived = any(is_under(key, each) for each in composed.interpolations)
+            for secret, reference in hider.hidden.items() if is_derived else ():
+                if len(secret) >= MIN_MASKED_LENGTH and not REFERENCE.fullmatch(value):
+                    value = value.replace(secret, reference)
+            return value
+
+        return map_leaves(finish, hider.in_value(composed.config, APP_CONFIG))
+
+
+def _as_in_the_project(values: Values, origin: Origin) -> Values:
+    """An app that runs from a snapshot finds its root there, which must not rename its runs."""
+    if (snapshot := origin.snapshot) is None:
+        return values
+
+    def original(_: str, value: Any) -> Any:
+        return snapshot.with_original_paths(f"{value}/")[:-1] if isinstance(value, str) else value
+
+    return map_leaves(original, values)
+
+
+def _misplaced_keys(lines: Sequence[str]) -> Iterator[str]:
+    for line in lines:
+        key = key_of(line)
+        is_trainers = has_mark(key, Key.TRAINER_ONLY | Key.TRAINING_ONLY)
+        if is_trainers or key == "eval.max_examples" or not is_under(key, *OWN_KEYS):
+            sections = ", ".join(sorted(x for x in OWN_KEYS if x not in (JOB_NUMBER, "experiment")))
+            yield Problem(
+                f"{line}: does nothing for a Hydra app; if it is the app's, put it after the "
+                f"command. Before -- stand: {sections}",
+                key,
+            )
+
+
+def _keys_taken_over(lines: Sequence[str]) -> Iterator[str]:
+    for line in lines:
+        for keys, way_out in TAKEN_OVER.items():
+            if is_under(key_of(line), *keys):
+                yield f"{line}: is the launcher's to decide; set {way_out}"

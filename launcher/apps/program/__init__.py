@@ -1,0 +1,1 @@
+"""What scripts and Hydra apps share: starting a program's ranks, watching and reading it."""
