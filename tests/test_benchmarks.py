@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.apps.hydra_app.common import peer
 from tests.clusters.servers import require
 from tests.helpers import ROOT, TINY_BERT, from_hub, needs, shared
 
@@ -17,12 +18,15 @@ FOLDER = ROOT / "benchmarks"
 NUMBER = r"-?\d[\d.e+-]*"
 # What each prints last.
 LAST_LINES = {
+    "app_points": f"{NUMBER} times as fast, with identical configs",
+    "app_sweep": f"2 workers: .* {NUMBER} .* times as fast",
     "check_points": f"points: .* {NUMBER} times as long",
     "debug_health": f"keeps {NUMBER} ",
     "gpu_memory": rf"\| none \| {NUMBER} \| 1.00 ",
     "growth": f"points against 1: {NUMBER} times the memory",
     "on_a_gpu": f"says {NUMBER} of the true peak",
     "overheads": f"{NUMBER} .* of the bare step's rate",
+    "plugin_start": f"{NUMBER} .* times as long",
     "rate_sweep": f"launcher, 1 worker: .* {NUMBER} times as fast",
     "script_metrics": f"{NUMBER} .* times the CPU time",
     "squad_fine_tuning": f"time ratio {NUMBER}",
@@ -46,6 +50,8 @@ def squad_arguments(paragraphs):
 
 def prepared_arguments(name):
     match name:
+        case "app_points" | "app_sweep":
+            return [peer("lightning")]
         case "rate_sweep":
             return [sys.executable]
         case "squad_fine_tuning":

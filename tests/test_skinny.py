@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.apps.hydra_app.common import write_app
 from tests.clusters.servers import slurm_cluster
 from tests.clusters.test_kubernetes import listed, make_pods, server, start  # noqa: F401
 from tests.clusters.tpu_slice import recorded_slice
@@ -103,6 +104,12 @@ def test_a_local_sweep_and_the_commands_around_it(skinny):
     skinny("cancel", "outputs/x")
     skinny("clean", "outputs/x")
     assert "Nothing is left" in launcher(*words).stdout
+
+
+def test_the_wheel_has_the_hydra_plugin(venv):
+    write_app()
+    run(venv / "bin/python", "train.py", "-m", "hydra/launcher=accel", "hydra.launcher.name=x")
+    assert only_run("x").status().metrics["objective"] == 0.1
 
 
 def test_slurm(skinny):

@@ -23,7 +23,7 @@ from launcher.config.values import Values, is_under, leaves, map_leaves
 # These are Hydra's syntax in a file. A sweep's lines are searched as overrides, in sources.py.
 HYDRAS_KEYS = ("defaults", "hydra.sweeper.params")
 # Text without any of these holds no secret.
-HINTS = re.compile(r"token|key|pass|pwd|_pat|secret|credential|authorization|bearer|://", re.I)
+HINTS = re.compile(r"token|key|pass|pwd|_pat(?!h)|secret|credential|authorization|bearer|://", re.I)
 # A shorter number under `key` or `token` is a seed or a token's id.
 MIN_SECRET_DIGITS = 11
 MIN_PASSWORD_DIGITS = 4

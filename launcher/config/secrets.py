@@ -4,6 +4,7 @@ A secret's value lives only in an environment variable. Commands, overrides and 
 `${secret:VARIABLE}`, and the value is put back where the user's code is called.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -57,12 +58,14 @@ def _words(name: str) -> str:
     return "_".join(re.findall(r"[a-z]+", last))
 
 
+@functools.lru_cache(4096)
 def is_credential_name(name: str) -> bool:
     """Whether a name can only be a secret's, as `password` and `api_key`, but not `key`."""
     words = _words(name)
     return bool(_CREDENTIAL.search(words)) and words.rpartition("_")[2] not in ABOUT_A_SECRET
 
 
+@functools.lru_cache(4096)
 def is_secret_name(name: str) -> bool:
     """Whether a key or variable is named like `hf_token`, `apiKey` or `DB_PASSWORD`."""
     found = _TOKEN_OR_KEY.search(_words(name))

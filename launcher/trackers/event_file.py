@@ -1,6 +1,6 @@
 """A TensorBoard event file.
 
-tensorboardX supplies the messages but not the writer: its thread dies on a full disk and hangs
+tensorboardX makes the histograms but is not the writer: its thread dies on a full disk and hangs
 the run, and its checksums, in pure Python, cost several times as much as all the rest.
 The libraries are imported late, since every command loads this module.
 """
@@ -36,15 +36,13 @@ class EventFile:
 
     def __init__(self, file: Path, first_step: int | None) -> None:
         """Readers drop what earlier files hold from `first_step` on. None continues this file."""
-        from tensorboardX import summary
-        from tensorboardX.proto import event_pb2
+        from launcher.trackers.event_message import SESSION_START, Event
 
-        self._histogram, self._event = summary.histogram, event_pb2.Event
+        self._event = Event
         self._file, self._records = open_growing(file), bytearray()
         if first_step is not None:
             self._add(0, file_version="brain.Event:2")
-            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-            self._add(first_step, session_log=start)
+            self._add(first_step, session_log={"status": SESSION_START})
 
     def add_scalars(
         self, scalars: Mapping[str, float], step: int, wall_time: float | None = None
@@ -58,10 +56,14 @@ class EventFile:
     def add_histogram(self, name: str, array: "np.ndarray", step: int) -> None:
         """Add a histogram of the finite values, if there are any."""
         import numpy as np
+        from tensorboardX.summary import histogram
 
         wide = array.astype(np.float64)
         if (finite := wide[np.isfinite(wide)]).size:
-            self._add(step, summary=self._histogram(_tag(name), finite, HISTOGRAM_BINS))
+            event = self._event(wall_time=time.time(), step=step)
+            summary = histogram(_tag(name), finite, HISTOGRAM_BINS)
+            event.summary.MergeFromString(summary.SerializeToString())
+            self._records += _record(event.SerializeToString())
 
     def flush(self) -> None:
         records, self._records = self._records, bytearray()
@@ -91,13 +93,13 @@ def wall_times(files: Iterable[Path]) -> dict[int, float]:
 
 def read_events(stream: BinaryIO) -> Iterator[Any]:
     """The events from here on, up to one that is half written."""
-    from tensorboardX.proto import event_pb2
+    from launcher.trackers.event_message import Event
 
     while (length := stream.read(LENGTH.size)) and stream.read(CHECKSUM.size) == _checksum(length):
         body = stream.read(LENGTH.unpack(length)[0])
         if stream.read(CHECKSUM.size) != _checksum(body):
             return
-        yield event_pb2.Event.FromString(body)
+        yield Event.FromString(body)
 
 
 @functools.cache

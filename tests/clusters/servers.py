@@ -1,6 +1,7 @@
 """A real Slurm cluster and a real Kubernetes API server, both on loopback."""
 
 import contextlib
+import ctypes
 import getpass
 import json
 import os
@@ -9,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -115,6 +117,39 @@ def slurm_cluster(max_array_size):
             stack.enter_context(daemon(folder, *wrapper, "slurmd", "-D", "-N", node))
         wait_for(lambda: run("sinfo", "-h", "-p", "debug", "-o", "%D %T") == "2 idle\n")
         yield
+
+
+def queue(columns="%i"):
+    return run("squeue", "--array", "--noheader", f"--format={columns}").splitlines()
+
+
+def hurry():
+    """Spare requeued jobs Slurm's wait. Return the jobs that have not ended."""
+    for line in (jobs := queue("%i %r")):
+        if line.endswith("BeginTime"):
+            time.sleep(1.5)  # a node refuses a job in the second in which it last killed it
+            run("scontrol", "update", f"JobId={line.split()[0]}", "StartTime=now")
+    return jobs
+
+
+def drain():
+    wait_for(lambda: not hurry(), seconds=300, pause=0.3)
+
+
+@contextlib.contextmanager
+def own_network():
+    """As `unshare -n` does, for this thread and all that it starts. There is only loopback."""
+    require("ip")
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+    with Path("/proc/thread-self/ns/net").open() as usual:
+        if libc.unshare(new_network):
+            pytest.skip("a network namespace needs root")
+        try:
+            run("ip", "link", "set", "lo", "up")
+            run("ip", "address", "add", "127.0.0.2/8", "dev", "lo")  # or Slurm resolves no name
+            yield
+        finally:
+            libc.setns(usual.fileno(), new_network)
 
 
 @contextlib.contextmanager

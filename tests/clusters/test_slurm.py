@@ -7,7 +7,6 @@ import shlex
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -26,7 +25,7 @@ from tests.clusters.common import (
     quoted,
     status_of,
 )
-from tests.clusters.servers import run, slurm_cluster
+from tests.clusters.servers import drain, hurry, queue, run, slurm_cluster
 from tests.helpers import (
     LINE,
     OWN_CONF,
@@ -64,10 +63,6 @@ def empty_queue(cluster):
     wait_for(lambda: not queue())
 
 
-def queue(columns="%i"):
-    return run("squeue", "--array", "--noheader", f"--format={columns}").splitlines()
-
-
 def int_parts(id):
     return [*map(int, id.split("_"))]
 
@@ -79,19 +74,6 @@ def held():
         yield
     finally:
         run("scontrol", "update", "PartitionName=debug", "State=UP")
-
-
-def hurry():
-    """Spare requeued jobs Slurm's wait. Return the jobs that have not ended."""
-    for line in (jobs := queue("%i %r")):
-        if line.endswith("BeginTime"):
-            time.sleep(1.5)  # a node refuses a job in the second in which it last killed it
-            run("scontrol", "update", f"JobId={line.split()[0]}", "StartTime=now")
-    return jobs
-
-
-def drain():
-    wait_for(lambda: not hurry(), pause=0.3)
 
 
 def counter(*words):

@@ -130,7 +130,7 @@ def _texts(config: Values) -> Iterator[tuple[str, str]]:
 
 def _unused_keys(config: Config) -> Iterator[str]:
     """Those that were typed are refused sooner. These come from a file of the user's."""
-    given = config.model_dump(exclude_defaults=True, exclude={"task"})
+    given = config.model_dump(exclude_defaults=True, exclude={"task", "cluster"})
     for key, value in leaves(given):
         is_shared = key.partition(".")[0] in Config.model_fields and key != "seed"
         is_trainers = not is_shared or has_mark(key, Key.TRAINER_ONLY | Key.TRAINING_ONLY)

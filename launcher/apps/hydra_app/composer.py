@@ -231,7 +231,12 @@ class HydraAppComposer(Composer):
                     value = value.replace(secret, reference)
             return value
 
-        return map_leaves(finish, hider.in_value(composed.config, APP_CONFIG))
+        hidden = {
+            name: hider.in_value(section, f"{APP_CONFIG}.{name}")
+            for name, section in composed.config.items()
+            if HINTS.search(repr((name, section)))
+        }
+        return map_leaves(finish, composed.config | hidden)
 
 
 def _as_in_the_project(values: Values, origin: Origin) -> Values:

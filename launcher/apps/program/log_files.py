@@ -47,7 +47,7 @@ class LogFiles:
         before = self._position()
         rows, self._left_over = self._left_over, []
         for file in self._readers:
-            rows += self._read(file)
+            rows += self._read(file, is_complete)
         self.has_grown = self._position() != before
         return rows
 
@@ -81,11 +81,11 @@ class LogFiles:
         found = WRITING_PROCESS.search(file.name)
         return not (is_ours or (found and int(found[1]) in self.other_ranks))
 
-    def _read(self, file: Path) -> list[Row]:
+    def _read(self, file: Path, is_complete: bool = False) -> list[Row]:
         rows: list[Row] = []
         try:
             with suppress(OSError):  # it is being replaced, or has been deleted
-                rows = self._readers[file].new_rows()
+                rows = self._readers[file].new_rows(is_complete)
         except InputError as error:
             self._note(f"{file.relative_to(self._run.path)} was not read: it {error}")
         tags = dict.fromkeys(tag for _, values in rows for tag in values if tag != "step")

@@ -30,7 +30,7 @@ class EventReader:
     def skip(self) -> None:
         self.position = self._file.stat().st_size
 
-    def new_rows(self) -> list[Row]:
+    def new_rows(self, is_complete: bool = False) -> list[Row]:
         rows: list[Row] = []
         if self._file.stat().st_size <= self.position:
             return rows
@@ -73,11 +73,12 @@ class CsvReader:
         with suppress(InputError):
             self.new_rows()
 
-    def new_rows(self) -> list[Row]:
+    def new_rows(self, is_complete: bool = False) -> list[Row]:
+        """Until `is_complete`, a last line without an end may be half written."""
         stat = self._file.stat()
-        before, self._stamp = self._stamp, (stat.st_size, stat.st_mtime_ns)
+        before, self._stamp = self._stamp, (stat.st_size, stat.st_mtime_ns, is_complete)
         new = []
-        for row in self._parse(self._read()) if self._stamp != before else ():
+        for row in self._parse(self._read(is_complete)) if self._stamp != before else ():
             index, self._rows_read = self._rows_read, self._rows_read + 1
             if self._hashes[index : index + 1] != [digest := hash(repr(row))]:
                 self._hashes[index:] = [digest]
@@ -91,8 +92,8 @@ class CsvReader:
         self._columns: list[str] = []
         self._step_column = ""
 
-    def _read(self) -> str:
-        """The finished lines that follow those that were read."""
+    def _read(self, is_complete: bool) -> str:
+        """The lines that follow those that were read."""
         with self._file.open("rb") as stream:
             head = stream.read(len(self._head))
             stream.seek(self._offset - len(self._tail))
@@ -100,7 +101,7 @@ class CsvReader:
                 self._rewind()
                 stream.seek(0)
             content = stream.read()
-        content = content[: content.rfind(b"\n") + 1]
+        content = content if is_complete else content[: content.rfind(b"\n") + 1]
         self._offset += len(content)
         self.position += len(content)
         self._head += content[: COMPARED_BYTES - len(self._head)]
@@ -112,15 +113,19 @@ class CsvReader:
         for cells in csv.reader(io.StringIO(text, newline="")):
             cells = [cell.strip() for cell in cells]
             names = {cell.lower(): cell for cell in cells}
-            if step_column := next((names[x] for x in STEP_COLUMNS if x in names), None):
+            step_column = next((names[x] for x in STEP_COLUMNS if x in names), None)
+            if step_column and not any(_numbers(cells, cells)):
                 self._columns, self._step_column = cells, step_column
                 continue
             numbers = dict(_numbers(self._columns, cells))
-            has_numbers |= any(_numbers(cells, cells))
+            has_numbers |= bool(cells) and cells[0][:1].isdecimal()
             if (step := numbers.pop(self._step_column, -1)) >= 0 and step % 1 == 0:
                 yield int(step), dict(sorted(numbers.items()))
         if has_numbers and not self._columns:
-            raise InputError(f"has no heading with one of the columns {', '.join(STEP_COLUMNS)}")
+            known = ", ".join(STEP_COLUMNS)
+            raise InputError(
+                f"has no heading with one of the columns {known}; add one, with commas between"
+            )
 
 
 def _numbers(columns: list[str], cells: list[str]) -> Iterator[tuple[str, float]]:

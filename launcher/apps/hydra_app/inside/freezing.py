@@ -30,6 +30,7 @@ class Freezer:
 
     def __init__(self, watch: ResolverWatch, request: Compose, composed: Composed) -> None:
         self._watch, self._request, self._composed = watch, request, composed
+        self._late: set[str] = set()
 
     def freeze(self, config: DictConfig) -> None:
         composed, watch, job = self._composed, self._watch, config.hydra.job
@@ -58,6 +59,9 @@ class Freezer:
 
     def _resolved(self, parent: Container, name: Any, key: str, raw: str) -> Any:
         composed, calls = self._composed, Calls()
+        if self._follows_a_late_key(raw):
+            self._late.add(key)
+            return raw
         self._watch.calls = calls
         try:
             value = plain(parent[name])
@@ -76,9 +80,16 @@ class Freezer:
         if not calls.is_late and any(node is _child(parent, name) for node in calls.drawn_by):
             composed.drawn[key] = value
         if calls.is_late or calls.drawn_by or is_under(key, *self._request.unchecked):
+            self._late.add(key)
             return raw
         composed.interpolations[key] = raw
         return value
+
+    def _follows_a_late_key(self, raw: str) -> bool:
+        """Most interpolations are such, as ${output_dir}/logs, and resolving them is slow."""
+        return (
+            raw.count("${") == 1 and raw.startswith("${") and raw[2 : raw.find("}")] in self._late
+        )
 
     def _doubt(self, key: str, problem: str) -> None:
         if not is_under(key, *self._request.unchecked):

@@ -37,9 +37,13 @@ def _take_over(hydra: Any, config_name: str | None, function: Any, overrides: li
     place = max(n for n, line in enumerate(overrides) if line == MARKER)
     # Beside the point's own, there may be overrides that the app or Lightning has added.
     composer = PointComposer(hydra, config_name, overrides[:place], overrides[place + 1 :])
-    own: list[str] = []
-    if address := os.environ.pop(SERVE_VARIABLE, None):
-        from launcher.apps.hydra_app.inside.server import Server
+    if (address := os.environ.pop(SERVE_VARIABLE, None)) is None:
+        utils.run_and_report(lambda: run_frozen(composer, [], function))
+        return
+    from launcher.apps.hydra_app.inside.ending import exit_quickly, is_all_that_the_program_does
+    from launcher.apps.hydra_app.inside.server import Server
 
-        own = Server(composer, listen(address)).serve()  # it returns only in a forked run
+    own = Server(composer, listen(address)).serve()  # it returns only in a forked run
     utils.run_and_report(lambda: run_frozen(composer, own, function))
+    if is_all_that_the_program_does():
+        exit_quickly(0)

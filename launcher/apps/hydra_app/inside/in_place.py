@@ -1,12 +1,9 @@
 """Serving from the plugin's own process, which has imported the app and reached its function."""
 
 import atexit
-import gc
-import logging
 import os
 import random
 import sys
-import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +12,7 @@ from hydra._internal.utils import run_and_report
 
 from launcher.apps.hydra_app.inside import forking
 from launcher.apps.hydra_app.inside.composing import PointComposer
+from launcher.apps.hydra_app.inside.ending import exit_quickly
 from launcher.apps.hydra_app.inside.job import run_frozen
 from launcher.apps.hydra_app.inside.messages import MARKER, listen
 from launcher.apps.hydra_app.inside.server import Server
@@ -44,7 +42,7 @@ def fork_server(
         except BaseException:
             traceback.print_exc()
         finally:
-            _exit(status)
+            exit_quickly(status)  # it must not return into the sweeper
 
 
 def _detach() -> None:
@@ -56,17 +54,3 @@ def _detach() -> None:
     os.close(null)
     sys.stdout, sys.stderr = (open(n, "w", buffering=1, closefd=False) for n in (1, 2))  # noqa: SIM115
     atexit._clear()
-
-
-def _exit(status: Any) -> None:
-    """End as Python would, without returning into the sweeper that this copy was taken from."""
-    try:
-        if not isinstance(status, int):
-            print(status, file=sys.stderr)
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
-        logging.shutdown()
-        gc.collect()
-        sys.stdout.flush()
-    finally:
-        os._exit(status if isinstance(status, int) else 1)

@@ -101,10 +101,10 @@ class ResolverWatch:
             return OmegaConf.select(self._config.hydra, path)
         self.calls.is_late = True
         self.calls.reads_job_number |= path in JOB_NUMBERS
-        parent, _, name = path.rpartition(".")
-        section = OmegaConf.select(self._config.hydra, parent)
-        if not (isinstance(section, DictConfig) and name in section.keys()):  # noqa: SIM118
-            raise KeyError(f"Hydra has no {path}")
+        node: Any = self._config.hydra
+        for name in path.split("."):
+            if isinstance(content := node._value(), dict) and (node := content.get(name)) is None:
+                raise KeyError(f"Hydra has no {path}")
         return 0 if path in JOB_NUMBERS else path
 
     def _note_variable(self, name: str, calls: Calls) -> None:

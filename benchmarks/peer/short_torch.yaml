@@ -1,0 +1,4 @@
+seed: 0
+width: 64
+lr: 0.01
+steps: 100
