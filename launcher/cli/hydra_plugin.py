@@ -215,7 +215,7 @@ def _start_of_this_process() -> float:
         - psutil.Process().create_time()
         + psutil.boot_time()
     )
-    return time.time() - age
+    return time.time() - age + 2 / os.sysconf("SC_CLK_TCK")  # the kernel rounds it down
 
 
 def _is_sweep(line: str) -> bool:

@@ -55,6 +55,8 @@ def test_a_csv_file_without_steps_gets_a_note(logs, notes, text):
 
 def test_a_csv_file_that_is_written_anew_for_another_column_gives_each_row_once(logs):
     file = Path("metrics.csv")
+    file.write_text("")
+    assert read(logs) == []
     file.write_text(CSV + "2,1")
     assert len(logs.new_rows(is_complete=False)) == 2  # the third may be half written
     file.write_text("accuracy,loss,step\n,3,0\n")

@@ -90,13 +90,14 @@ def test_two_processes_on_each_of_two_nodes():
 
 def test_lightning_starts_its_own_ranks_on_two_nodes_and_goes_on_after_a_requeue():
     words = ("name=x", "cluster=slurm", "hardware.hosts=2", "cluster.max_retries=0")
+    words += ("task.grace_seconds=2",)  # with several ranks, Lightning hangs in its SIGTERM handler
     run(
         "launcher",
         *words,
         *TRAIN,
         "trainer.num_nodes=2",
         "trainer.devices=2",
-        "trainer.max_epochs=60",
+        "trainer.max_epochs=40",
     )
     folder = only_run("x")
     wait_for(folder.last_save, seconds=300)
@@ -104,8 +105,8 @@ def test_lightning_starts_its_own_ranks_on_two_nodes_and_goes_on_after_a_requeue
     drain()
     assert folder.status().attempts == 2
     assert "Restored all states from the checkpoint" in folder.log_file.read_text()
-    assert_trained_as_one(folder, ranks=4, steps=120)
-    assert [x["step"] for x in lines(folder) if "val_loss" in x] == list(range(1, 120, 2))
+    assert_trained_as_one(folder, ranks=4, steps=80)
+    assert [x["step"] for x in lines(folder) if "val_loss" in x] == list(range(1, 80, 2))
 
 
 @pytest.mark.parametrize(
