@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from launcher.apps.hydra_app.settings import HydraAppSettings
 from launcher.apps.program.inputs import command_inputs
 from launcher.apps.program.spec import ProgramSpec
-from launcher.apps.protocol import App
+from launcher.apps.protocol import Amend, App
 from launcher.config.app_command import CONFIG_FLAGS
+from launcher.config.app_lines import is_app_line
 from launcher.config.compose import Composer
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key, invalid
@@ -105,6 +106,16 @@ class HydraApp(App):
         spec = HydraAppSpec(config, context, config.task)
         refuse([*spec.process_problems(), *_unused_keys(config), *_lightning_problems(spec)])
         return spec
+
+    def amend(
+        self, spec: RunSpec, earlier: Sequence[str], overrides: Sequence[str], apply: Amend
+    ) -> tuple[Values, Sequence[str]]:
+        """An override replaces the earlier one, so it has to add the key if that one did."""
+        typed = (x.partition("=")[0] for x in earlier if is_app_line(x))
+        with_signs = {key.lstrip("+"): key for key in typed}
+        parts = (x.partition("=") for x in overrides)
+        lines = [with_signs.get(key, key) + equals + value for key, equals, value in parts]
+        return super().amend(spec, earlier, lines, apply)
 
     def worker(self, process_group: "ProcessGroup") -> "AppWorker":
         from launcher.apps.hydra_app.worker import HydraAppWorker

@@ -5,19 +5,19 @@ import hashlib
 import os
 import pickle
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from launcher.apps.hydra_app.client import AppServer
 from launcher.apps.hydra_app.entry_point import refuse_if_no_hydra_app
 from launcher.apps.hydra_app.inside.messages import Compose, Composed, ListOptions, ReadSweeper
 from launcher.apps.hydra_app.settings import AppLaunch, HydraAppSettings
-from launcher.config.app_lines import APP_CONFIG, as_app_line, split_lines
+from launcher.config.app_lines import APP_CONFIG, as_app_line, as_typed, split_lines
 from launcher.config.compose import Composer, pass_secrets_to_jobs
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key, listed
 from launcher.config.hiding import HINTS, Hider
-from launcher.config.override_lines import key_of, without_secrets
+from launcher.config.override_lines import key_of, override_value, without_secrets
 from launcher.config.resolvers import JOB_NUMBER, RunValues
 from launcher.config.schema import Config, has_mark
 from launcher.config.secrets import (
@@ -29,7 +29,7 @@ from launcher.config.secrets import (
     masked,
     reference_to,
 )
-from launcher.config.values import Values, format_value, is_under, lookup, map_leaves
+from launcher.config.values import Values, format_value, is_under, leaves, lookup, map_leaves
 from launcher.errors import InputError, Problem, refuse
 from launcher.experiment.origin import Origin
 from launcher.workers.allocation import allocate
@@ -86,6 +86,7 @@ class HydraAppComposer(Composer):
         params = (sweeper.get("params") or {}).items()
         declared += [without_secrets(as_app_line(f"{key}={text}")) for key, text in params]
         if "n_trials" in sweeper and "optuna" in sweeper["_target_"]:
+            refuse(_beyond_our_search(sweeper))
             declared.append(f"search.trials={sweeper['n_trials']}")
         elif "BasicSweeper" not in (name := sweeper.get("_target_", "BasicSweeper")):
             raise InputError(
@@ -130,14 +131,44 @@ class HydraAppComposer(Composer):
             context.interpolations |= of_the_app
         else:
             before, keys = AppLaunch(**stored["app_launch"]), set(map(key_of, apps))
+            added = {key_of(line) for line in before.overrides if re.match(r"\+\w", line)}
+            apps = [line for line in apps if not (line.startswith("~") and key_of(line) in added)]
             apps = [*(line for line in before.overrides if key_of(line) not in keys), *apps]
             self._add_app(values, apps, before.number, problems, context)
+            problems += self._edited_meanwhile(stored["app_config"], before, values, keys)
             launch = values["task"]["app_launch"]
             launch["times"] |= before.times
             launch["drawn"] |= {k: x for k, x in before.drawn.items() if k in launch["drawn"]}
             launch["output_dir"] = before.output_dir
         pass_secrets_to_jobs(values)
         return values
+
+    def _edited_meanwhile(
+        self, frozen: Values, before: AppLaunch, amended: Values, typed: Collection[str]
+    ) -> Iterator[str]:
+        """The values that a resume would take from edited files or variables, without a word."""
+        again, context = amended | {"task": dict(amended["task"])}, PlanContext()
+        try:
+            self._add_app(again, before.overrides, before.number, [], context)
+        except InputError:  # the new overrides mend that
+            return
+        now, new = (dict(leaves(each["task"]["app_config"])) for each in (again, amended))
+        derived = [
+            as_typed(key)
+            for key, text in context.interpolations.items()
+            if not re.fullmatch(r"\$\{oc\.env:[^$]*", text)
+        ]
+        for key, was in leaves(frozen):
+            is_edited = key in now and repr(was) != repr(now[key]) == repr(new.get(key))
+            is_asked_for = is_under(key, *typed) or any(
+                is_under(x, key) for x in (*typed, *derived)
+            )
+            if is_edited and not (is_asked_for or key.startswith("hydra.runtime.")):
+                old, edited = (override_value(x) for x in (was, now[key]))
+                yield (
+                    f"{key}: was {old}, and the app's files or variables now give {edited}; add "
+                    f"{key}={old} to keep it, or {key}={edited}"
+                )
 
     @property
     def _server(self) -> AppServer:
@@ -248,6 +279,16 @@ def _as_in_the_project(values: Values, origin: Origin) -> Values:
         return snapshot.with_original_paths(f"{value}/")[:-1] if isinstance(value, str) else value
 
     return map_leaves(original, values)
+
+
+def _beyond_our_search(sweeper: Values) -> Iterator[str]:
+    unknown = [key for key in ("search_space", "custom_search_space") if sweeper.get(key)]
+    several = isinstance(direction := sweeper.get("direction"), list) and len(direction) > 1
+    for key in [*unknown, *["direction"] * several]:
+        yield (
+            f"hydra.sweeper.{key}={format_value(sweeper[key])}: needs Hydra's own sweeper; run the "
+            "app itself, with -m hydra/launcher=accel"
+        )
 
 
 def _misplaced_keys(lines: Sequence[str]) -> Iterator[str]:

@@ -66,6 +66,7 @@ class CsvReader:
         self._file = file
         self._hashes: list[int] = []  # of the rows that were returned
         self._stamp: object = None
+        self._rows_read = 0
         self.position = 0
         self._rewind()
 
@@ -87,7 +88,7 @@ class CsvReader:
 
     def _rewind(self) -> None:
         self._offset: int = 0
-        self._rows_read: int = 0
+        self._rows_read = 0
         self._head = self._tail = b""  # the two ends of what was read
         self._columns: list[str] = []
         self._step_column = ""

@@ -57,6 +57,8 @@ def as_written(config):
         ("table={}", "null 4"),
         ("sizes={}", "[3] [4,5,6]"),
         ("sizes={}", "[3] 4"),
+        ("sizes={}", "[1,0] [true,false] [1.0,0.0]"),
+        ("rate={}", "0.0 -0.0"),
         ("sizes.0={} ~seed=0", "7 8"),
         ("model@teacher=big teacher.width={}", "3 true"),
         ("extras={}", "[flip,crop] [crop,flip]"),
@@ -158,3 +160,44 @@ def test_a_command_is_told_from_its_overrides(typed, words, is_multirun):
     command = read_command(shlex.split(typed))
     assert (" ".join(command.words), command.is_multirun) == (words, is_multirun)
     assert command.as_typed[-2:] == ["a=1", "~b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("${oc.env:FOLD}-${oc.env:RANK,0}", "3-${oc.env:RANK,0}"),
+        ("${hydra:runtime.choices.model}/${oc.env:RANK}", "small/${oc.env:RANK}"),
+        ("${oc.env:RANK,${oc.env:FOLD,1}}", "${oc.env:RANK,'3'}"),
+        ("${oc.env:RANK,1${oc.env:FOLD}}", "${oc.env:RANK,1${oc.decode:\"'3'\"}}"),
+        ("${oc.env:RANK,'a,${oc.env:FOLD},b'}", "${oc.env:RANK,'a,3,b'}"),
+        ("${oc.env:UNSET,1}${oc.env:HF_TOKEN}", "${oc.env:UNSET,1}${oc.env:HF_TOKEN}"),
+    ],
+)
+def test_a_value_of_the_run_keeps_what_the_launch_knows(composer, monkeypatch, text, expected):
+    monkeypatch.setenv("FOLD", "3")
+    monkeypatch.setenv("HF_TOKEN", "abcdefgh")
+    Path("conf/local").mkdir()
+    OmegaConf.save({"x": text}, "conf/local/default.yaml")
+    assert frozen(composer).config["local"] == {"x": expected}
+    if "RANK," in text:
+        both = OmegaConf.create([text, expected])
+        assert both[0] == both[1]
+
+
+def test_hydras_variables_are_frozen_and_read_in_the_run(composer, monkeypatch):
+    stored = frozen(composer, "+hydra.job.env_set.MODE=a", "name=${oc.env:MODE}")
+    assert (stored.doubts, stored.config["name"]) == ([], "${oc.env:MODE}")
+    monkeypatch.setenv("HF_TOKEN", "abcdefgh")
+    config = composer.compose(
+        ["+hydra.job.env_set={MODE:b,NEW:c}", "hydra.job.env_copy=[HF_TOKEN]"]
+    )
+    pin(config, stored.config, stored.drawn)
+    variables = OmegaConf.to_container(config.hydra.job.env_set)
+    assert variables == {"MODE": "a", "HF_TOKEN": "${oc.env:HF_TOKEN}"}
+
+
+def test_a_declared_sweep_is_resolved_first(composer):
+    recipe = "# @package _global_\nhydra: {sweeper: {params: {rate: '${rates}', seed: '${nope}'}}}"
+    Path("conf/experiment/grid.yaml").write_text(recipe)
+    lines = ["+rates='1,2'", "experiment=grid"]
+    assert composer.sweeper(lines)[0]["params"] == {"rate": "1,2", "seed": "${nope}"}

@@ -57,7 +57,11 @@ def test_each_attempt_gets_the_frozen_config_and_learns_of_its_checkpoint():
         "rate=0.3: was 0.1; add --adopt"
         in launcher("resume", "outputs/x", "--", "rate=0.3", status=2).stderr
     )
-    launcher("resume", "outputs/x", "--adopt", "--", "rate=0.3")
+    shown = launcher("resume", "outputs/x", "--adopt", "--", "seed=1", status=2).stderr
+    assert "1 problem" in shown
+    assert "add rate=0.1 to keep it, or rate=0.7" in shown
+    launcher("resume", "outputs/x", "--adopt", "--", "rate=0.3", "attempt=x", "~last")
+    assert "last" not in seen_by(folder)[-1]
     assert folder.status().metrics["objective"] == 0.3
 
 
@@ -142,6 +146,8 @@ def test_a_forked_run_ends_as_a_python_would():
 
 def test_secrets_reach_the_app_and_no_file(monkeypatch):
     local = f"# @package _global_\ndb: {{password: {TOKEN}-a, url: 'u:${{db.password}}@h'}}"
+    local += f"\nhydra: {{job: {{env_set: {{WANDB_API_KEY: {TOKEN}-d}}}}, help: {{footer: "
+    local += f"'sql://u:{TOKEN}-e@h'}}}}"
     write_app(
         "print(seen); os.remove(file.name)\n"
         "return len(config.db.url + config.api_key + config.token)",
@@ -176,3 +182,17 @@ def test_ranks_have_their_own_variables_and_only_the_first_is_heard():
     folder = only_run("x")
     assert sorted(x["place"] for x in seen_by(folder)) == ["0/0", "1/1", "2/0", "3/1"]
     assert (column(folder, "loss"), column(folder, "objective")) == ([3, 2], [10])
+
+
+def test_a_target_is_imported_with_the_variables_and_options_that_hydra_gives():
+    write_app(
+        """
+        hydra.utils.instantiate(config.model)
+        choice = hydra.core.hydra_config.HydraConfig.get().runtime.choices["model"]
+        return int(sys.modules["late"].SIZE + choice)
+    """,
+        **{f"conf/model/{name}.yaml": "{_target_: late.make}" for name in ("1", "2")},
+        **{"late.py": "import os\nSIZE = os.environ.get('SIZE', '0')\ndef make(): ..."},
+    )
+    launcher("-m", "name=x", *APP, "model='1','2'", "+hydra.job.env_set.SIZE=4,5")
+    assert sorted(x.status().metrics["objective"] for x in runs_of("x")) == [41, 42, 51, 52]

@@ -9,6 +9,7 @@ import functools
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hydra._internal import config_loader_impl
@@ -78,6 +79,8 @@ class PointComposer:
         """The sweeper's settings, and whether the files ask for a sweep."""
         for mode in (RunMode.RUN, RunMode.MULTIRUN):  # a group may be left open for the sweep
             if not isinstance(merged := self._merged(self.file_lines(lines), mode), InputError):
+                with suppress(InputError):  # the overrides may change what it interpolates
+                    merged = self.compose(lines) if "${" in repr(merged.hydra.sweeper) else merged
                 return sweeper_of(merged), merged.hydra.mode == RunMode.MULTIRUN
         return {}, False
 
@@ -142,6 +145,16 @@ def sweeper_of(config: DictConfig) -> Values:
     settings = config.hydra.sweeper
     values = OmegaConf.to_container(settings, enum_to_str=True) if settings else {}
     assert isinstance(values, dict)
+    if isinstance(values.get("params"), str):  # the whole mapping is an interpolation
+        with suppress(OmegaConfBaseException):
+            values["params"] = OmegaConf.to_container(settings.params)
+    own = [(values, settings, key) for key in ("n_trials", "direction") if key in values]
+    params = [(values["params"], settings.params, key) for key in values.get("params") or ()]
+    for plain, node, key in [*own, *params]:
+        # Hydra resolves these first, so `lr: ${rates}` is a sweep. A time would name new runs.
+        if isinstance(plain[key], str) and "${now:" not in plain[key]:
+            with suppress(OmegaConfBaseException):
+                plain[key] = getattr(value := node[key], "name", value)
     return {str(key): value for key, value in values.items()}
 
 
@@ -176,7 +189,8 @@ def _update(config: DictConfig, overrides: Sequence[Override]) -> bool:
         value = override.value()
         if not isinstance(node, ListConfig if isinstance(value, list) else ValueNode):
             return False
-        if node._value() == value and type(node._value()) is type(value):
+        # By `repr`, since [1] equals [1.0] and [true], and 0.0 equals -0.0.
+        if repr(node._value()) == repr(value) and type(node._value()) is type(value):
             continue
         try:
             OmegaConf.update(config, override.key_or_group, value, merge=True)

@@ -10,7 +10,7 @@ import sysconfig
 import time
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -27,8 +27,9 @@ OWN_TO_A_PROCESS = re.compile(
 )
 SEEDING = re.compile(r"seed\w*\(")
 SETS_A_VARIABLE = re.compile(
-    r"^\s.*(environ(\[.*\] *=[^=]|\.(setdefault|update))|load_dotenv)", re.M
+    r"^[ \t].*(environ(\[.*\] *=[^=]|\.(setdefault|update))|load_dotenv)", re.M
 )
+READS_A_VARIABLE = re.compile(r"\b(environ|getenv)\b")
 HARMLESS_THREADS = ("jemalloc_bg_thd",)
 LAUNCHER = Path(__file__).parents[3]
 
@@ -144,12 +145,35 @@ def libraries_loaded() -> list[str]:
     return [name for name, file in files if file and "-packages/" in file]
 
 
-def preload(names: Collection[str]) -> None:
+def code_sets_variables() -> bool:
+    """Inside a function, and so perhaps for a library that the app imports then."""
+    return any(map(_sets_a_variable, users_modules().values()))
+
+
+@functools.cache
+def _sets_a_variable(file: str) -> bool:
+    return bool(SETS_A_VARIABLE.search(source_of(file)))
+
+
+@contextmanager
+def noting_readers(readers: set[str]) -> Iterator[None]:
+    """Add the modules that are imported meanwhile, and may have read variables as they were."""
+    count = len(sys.modules)
+    yield
+    for name in list(sys.modules)[count:] if len(sys.modules) > count else ():
+        if (file := _file_of(sys.modules.get(name))) is None:
+            continue
+        if _is_users_source(file):
+            readers.update([name] if READS_A_VARIABLE.search(source_of(file)) else ())
+        elif "." not in name and name not in sys.stdlib_module_names:
+            readers.add(name)
+
+
+def preload(names: Collection[str], takes_new: bool) -> None:
     """Import what runs have imported, so that later ones find it loaded.
 
-    An app that sets variables inside a function may do so for a library that it imports then.
+    Without `takes_new`, only further modules of the libraries that are loaded.
     """
-    takes_new = not any(SETS_A_VARIABLE.search(source_of(x)) for x in users_modules().values())
     loaded = {name.partition(".")[0] for name in sys.modules}
     for name in [*(late for name, late in LATE_IMPORTS.items() if name in loaded), *names]:
         if name not in sys.modules and (takes_new or name.partition(".")[0] in loaded):

@@ -15,9 +15,10 @@ from omegaconf import MISSING, Container, DictConfig, Node, OmegaConf, flag_over
 from omegaconf.errors import InterpolationToMissingValueError
 
 from launcher.apps.hydra_app.inside.messages import Compose, Composed
+from launcher.apps.hydra_app.inside.partial import with_settled_parts
 from launcher.apps.hydra_app.inside.resolvers import Calls, ResolverWatch
 from launcher.config.secrets import REFERENCE, as_from_variables
-from launcher.config.values import Values, escaped, is_under, map_leaves
+from launcher.config.values import Values, escaped, is_under, lookup, map_leaves
 from launcher.wording import first_line
 
 
@@ -34,13 +35,16 @@ class Freezer:
 
     def freeze(self, config: DictConfig) -> None:
         composed, watch, job = self._composed, self._watch, config.hydra.job
-        with watch.watching(config, self._request.late_variables):
-            names = (name for name in _content(config) if name != "hydra")
-            composed.config = {_name(x): self._value(config, x, str(_name(x))) for x in names}
+        late_variables = [*self._request.late_variables]
+        with watch.watching(config, late_variables):
             # Of Hydra's own settings, only these can change a result.
             own, prefix = job.env_set, "hydra.job.env_set."
             names = (name for name in _content(own) if name not in job.env_copy)
-            if variables := {name: self._value(own, name, prefix + name) for name in names}:
+            variables = {name: self._value(own, name, prefix + name) for name in names}
+            late_variables += variables  # Hydra sets them around the function
+            names = (name for name in _content(config) if name != "hydra")
+            composed.config = {_name(x): self._value(config, x, str(_name(x))) for x in names}
+            if variables:
                 composed.config["hydra"] = {"job": {"env_set": variables}}
         composed.times = {",".join(x): watch.times[x] for x in watch.patterns & watch.times.keys()}
 
@@ -66,14 +70,14 @@ class Freezer:
         try:
             value = plain(parent[name])
         except (NotPlain, InterpolationToMissingValueError):  # the open key has its own problem
-            return raw
+            return self._left_to_the_run(key, raw)
         except Exception as error:
             if not calls.has_stand_in:
                 reason = re.sub(
                     r"^\w+ raised while resolving interpolation: ", "", first_line(error)
                 )
                 self._doubt(key, f"{key}={raw}: {reason.rstrip('.')}; mend the interpolation")
-            return raw
+            return self._left_to_the_run(key, raw)
         finally:
             composed.secret_variables += calls.secret_variables
             composed.reads_job_number |= calls.reads_job_number
@@ -81,9 +85,15 @@ class Freezer:
             composed.drawn[key] = value
         if calls.is_late or calls.drawn_by or is_under(key, *self._request.unchecked):
             self._late.add(key)
-            return raw
+            return self._left_to_the_run(key, raw)
         composed.interpolations[key] = raw
         return value
+
+    def _left_to_the_run(self, key: str, raw: str) -> str:
+        """The other keys that it refers to are frozen themselves, but variables are not."""
+        if is_under(key, *self._request.unchecked):
+            return raw
+        return with_settled_parts(raw, self._watch.settled_text)
 
     def _follows_a_late_key(self, raw: str) -> bool:
         """Most interpolations are such, as ${output_dir}/logs, and resolving them is slow."""
@@ -137,6 +147,15 @@ def pin(config: DictConfig, frozen: Values, drawn: Mapping[str, Any]) -> None:
     values = map_leaves(lambda key, value: drawn.get(key, value), values)
     for _ in range(2):  # an interpolation may have agreed only by way of a value that did not
         _pin_inside(config, values, "", drawn)
+    _pin_variables(config.hydra.job, lookup(frozen, "hydra.job.env_set") or {}, drawn)
+
+
+def _pin_variables(job: DictConfig, frozen: Values, drawn: Mapping[str, Any]) -> None:
+    """Hydra stores them in the run's folder, so a secret among them has to stay a reference."""
+    variables = {name: drawn.get(f"hydra.job.env_set.{name}", x) for name, x in frozen.items()}
+    copied = {name: f"${{oc.env:{name}}}" for name in job.env_copy if name in os.environ}
+    with flag_override(job, "readonly", False):
+        job.env_set = map_leaves(_with_variables, variables) | copied
 
 
 def _pin_inside(node: Container, frozen: Any, prefix: str, drawn: Collection[str]) -> None:

@@ -27,18 +27,27 @@ from launcher.apps.hydra_app.inside.messages import (
 )
 from launcher.config.secrets import MASK, REFERENCE, is_credential_name
 from launcher.config.values import leaves, map_leaves
+from launcher.errors import InputError
 
 # Set in each process of a run, by whoever has started it.
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK")
 # A longer list that is returned holds predictions or a curve.
 MAX_OBJECTIVES = 16
+PASSWORD_IN_URL = re.compile(r"(://[^:/@\s{]*:)(?!\$\{)[^@/\s]+(?=@)")
 
 
 def run_frozen(composer: PointComposer, overrides: Sequence[str], function: Any) -> None:
     """Raises what the function raises, as Hydra would."""
     run = Path(os.environ[RUN_VARIABLE])
     task = yaml.load((run / "config.yaml").read_bytes(), yaml.CSafeLoader)["task"]
-    config = composer.compose(overrides)
+    try:
+        config = composer.compose(overrides)
+    except InputError as error:
+        # The frozen values need the app's own config, for their types and Hydra's settings.
+        raise SystemExit(
+            f"the app's YAML files no longer take this run's overrides: {'; '.join(error.problems)}"
+            "\nPut the files back and resume, or give other overrides with resume --adopt -- ..."
+        ) from None
     composer.record_overrides(config, overrides)
     _place_in(run, config, task["app_launch"]["number"])
     times = task["app_launch"]["times"].items()
@@ -101,6 +110,10 @@ def _saver_without_secrets(frozen: Mapping[str, Any]) -> Any:
         if hidden and filename == "config.yaml":
             values = OmegaConf.to_container(config, enum_to_str=True)
             config = OmegaConf.create(map_leaves(mask, values))
+        elif filename == "hydra.yaml":  # as in a sweeper's storage, or a callback's arguments
+            values = OmegaConf.to_container(config, enum_to_str=True)
+            if (without := map_leaves(_without_secret, values)) != values:
+                config = OmegaConf.create(without)
         save(config, filename, output_dir)
 
     def mask(key: str, value: Any) -> Any:
@@ -108,6 +121,14 @@ def _saver_without_secrets(frozen: Mapping[str, Any]) -> Any:
         return MASK if key in hidden and not is_reference else value
 
     return save_masked
+
+
+def _without_secret(key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if is_credential_name(key) and value not in ("", "???") and "${" not in value:
+        return MASK
+    return PASSWORD_IN_URL.sub(rf"\1{MASK}", value)
 
 
 def _store(returned: utils.JobReturn, run: Path) -> None:

@@ -83,6 +83,14 @@ class ResolverWatch:
             HydraConfig.instance().cfg = None
             config._metadata.resolver_cache = defaultdict(dict)
 
+    def settled_text(self, resolver: str, argument: str) -> str | None:
+        """What `oc.env` or `hydra` gives here and now, unless it is for the run to say."""
+        if resolver == "hydra":
+            value = self._of_hydra(argument) if argument.startswith(SETTLED_BY_HYDRA) else None
+            return value if isinstance(value, str) else None
+        self._note_variable(argument, calls := Calls())
+        return None if calls.is_late else os.environ.get(argument)
+
     def _call(self, name: str, resolver: Resolver, *arguments: Any) -> Any:
         values, texts = arguments[3:]
         if name == "hydra":

@@ -45,6 +45,7 @@ POLL_SECONDS = 0.01
 # A scheduler sends these to every process of a job, and the runs have yet to be waited for.
 IGNORED_SIGNALS = (*STOP_SIGNALS, *WARNING_SIGNALS, PAUSE_SIGNAL)
 READS_JOB_NUMBER = re.compile(r"""\bjob(\.|\[["']|\.get\(["'])(num|id)\b""")
+READS_CHOICES = re.compile(r"""\bruntime(["'][])])?(\.|\[["']|\.get\(["'])choices\b""")
 
 
 class Server:
@@ -67,6 +68,9 @@ class Server:
         self._clients: list[Connection] = []
         self._runs: dict[int, tuple[Connection, Any]] = {}  # by pid, with the file of its imports
         self._to_preload: list[str] = []
+        self._early_readers: set[str] = set()  # modules that a new start would import only later
+        texts = map(forking.source_of, forking.users_modules().values())
+        self._reads_choices = any(map(READS_CHOICES.search, texts))
         self._checked_modules = 0  # how many were loaded when obstacles were last looked for
         self._search_path: list[str] = []
         self._reads_job_number: tuple[int, bool] = 0, False
@@ -135,10 +139,13 @@ class Server:
         os.environ.update(request.secrets)
         config, composed = self._composer.compose(request.overrides), Composed()
         Freezer(self._watch, request, composed).freeze(config)
-        composed.doubts += target_doubts(composed.config, request.unchecked)
+        with forking.noting_readers(self._early_readers):
+            composed.doubts += target_doubts(composed.config, request.unchecked)
         if (files := self._composer.file_lines(request.overrides)) not in self._about_files:
             self._about_files[files] = self._about(config)
         composed.choices, composed.config_dirs, composed.sweeper = self._about_files[files]
+        if self._reads_choices:  # two options may differ only in their names
+            composed.config.setdefault("hydra", {})["runtime"] = {"choices": composed.choices}
         if self._reads_job_number[0] != len(sys.modules):
             texts = map(forking.source_of, forking.users_modules().values())
             self._reads_job_number = len(sys.modules), any(map(READS_JOB_NUMBER.search, texts))
@@ -152,7 +159,11 @@ class Server:
         return choices, [x for x in folders if x and forking.is_users_file(x)], sweeper_of(config)
 
     def _refusal(self, request: Fork) -> Refusal | None:
-        forking.preload(self._to_preload)
+        sets_variables = forking.code_sets_variables()
+        with suppress(InputError):  # later runs also find it merged; this one will say why not
+            sets_variables |= bool(self._composer.compose(request.overrides).hydra.job.env_set)
+        with forking.noting_readers(set() if sets_variables else self._early_readers):
+            forking.preload(self._to_preload, takes_new=not sets_variables)
         self._to_preload = []
         if self._cannot_restart:
             return None
@@ -161,14 +172,15 @@ class Server:
             self._checked_modules = len(sys.modules)
         if reason := self._obstacle or forking.obstacle_in_code(self._started_at):
             return Refusal(reason, is_final=True)
+        if sets_variables and self._early_readers:
+            reason = f"it sets variables, and {min(self._early_readers)} is imported already"
+            return Refusal(reason, is_final=False)
         for name in forking.THREAD_VARIABLES:
             if request.environment.get(name) != self._started_with.get(name):
                 return Refusal(f"its libraries were loaded with another {name}", is_final=False)
         return None
 
     def _fork(self, request: Fork, client: Connection, log: int) -> int:
-        with suppress(InputError):  # so that later runs find it merged; this one will say why not
-            self._composer.compose(request.overrides)
         imports, is_seeded = tempfile.TemporaryFile("w+"), forking.seeds_on_import()  # noqa: SIM115
         generator = random.getstate()
         gc.freeze()  # or the run's collector would touch, and so copy, every page
