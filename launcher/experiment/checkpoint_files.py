@@ -55,6 +55,8 @@ def last_checkpoint(run: Path) -> Path | None:
 
     if (newest := max(whole, key=lambda x: (preference(x), times[x]), default=None)) is None:
         return None
+    if newest.suffix == ".ckpt":  # whole in itself, and a metric's slash may have made its folder
+        return newest
     for folder in reversed(newest.relative_to(run).parents):
         is_numbered = folder.name.isdecimal() and SAYS_CHECKPOINT.search(folder.parent.name)
         if is_numbered or ONE_CHECKPOINT.fullmatch(folder.name):

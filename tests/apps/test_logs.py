@@ -53,6 +53,11 @@ def test_a_csv_file_without_steps_gets_a_note(logs, notes, text):
     assert "metrics.csv was not read: it has no heading with one of the columns step" in notes[0]
 
 
+def test_a_line_that_is_no_csv_is_passed_over(logs):
+    write_files({"metrics.csv": f"step,loss,sample\n0,3,{'x' * 2**18}\n1,2,y\n"})
+    assert read(logs) == [(1, {"loss": 2})]
+
+
 def test_a_csv_file_that_is_written_anew_for_another_column_gives_each_row_once(logs):
     file = Path("metrics.csv")
     file.write_text("")
@@ -125,6 +130,7 @@ def test_a_script_is_followed_by_its_logs_unless_it_reports_itself(more, losses)
         ),
         ("out/checkpoint-5/a.bin out/checkpoint-10/a.bin", "out/checkpoint-10"),
         ("checkpoints/3/state/data checkpoints/notes.txt", "checkpoints/3"),
+        ("hydra/epoch=1-val/acc=0.5.ckpt", "hydra/epoch=1-val/acc=0.5.ckpt"),
         ("hydra/model.pkl", "hydra/model.pkl"),
     ],
 )

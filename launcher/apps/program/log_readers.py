@@ -111,7 +111,7 @@ class CsvReader:
 
     def _parse(self, text: str) -> Iterator[Row]:
         has_numbers = False
-        for cells in csv.reader(io.StringIO(text, newline="")):
+        for cells in _cells_by_line(text):
             cells = [cell.strip() for cell in cells]
             names = {cell.lower(): cell for cell in cells}
             step_column = next((names[x] for x in STEP_COLUMNS if x in names), None)
@@ -127,6 +127,15 @@ class CsvReader:
             raise InputError(
                 f"has no heading with one of the columns {known}; add one, with commas between"
             )
+
+
+def _cells_by_line(text: str) -> Iterator[list[str]]:
+    """A line that is no CSV, as one with a very long text, is passed over."""
+    lines = csv.reader(io.StringIO(text, newline=""))
+    while True:
+        with suppress(csv.Error):
+            yield from lines
+            return
 
 
 def _numbers(columns: list[str], cells: list[str]) -> Iterator[tuple[str, float]]:

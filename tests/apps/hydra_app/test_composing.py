@@ -3,6 +3,7 @@
 import runpy
 import shlex
 import sys
+import time
 from pathlib import Path
 
 import hydra
@@ -11,6 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
+from launcher.apps.hydra_app.inside import forking
 from launcher.apps.hydra_app.inside.composing import PointComposer
 from launcher.apps.hydra_app.inside.freezing import Freezer, pin
 from launcher.apps.hydra_app.inside.messages import Compose, Composed
@@ -201,3 +203,19 @@ def test_a_declared_sweep_is_resolved_first(composer):
     Path("conf/experiment/grid.yaml").write_text(recipe)
     lines = ["+rates='1,2'", "experiment=grid"]
     assert composer.sweeper(lines)[0]["params"] == {"rate": "1,2", "seed": "${nope}"}
+
+
+@pytest.mark.parametrize(
+    ("code", "can_fork"),
+    [
+        ("RNG = default_rng()", False),
+        ("RNG = default_rng(0)", True),
+        ("def save(stamp=time.time()): ...", False),
+        ("def save(): time.time()", True),
+        ("seed(0); ID = os.urandom(4)", False),
+    ],
+)
+def test_what_each_run_draws_on_import_prevents_a_fork(monkeypatch, code, can_fork):
+    (file := Path("own.py").absolute()).write_text(code)
+    monkeypatch.setattr(forking, "users_modules", lambda: {"own": str(file)})
+    assert (forking.obstacle_in_code(time.time() + 1) is None) == can_fork

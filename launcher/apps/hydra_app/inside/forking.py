@@ -23,6 +23,8 @@ LATE_IMPORTS = {"torch": "torch._dynamo"}
 # Done while a module is imported, these give a value that each run should have for itself.
 OWN_TO_A_PROCESS = re.compile(
     r"\b(now|utcnow|time|strftime|uuid[14]|getpid|mkdtemp|TemporaryDirectory|atexit\.register)\("
+    r"|\b(today|time_ns|urandom|token_hex|generate_id|randint|randrange)\("
+    r"|\b(default_rng|RandomState|Random)\(\)"
     r"|\bLAUNCHER_|\bsys\.argv\b(?!\.(append|extend|insert))|\brandom\.(?!seed)|\btorch\.rand"
 )
 SEEDING = re.compile(r"seed\w*\(")
@@ -68,7 +70,10 @@ def _code_run_on_import(file: str) -> str:
     def statements(node: ast.AST) -> Iterator[str]:
         if isinstance(node, ast.Call | ast.Subscript):
             yield ast.unparse(node)
-        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            for default in filter(None, [*node.args.defaults, *node.args.kw_defaults]):
+                yield from statements(default)
+        elif not isinstance(node, ast.Lambda):
             for child in ast.iter_child_nodes(node):
                 yield from statements(child)
 
@@ -90,8 +95,8 @@ def obstacle_in_code(started_at: float) -> str | None:
         if not Path(file).exists() or started_at < Path(file).stat().st_mtime < time.time():
             return f"{file} has changed since it was imported"
         for found in OWN_TO_A_PROCESS.finditer(_code_run_on_import(file)):
-            if not (is_seeded and "rand" in found[0]):
-                return f"{file} uses {found[0].rstrip('(._')} while it is imported"
+            if not (is_seeded and re.match(r"rand|torch", found[0])):
+                return f"{file} uses {found[0].rstrip('()._')} while it is imported"
     return None
 
 
