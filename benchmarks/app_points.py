@@ -1,6 +1,7 @@
 """Checking 1,000 points of the Lightning example, against its Hydra merely composing them.
 
-Both times include the app's imports. The argument is a Python that has Lightning and the launcher.
+Both sides first import the app, which is timed by itself too. The argument is a Python that has
+Lightning and the launcher.
 """
 
 import itertools
@@ -44,5 +45,9 @@ ours, plans = timed(
 )
 if [plan["config"]["task"]["app_config"] for plan in plans] != expected:
     sys.exit("the configs differ from Hydra's")
-print(f"Hydra, {len(points):,} points: {theirs:.1f} s")
-print(f"launcher: {ours:.1f} s, {theirs / ours:.1f} times as fast, with identical configs")
+imports, _ = timed(python, "-c", "import os, train; os._exit(0)")
+print(f"importing the app: {imports:.1f} s; Hydra, {len(points):,} points: {theirs:.1f} s")
+print(
+    f"launcher: {ours:.1f} s, {theirs / ours:.1f} times as fast, or "
+    f"{(theirs - imports) / (ours - imports):.1f} without the imports, with identical configs"
+)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from timing import measure, sized, spread
 
-ROUNDS, SEEDS = sized((5, 8), short=(1, 1))
+ROUNDS, SEEDS = sized((3, 8), short=(1, 2))
 python = str(Path(sys.argv[1]).absolute())
-app = [python, "short_torch.py", "-m", "lr=0.001,0.003,0.01,0.03", f"seed=range({SEEDS})"]
+app = [python, "short_torch.py", "-m", f"lr={sized('0.001,0.003,0.01,0.03', short=0.01)}"]
+app.append(f"seed=range({SEEDS})")
 HYDRAS = {
     "basic": app,
     "joblib, 2 jobs": [*app, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],

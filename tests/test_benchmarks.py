@@ -18,7 +18,7 @@ FOLDER = ROOT / "benchmarks"
 NUMBER = r"-?\d[\d.e+-]*"
 # What each prints last.
 LAST_LINES = {
-    "app_points": f"{NUMBER} times as fast, with identical configs",
+    "app_points": f"{NUMBER} without the imports, with identical configs",
     "app_sweep": f"2 workers: .* {NUMBER} .* times as fast",
     "check_points": f"points: .* {NUMBER} times as long",
     "debug_health": f"keeps {NUMBER} ",

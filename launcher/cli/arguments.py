@@ -18,7 +18,6 @@ def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
         add_help=False,
     )
-    parser.set_defaults(app_command=())
     parser.add_argument(
         "overrides",
         nargs="*",
@@ -112,5 +111,5 @@ def count(text: str) -> int:
 
 def origin_of(arguments: argparse.Namespace) -> Origin:
     folders = (str(folder.expanduser().resolve()) for folder in arguments.config_dir)
-    name, command = arguments.config_name, arguments.app_command
+    name, command = arguments.config_name, vars(arguments).get("app_command", ())
     return Origin(str(Path.cwd()), tuple(folders), name, app_command=command)

@@ -4,7 +4,7 @@ import functools
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -94,6 +94,9 @@ class Composer:
 
     def prepare(self, lines: Sequence[str]) -> None:
         """Called once with a command's lines, before any of its points is composed."""
+
+    def expect(self, points: Iterable[Sequence[str]]) -> None:
+        """Called with the lines of the points that are about to be composed, in order."""
 
     def compose(
         self,

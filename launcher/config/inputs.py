@@ -87,7 +87,7 @@ class Paths:
             home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
             beside_runs = f"{values.get('output_dir')}/.cache"
             values["cache_dir"] = f"{home}/launcher" if shares_home else beside_runs
-        keys = keys_with(Key.PATH)
+        keys = [key for key in keys_with(Key.PATH) if lookup(values, key)]
         addresses = [key for key in keys if remote.is_address(lookup(values, key))]
         problems += [f"{key}={lookup(values, key)}: {MOUNT_ADVICE}" for key in addresses[:1]]
         for key in keys:

@@ -16,7 +16,7 @@ SAYS_CHECKPOINT = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
 TEXT_ENDINGS = (".yaml", ".yml", ".log", ".txt", ".csv")
 # One checkpoint of many files, as checkpoint-500, 12 or last.ckpt.
 ONE_CHECKPOINT = re.compile(r"(checkpoint|ckpt|.*step|epoch|iter)[-_=]?\d+.*|.*\.ckpt")
-UNFINISHED = re.compile(r"(^|[-._/])(tmp|temp|part|partial|incomplete)(\b|_)|/tmp\w{8}\b")
+UNFINISHED = re.compile(r"(^|[-._/])(tmp|temp|part|partial|incomplete)(\b|_)|/tmp\w{8}\b|\.new$")
 
 
 def program_files(run: Path) -> Iterator[Path]:

@@ -187,6 +187,8 @@ class Planner:
 
     def points_of(self, choices: Iterable[tuple[Sweep, tuple[str, ...]]]) -> PlannedPoints:
         planned, hashes = PlannedPoints(), set()
+        choices = list(choices)
+        self.composer.expect(sweep.overrides(chosen) for sweep, chosen in choices)
         for sweep, chosen in choices:
             try:
                 point = self.point(sweep, chosen)

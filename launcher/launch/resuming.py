@@ -1,6 +1,7 @@
 """Which runs of an experiment go on, and what may change when they do."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from launcher.apps.protocol import plan_stored
 from launcher.clusters.queued_jobs import QueuedJobs
-from launcher.config.app_lines import as_typed
+from launcher.config.app_lines import as_typed, is_app_line
 from launcher.config.context import PlanContext
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
@@ -223,7 +224,9 @@ def amended_lines(lines: Sequence[str], overrides: Sequence[str]) -> tuple[str, 
         if not _is_named_argument(key_of(line)) or line.startswith("~")
     ]
     kept = (x for x in lines if key_of(x) not in replaced and not is_under(key_of(x), *sections))
-    return (*kept, *overrides)
+    # An app's Hydra would refuse to delete a key that is no longer added.
+    undone = {f"~{key_of(x)}" for x in lines if is_app_line(x) and re.match(r"\+\w", x)}
+    return (*kept, *(line for line in overrides if line not in undone))
 
 
 def _is_named_argument(key: str) -> bool:

@@ -42,9 +42,15 @@ class AppServer:
 
     def __init__(self, address: str, connection: Connection, stop: Callable[[], None]) -> None:
         self.address, self._connection, self._stop = address, connection, stop
+        self._asked_ahead: object = None
 
     @classmethod
-    def start(cls, origin: Origin, variables: Mapping[str, str] = {}) -> Self:
+    def start(
+        cls,
+        origin: Origin,
+        variables: Mapping[str, str] = {},
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> Self:
         """Start the origin's app, and wait until it has imported all that it needs."""
         command = _without_rank_starter(command_in(origin))
         address, started_at, keeper = new_address(), time.time(), Keeper(new_mark())
@@ -53,6 +59,7 @@ class AppServer:
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             own = environment | {SERVE_VARIABLE: address}
             process = keeper.start([*command, MARKER], own, output.fileno(), origin.start_dir)
+            meanwhile()
             while process.poll() is None:
                 with suppress(ConnectionRefusedError):
                     return cls.greet(address, started_at, environment, keeper.close)
@@ -77,10 +84,16 @@ class AppServer:
         connection.send((started_at, dict(environment)))
         return cls(address, connection, stop)
 
-    def ask(self, request: object) -> Any:
+    def ask(self, request: object, expected: object = None) -> Any:
+        """The app works on the `expected` request while the caller deals with this answer."""
         try:
-            self._connection.send(request)
-            answer = self._connection.recv()
+            if self._asked_ahead != request:
+                if self._asked_ahead is not None:
+                    self._connection.recv()
+                self._connection.send(request)
+            answer, self._asked_ahead = self._connection.recv(), expected
+            if expected is not None:
+                self._connection.send(expected)
         except (EOFError, OSError):
             raise InputError(
                 "the app has ended while its config was checked; see whether importing one of its "

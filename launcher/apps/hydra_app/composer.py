@@ -2,10 +2,12 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import pickle
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from launcher.apps.hydra_app.client import AppServer
@@ -19,7 +21,7 @@ from launcher.config.fields import Key, listed
 from launcher.config.hiding import HINTS, Hider
 from launcher.config.override_lines import key_of, override_value, without_secrets
 from launcher.config.resolvers import JOB_NUMBER, RunValues
-from launcher.config.schema import Config, has_mark
+from launcher.config.schema import Config, has_mark, root_app
 from launcher.config.secrets import (
     MIN_MASKED_LENGTH,
     OWN_PREFIX,
@@ -59,6 +61,7 @@ class HydraAppComposer(Composer):
         self._failure: InputError | None = None
         self._own_values = functools.lru_cache(1024)(self._compose_own)
         self._app_options = functools.cache(lambda group: self._server.ask(ListOptions(group)))
+        self._expected: Iterator[Sequence[str]] = iter(())
         self._secrets_seen: dict[str, dict[str, list[str]]] = {}
 
     def options(self, group: str) -> list[str]:
@@ -74,6 +77,9 @@ class HydraAppComposer(Composer):
         self._own_lines, apps = split_lines(lines)
         refuse([*_misplaced_keys(self._own_lines), *_keys_taken_over(apps)])
         self._server.ask(ReadSweeper([x for x in apps if key_of(x) == "hydra.searchpath"]))
+
+    def expect(self, points: Iterable[Sequence[str]]) -> None:
+        self._expected = itertools.islice(points, 1, None)
 
     def declared_sweep(self, lines: Sequence[str]) -> tuple[list[str], bool]:
         """The app's `hydra.sweeper.params`. Those of Hydra's Optuna sweeper make a search."""
@@ -177,7 +183,9 @@ class HydraAppComposer(Composer):
                 raise InputError(*self._failure.problems)
             try:
                 refuse_if_no_hydra_app(self._origin.app_command, self._origin.start_dir)
-                self._running = AppServer.start(self._origin, self._variables_of_a_worker())
+                self._running = AppServer.start(
+                    self._origin, self._variables_of_a_worker(), self._warm_up
+                )
             except InputError as error:
                 self._failure = error
                 raise
@@ -185,11 +193,25 @@ class HydraAppComposer(Composer):
 
     def _variables_of_a_worker(self) -> dict[str, str]:
         """The app is imported as a run would import it, so that runs can be forked from it."""
-        fixed = [line for line in self._own_lines if key_of(line).startswith(("cluster", "exp"))]
-        workers = lookup(pickle.loads(self._own_values(tuple(fixed))[0]), "cluster.workers")
-        allocation = allocate(workers if isinstance(workers, int) and workers > 0 else 1, 0)[0]
+        typed = dict(line.partition("=")[::2] for line in self._own_lines)
+        workers = (
+            self._own_so_far("cluster.workers")
+            if self.config_dirs
+            else typed.get("cluster.workers")
+        )
+        allocation = allocate(int(str(workers)) or 1 if str(workers).isdecimal() else 1, 0)[0]
         # An app that starts JAX on import must not take the memory that its runs need.
         return {**allocation.environment, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
+    def _own_so_far(self, key: str) -> Any:
+        """One of the launcher's values, as far as it can be told before the sweep is expanded."""
+        with suppress(InputError):  # composing will say why
+            return lookup(pickle.loads(self._own_values(tuple(self._own_lines))[0]), key)
+
+    def _warm_up(self) -> None:
+        """Read the launcher's own files and build its schemas, while the app is importing."""
+        self._own_so_far("name")
+        root_app().schema.model_rebuild()
 
     def _compose_own(self, lines: tuple[str, ...]) -> tuple[bytes, list[str], PlanContext]:
         problems, context = list[str](), PlanContext()
@@ -207,10 +229,16 @@ class HydraAppComposer(Composer):
         task, origin = values["task"], self._origin
         unchecked = [*map(str, listed(task.get("unchecked") or []))]
         exported = re.findall(r"\b(\w+)=", format_value(lookup(values, "cluster.setup") or ""))
-        typed = [*map(as_from_variables, lines)]
-        request = Compose(typed, unchecked, exported, environment_for({"lines": list(lines)}))
+
+        def request(lines: Sequence[str]) -> Compose:
+            secrets = environment_for({"lines": list(lines)})
+            return Compose([*map(as_from_variables, lines)], unchecked, exported, secrets)
+
+        following = next(self._expected, None)
         try:
-            composed = self._server.ask(request)
+            composed = self._server.ask(
+                request(lines), following and request(split_lines(following)[1])
+            )
         except InputError as error:
             raise InputError(*problems, *error.problems) from None
         problems += self._with_way_out(composed.doubts, unchecked)

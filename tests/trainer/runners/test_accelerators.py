@@ -60,7 +60,7 @@ def traced_on(mesh, run):
 
 @pytest.mark.parametrize("cases", [FOR_AN_H100, FOR_A_TPU])
 def test_no_mode_or_task_is_left_out(cases):
-    assert {task for task, _ in cases} == set(built_in_targets().values()) - {"script"}
+    assert {task for task, _ in cases} == set(built_in_targets().values()) - {"script", "hydra_app"}
     assert {mode.split()[0] for _, mode in cases} == set(kinds()["execution_mode"])
 
 
