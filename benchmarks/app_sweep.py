@@ -11,7 +11,7 @@ from pathlib import Path
 
 from timing import measure, sized, spread
 
-ROUNDS, SEEDS = sized((3, 8), short=(1, 2))
+ROUNDS, SEEDS = sized((5, 8), short=(1, 2))
 python = str(Path(sys.argv[1]).absolute())
 app = [python, "short_torch.py", "-m", f"lr={sized('0.001,0.003,0.01,0.03', short=0.01)}"]
 app.append(f"seed=range({SEEDS})")

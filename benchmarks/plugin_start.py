@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import measure, sized, spread
+from timing import measure, sized
 
 PROGRAM = """
 import sys
@@ -16,9 +16,10 @@ hydra.main(version_base="1.3")(lambda config: None)()
 
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "empty.py").write_text(PROGRAM)
-    ratios = [
-        measure([sys.executable, "empty.py", "with"], cwd=folder)[0]
-        / measure([sys.executable, "empty.py", "without"], cwd=folder)[0]
-        for _ in range(sized(41, short=1))
+    rounds = [
+        [measure([sys.executable, "empty.py", side], cwd=folder)[0] for side in ("with", "without")]
+        for _ in range(sized(61, short=1))
     ]
-print(f"with the plugin: {spread(ratios)} times as long")
+# Noise is larger than the difference, and only ever adds time.
+ours, theirs = map(min, zip(*rounds, strict=True))
+print(f"with the plugin: {ours / theirs:.3f} (fastest starts) times as long")

@@ -1,6 +1,10 @@
-"""Each benchmark in its short form. They import private names, so a rename can break them."""
+"""The benchmarks in their short form. Some import private names, so a rename can break them.
+
+Those in `ON_REQUEST` run only with RUN_ALL_EXAMPLES=1.
+"""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +39,9 @@ LAST_LINES = {
     "tuning": f"configs: .* {NUMBER} times as long",
 }
 MARKS = {"gpu_memory": pytest.mark.gpu_compiler}
+# These import no private name, and only type commands that other tests cover.
+ON_REQUEST = ["app_sweep", "gpu_memory", "growth", "on_a_gpu", "rate_sweep", "tuning"]
+LEFT_OUT = ["timing", *([] if os.environ.get("RUN_ALL_EXAMPLES") else ON_REQUEST)]
 
 
 def squad_arguments(paragraphs):
@@ -70,7 +77,7 @@ def prepared_arguments(name):
     [
         pytest.param(file.stem, marks=MARKS.get(file.stem, ()))
         for file in sorted(FOLDER.glob("*.py"))
-        if file.stem != "timing"
+        if file.stem not in LEFT_OUT
     ],
 )
 def test_a_benchmark_runs_and_prints_its_figures(name):

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import time
 import warnings
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -44,6 +45,12 @@ def is_users_file(file: str) -> bool:
 
 def users_modules() -> dict[str, str]:
     """The file of each loaded module that is the user's own, by its name."""
+    return _users_modules(len(sys.modules), next(reversed(sys.modules)))
+
+
+@functools.lru_cache(1)
+def _users_modules(count: int, last: str) -> dict[str, str]:
+    """Going through PyTorch's modules takes 10 ms, so it is done only once others are loaded."""
     files = {name: _file_of(module) for name, module in list(sys.modules.items())}
     return {name: file for name, file in files.items() if file and _is_users_source(file)}
 
@@ -132,6 +139,13 @@ def fork() -> int:
         return os.fork()
 
 
+def keep_operators_at_exit() -> None:
+    """PyTorch would unregister its operators one by one as each run ends, which takes 50 ms."""
+    for finalizer, entry in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if getattr(entry.func, "__module__", None) == "torch.library":
+            finalizer.atexit = False
+
+
 def reseed_libraries() -> None:
     """NumPy and PyTorch draw a seed when they load. Unseeded runs would all be the same."""
     if numpy_random := sys.modules.get("numpy.random"):
@@ -145,8 +159,9 @@ def import_from_snapshot(trees: list[tuple[str, str]] | None) -> None:
         sitecustomize.redirect_imports(trees)
 
 
-def libraries_loaded() -> list[str]:
-    files = ((name, _file_of(module)) for name, module in list(sys.modules.items()))
+def libraries_loaded(since: int) -> list[str]:
+    """The libraries' modules that have come after the first `since` of all modules."""
+    files = ((name, _file_of(sys.modules.get(name))) for name in list(sys.modules)[since:])
     return [name for name, file in files if file and "-packages/" in file]
 
 

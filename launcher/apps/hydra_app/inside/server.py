@@ -183,6 +183,7 @@ class Server:
     def _fork(self, request: Fork, client: Connection, log: int) -> int:
         imports, is_seeded = tempfile.TemporaryFile("w+"), forking.seeds_on_import()  # noqa: SIM115
         generator = random.getstate()
+        forking.keep_operators_at_exit()
         gc.freeze()  # or the run's collector would touch, and so copy, every page
         if pid := forking.fork():
             self._runs[pid] = client, imports
@@ -192,7 +193,7 @@ class Server:
             random.setstate(generator)  # Python seeds it anew at a fork
         else:
             forking.reseed_libraries()
-        atexit.register(_list_libraries, imports, os.getpid())
+        atexit.register(_list_libraries, imports, os.getpid(), len(sys.modules))
         return 0
 
     def _become_a_run(self, request: Fork, log: int) -> None:
@@ -229,10 +230,10 @@ class Server:
                     self._to_preload += imports.read().split()
 
 
-def _list_libraries(file: Any, pid: int) -> None:
+def _list_libraries(file: Any, pid: int, since: int) -> None:
     if pid == os.getpid():  # and no process that the run has forked in its turn
         with file:
-            file.write("\n".join(forking.libraries_loaded()))
+            file.write("\n".join(forking.libraries_loaded(since)))
 
 
 def _change_environment(before: Mapping[str, str], after: Mapping[str, str]) -> None:
