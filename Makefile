@@ -29,6 +29,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/debug_health.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/own_models.py
 	$(BIN)/python benchmarks/check_points.py
 	$(BIN)/python benchmarks/squad_speed.py .peers/bin/python $(ARGS)
 

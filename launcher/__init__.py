@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from launcher.errors import InputError
     from launcher.experiment.jobs import Job, JobArray
     from launcher.tasks.dropout import Dropout
-    from launcher.tasks.protocol import Task, Workspace
+    from launcher.tasks.protocol import BatchTask, Task, Workspace
     from launcher.trackers.tracker import Tracker
     from launcher.trainer.debug.trial import StepUnavailable, TensorUnavailable, create_trial
 
 __all__ = [
+    "BatchTask",
     "Cluster",
     "ClusterSettings",
     "Dropout",
@@ -51,6 +52,7 @@ _HOMES = {
     "job_script": "launcher.clusters.job_script",
     "Dropout": "launcher.tasks.dropout",
     "InputError": "launcher.errors",
+    "BatchTask": "launcher.tasks.protocol",
     "Task": "launcher.tasks.protocol",
     "Tracker": "launcher.trackers.tracker",
     "Workspace": "launcher.tasks.protocol",

@@ -62,6 +62,12 @@ SMALL_SPEECH = (
 )
 
 
+def own(target, **arguments):
+    """Overrides that choose a class in tests/own, or in the working directory."""
+    given = (f"+task.{name}={value}" for name, value in arguments.items())
+    return "task=own", f"task._target_={target}", "schedule=constant", *given
+
+
 def shared(name):
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():

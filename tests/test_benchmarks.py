@@ -30,6 +30,7 @@ LAST_LINES = {
     "growth": f"points against 1: {NUMBER} times the memory",
     "on_a_gpu": f"says {NUMBER} of the true peak",
     "overheads": f"{NUMBER} .* of the bare step's rate",
+    "own_models": f"the stream: {NUMBER} times the memory",
     "plugin_start": f"{NUMBER} .* times as long",
     "rate_sweep": f"launcher, 1 worker: .* {NUMBER} times as fast",
     "script_metrics": f"{NUMBER} .* times the CPU time",
@@ -40,7 +41,7 @@ LAST_LINES = {
 }
 MARKS = {"gpu_memory": pytest.mark.gpu_compiler}
 # These import no private name, and only type commands that other tests cover.
-ON_REQUEST = ["app_sweep", "gpu_memory", "growth", "on_a_gpu", "rate_sweep", "tuning"]
+ON_REQUEST = ["app_sweep", "gpu_memory", "growth", "on_a_gpu", "own_models", "rate_sweep", "tuning"]
 LEFT_OUT = ["timing", *([] if os.environ.get("RUN_ALL_EXAMPLES") else ON_REQUEST)]
 
 

@@ -19,6 +19,7 @@ from launcher.config.overrides import lines_as_typed
 from launcher.config.resolvers import references_to_secrets
 from launcher.config.sources import built_in_conf, explaining_hydra, register_search_path
 from launcher.config.sweep import Sweep
+from launcher.config.targets import FULL_ERRORS
 from launcher.config.values import Values
 from launcher.errors import InputError, RunError
 from launcher.experiment.origin import Origin
@@ -26,8 +27,6 @@ from launcher.experiment.ranking import default_objective
 from launcher.experiment.run_result import result_status
 from launcher.launch.points import PlannedPoints, Planner, with_search_path
 
-# It makes Hydra raise its errors, instead of printing them and exiting with status 1.
-FULL_ERRORS = "HYDRA_FULL_ERROR"
 UNFIT_FOLDER = (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError)
 
 
@@ -50,7 +49,7 @@ def main(words: Sequence[str]) -> int:
     register_search_path(origin.config_dirs)
     sys.argv[1:] = words
     users_choice = os.environ.get(FULL_ERRORS, "0")
-    os.environ[FULL_ERRORS] = "1"
+    os.environ[FULL_ERRORS] = "1"  # or Hydra would print its errors, and exit with status 1
     with explaining_hydra(*UNFIT_FOLDER), references_to_secrets(is_printing="--resolve" in words):
         job()
     return 0

@@ -164,7 +164,7 @@ def _apply_one(values: Values, override: Override) -> None:
     if override.package is not None:
         raise ValueError(f"{key} is not a config group, so it takes no @package")
     if has_mark(key, Key.DERIVED):
-        raise ValueError("is the launcher's record of how other keys were typed; set those")
+        raise ValueError("is filled in by the launcher, from other keys; set those")
     node, name = _locate(values, key, create=not override.is_delete())
     if override.is_delete():
         if isinstance(node, dict) and name not in node:

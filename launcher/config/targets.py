@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import pkgutil
 import sys
 import sysconfig
@@ -16,6 +17,9 @@ from launcher.config.secrets import masked, revealed
 from launcher.config.values import format_value, leaves
 from launcher.errors import InputError, RunError, nearest, refuse
 from launcher.wording import first_line
+
+# Hydra's own variable. Set to 1, it adds the traceback to a mistake in the user's code.
+FULL_ERRORS = "HYDRA_FULL_ERROR"
 
 
 def allow_imports_from(folders: Iterable[str]) -> None:
@@ -78,7 +82,10 @@ def as_problem(subject: str) -> Iterator[None]:
         raise
     except Exception as error:
         message = masked(first_line(error))
-        raise InputError(f"{subject}: {type(error).__name__}: {message}{_place(error)}") from error
+        problem = f"{subject}: {type(error).__name__}: {message}{_place(error)}"
+        if os.environ.get(FULL_ERRORS) == "1":
+            problem += "\n" + masked("".join(traceback.format_exception(error)).rstrip())
+        raise InputError(problem) from error
 
 
 def _place(error: Exception) -> str:

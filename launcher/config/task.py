@@ -17,6 +17,12 @@ from launcher.config.values import Values
 # The name of the stack of like blocks, among a task's parts and parameters.
 LAYERS = "layers"
 
+FloatType = Literal["float32", "bfloat16", "float16"]
+# Pattern to type.
+FloatTypes = Annotated[
+    dict[Text, FloatType], Key.TABLE | Key.NO_SECRET | Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS
+]
+
 
 class Parts(Settings):
     """How a task runs layer by layer. It is a setting so that planning imports no model."""
@@ -52,6 +58,18 @@ class TaskSettings(TargetSettings):
     """The length of an epoch of generated or synthetic data."""
     frozen: Annotated[Texts, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TRAINING_ONLY] = ()
     """Patterns of parameters that are not trained, such as "layers.0.*"."""
+    trained: Annotated[Texts, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TRAINING_ONLY] = ()
+    """Patterns of the only parameters that are trained; empty trains all but the frozen."""
+    param_dtypes: FloatTypes = {}
+    """Pattern to the type in which frozen parameters are stored, such as {base.*: bfloat16}."""
+    compute_dtypes: FloatTypes = {}
+    """Pattern to the type in which the model sees a parameter, in place of precision."""
+    group_size: Annotated[Count | None, Key.TRAINER_ONLY] = None
+    """How many examples a BatchTask sees together; null is the global batch."""
+    is_batch_task: Annotated[bool, Key.TRAINER_ONLY | Key.DERIVED] = False
+    """Filled in by the launcher, if the class is a BatchTask."""
+    data_shards: Annotated[Count | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
+    """How many shards a stream is read in; null is 1. The hosts that read must divide it."""
     passthrough: Annotated[Texts, Key.TRAINER_ONLY] = ()
     """Fields that stay on the host and are handed to score(), such as strings."""
     parts: Annotated[Parts | None, Key.NO_SECRET | Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None

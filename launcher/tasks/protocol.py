@@ -1,6 +1,7 @@
 """What the launcher asks of a task."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,6 +24,7 @@ class Examples(Protocol):
     """A split's examples: a list, or anything else with a length and random access.
 
     Training examples that differ between epochs have a `for_epoch(epoch)` too, which gives as many.
+    Those that are read a block at a time, such as Parquet's row groups, list their `block_sizes`.
     """
 
     def __len__(self) -> int: ...
@@ -74,15 +76,27 @@ class Slices:
     split_layers: bool  # attention and feed-forward are in different phases
 
 
-class Task:
-    """Data, a model and its losses. Subclass it, and name the class in a YAML file's `_target_`.
+@dataclass(frozen=True)
+class Context:
+    """What `BatchTask.predict` is told beside its batch."""
 
-    The model sees one example, with no batch axis; the launcher batches them. So nothing can
-    depend on which examples share a device, and the layout never changes the answer.
+    training: bool
+    step: jax.Array  # the number of steps done so far
+    mask: jax.Array  # by example: false for those that only fill up the last held-out group
+    key: Callable[[], jax.Array]  # a new random key at each call, the same in every layout
 
-    A task whose YAML has `parts` runs layer by layer. In place of `predict` it has a method for
-    each part, and one called `layer`, all of the form `(params, carry, example, dropout) -> carry`.
-    """
+
+@dataclass(frozen=True)
+class EvaluationContext:
+    """What `evaluate` is told beside the weights."""
+
+    step: int  # the number of steps done so far
+    folder: Path  # files written here appear in the run's folder
+    key: Callable[[], jax.Array]  # a new random key at each call, the same in every evaluation
+
+
+class BaseTask:
+    """What `Task` and `BatchTask` share: all but how the model is called."""
 
     def prepare(self, workspace: Workspace) -> None:
         """Get the data ready. This is called first, unless the data is generated."""
@@ -92,7 +106,14 @@ class Task:
 
     def examples(self, split: str) -> Examples | None:
         """The examples of "train", or those of "eval" (None if there are none)."""
-        raise NotImplementedError(f"{type(self).__name__} has no examples()")
+        return None
+
+    def stream(self, split: str, shard: int, shards: int) -> Iterable[Any] | None:
+        """In place of `examples`: one shard of a split, in the same order at every call.
+
+        With a further argument `seed`, it is given the run's. "eval" is one shard, or None.
+        """
+        return None
 
     def augment(self, example: Any, rng: np.random.Generator) -> Example:
         """Add what is random, such as masking, on the host. Evaluation draws the same each time.
@@ -124,20 +145,19 @@ class Task:
         """The tensors of `task.init_from`, under this task's names. It precedes `prepare`."""
         return tensors
 
-    def predict(self, params: Any, example: Example, dropout: Dropout) -> Any:
-        """The model's output: any pytree of arrays."""
-        raise NotImplementedError(f"{type(self).__name__} has no predict()")
-
-    def sliced_methods(self, slices: Slices) -> Mapping[str, Callable[..., Any]]:
-        """Sliced forms of the parts' methods, by name, for what the settings call `sliceable`."""
-        return {}
-
     def losses(self, prediction: Any, example: Example) -> Mapping[str, jax.Array]:
-        """Each named loss, summed within the example. Training minimises their total."""
+        """Each named loss, as one number for each example. Training minimises their total."""
         raise NotImplementedError(f"{type(self).__name__} has no losses()")
 
+    def metrics(self, prediction: Any, example: Example) -> Mapping[str, jax.Array]:
+        """Like `losses`, for numbers that are logged and not minimised, such as accuracy."""
+        return {}
+
     def counts(self, example: Example) -> Mapping[str, float]:
-        """How many terms each loss sums, such as tokens; 1 if left out. This runs on the host."""
+        """How many terms each loss or metric sums, such as tokens; 1 if left out.
+
+        This runs on the host, and always sees one example.
+        """
         return {}
 
     def decode(self, prediction: Any, example: Example) -> Any:
@@ -148,6 +168,57 @@ class Task:
         """Metrics from every held-out example and its decoded prediction, in order, on the host."""
         return {}
 
+    def evaluate(
+        self, params: Any, state: Any, context: EvaluationContext
+    ) -> Mapping[str, float] | None:
+        """Metrics from the weights themselves, as by sampling. This runs on the first host."""
+        return {}
 
-def overrides(task: Task, method: str) -> bool:
-    return getattr(type(task), method) is not getattr(Task, method)
+
+class Task(BaseTask):
+    """Data, a model and its losses. Subclass it, and name the class in a YAML file's `_target_`.
+
+    The model sees one example, with no batch axis; the launcher batches them. So nothing can
+    depend on which examples share a device, and the layout never changes the answer.
+
+    A task whose YAML has `parts` runs layer by layer. In place of `predict` it has a method for
+    each part, and one called `layer`, all of the form `(params, carry, example, dropout) -> carry`.
+
+    A method that runs on the device gets the step's number if it has a further argument `step`.
+    """
+
+    def predict(self, params: Any, example: Example, dropout: Dropout) -> Any:
+        """The model's output: any pytree of arrays."""
+        raise NotImplementedError(f"{type(self).__name__} has no predict()")
+
+    def sliced_methods(self, slices: Slices) -> Mapping[str, Callable[..., Any]]:
+        """Sliced forms of the parts' methods, by name, for what the settings call `sliceable`."""
+        return {}
+
+
+class BatchTask(BaseTask):
+    """A task whose model sees a batch, and may have state such as running statistics.
+
+    The batch of `predict`, `losses`, `metrics` and `decode` is one group: `task.group_size`
+    consecutive examples of the global batch, by default all of it. Every group starts from the
+    step's state, and the new state is the mean of theirs. So the answer depends on the size of a
+    group, and never on the layout.
+    """
+
+    def init_state(self, key: jax.Array) -> Any:
+        """The state that no optimizer touches: any pytree. The key is that of `init`."""
+        return None
+
+    def predict(self, params: Any, state: Any, batch: Example, context: Context) -> tuple[Any, Any]:
+        """The model's output and its new state. Evaluation drops the latter."""
+        raise NotImplementedError(f"{type(self).__name__} has no predict()")
+
+
+def overrides(task: BaseTask, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(BaseTask, method)
+
+
+def has_further_argument(method: Callable[..., Any], name: str, usual: int) -> bool:
+    """Whether a task's method asks for this argument, after its `usual` number of others."""
+    further = list(inspect.signature(method).parameters.values())[usual:]
+    return any(each.name == name and each.default is each.empty for each in further)

@@ -21,6 +21,7 @@ from launcher.trainer.config.compose import TrainerComposer
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
 from launcher.trainer.debug.checks import kept_debug_lines
 from launcher.trainer.debug.hook_file import follow_hook_file
+from launcher.trainer.plan.groups import is_batch_task
 from launcher.trainer.plan.planning import make_plan, on_sized_hardware
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length, try_own_schedule
@@ -157,6 +158,8 @@ def as_plan(spec: RunSpec) -> RunPlan:
 
 def _complete_task(values: Values, context: PlanContext, problems: list[str]) -> None:
     schema = built_in_tasks().get(kind_of(values["task"]), TaskSettings)
+    if schema is TaskSettings and is_batch_task(str(values["task"].get(OWN))):
+        values["task"]["is_batch_task"] = True
     is_refused = any("task.init_from" in keys_of(problem) for problem in problems)
     is_there = not is_refused and lookup(values, "task.init_from") not in context.missing_files
     try:

@@ -13,30 +13,38 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from launcher.config.goals import evaluation_goal
 from launcher.config.sections import EvalSettings
 from launcher.errors import InputError, nearest
-from launcher.tasks.protocol import Example, Results, Task
+from launcher.tasks.dropout import Dropout
+from launcher.tasks.protocol import BaseTask, EvaluationContext, Example, Results, overrides
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.splits import Split
 from launcher.trainer.plan.layout import Layout
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameters import STATE, WHOLE
+from launcher.trainer.runners.protocol import METRIC, Runner, count_of, without_metrics
+from launcher.trainer.runners.xla.state import weights_in
 from launcher.workers.process_group import ProcessGroup
 
 
 def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
-    """`loss` is the total of the named losses, each a sum divided by its count."""
+    """Each sum divided by its count. `loss` is the total of the losses, and the metrics follow."""
     means = {name: total / counts[name] if counts[name] else 0.0 for name, total in sums.items()}
-    named = {f"{name}_loss": mean for name, mean in means.items() if name != "loss"}
-    return {"loss": sum(means.values()), **named}
+    losses = without_metrics(means)
+    named = {f"{name}_loss": mean for name, mean in losses.items() if name != "loss"}
+    metrics = {name.removeprefix(METRIC): x for name, x in means.items() if name not in losses}
+    return {"loss": sum(losses.values()), **named, **metrics}
 
 
 class LossTotals:
     """Each loss's sum and count over the examples so far."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: BaseTask) -> None:
         self._task = task
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: defaultdict[str, float] = defaultdict(float)
@@ -45,11 +53,12 @@ class LossTotals:
         counts = self._task.counts(example)
         for name, loss in losses.items():
             self._sums[name] += float(loss)
-            self._counts[name] += float(counts.get(name, 1))
+            self._counts[name] += float(count_of(counts, name))
 
     def means(self) -> dict[str, float]:
         """The mean losses. There are none without labels."""
-        return mean_losses(self._sums, self._counts) if any(self._counts.values()) else {}
+        has_labels = any(without_metrics(self._counts).values())
+        return mean_losses(self._sums, self._counts) if has_labels else {}
 
 
 # A callback that gets each batch and, on the first process, its mean losses.
@@ -58,7 +67,10 @@ Watch = Callable[[Blocks, Mapping[str, float]], None]
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Scores the first `size` examples. Each counts once, whatever the layout."""
+    """Scores the first `size` examples, which may be none, and then the weights themselves.
+
+    Each example counts once, whatever the layout.
+    """
 
     split: Split
     size: int
@@ -67,11 +79,14 @@ class Evaluator:
     process_group: ProcessGroup
     build_ahead: Callable[..., Iterator[Any]]
     run: Callable[[Blocks], Any]
+    # The scores from the task's `evaluate`, given the step and a folder.
+    of_weights: Callable[[int, Path], Mapping[str, Any]]
     watch: Watch = lambda blocks, losses: None
 
     def __call__(
         self,
         folder: Path,
+        step: int,
         note_progress: Callable[[], None] = lambda: None,
         is_dry_run: bool = False,
     ) -> dict[str, float]:
@@ -79,26 +94,25 @@ class Evaluator:
         totals = LossTotals(self.split.task)
 
         def results() -> Iterator[tuple[Example, Any]]:
-            for example, losses, decoded in self.rows():
+            for example, losses, decoded in self.rows(step):
                 note_progress()
                 totals.add(example, losses)
                 yield example, decoded
 
         stream = Results(results(), folder, is_rehearsal=is_dry_run)
-        scores = self.split.task.score(stream) if self.process_group.is_leader else {}
+        scores = self.split.task.score(stream) if self.process_group.is_leader and self.size else {}
         for _ in stream:  # the losses need every row, even if the task reads none
             pass
-        merged = {**totals.means(), **scores}
-        return self.process_group.broadcast(
-            {name: _as_number(name, x) for name, x in merged.items()}
-        )
+        scores = totals.means() | _as_numbers("score", scores)
+        scores |= _as_numbers("evaluate", self.of_weights(step, folder))
+        return self.process_group.broadcast(scores)
 
-    def rows(self) -> Iterator[tuple[Example, dict[str, Any], Any]]:
+    def rows(self, step: int) -> Iterator[tuple[Example, dict[str, Any], Any]]:
         """On the leader, each example rejoined with its outputs, in the order of the data."""
         layout, size = self.layout, self.layout.batch.global_size
         columns = np.argsort(layout.evaluation_infeed.places_by_replica(layout.machine.assignment))
         batches = (range(n, min(n + size, self.size)) for n in range(0, self.size, size))
-        build = functools.partial(self.batcher.for_evaluation, self.split)
+        build = functools.partial(self.batcher.for_evaluation, self.split, step=step)
         for indices, (own_examples, blocks) in self.build_ahead(build, batches):
             leaves, form = jax.tree.flatten(self.run(blocks))
             examples, totals = (
@@ -114,13 +128,29 @@ class Evaluator:
             self.watch(blocks, totals.means())
 
 
-def _as_number(name: str, score: Any) -> float:
-    try:
-        return float(score)
-    except (TypeError, ValueError):
-        raise InputError(
-            f"the task's score() gave {name}={reprlib.repr(score)}; each score must be one number"
-        ) from None
+def _as_numbers(method: str, scores: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, score in scores.items():
+        try:
+            numbers[name] = float(score)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"the task's {method}() gave {name}={reprlib.repr(score)}; each score must be one "
+                "number"
+            ) from None
+    return numbers
+
+
+def evaluate_weights(model: Model, runner: Runner, step: int, folder: Path) -> Mapping[str, Any]:
+    """Call the task's `evaluate` on the first process. All processes must call this."""
+    if not overrides(model.task, "evaluate") or not (arrays := runner.export_result()):
+        return {}
+    weights = jax.tree.map(jnp.asarray, weights_in(arrays, model.parameters))
+    keys = Dropout(jnp.zeros(2, jnp.uint32), enabled=False)
+    trees = {x: model.rebuild(x, model.cast(x, weights[x]), keys) for x in weights}
+    state = trees.pop(STATE, None)
+    context = EvaluationContext(step, folder, keys.key)
+    return model.task.evaluate(trees if model.parts else trees[WHOLE], state, context) or {}
 
 
 def dry_run_evaluation(config: TrainerConfig, evaluator: Evaluator, output_shapes: Any) -> None:
@@ -136,14 +166,17 @@ def dry_run_evaluation(config: TrainerConfig, evaluator: Evaluator, output_shape
         batcher=batcher,
         process_group=ProcessGroup(),
         run=lambda blocks: blank,
+        of_weights=lambda step, folder: {},
     )
     try:
         with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
-            scores = alone(Path(folder), is_dry_run=True)
+            scores = alone(Path(folder), 0, is_dry_run=True)
     except (AttributeError, ImportError, InputError, KeyError, NameError, TypeError):
         raise
     except Exception:
         return  # a sound metric may well be undefined for a few blank predictions
+    if overrides(evaluator.split.task, "evaluate"):
+        return  # which may give the metric
     if scores:
         metric_name(config.eval, scores)
     elif config.eval.patience or config.checkpoint.keep_best:
@@ -163,8 +196,8 @@ class BestSoFar:
 
     def update(self, settings: EvalSettings, scores: Mapping[str, float], done: int) -> bool:
         """Take in an evaluation's scores, and return whether they are the new best."""
-        if not scores:
-            return False
+        if not scores or (settings.metric == "loss" and "loss" not in scores):
+            return False  # there are no labels, or only the weights were evaluated
         value = scores[metric_name(settings, scores)]
         gain = math.inf if self.value is None else self.value - value
         if evaluation_goal(settings.metric, settings.goal) == "max" and self.value is not None:

@@ -49,16 +49,16 @@ class Inference:
         self._resident: Batch | None = None
         self._seconds: list[float] = []
 
-    def passes(self, name: str) -> Iterator[Line]:
+    def passes(self, name: str, step: int = 0) -> Iterator[Line]:
         """The timings so far after each pass, and with the last one the scores, as `<name>_...`."""
         self._warm_up()
         with _realtime(self._attempt) if self._settings.realtime else ExitStack():
             for done in range(1, self._settings.passes + 1):
                 scores = {}
                 if done == self._settings.passes:
-                    scores = evaluate_into(name, self._evaluator, self._attempt)
+                    scores = evaluate_into(name, self._evaluator, self._attempt, step)
                 else:
-                    for _ in self._evaluator.rows():
+                    for _ in self._evaluator.rows(step):
                         pass
                 yield self._timings(done) | {f"{name}_{key}": x for key, x in scores.items()}
 
@@ -123,12 +123,11 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
 
 
 def validate(
-    training: Workload, validation: Workload, attempt: Attempt, debugger: Debugger
+    training: Workload, validation: Workload, attempt: Attempt, debugger: Debugger, step: int
 ) -> Line | None:
     """Move the trained weights into the validation's layout, and score them. None if stopped."""
-    state = training.runner.export()
+    weights = training.runner.export_result()
     training.runner.release()
-    weights = {name: x for name, x in state.items() if name.startswith(("trained.", "frozen."))}
     validation.runner.restore(attempt.process_group.broadcast(weights))
     said = training.data.cache.notes
     add_notes(
@@ -137,7 +136,7 @@ def validate(
     try:
         with running(validation, attempt.writer, "validation_reports"):
             idle = Profiler(validation.plan.config.profile, None)
-            *_, metrics = Inference(validation, attempt, debugger, idle).passes("validation")
+            *_, metrics = Inference(validation, attempt, debugger, idle).passes("validation", step)
     except Stopped:
         return None
     logger.info("validation  %s", _format_metrics(metrics))

@@ -25,13 +25,14 @@ class Loop:
     recorder: Recorder
     debugger: Debugger
     profiler: Profiler
-    evaluate: Callable[[], dict[str, float]] | None
+    evaluate: Callable[[int], dict[str, float]] | None
     evaluation_cadence: Cadence
     evaluation_settings: EvalSettings
     best: BestSoFar
     saver: Saver
     save: Callable[[int], None]
     is_asked_to_stop: Callable[[], bool]
+    is_out_of_data: Callable[[int], bool]
 
     def run(self, done: int, batches: Iterable[tuple[range, Batch]]) -> int:
         """Train until the batches run out, or something says stop. Return the steps done."""
@@ -47,32 +48,32 @@ class Loop:
             if self._wrap_up(done, must_evaluate=self.evaluation_cadence.is_due(done)):
                 break
         self.recorder.catch_up()
-        self.recorder.write()
+        self.recorder.write(is_last=self.is_out_of_data(done))
         return done
 
     def _wrap_up(self, done: int, must_evaluate: bool) -> bool:
         """Evaluate and save, if that is due. Return whether to stop."""
-        is_best = False
-        if self.evaluate and must_evaluate:
+        is_best, is_last = False, self.is_out_of_data(done)
+        if self.evaluate and (must_evaluate or is_last):
             scores = self._score(self.evaluate, done)
-            self.recorder.write(scores)
+            self.recorder.write(scores, is_last)
             self.debugger.after_evaluation(done - 1, scores)
             is_best = self.best.update(self.evaluation_settings, scores, done)
 
         is_out_of_patience = self.best.is_out_of_patience(self.evaluation_settings)
         is_stopping = self.is_asked_to_stop() or is_out_of_patience or self.debugger.is_stopping
-        if self.saver.is_due(done, is_best, is_stopping):
+        if self.saver.is_due(done, is_best, is_stopping or is_last):
             # Catching up raises if the run has diverged, so no bad state is ever saved.
             self.recorder.catch_up()
-            self.recorder.write()
+            self.recorder.write(is_last=is_last)
             self.save(done)
         return is_stopping
 
-    def _score(self, evaluate: Callable[[], dict[str, float]], done: int) -> dict[str, float]:
+    def _score(self, evaluate: Callable[[int], dict[str, float]], done: int) -> dict[str, float]:
         """Evaluate. If that fails, the training is saved, and a resume begins with it."""
         self.recorder.catch_up()
         try:
-            return evaluate()
+            return evaluate(done)
         except Exception as error:
             if self.saver.can_rescue and not isinstance(error, Diverged):
                 self._rescue(done)

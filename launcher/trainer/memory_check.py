@@ -13,7 +13,7 @@ from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.requests import MemoryReport
 from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import described_mesh
-from launcher.trainer.tracing import fit_inference_batch, mesh_of, trace
+from launcher.trainer.tracing import fit_to_task, mesh_of, trace
 
 
 class MemoryCheck:
@@ -67,7 +67,7 @@ class MemoryCheck:
                     continue
 
     def _measure(self, plan: RunPlan) -> MemoryReport:
-        plan = fit_inference_batch(plan, self._data)
+        plan = fit_to_task(plan, self._data)
         _, traced, _ = trace(plan, self._data, self._mesh)
         report = runtime_of(plan).measure_memory(traced, plan, self._data.held_out is not None)
         return replace(report, tensor_bytes=tensor_bytes(plan, traced))

@@ -39,10 +39,10 @@ def add_notes(writer: RunWriter | None, notes: Iterable[str]) -> None:
         writer.add_notes(*notes)
 
 
-def evaluate_into(name: str, evaluator: Evaluator, attempt: Attempt) -> dict[str, float]:
+def evaluate_into(name: str, evaluator: Evaluator, attempt: Attempt, step: int) -> dict[str, float]:
     """Evaluate, with the task's files going to the run's folder of this name."""
     with replacing(attempt.writer, name) as folder:
-        return evaluator(folder, attempt.note_progress)
+        return evaluator(folder, step, attempt.note_progress)
 
 
 @contextmanager

@@ -75,14 +75,14 @@ class Recorder:
             self._debugger.after_step(step, result, rate)
             self._unwritten = step, result
 
-    def write(self, scores: Mapping[str, float] | None = None) -> None:
+    def write(self, scores: Mapping[str, float] | None = None, is_last: bool = False) -> None:
         """Write the held line, if its step is one to log."""
         if self._unscored is not None:
             line, self._unscored = self._unscored, None
-            self._send({name: math.nan if x is None else x for name, x in line.items()}, scores)
+            self._send({name: _or_nan(x) for name, x in line.items()}, scores)
         elif self._unwritten is not None:
             (step, result), self._unwritten = self._unwritten, None
-            is_last = step == self._schedules.length.steps - 1
+            is_last = is_last or step == self._schedules.length.steps - 1
             if scores or is_last or step % self._settings.every_steps == 0:
                 self._send(self._line(step, result), scores)
 
@@ -93,7 +93,7 @@ class Recorder:
             sink(line)
 
     def _absorb(self, step: int, result: StepResults) -> None:
-        has_finite_loss = math.isfinite(sum(result.loss_sums.values()))
+        has_finite_loss = result.has_finite_loss
         if has_finite_loss:
             self._window.append([result.loss_sums, result.loss_counts])
         if has_finite_loss and math.isfinite(result.gradient_norm or 0):
@@ -112,11 +112,15 @@ class Recorder:
         self._skipped_steps += 1
 
     def _line(self, step: int, result: StepResults) -> Line:
+        # A restored window has null for a metric that was not finite, and lacks a new one.
         sums, counts = (
-            {name: sum(entry[side][name] for entry in self._window) for name in result.loss_sums}
+            {
+                name: sum(_or_nan(entry[side].get(name, 0)) for entry in self._window)
+                for name in result.loss_sums
+            }
             for side in (0, 1)
         )
-        if not math.isfinite(sum(result.loss_sums.values())):
+        if not result.has_finite_loss:
             sums, counts = result.loss_sums, result.loss_counts  # no average should hide that
         schedules, speed = self._schedules, self._speedometer.read() * self._global_batch
         scheduled = step - int(result.schedule_lag or 0)
@@ -133,6 +137,10 @@ class Recorder:
             **self._efficiency(speed),
         }
         return line | ({"skipped_steps": self._skipped_steps} if schedules.is_scale_dynamic else {})
+
+
+def _or_nan(stored: float | None) -> float:
+    return math.nan if stored is None else stored
 
 
 def first_step_to_log(done: int, saved: Mapping[str, Any]) -> int:

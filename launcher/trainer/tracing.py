@@ -7,12 +7,19 @@ from collections.abc import Sequence
 from jax.sharding import Mesh
 
 from launcher.config.targets import as_problem
+from launcher.errors import refuse
+from launcher.tasks.protocol import BatchTask
 from launcher.trainer.data.batcher import Batcher
 from launcher.trainer.data.narrowing import refuse_ruined_fields
+from launcher.trainer.data.splits import StreamSplit
 from launcher.trainer.data.task_data import TaskData
+from launcher.trainer.debug.eager import looking_at_a_failure
 from launcher.trainer.onnx.exporter import Exporter
+from launcher.trainer.plan.infeed import check_data_shards
+from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
-from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.batch_model import make_model
+from launcher.trainer.runners.model import wants_step
 from launcher.trainer.runners.protocol import TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import own_devices
@@ -21,10 +28,21 @@ from launcher.trainer.runners.xla.devices import own_devices
 Traced = tuple[Batcher, TracedModel, Exporter]
 
 
-def fit_inference_batch(plan: RunPlan, data: TaskData) -> RunPlan:
+def fit_to_task(plan: RunPlan, data: TaskData) -> RunPlan:
+    """The plan, with what only the task's class and its data can tell."""
+    config, is_batch_task = plan.config, isinstance(data.task, BatchTask)
+    if config.task.is_batch_task != is_batch_task:
+        task = config.task.model_copy(update={"is_batch_task": is_batch_task})
+        plan = make_plan(config.model_copy(update={"task": task}), plan.context)
+    if isinstance(data.main, StreamSplit):
+        infeed, size = plan.layout.infeed, plan.layout.batch.global_size
+        refuse(check_data_shards(infeed, data.main.shards, size))
+        plan = plan.with_layout(infeed=dataclasses.replace(infeed, is_interleaved=True))
+    return _with_merged_steps(plan, data) if plan.is_inference else plan
+
+
+def _with_merged_steps(plan: RunPlan, data: TaskData) -> RunPlan:
     """The plan, with the steps of an inference call merged, since no update lies between them."""
-    if not plan.is_inference:
-        return plan
     batch, size = plan.layout.batch, min(len(data.main), plan.config.eval.max_examples or math.inf)
     micro_steps = min(
         batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_micro_step)
@@ -40,18 +58,30 @@ def mesh_of(plan: RunPlan) -> Mesh | None:
     return runtime_of(plan).mesh(plan.layout.machine)
 
 
+def own_hosts(plan: RunPlan, mesh: Mesh | None) -> list[int]:
+    """The hosts that this process plays."""
+    return [host for host, _ in own_devices(plan.layout.machine, mesh)] if mesh else [0]
+
+
 def make_batcher(plan: RunPlan, data: TaskData, hosts: Sequence[int]) -> Batcher:
-    first = data.main.example(0, [0])
-    return Batcher(data.task, plan.config.task.passthrough, plan.layout, hosts, first)
+    task, settings, first = data.task, plan.config.task, data.main.example(0, [0])
+    has_step = isinstance(task, BatchTask) or wants_step(task, settings)
+    return Batcher(task, settings.passthrough, plan.layout, hosts, first, has_step)
 
 
 def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
-    machine, program = plan.layout.machine, plan.program
-    hosts = [host for host, _ in own_devices(machine, mesh)] if mesh else [0]
+    program, hosts = plan.program, own_hosts(plan, mesh)
     with as_problem(f"task._target_={plan.config.task.target}"):
         batcher = make_batcher(plan, data, hosts)
-        traced = runtime_of(plan).trace(plan, data.task, batcher.example, mesh)
-        model = Model(data.task, traced.parameters, program, training=not plan.is_inference)
+        refuse(
+            f"task: a row of {name} from collate() depends on the other rows or on chance, so the "
+            "layout would change the answer; mix examples in the predict() of a "
+            "launcher.BatchTask, and draw noise in augment()"
+            for name in batcher.dependent_fields(data.main)[:1]
+        )
+        with looking_at_a_failure(plan, data.task, batcher.example):
+            traced = runtime_of(plan).trace(plan, data.task, batcher.example, mesh)
+        model = make_model(data.task, traced.parameters, program, training=not plan.is_inference)
         for split in filter(None, [data.main, None if plan.is_inference else data.held_out]):
             refuse_ruined_fields(split, batcher, model)
     return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+from launcher.errors import RunError
 from launcher.experiment.metrics import Line
 from launcher.experiment.run_result import scores_after
 from launcher.trackers.files import MetricsFile, MetricsSink, StatusFile
@@ -58,12 +59,21 @@ class Training:
                 loop.save(done)
             loop.profiler.close()
             loop.saver.wait()
-            is_over = done >= self._length.steps or best.is_out_of_patience(settings)
+            has_run_dry = self._workload.is_out_of_data(done) and done < self._length.steps
+            is_over = has_run_dry or done >= self._length.steps or best.is_out_of_patience(settings)
+            if has_run_dry and not done:
+                raise RunError(
+                    "the stream ends before it fills one global batch; give more data, or lower "
+                    "batch.global_size or task.data_shards"
+                )
             has_result = not is_over or self._go_back_to_best(done, best)
             if is_over:
                 loop.profiler.note_if_never_reached()
                 export_model(self._workload, writer)
-            validated = self._validate(done, loop.debugger) if is_over else None
+            result_step = best.steps_done if self._keeps_best and has_result else None
+            validated = (
+                self._validate(done, result_step or done, loop.debugger) if is_over else None
+            )
 
         metrics = loop.recorder.latest | (validated or {})
         if best.value is not None:
@@ -76,7 +86,9 @@ class Training:
         if validated is None:
             reason = {"reason": "stopped for --resume-at"} if is_paused else {}
             return ending | {"state": "cancelled"} | reason
-        if done < self._length.steps:
+        if has_run_dry:
+            ending["reason"] = f"the stream ended after {done:,} of {self._length.steps:,} steps"
+        elif done < self._length.steps:
             ending["reason"] = (
                 f"stopped early: the best evaluation was after {best.steps_done} steps"
             )
@@ -114,14 +126,16 @@ class Training:
             bool(writer and (writer.folder.path / "eval").exists())
         )
         if evaluator and has_files:
-            evaluate_into("eval", evaluator, self._attempt)
+            evaluate_into("eval", evaluator, self._attempt, best.steps_done)
         return True
 
-    def _validate(self, done: int, debugger: Debugger) -> Line | None:
+    def _validate(self, done: int, step_of_weights: int, debugger: Debugger) -> Line | None:
         """The metrics of the validation after training, or None if it was stopped."""
         if self._workload.validation is None:
             return {}
-        metrics = validate(self._workload, self._workload.validation, self._attempt, debugger)
+        metrics = validate(
+            self._workload, self._workload.validation, self._attempt, debugger, step_of_weights
+        )
         if metrics:
             self._attempt.trackers({"step": done - 1, **metrics})
         return metrics
@@ -135,16 +149,23 @@ class Training:
             self._workload.initialize()
             return self._workload.first_step, {}
         runner.restore(checkpoint.arrays)
+        if stream := self._workload.stream:
+            stream.restore(checkpoint.host_state.get("stream"))
         logger.info("resuming from the checkpoint after %d steps", checkpoint.steps_done)
         return checkpoint.steps_done, checkpoint.host_state
 
     def _announce(self, done: int, saved: dict[str, Any]) -> None:
         workload, length = self._workload, self._length
         held_out = workload.evaluator.size if workload.evaluator else 0
+        training, epoch = "a stream of", ""
+        if not workload.stream:
+            training, epoch = (
+                f"{workload.order.examples:,}",
+                f", {length.steps_per_epoch:,} per epoch",
+            )
         logger.info(
-            f"{workload.traced.parameters.count:,} parameters; {workload.order.examples:,} "
-            f"training and {held_out:,} held-out examples; {length.steps:,} steps, "
-            f"{length.steps_per_epoch:,} per epoch"
+            f"{workload.traced.parameters.count:,} parameters; {training} training and "
+            f"{held_out:,} held-out examples; {length.steps:,} steps{epoch}"
         )
         record_start(workload, self._writer)
         if writer := self._writer:
@@ -162,7 +183,8 @@ class Training:
     ) -> Loop:
         config, workload, writer = self._config, self._workload, self._writer
         global_batch, evaluator = workload.order.global_batch, workload.evaluator
-        display = ProgressBar(done, self._length.steps, global_batch, has_bar=writer is not None)
+        has_bar = writer is not None and not config.debug.eager
+        display = ProgressBar(done, self._length.steps, global_batch, has_bar)
         trackers = self._attempt.trackers
         sinks: list[MetricsSink] = [stack.enter_context(closing(display)), trackers]
         if writer:
@@ -194,6 +216,8 @@ class Training:
                 "debug": debugger.state(),
                 "repeatability": saved["repeatability"],
             }
+            if workload.stream:
+                host_state["stream"] = workload.stream.positions(done)
             checkpoint = Checkpoint(done, workload.runner.export(), host_state)
             if writer:
                 metrics_file.sync()
@@ -216,6 +240,7 @@ class Training:
             saver=saver,
             save=save,
             is_asked_to_stop=self._attempt.check_in,
+            is_out_of_data=workload.is_out_of_data,
         )
 
     def _batches(

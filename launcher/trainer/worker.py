@@ -4,7 +4,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 import jax
@@ -15,6 +15,7 @@ from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.trainer.checkpoints.saver import silence_repeats_of_save_errors
 from launcher.trainer.data.task_data import data_for_shapes
+from launcher.trainer.debug.eager import breakpoints
 from launcher.trainer.debug.selection import tensor_bytes
 from launcher.trainer.inference import run_inference
 from launcher.trainer.memory_check import MemoryCheck
@@ -28,7 +29,7 @@ from launcher.trainer.runners.protocol import TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import configure_jax
 from launcher.trainer.runners.xla.failures import machine_fault
-from launcher.trainer.tracing import fit_inference_batch, mesh_of, trace
+from launcher.trainer.tracing import fit_to_task, mesh_of, trace
 from launcher.trainer.training import Training
 from launcher.trainer.workload import TrainingWorkload, Workload, Workloads
 from launcher.workers.attempt import Attempt, Ending
@@ -49,6 +50,10 @@ class TrainerWorker:
     def prepare(self, request: Request) -> Reply:
         plan = request.spec
         assert isinstance(plan, RunPlan)
+        with _breakpoints_for(plan):
+            return self._prepare(request, plan)
+
+    def _prepare(self, request: Request, plan: RunPlan) -> Reply:
         if isinstance(request, Compile):
             return Reply(result=self._measure_memory(plan))
         if isinstance(request, Export):
@@ -74,7 +79,7 @@ class TrainerWorker:
     def _trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
         data = data_for_shapes(plan, run)
-        _, traced, _ = trace(fit_inference_batch(plan, data), data, mesh_of(plan))
+        _, traced, _ = trace(fit_to_task(plan, data), data, mesh_of(plan))
         return Reply(
             code_files=users_code_files(),
             result=SavedSizes(_checkpoint_bytes(traced), tensor_bytes(plan, traced)),
@@ -94,7 +99,7 @@ class TrainerWorker:
         workload = self._workload
         assert workload is not None
         return Reply(
-            data={"examples": len(workload.data.main), "prepared": workload.data.cache.entries},
+            data={"examples": workload.data.examples, "prepared": workload.data.cache.entries},
             code_files=users_code_files(),
             result=SavedSizes(
                 _checkpoint_bytes(workload.traced),
@@ -134,8 +139,13 @@ def _checkpoint_bytes(traced: TracedModel) -> int:
 
 
 def run_workload(workload: Workload, attempt: Attempt) -> Ending:
-    with running(workload, attempt.writer, "reports"):
+    with running(workload, attempt.writer, "reports"), _breakpoints_for(workload.plan):
         return _run(workload, attempt)
+
+
+def _breakpoints_for(plan: RunPlan) -> AbstractContextManager[None]:
+    """Under `debug.eager`, only the eager passes stop at a breakpoint."""
+    return breakpoints(are_on=False) if plan.config.debug.eager else nullcontext()
 
 
 def _run(workload: Workload, attempt: Attempt) -> Ending:
@@ -161,7 +171,7 @@ def _measure_input(workload: TrainingWorkload, is_asked_to_stop: Callable[[], bo
     batch, steps = workload.plan.layout.batch, workload.schedules.length.steps
     calls = host_calls(0, steps, batch.device_iterations)
     started, done = time.perf_counter(), 0
-    with closing(workload.feeder.build_ahead(workload.build, calls)) as built:
+    with closing(workload.feeder.build_ahead(workload.build, workload.read(calls))) as built:
         for call, _ in built:
             done = call.stop
             if is_asked_to_stop():
@@ -169,7 +179,7 @@ def _measure_input(workload: TrainingWorkload, is_asked_to_stop: Callable[[], bo
     rate = done * batch.global_size / (time.perf_counter() - started)
     logger.info("the input gives %s examples/s", f"{rate:,.0f}")
     return {
-        "state": "finished" if done == steps else "cancelled",
+        "state": "finished" if done == steps or workload.is_out_of_data(done) else "cancelled",
         "reason": "infeed.benchmark_only: batches were built, and nothing was trained",
         "steps_done": done,
         "metrics": {"input_examples_per_second": rate},

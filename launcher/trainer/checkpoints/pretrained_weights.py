@@ -21,12 +21,13 @@ from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.experiment.run_result import result_weights
-from launcher.tasks.protocol import Task, Tensors
+from launcher.tasks.protocol import BaseTask, Tensors
 from launcher.tasks.settings import sidecar_files
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.weight_files import read_weights
 from launcher.trainer.data.cache import DataCache, fetch
-from launcher.trainer.runners.parameters import WHOLE, Parameters
+from launcher.trainer.runners.parameters import STATE_PREFIX, WHOLE, Parameters
+from launcher.trainer.runners.xla.state import result_arrays
 from launcher.wording import first_line
 
 FORMAT_VERSION = 1
@@ -65,7 +66,7 @@ def read_tensors(path: Path) -> tuple[Path, Tensors]:
             return result, read_weights(result)
         path = result
     try:
-        tensors = dict(named_weights(checkpoints.read(path).arrays))
+        tensors = dict(named_weights(result_arrays(checkpoints.read(path).arrays)))
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise all kinds
@@ -91,6 +92,10 @@ def named_weights(state: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.nda
             yield from ((f"{part}.{n}.{name}".rstrip("."), x) for n, x in enumerate(array))
         else:
             yield f"{part}.{name}".rstrip(".") if has_parts else name, array
+    for name, array in state.items():
+        kind, _, own = name.partition(".")
+        if kind == "model_state":
+            yield f"{STATE_PREFIX}.{own}".rstrip("."), np.asarray(array)
 
 
 @dataclass(frozen=True)
@@ -107,11 +112,12 @@ class PretrainedWeights:
         cls, source: Path, tensors: Tensors, parameters: Parameters, settings: TaskSettings
     ) -> "PretrainedWeights":
         refuse(parameters.unmatched("task.init_except", settings.init_except))
-        shapes = parameters.named_shapes()
+        shapes, tensors = parameters.named_shapes(), parameters.renamed(tensors)
+        fresh = parameters.respelled(settings.init_except)
         loaded = {
             name: tensors[name]
             for name in shapes
-            if name in tensors and not any(fnmatchcase(name, p) for p in settings.init_except)
+            if name in tensors and not any(fnmatchcase(name, pattern) for pattern in fresh)
         }
         if not loaded:
             raise InputError(
@@ -157,7 +163,7 @@ def _tensor_problems(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> I
             f"its {name} has shape {list(tensor.shape)}, and the model needs {list(shape)}; give "
             f"task.model the checkpoint's sizes, or start that afresh with task.init_except={name}"
         )
-    elif not np.isfinite(tensor).all():
+    elif not (name.startswith(f"{STATE_PREFIX}.") or np.isfinite(tensor).all()):
         yield f"its {name} holds values that are not finite; name another checkpoint"
 
 
@@ -174,7 +180,7 @@ def keep_sidecars(files: dict[str, str], cache: DataCache) -> None:
         cache.keep(file, f"{KEPT_FOLDER}/{Path(file).name}")
 
 
-def import_and_keep(task: Task, tensors: Tensors, cache: DataCache) -> Tensors:
+def import_and_keep(task: BaseTask, tensors: Tensors, cache: DataCache) -> Tensors:
     """Call the task's `import_weights`, and keep its input if the task will need that again."""
     before, given = _attributes(task), dict(tensors)
     imported = task.import_weights(tensors)
@@ -193,7 +199,7 @@ def kept_sidecars(run: RunFolder, source: str) -> dict[str, str]:
     return sidecars_in(pretrained.home_of(path) if path else run.path)
 
 
-def import_again(task: Task, run: RunFolder, source: str, cache: DataCache) -> None:
+def import_again(task: BaseTask, run: RunFolder, source: str, cache: DataCache) -> None:
     """Give the task back what it took from the source beside its parameters."""
     if (run.path / KEPT_TENSORS).is_file():
         task.import_weights(read_weights(run.path / KEPT_TENSORS))
@@ -232,12 +238,12 @@ def _if_still_here(source: str) -> Path | None:
     return path if path.is_absolute() and pretrained.is_here(path) else None
 
 
-def _has_own_import(task: Task) -> bool:
+def _has_own_import(task: BaseTask) -> bool:
     """Whether `import_weights` is the user's. Built-in ones keep what they take as tables."""
     return not type(task).import_weights.__module__.startswith("launcher.")
 
 
-def _attributes(task: Task) -> dict[str, Any]:
+def _attributes(task: BaseTask) -> dict[str, Any]:
     """A snapshot that differs once an attribute, or a list or dict among them, is changed."""
 
     def identity(value: Any) -> Any:

@@ -21,6 +21,7 @@ from launcher.trainer.config.schedule import ScheduleSettings
 from launcher.trainer.config.sections import (
     BatchSettings,
     CheckpointSettings,
+    EmaSettings,
     InferenceSettings,
     TrainSettings,
     TuningSettings,
@@ -73,6 +74,9 @@ class TrainerConfig(Config):
 
     batch: Annotated[BatchSettings, LAYOUT] = BatchSettings.model_construct()
     train: Annotated[TrainSettings, Key.TRAINING_ONLY] = TrainSettings.model_construct()
+    ema: Annotated[EmaSettings, Key.TRAINING_ONLY | Key.TRAINER_ONLY] = (
+        EmaSettings.model_construct()
+    )
     inference: Annotated[InferenceSettings, Key.FOR_VALIDATION] = (
         InferenceSettings.model_construct()
     )
@@ -100,6 +104,8 @@ class TrainerConfig(Config):
         return {"task": own["task"], **GROUPS, "cluster": own["cluster"]}
 
     def stall_limit(self) -> tuple[float, str]:
+        if self.debug.eager:  # a breakpoint may wait for as long as it likes
+            return math.inf, "debug.eager"
         rule = self.debug.rules.stalled
         seconds = rule.seconds if rule.action == "stop" else math.inf
         return min(super().stall_limit(), (seconds, "debug.rules.stalled.seconds"))

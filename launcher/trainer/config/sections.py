@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from launcher.config.fields import Count, Index, Key, Positive, Settings, Text
+from launcher.config.fields import BelowOne, Count, Index, Key, Positive, Settings, Text
 from launcher.config.sections import EvalSettings
 
 
@@ -29,8 +29,15 @@ class TrainSettings(Settings):
     """Length in passes over the data, in place of steps."""
     shuffle: bool = True
     """A new order of examples in each epoch."""
+    shuffle_blocks: Count = 16
+    """Examples that have block_sizes are shuffled within windows of this many blocks."""
     drop_remainder: bool = True
     """false fills an epoch's last batch with its first examples."""
+
+
+class EmaSettings(Settings):
+    decay: BelowOne | None = None
+    """Keep a moving average of the weights, which is then evaluated and exported."""
 
 
 class InferenceSettings(Settings):

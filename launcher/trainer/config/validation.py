@@ -18,12 +18,14 @@ def may_change(key: str) -> bool:
     return has_mark(key, Key.FOR_VALIDATION) and not has_mark(key, Key.OF_THE_WEIGHTS)
 
 
-def validation_config(config: TrainerConfig) -> TrainerConfig:
+def validation_config(config: TrainerConfig, group_size: int | None) -> TrainerConfig:
+    """`group_size` is that of a BatchTask in training, which another batch must not change."""
     values, changes = config.to_values(), config.to_values()["validation"]
     refuse(_forbidden(changes))
     values |= {"validation": {}, "eval": {}, "checkpoint": {}, "debug": {}, "profile": {}}
     values["log"]["histograms"] = False
     values["inference"]["enabled"] = True
+    values["task"]["group_size"] = group_size or config.task.group_size
     if "batch" in changes:
         values["batch"]["global_size"] = None  # scores do not depend on it, so it need not hold
     if lookup(changes, "execution_mode.kind") not in (None, "phased"):

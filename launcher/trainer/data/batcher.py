@@ -7,8 +7,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from launcher.config.values import leaves
 from launcher.errors import InputError, refuse
-from launcher.tasks.protocol import Example, Task, overrides
+from launcher.tasks.protocol import BaseTask, Example, overrides
 from launcher.trainer.data.fields import Routed, conform, route, stack, unknown_fields
 from launcher.trainer.data.order import DataOrder
 from launcher.trainer.data.splits import Split, Stream, copied_fields
@@ -28,21 +29,22 @@ class Batcher:
 
     def __init__(
         self,
-        task: Task,
+        task: BaseTask,
         passthrough: Collection[str],
         layout: Layout,
         hosts: Sequence[int],
         first: Example,
+        has_step: bool = False,
     ) -> None:
+        self._has_step = has_step
         self._task, self._passthrough, self._layout, self._hosts = task, passthrough, layout, hosts
         self._like: Example | None = None
         refuse(unknown_fields(first, passthrough))
         self._shows_examples = any(overrides(task, x) for x in ("lookup", "counts", "collate"))
         self._count_names = list(task.counts(self._route(first).on_host))
         rows = [self._route(first) for _ in range(layout.infeed.rows_per_producer)]
-        batch = self._batch(
-            layout.infeed, rows, np.zeros((len(rows), 2), np.uint32), [True] * len(rows)
-        )
+        keys = np.zeros((len(rows), 2), np.uint32)
+        batch = self._batch(layout.infeed, rows, keys, [True] * len(rows), step=0)
         self.example: Batch = jax.tree.map(lambda leaf: leaf[0], batch)
         self._like = self.example.fields
 
@@ -57,36 +59,79 @@ class Batcher:
         each_step += each_step[-1:] * (self._layout.batch.device_iterations - len(steps))
         return _stacked(each_step)
 
-    def for_evaluation(self, split: Split, indices: range) -> tuple[dict[int, Example], Blocks]:
-        """The host's side of the examples that were built here, by index, and their blocks."""
+    def for_evaluation(
+        self, split: Split, indices: range, step: int = 0
+    ) -> tuple[dict[int, Example], Blocks]:
+        """The host's side of the examples that were built here, by index, and their blocks.
+
+        The data's first examples fill the last batch up, so that a group holds few repeats.
+        """
         examples = {}
 
         def row(place: int) -> Routed:
+            index = (indices.start + place) % indices.stop
             # The seed plays no part, so that all runs are scored on the same masked words.
-            index = indices[min(place, len(indices) - 1)]
             routed = self._route(split.example(index, [Stream.EVALUATE, index]))
-            examples[index] = copied_fields(routed.on_host)  # `score` may change it
+            if place < len(indices):
+                examples[index] = copied_fields(routed.on_host)  # `score` may change it
             return routed
 
         places = np.arange(self._layout.batch.global_size)
         keys = np.stack([np.zeros_like(places), indices.start + places], axis=1).astype(np.uint32)
-        blocks = self._blocks(self._layout.evaluation_infeed, row, keys, places < len(indices))
+        mask = places < len(indices)
+        blocks = self._blocks(self._layout.evaluation_infeed, row, keys, mask, step)
         return examples, _stacked([blocks])
+
+    def joined(self, blocks: Blocks) -> Batch:
+        """The first step of every host's blocks, as one global batch in the order of the data."""
+        infeed, assignment = self._layout.infeed, self._layout.machine.assignment
+        arrived = [blocks[core] for replica in assignment for core in replica if core in blocks]
+        rows = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2)[0], *arrived)
+        columns = np.flatnonzero(rows.mask[0])[np.argsort(infeed.places_by_replica(assignment))]
+        return jax.tree.map(lambda leaf: np.concatenate(leaf[:, columns]), rows)
 
     def unnarrowed(self, split: Split, indices: Sequence[int]) -> Iterator[Example]:
         """Batches of these examples' fields, still in the types that the task gives them."""
+        if not overrides(self._task, "collate"):
+            yield stack([self._fed(split, index) for index in indices])
+            return
+        rows = self._layout.infeed.rows_per_producer
+        for start in range(0, len(indices), rows):
+            own = [indices[(start + n) % len(indices)] for n in range(rows)]
+            yield from self._collated(split, own)
 
-        def fed(index: int) -> Example:
-            return self._route(split.example(index, [Stream.EVALUATE, index])).fed
+    def dependent_fields(self, split: Split) -> list[str]:
+        """The fields in which a row from `collate` depends on its neighbours, or on chance."""
+
+        def by_name(indices: list[int]) -> dict[str, np.ndarray]:
+            shards = [dict(leaves(each)) for each in self._collated(split, indices)]
+            return {name: np.concatenate([each[name] for each in shards]) for name in shards[0]}
+
+        def are_alike(one: np.ndarray, other: np.ndarray) -> bool:
+            tolerance = 1e-5 if one.dtype.kind == "f" else 0
+            return one.shape == other.shape and np.allclose(one, other, tolerance, 0, True)
 
         if not overrides(self._task, "collate"):
-            yield stack([*map(fed, indices)])
-            return
-        plan = self._layout.infeed
-        for start in range(0, len(indices), plan.rows_per_producer):
-            rows = [fed(indices[(start + n) % len(indices)]) for n in range(plan.rows_per_producer)]
-            collated = self._task.collate(rows, plan.blocks_per_producer)
-            yield from collated if isinstance(collated, list | tuple) else [collated]
+            return []
+        indices = [n % len(split) for n in range(max(self._layout.infeed.rows_per_producer, 2))]
+        try:
+            together = by_name(indices)
+            alone = {row: by_name([indices[row]] * len(indices)) for row in (0, -1)}
+            return [
+                name
+                for name, array in together.items()
+                if not all(are_alike(array[row], own[name][0]) for row, own in alone.items())
+            ]
+        except Exception:
+            return []  # the run reports a bad batch when it gets there, with more to go by
+
+    def _fed(self, split: Split, index: int) -> Example:
+        return self._route(split.example(index, [Stream.EVALUATE, index])).fed
+
+    def _collated(self, split: Split, indices: Sequence[int]) -> Sequence[Example]:
+        rows = [self._fed(split, index) for index in indices]
+        collated = self._task.collate(rows, self._layout.infeed.blocks_per_producer)
+        return collated if isinstance(collated, list | tuple) else [collated]
 
     def _for_step(self, split: Split, order: DataOrder, step: int) -> Blocks:
         def row(place: int) -> Routed:
@@ -96,7 +141,7 @@ class Batcher:
         split, indices = split.for_epoch(step // order.steps_per_epoch), order.indices(step)
         words = np.random.SeedSequence([Stream.DROPOUT, order.seed, step])
         keys = words.generate_state(2 * len(indices)).reshape(-1, 2)
-        return self._blocks(self._layout.infeed, row, keys, np.ones(len(indices), bool))
+        return self._blocks(self._layout.infeed, row, keys, np.ones(len(indices), bool), step)
 
     def _route(self, example: Example) -> Routed:
         """Split an example into its fields for the device and for the host.
@@ -107,7 +152,7 @@ class Batcher:
         return route(self._task, own, self._passthrough)
 
     def _blocks(
-        self, plan: InfeedPlan, row: Callable[[int], Routed], keys: np.ndarray, mask: np.ndarray
+        self, plan: InfeedPlan, row: Callable[[int], Routed], keys: np.ndarray, mask: Any, step: int
     ) -> Blocks:
         batch, blocks = self._layout.batch, {}
         for producer in set(plan.producers) & set(self._hosts):
@@ -115,7 +160,7 @@ class Batcher:
             for start in range(0, batch.global_size, batch.rows_per_micro_step):
                 places = [start + place for place in plan.places(producer)]
                 rows = [row(place) for place in places]
-                micro_steps.append(self._batch(plan, rows, keys[places], mask[places]))
+                micro_steps.append(self._batch(plan, rows, keys[places], mask[places], step))
             built = _stacked(micro_steps)
             for enqueue in plan.enqueues:
                 if enqueue.producer == producer:
@@ -124,13 +169,17 @@ class Batcher:
                     )
         return blocks
 
-    def _batch(self, plan: InfeedPlan, rows: list[Routed], keys: np.ndarray, mask: Any) -> Batch:
+    def _batch(
+        self, plan: InfeedPlan, rows: list[Routed], keys: np.ndarray, mask: Any, step: int
+    ) -> Batch:
         counts = [self._task.counts(row.on_host) for row in rows]
         by_loss = {
             name: np.array([each[name] for each in counts], np.float32)
             for name in self._count_names
         }
-        return Batch(self._fields(plan, [row.fed for row in rows]), by_loss, keys, np.array(mask))
+        fields = self._fields(plan, [row.fed for row in rows])
+        steps = np.full(len(rows), step, np.int32) if self._has_step else None
+        return Batch(fields, by_loss, keys, np.array(mask), steps)
 
     def _fields(self, plan: InfeedPlan, examples: list[Example]) -> Example:
         if not overrides(self._task, "collate"):

@@ -20,10 +20,12 @@ from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from launcher.config.targets import is_users_code
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask
 
 LATER_METHODS = frozenset(
-    ("init", "predict", "layer", "losses", "counts", "decode", "score", "augment", "collate")
+    """
+    init init_state predict layer losses metrics counts decode score evaluate augment collate
+    """.split()  # noqa: SIM905
 )
 # How far the search for the user's objects goes. A task may hold millions of examples.
 MAX_DEPTH, MAX_ITEMS = 6, 64
@@ -79,7 +81,7 @@ class _Roots:
             return ()
         for base in (value if issubclass(kind, type) else kind).__mro__:
             self.modules.add(base.__module__)
-            if Task in base.__mro__:
+            if BaseTask in base.__mro__:
                 self.tasks.add((base.__module__, base.__name__))
         if kind is FunctionType:
             self.modules.add(value.__globals__.get("__name__", ""))

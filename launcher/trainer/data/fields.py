@@ -8,7 +8,7 @@ import numpy as np
 
 from launcher.config.values import leaves
 from launcher.errors import InputError, nearest
-from launcher.tasks.protocol import Example, Task, overrides
+from launcher.tasks.protocol import BaseTask, Example, overrides
 
 
 class Routed(NamedTuple):
@@ -16,7 +16,7 @@ class Routed(NamedTuple):
     on_host: Example  # what `counts` and `score` see: the fed fields, and those kept back
 
 
-def route(task: Task, example: Example, passthrough: Collection[str]) -> Routed:
+def route(task: BaseTask, example: Example, passthrough: Collection[str]) -> Routed:
     if not isinstance(example, dict):
         raise InputError(f"task: an example should be a dict, not a {type(example).__name__}")
     sparse: dict[str, Any] = {}

@@ -15,12 +15,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from launcher.errors import refuse
 from launcher.trainer.data.batcher import Batcher
-from launcher.trainer.data.splits import GeneratedSplit, Split
+from launcher.trainer.data.splits import SAMPLED_EXAMPLES, GeneratedSplit, Split
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import is_float, path_name
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import is_float, path_name
 
-SAMPLED_EXAMPLES, MAX_SAMPLED_BYTES = 64, 2**24
+MAX_SAMPLED_BYTES = 2**24
 # A field is ruined if rounding moves its values by this share of their standard deviation.
 # The share is smaller where whole units are lost, as they are of years or identifiers.
 MAX_RELATIVE_ERROR, MAX_RELATIVE_ERROR_OF_UNITS = 0.25, 0.1
@@ -41,7 +41,7 @@ def refuse_ruined_fields(split: Split, batcher: Batcher, model: Model) -> None:
         return
     count = max(MAX_SAMPLED_BYTES // sum(fields[name].nbytes or 1 for name in floats), 2)
     count = min(count, SAMPLED_EXAMPLES, len(split))
-    indices = np.random.default_rng(0).choice(len(split), count, replace=False).tolist()
+    indices = split.sample(count)
     types = {name: [jnp.dtype(fields[name].dtype), model.dtype] for name in floats}
     # The examples as they are stored are cheaper to look at, and nearly always settle it.
     if (stored := _stored_fields(split, indices, floats)) and not _problems(stored, types):
@@ -74,7 +74,8 @@ def _stored_fields(split: Split, indices: list[int], names: list[str]) -> dict[s
 
 def _inputs_of(model: Model, example: Batch) -> set[str]:
     """The fields that the prediction depends on."""
-    batch = jax.tree.map(lambda leaf: leaf[None], example)
+    rows = model.program.layout.batch.group or 1
+    batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (rows, *leaf.shape)), example)
 
     def predict(fields: Any, weights: Any) -> Any:
         return model.predict(weights, batch._replace(fields=fields))

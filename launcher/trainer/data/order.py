@@ -16,6 +16,9 @@ class DataOrder:
 
     An epoch leaves out the examples that do not fill a batch; shuffled, others each time. With
     `train.drop_remainder=false`, the epoch's first examples fill its last batch up.
+
+    Examples that are stored in blocks are shuffled in two stages: the blocks, and then the examples
+    within each window of so many blocks.
     """
 
     examples: int
@@ -23,6 +26,8 @@ class DataOrder:
     seed: int
     shuffle: bool
     steps_per_epoch: int
+    block_sizes: tuple[int, ...] = ()
+    window: int = 1
 
     def indices(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -35,9 +40,25 @@ class DataOrder:
 def _batches(order: DataOrder, epoch: int, position: int, steps: int) -> np.ndarray:
     size = order.global_batch
     indices = (position * size + np.arange(steps * size)) % order.examples
-    if order.shuffle:
+    if order.shuffle and order.block_sizes:
+        indices = _permute_by_blocks(indices, order, epoch)
+    elif order.shuffle:
         indices = permute(indices, order.examples, (order.seed, epoch))
     return indices.reshape(steps, size)
+
+
+def _permute_by_blocks(places: np.ndarray, order: DataOrder, epoch: int) -> np.ndarray:
+    sizes = np.array(order.block_sizes)
+    blocks = permute(np.arange(len(sizes)), len(sizes), (order.seed, epoch))
+    starts = np.concatenate([[0], np.cumsum(sizes[blocks])])  # in the shuffled row of blocks
+    bounds = np.append(starts[: -1 : order.window], order.examples)
+    windows, moved = np.searchsorted(bounds, places, "right") - 1, np.empty_like(places)
+    for window in np.unique(windows).tolist():
+        (start, stop), is_in = bounds[window : window + 2].tolist(), windows == window
+        seed = order.seed, epoch, window + 1
+        moved[is_in] = start + permute(places[is_in] - start, stop - start, seed)
+    turns = np.searchsorted(starts, moved, "right") - 1
+    return (np.cumsum(sizes) - sizes)[blocks[turns]] + moved - starts[turns]
 
 
 def permute(indices: np.ndarray, size: int, seed: tuple[int, ...]) -> np.ndarray:

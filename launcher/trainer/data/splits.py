@@ -13,11 +13,13 @@ import numpy as np
 
 from launcher.config.task import TaskSettings
 from launcher.errors import InputError
-from launcher.tasks.protocol import Example, Examples, Task, overrides
+from launcher.tasks.protocol import BaseTask, Example, Examples, overrides
+from launcher.trainer.data.streams import first_examples, held_out_examples
 
 IMMUTABLE = frozenset((int, float, bool, str, bytes, type(None)))
 # A larger array is probably one that `augment` cuts a piece from, and is too costly to copy.
 MAX_COPIED_BYTES = 2**22
+SAMPLED_EXAMPLES, SAMPLED_BLOCKS = 64, 3
 
 
 class Stream(IntEnum):
@@ -33,7 +35,7 @@ class Stream(IntEnum):
 class Split:
     """A task's real examples, ready for batching."""
 
-    task: Task
+    task: BaseTask
     examples: Examples
 
     def __len__(self) -> int:
@@ -42,6 +44,21 @@ class Split:
     def for_epoch(self, epoch: int) -> "Split":
         changing = getattr(self.examples, "for_epoch", None)
         return Split(self.task, changing(epoch)) if changing else self
+
+    @property
+    def block_sizes(self) -> tuple[int, ...]:
+        """The lengths of the blocks in which the examples are stored, if the task gives them."""
+        return tuple(map(int, getattr(self.examples, "block_sizes", ())))
+
+    def sample(self, count: int) -> list[int]:
+        """Indices from all over the data. Of blocks, which are costly to read, only a few count."""
+        rng = np.random.default_rng(0)
+        if not (sizes := self.block_sizes):
+            return rng.choice(len(self), count, replace=False).tolist()
+        ends = np.cumsum(sizes)
+        blocks = rng.permutation(len(sizes))[:SAMPLED_BLOCKS]
+        within = np.concatenate([np.arange(ends[n] - sizes[n], ends[n]) for n in blocks])
+        return sorted(rng.permutation(within)[:count].tolist())
 
     def example(self, index: int, entropy: Sequence[int]) -> Example:
         def augment(example: Any) -> Example:
@@ -53,6 +70,13 @@ class Split:
 
 
 @dataclass(frozen=True)
+class StreamSplit(Split):
+    """A training stream. Its `examples` are only its first few, which show what they are like."""
+
+    shards: int
+
+
+@dataclass(frozen=True)
 class GeneratedSplit(Split):
     number: int
 
@@ -60,19 +84,44 @@ class GeneratedSplit(Split):
         return self.task.generate(np.random.default_rng([Stream.GENERATE, self.number, index]))
 
 
-def training_split(task: Task, settings: TaskSettings, is_generated: bool) -> Split:
+def training_split(task: BaseTask, settings: TaskSettings, is_generated: bool) -> Split:
     if is_generated:
         return GeneratedSplit(task, range(settings.generated_examples), 0)
-    if (examples := task.examples("train")) is None or len(examples) == 0:
+    examples, shards = _indexed_examples(task, "train"), settings.data_shards or 1
+    if examples is None and overrides(task, "stream"):
+        split: Split = StreamSplit(task, first_examples(task, shards, SAMPLED_EXAMPLES), shards)
+    elif examples is None and not overrides(task, "examples"):
+        raise InputError(f"task: {type(task).__name__} has no examples() or stream(); add one")
+    else:
+        split = Split(task, () if examples is None else examples)
+    if len(split) == 0:
         raise InputError("task: there are no training examples; check its data")
-    return Split(task, examples)
+    if (sizes := split.block_sizes) and (sum(sizes) != len(split) or min(sizes) < 0):
+        raise InputError(
+            f"task: the block_sizes of its examples add up to {sum(sizes):,}, and there are "
+            f"{len(split):,}; list the length of each block, in order"
+        )
+    return split
 
 
-def held_out_split(task: Task, generated_examples: int | None) -> Split | None:
+def held_out_split(
+    task: BaseTask, generated_examples: int | None, limit: int | None
+) -> Split | None:
     if generated_examples is not None:
         return GeneratedSplit(task, range(max(generated_examples, 1)), 1)
-    examples = task.examples("eval")
-    return Split(task, examples) if examples is not None and len(examples) else None
+    if (examples := _indexed_examples(task, "eval")) is None:
+        examples = held_out_examples(task, limit)
+    return Split(task, examples) if len(examples) else None
+
+
+def _indexed_examples(task: BaseTask, split: str) -> Examples | None:
+    examples = task.examples(split)
+    if examples is not None and not all(hasattr(examples, x) for x in ("__len__", "__getitem__")):
+        raise InputError(
+            f"task: examples() returned a {type(examples).__name__}, which has no length or no "
+            "random access; return a list, or return it from stream(self, split, shard, shards)"
+        )
+    return examples
 
 
 def copied(value: Any, copy_other: Callable[[Any], Any] = lambda other: other) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 
 from launcher.config.task import LAYERS
 from launcher.trainer.debug.tensors import Tensor, gradient_name, parameter_name
-from launcher.trainer.runners.parameters import Parameters, path_name
+from launcher.trainer.runners.parameters import STATE, Parameters
+from launcher.trainer.runners.skeleton import path_name
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def _layers(parameters: Parameters, part: str) -> list[int | None]:
 def _parameters(parameters: Parameters, state: Any) -> Iterator[StateTensor]:
     for part, arrays in parameters.shapes.items():
         for name, array in arrays.items():
-            kind = "trained" if name in state.trained[part] else "frozen"
+            kind = "trained" if name in state.trained.get(part, ()) else "frozen"
+            key = f"model_state.{name}" if part == STATE else f"{kind}.{part}.{name}"
             is_trained = np.ravel(parameters.is_trained(part, name)) & bool(state.optimizer)
             for layer in _layers(parameters, part):
                 own = parameter_name(parameters.full_names(part, name)[layer or 0])
@@ -53,7 +55,7 @@ def _parameters(parameters: Parameters, state: Any) -> Iterator[StateTensor]:
                 )
                 moves = kind == "trained" and bool(is_trained[layer or 0])
                 tensor = Tensor(own, primary, array.shape[part == LAYERS :], array.dtype, moves)
-                yield StateTensor(tensor, f"{kind}.{part}.{name}", part, layer)
+                yield StateTensor(tensor, key, part, layer)
 
 
 def _gradient(of: StateTensor) -> StateTensor:

@@ -13,6 +13,7 @@ from launcher.errors import Diverged
 from launcher.experiment.run import Finding, describe
 from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.debug.collections import NO_END, Collection, Mode, Steps
+from launcher.trainer.debug.eager import run_eagerly
 from launcher.trainer.debug.float_checks import find_operation
 from launcher.trainer.debug.rules import FINITENESS, Rules, first_not_finite
 from launcher.trainer.debug.selection import Selection, tensors_of
@@ -28,6 +29,7 @@ from launcher.trainer.debug.writers import TensorWriter
 from launcher.trainer.evaluation import Watch, mean_losses
 from launcher.trainer.outputs import add_notes
 from launcher.trainer.runners.protocol import Batch, StepResults
+from launcher.trainer.runners.xla.state import weights_in
 from launcher.trainer.workload import TrainingWorkload, Workload
 from launcher.workers.attempt import Attempt
 
@@ -78,9 +80,13 @@ class Debugger:
 
     def next_after(self, done: int) -> int:
         """The next step whose tensors are measured, and which therefore has to begin a call."""
+        if self._settings.eager:
+            return done + 1
         return min(steps.next_after(done) for steps in self._probed_steps)
 
     def before_step(self, step: int, batch: Batch, rate: float, scale: float) -> None:
+        if self._settings.eager:
+            self._run_eagerly(step)
         if any(step in steps for steps in self._probed_steps):
             requests = self._requests(self._training, step, step in self._check_steps)
             self._measured[step] = _probe(self._workload, batch, requests, (rate, scale))
@@ -145,6 +151,13 @@ class Debugger:
 
         selection = self._selection(workload, mode)
         return watch
+
+    def _run_eagerly(self, step: int) -> None:
+        workload, parameters = self._workload, self._workload.traced.parameters
+        assert isinstance(workload, TrainingWorkload)
+        weights = weights_in(workload.runner.export(), parameters)
+        batch = workload.global_batch(step, self._attempt.process_group)
+        run_eagerly(workload.data.task, parameters, workload.plan.program, weights, batch)
 
     @functools.cached_property
     def _training(self) -> Selection:

@@ -18,8 +18,10 @@ from launcher.trainer.debug.reductions import INFINITIES, NANS
 from launcher.trainer.debug.tensors import TensorSummaries
 from launcher.trainer.onnx.lowering import CALLS, source_line
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import WHOLE, Weights, merge, path_name
+from launcher.trainer.runners.parameters import Weights
 from launcher.trainer.runners.protocol import Batch, StepResults
+from launcher.trainer.runners.skeleton import path_name
+from launcher.trainer.runners.xla.state import State
 from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.trainer.workload import TrainingWorkload
 from launcher.workers.process_group import ProcessGroup
@@ -39,19 +41,19 @@ class Traced(NamedTuple):
 
 
 def _failing_operation(
-    model: Model, trained: Weights, frozen: Weights, examples: Iterable[Batch], factors: Any
+    model: Model, state: State, examples: Iterable[Batch], factors: Any
 ) -> str | None:
-    """The operation at fault in the first of these one-row batches that fails on the CPU."""
+    """The operation at fault in the first of these examples, or groups, that fails on the CPU."""
 
-    def objective(trained: Weights, frozen: Weights, example: Batch) -> jax.Array:
-        prediction = _predict(model, merge(trained, frozen), example)
+    def objective(trained: Weights, rest: State, example: Batch) -> jax.Array:
+        prediction = _predict(model, rest._replace(trained=trained).weights, example)
         with jax.named_scope("<the losses>"):
             return model.objective(prediction, example, factors)[0]
 
     step = jax.jit(jax.value_and_grad(objective))
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         for example in examples:
-            arguments = trained, frozen, example
+            arguments = state.trained, state._replace(trained={}, optimizer={}), example
             if any(_origin(x, "") for x in jax.tree.leaves(step(*arguments))):
                 inputs = [
                     Traced(x, _origin(x, f"it was already in the {kind}"))
@@ -66,7 +68,7 @@ def _failing_operation(
 def _predict(model: Model, weights: Weights, example: Batch) -> Any:
     """With the layers unrolled, so that each operation knows its own."""
     if model.parts is None:
-        return model.run_whole(weights[WHOLE], example)
+        return model.predict(weights, example)
     carry = None
     for part in (*model.parts.before, LAYERS, *model.parts.after):
         if part != LAYERS:
@@ -132,33 +134,22 @@ def find_operation(
     """Describes the operation at fault in a step that diverged. All processes must call it."""
     arrays, traced, found = workload.runner.export(), workload.traced, None
     assert isinstance(traced, TracedProgram)
+    rows = workload.global_batch(step, process_group)
     if process_group.is_leader:
         state = jax.tree.map_with_path(lambda path, _: arrays[path_name(path)], traced.plain_shapes)
-        rows, places = _global_batch(workload, step), _suspects_first(summaries)
-        examples = (jax.tree.map(lambda x, n=place: x[n : n + 1], rows) for place in places)
+        size = workload.plan.layout.batch.group or 1
+        starts = dict.fromkeys(place - place % size for place in _suspects_first(summaries))
+        examples = (jax.tree.map(lambda x, n=start: x[n : n + size], rows) for start in starts)
         is_mean = workload.plan.hyperparameters.mean_reduction
         factors = {
             name: result.loss_scale / (count if is_mean and count else 1)
             for name, count in result.loss_counts.items()
         }
         some = itertools.islice(examples, MAX_EXAMPLES)
-        found = _failing_operation(
-            traced.steps.training, state.trained, state.frozen, some, factors
-        )
+        found = _failing_operation(traced.steps.training, state, some, factors)
     return process_group.broadcast(
         found or f"none of up to {MAX_EXAMPLES} examples fails alone on a CPU"
     )
-
-
-def _global_batch(workload: TrainingWorkload, step: int) -> Batch:
-    def joined(*blocks: np.ndarray) -> Any:
-        return np.concatenate(blocks, axis=2)[0]
-
-    layout = workload.plan.layout
-    batcher = workload.batcher.for_hosts(range(layout.machine.hosts))
-    blocks = batcher.for_training(workload.data.main, workload.order, workload.fed_at(step))
-    rows = jax.tree.map(joined, *(blocks[x.host, x.ordinal] for x in layout.infeed.enqueues))
-    return jax.tree.map(lambda leaf: leaf[rows.mask], rows)
 
 
 def _suspects_first(summaries: TensorSummaries) -> list[int]:

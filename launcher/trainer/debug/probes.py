@@ -29,8 +29,9 @@ from launcher.trainer.debug.tensors import (
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.graphs import by_path
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import WHOLE, Arrays, Weights, merge, path_name
+from launcher.trainer.runners.parameters import WHOLE, Weights
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import Arrays, path_name
 from launcher.trainer.runners.xla.gpus import compiler_options
 from launcher.trainer.runners.xla.modes.mode import PADDING, REPLICA
 from launcher.trainer.runners.xla.state import State, Storage
@@ -176,7 +177,8 @@ def forward_tensors(model: Model, example: Batch, rows: int) -> Iterator[Tensor]
     def tensors(named: dict[str, Any], primary: str) -> Iterator[Tensor]:
         return (Tensor(name, primary, (rows, *x.shape[1:]), x.dtype) for name, x in named.items())
 
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), example)
+    least = model.program.layout.batch.group or 1
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((least, *x.shape), x.dtype), example)
     shapes, carry = model.parameters.shapes, None
     yield from tensors(_inputs(one), "inputs")
     blocks = _blocks(model)
@@ -206,12 +208,18 @@ class ForwardProbe:
             rows = self._steps.replicas_rows(blocks)
             return jax.lax.map(lambda micro: self._micro_batch(weights, micro), rows), rows.mask
 
-        weights, steps = merge(state.trained, state.frozen), self._steps
+        steps, is_training = self._steps, self._model.training
+        weights = state.weights if is_training else steps.evaluated_weights(state)
+        batch = jax.tree.map(lambda leaf: leaf[0], batch)
+        if steps.groups:
+            return steps.groups.map_rows(self._micro_batch, weights, batch, is_training), batch.mask
         mapped = steps.on_each_device(on_a_device, (steps.specs(weights), BLOCKS), P(None, REPLICA))
-        return mapped(weights, jax.tree.map(lambda leaf: leaf[0], batch))
+        return mapped(weights, batch)
 
     def _micro_batch(self, weights: Weights, micro: Batch) -> dict[str, Measured]:
-        ends = {part: self._mode.fetch(part, x) for part, x in weights.items() if part != LAYERS}
+        ends = {part: x for part, x in weights.items() if part != LAYERS}
+        if not self._steps.groups:
+            ends = {part: self._mode.fetch(part, x) for part, x in ends.items()}
         measured, carry = self._measure_wanted(_inputs(micro)), None
         for block in _blocks(self._model):
             if block == LAYERS:
@@ -275,7 +283,7 @@ def _blocks(model: Model) -> list[str]:
 
 def _block_function(model: Model, block: str) -> Callable[[Weights, Any, Batch], Any]:
     if model.parts is None:
-        return lambda weights, _, micro: model.run_whole(weights[WHOLE], micro)
+        return lambda weights, _, micro: model.by_example(model.predict(weights, micro), micro)
     return lambda weights, carry, micro: model.run_parts([block], weights, carry, micro)
 
 

@@ -190,6 +190,8 @@ class DebugSettings(Settings):
     """Regular expressions of tensors that no rule looks at."""
     float_checks: Annotated[bool, Key.TRAINER_ONLY | Key.TRAINING_ONLY] = False
     """When a run diverges, find the operation that made the first NaN or infinity."""
+    eager: Annotated[bool, Key.TRAINER_ONLY | Key.TRAINING_ONLY] = False
+    """Also run the task's code untraced before each step, so that breakpoint() shows values."""
     hook: Annotated[HookSettings, Key.TRAINER_ONLY] = HookSettings.model_construct()
     # `~debug.collections.NAME` leaves None.
     collections: Annotated[dict[Text, CollectionSettings | None], Key.TRAINER_ONLY] = {}

@@ -9,25 +9,32 @@ import numpy as np
 
 from launcher.config.targets import as_problem
 from launcher.errors import InputError
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask
 from launcher.trainer.checkpoints.weight_files import UNNAMED, Tensors
 from launcher.trainer.onnx.graph import Graph, Value, data_file, save
 from launcher.trainer.plan.run_plan import Program
+from launcher.trainer.runners.batch_model import make_model
 from launcher.trainer.runners.graphs import ModelGraph, by_path
-from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import Parameters
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import is_float
 
 
 class Exporter:
     """Writes ONNX files of a model, which it lowers once for all the runs that share it."""
 
     def __init__(
-        self, program: Program, task: Task, parameters: Parameters, example: Batch, rows: int = 1
+        self,
+        program: Program,
+        task: BaseTask,
+        parameters: Parameters,
+        example: Batch,
+        rows: int = 1,
     ) -> None:
-        layout = dataclasses.replace(program.layout, recompute=False)
+        one_group = dataclasses.replace(program.layout.batch, group=None)
+        layout = dataclasses.replace(program.layout, recompute=False, batch=one_group)
         plain = dataclasses.replace(program, precision="float32", layout=layout)
-        self._model = Model(task, parameters, plain, training=False)
+        self._model = make_model(task, parameters.in_float32(), plain, training=False)
         self._example, self._rows, self._target = example, rows, program.task.target
         self._graph: Graph | None = None
 
@@ -36,6 +43,7 @@ class Exporter:
 
         `scratch` is a folder on the target's file system. The target appears whole or not at all.
         """
+        weights = self._model.parameters.renamed(weights)
         for name, shape in self._model.parameters.named_shapes().items():
             if name not in weights or weights[name].shape != shape:
                 raise InputError(
@@ -43,7 +51,11 @@ class Exporter:
                     "change to the task"
                 )
         self._graph = self._graph or self._lower()
-        named = {name or UNNAMED: np.asarray(array) for name, array in weights.items()}
+        widened = self._model.parameters.named_shapes()
+        named = {
+            name or UNNAMED: np.asarray(x, np.float32 if name in widened and is_float(x) else None)
+            for name, x in weights.items()
+        }
         with tempfile.TemporaryDirectory(dir=scratch or target.parent, prefix=".") as folder:
             save(self._graph, named, draft := Path(folder, target.name))
             if data_file(draft).exists():
@@ -58,8 +70,11 @@ class Exporter:
         taken = set(self._model.parameters.named_shapes())
         inputs = _uniquely_named(by_path(traced.batch.fields), "input", taken)
         outputs = _uniquely_named(by_path(traced.prediction), "output", taken | set(inputs))
-        # A task's own noise comes from these keys, and is refused where it is drawn.
-        return traced.finish(inputs | {"(keys)": traced.batch.keys}, outputs)
+        # Each of these stays only if the prediction reads it. A task's own noise comes from the
+        # keys, and is refused where it is drawn.
+        batch = traced.batch
+        context = by_path({"mask": batch.mask, "step": batch.step}, "context")
+        return traced.finish(inputs | context | {"(keys)": batch.keys}, outputs)
 
 
 def _uniquely_named(values: Mapping[str, Value], kind: str, taken: set[str]) -> dict[str, Value]:

@@ -15,6 +15,7 @@ from launcher.errors import InputError
 from launcher.trainer.onnx import arithmetic, indexing, products
 from launcher.trainer.onnx.builder import Builder, Unsupported, constant
 from launcher.trainer.onnx.graph import Node, Value
+from launcher.trainer.runners.dataflow import scan_counts
 
 MAX_NODES = 500_000
 # A larger constant is left to the graph to compute, so that the file stays small.
@@ -135,7 +136,7 @@ class Lowering:
     def _unroll(self, equation: Any, inputs: list[Value], context: Context) -> list[Value]:
         """Unroll a scan, since PopART's own loops have no gradient."""
         params = equation.params
-        first, carried = _scan_counts(params, inputs)
+        first, carried = scan_counts(params, inputs)
         shared, carry = inputs[:first], inputs[first : first + carried]
         turns, outputs = range(params["length"]), {}
         for turn in reversed(turns) if params["reverse"] else turns:
@@ -160,14 +161,6 @@ class Lowering:
     def _builder_in(self, context: Context) -> Builder:
         self.builder.part, self.builder.scope = context.part, context.scope
         return self.builder
-
-
-def _scan_counts(params: Any, inputs: Sequence[Value]) -> tuple[int, int]:
-    """How many of a scan's inputs are shared by its iterations, and how many are carried."""
-    if "num_consts" in params:  # in older versions of JAX
-        return params["num_consts"], params["num_carry"]
-    shared, carried, _ = params["ft_in"].update(inputs).unpack()
-    return len(list(shared)), len(list(carried))
 
 
 def _is_foldable(equation: Any, inputs: Sequence[Value]) -> bool:

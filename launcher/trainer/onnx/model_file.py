@@ -18,7 +18,7 @@ from launcher.trainer.onnx.graph import data_file
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.requests import Export
 from launcher.trainer.runners.parameters import Parameters
-from launcher.trainer.tracing import make_batcher
+from launcher.trainer.tracing import fit_to_task, make_batcher
 from launcher.trainer.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def export_model(workload: Workload, writer: RunWriter | None) -> None:
     """Export the final weights. A failure is only a note. All processes must call it."""
     if not workload.plan.config.export:
         return
-    state = workload.runner.export()
+    state = workload.runner.export_result()
     if writer is None:
         return
     weights = dict(named_weights(state)) | kept_weights(writer.folder)
@@ -56,6 +56,7 @@ def export_run(plan: RunPlan, request: Export) -> None:
     """Export saved weights, in a worker of `launcher export`."""
     settings = plan.config.task
     data = data_for_shapes(plan, RunFolder(pretrained.home_of(request.weights)))
+    plan = fit_to_task(plan, data)
     with as_problem(f"task._target_={settings.target}"):
         parameters = Parameters(data.task, settings)
         example = make_batcher(plan, data, range(plan.layout.machine.hosts)).example

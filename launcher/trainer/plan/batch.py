@@ -1,8 +1,10 @@
 """Batch arithmetic: global size = micro x accumulation x replicas."""
 
+import math
 from dataclasses import dataclass
 
 from launcher.config.fields import invalid
+from launcher.config.task import TaskSettings
 from launcher.trainer.config.sections import BatchSettings
 
 DEFAULT_MICRO = 16
@@ -14,6 +16,7 @@ class BatchPlan:
     accumulation: int
     replicas: int
     device_iterations: int
+    group: int | None = None  # how many examples a BatchTask sees together
 
     @property
     def global_size(self) -> int:
@@ -55,11 +58,29 @@ def _choose_open_factors(
     return settings.micro or fitted, replicas
 
 
+def _micro_for_groups(settings: BatchSettings, micro: int, replicas: int, group: int | None) -> int:
+    """The micro batch nearest to the usual one with which a micro step holds whole groups."""
+    size = settings.global_size
+    if settings.micro or (size and settings.accumulation) or not (group := group or size):
+        return micro
+    least = math.lcm(group, replicas) // replicas
+    if size is None:
+        return least * max(micro // least, 1)
+    spare, rest = divmod(size, least * replicas)
+    return micro if rest else least * _largest_divisor(spare, max(DEFAULT_MICRO // least, 1))
+
+
 def plan_batch(
-    settings: BatchSettings, default_replicas: int, hosts: int, problems: list[str]
+    settings: BatchSettings,
+    task: TaskSettings,
+    default_replicas: int,
+    hosts: int,
+    problems: list[str],
 ) -> BatchPlan:
     size = settings.global_size
     micro, replicas = _choose_open_factors(settings, default_replicas, hosts)
+    if task.is_batch_task:
+        micro = _micro_for_groups(settings, micro, replicas, task.group_size)
     accumulation = settings.accumulation or 1
     if size is not None:
         accumulation, remainder = divmod(size, micro * replicas)
@@ -77,7 +98,9 @@ def plan_batch(
                     "batch.replicas",
                 )
             )
-    return BatchPlan(micro, max(accumulation, 1), replicas, settings.device_iterations)
+    accumulation = max(accumulation, 1)
+    group = task.group_size or micro * accumulation * replicas if task.is_batch_task else None
+    return BatchPlan(micro, accumulation, replicas, settings.device_iterations, group)
 
 
 def _indivisible(size: int, micro: int, replicas: int) -> str:

@@ -30,6 +30,13 @@ def check_config(config: TrainerConfig) -> Iterator[str]:
         yield from one_of(config.execution_mode, "execution_mode", "layers_per_stage", "stages")
     if config.infeed.skip_enqueue:
         yield from unused(config.infeed, "infeed", ["benchmark_only"], "with infeed.skip_enqueue")
+    if config.debug.eager and not (
+        config.cluster.kind == "local" and config.hardware.hosts in (None, 1)
+    ):
+        reason = "needs this terminal; use cluster=local and one host"
+        yield invalid("debug.eager", True, reason, "cluster", "hardware.hosts")
+    if not config.train.shuffle:
+        yield from unused(config.train, "train", ["shuffle_blocks"], "with train.shuffle=false")
     yield from _evaluation(config)
     yield from _checkpoints(config)
     yield from _schedule(config.schedule)

@@ -22,13 +22,15 @@ class Enqueue:
 class InfeedPlan:
     """Who builds and who gets each row of a micro step.
 
-    The global batch is the producers' rows in host order, for one micro step after another.
+    The global batch is the producers' rows in host order, for one micro step after another. For a
+    stream the producers take turns row by row, so that each always reads the same shards.
     """
 
     kind: InfeedKind
     enqueues: Sequence[Enqueue]
     rows_per_producer: int
     block_rows: int  # what a device holds; a shorter block is padded to this
+    is_interleaved: bool = False
 
     @property
     def producers(self) -> list[int]:
@@ -40,8 +42,10 @@ class InfeedPlan:
 
     def places(self, producer: int) -> range:
         """The positions of a producer's rows within a micro step."""
-        start = self.producers.index(producer) * self.rows_per_producer
-        return range(start, start + self.rows_per_producer)
+        turn, count = self.producers.index(producer), len(self.producers)
+        if self.is_interleaved:
+            return range(turn, count * self.rows_per_producer, count)
+        return range(turn * self.rows_per_producer, (turn + 1) * self.rows_per_producer)
 
     def places_by_replica(self, assignment: Assignment) -> list[int]:
         """The place of each row as the devices return them: by replica, then by device."""
@@ -76,6 +80,21 @@ def plan_infeed(
         for index, core in enumerate(share)
     ]
     return InfeedPlan(kind, enqueues, rows, block)
+
+
+def check_data_shards(infeed: InfeedPlan, shards: int, global_batch: int) -> Iterator[str]:
+    if shards > global_batch:
+        reason = f"each step takes from every shard; use at most the global batch of {global_batch}"
+        yield invalid("task.data_shards", shards, reason, "batch")
+    if shards % (hosts := len(infeed.producers)):
+        yield invalid(
+            "task.data_shards",
+            shards,
+            f"each of the {hosts} hosts reads whole shards of the stream; use a host count that "
+            f"divides it, infeed=single_host, or in a new run task.data_shards="
+            f"{math.lcm(shards, hosts)}",
+            "hardware.hosts",
+        )
 
 
 def check_infeed(

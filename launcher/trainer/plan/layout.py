@@ -12,7 +12,8 @@ from launcher.trainer.config.layout import PipelineSchedule
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.plan.backend import Backend
 from launcher.trainer.plan.batch import BatchPlan, divisors, plan_batch
-from launcher.trainer.plan.infeed import InfeedPlan, check_infeed, plan_infeed
+from launcher.trainer.plan.groups import check_groups
+from launcher.trainer.plan.infeed import InfeedPlan, check_data_shards, check_infeed, plan_infeed
 from launcher.trainer.plan.machine import Machine, plan_machine, stated_size
 from launcher.trainer.plan.placement import (
     Placement,
@@ -60,7 +61,8 @@ def plan_layout(config: TrainerConfig) -> Layout:
     settings = backend.batch_settings(config, settings, placement)
     hosts = stated_size(hardware)[0]
     replicas = _default_replicas(config, backend, placement.devices)
-    batch = plan_batch(settings, replicas, hosts, problems)
+    batch = plan_batch(settings, config.task, replicas, hosts, problems)
+    problems = problems or list(check_groups(batch, config.task.group_size))
     try:
         machine = plan_machine(hardware, backend, batch.replicas, placement.devices)
     except InputError as error:
@@ -70,6 +72,9 @@ def plan_layout(config: TrainerConfig) -> Layout:
     problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)
     problems = problems or list(backend.check_layout(config, placement, batch))
     refuse(problems or _part_of_a_slice(machine, placement))
+    infeed = plan_infeed(kind, assignment, hosts, batch.micro)
+    if config.task.data_shards and not (config.inference.enabled or config.task.is_generated):
+        refuse(check_data_shards(infeed, config.task.data_shards, batch.global_size))
     schedule: PipelineSchedule | None = "sequential" if isinstance(mode, modes.Sharded) else None
     return Layout(
         mode=mode.kind,
@@ -80,7 +85,7 @@ def plan_layout(config: TrainerConfig) -> Layout:
         placement=placement,
         batch=batch,
         machine=machine,
-        infeed=plan_infeed(kind, assignment, hosts, batch.micro),
+        infeed=infeed,
         evaluation_infeed=plan_infeed(kind, assignment, hosts, batch.micro, evaluating=True),
     )
 
@@ -111,14 +116,11 @@ def _place(config: TrainerConfig, backend: Backend) -> Placement:
     mode, parts, num_layers = config.execution_mode, config.task.parts, config.task.num_layers
     if parts is None:
         if isinstance(mode, modes.Staged | modes.Phased):
-            raise InputError(
-                invalid(
-                    "execution_mode",
-                    mode.kind,
-                    "works layer by layer, and the task declares no parts; add task.parts, or use "
-                    "replicated or fsdp",
-                )
-            )
+            reason = "the task declares no parts; add task.parts, or"
+            if config.task.is_batch_task:
+                reason = "a BatchTask runs as a whole;"
+            reason = f"works layer by layer, and {reason} use replicated or fsdp"
+            raise InputError(invalid("execution_mode", mode.kind, reason))
         return Placement()
     if num_layers > MAX_LAYERS:
         raise InputError(

@@ -25,12 +25,14 @@ class UpdateRule:
     bias_correction: str | None = None
     target: str | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    has_ema: bool = False
 
 
-def update_rule(settings: OptimizerSettings) -> UpdateRule:
+def update_rule(settings: OptimizerSettings, has_ema: bool) -> UpdateRule:
+    kind = kind_of(settings)
     if isinstance(settings, kinds.OwnOptimizer):
-        return UpdateRule(kind_of(settings), target=settings.target, arguments=settings.arguments)
-    return UpdateRule(kind_of(settings), getattr(settings, "bias_correction", None))
+        return UpdateRule(kind, None, settings.target, settings.arguments, has_ema)
+    return UpdateRule(kind, getattr(settings, "bias_correction", None), has_ema=has_ema)
 
 
 def coefficients(settings: OptimizerSettings) -> dict[str, float]:

@@ -68,6 +68,8 @@ def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
         f"{machine.kind}{chips}, {machine.hosts} x {machine.devices_per_host}: {_devices(plan)}",
     )
     yield "execution", _execution(plan)
+    if group := plan.layout.batch.group:
+        yield "groups", f"the model sees {counted(group, 'example')} together"
     if validation := plan.validation:
         size = validation.layout.batch.global_size
         yield (
@@ -87,6 +89,8 @@ def _training(plan: RunPlan) -> Iterator[tuple[str, str]]:
     name = getattr(optimizer, "target", kind_of(optimizer))
     numbers = (f"{name} {value:g}" for name, value in coefficients(optimizer).items())
     yield "optimizer", ", ".join([name, *numbers, f"clip_norm {format_value(optimizer.clip_norm)}"])
+    if (decay := plan.config.ema.decay) is not None:
+        yield "ema", f"decay {decay:g}; the average is evaluated and exported"
 
 
 def _devices(plan: RunPlan) -> str:

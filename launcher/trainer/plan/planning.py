@@ -20,6 +20,7 @@ from launcher.trainer.plan.checks import (
     check_task,
     check_tuning,
 )
+from launcher.trainer.plan.groups import check_batch_task
 from launcher.trainer.plan.layout import plan_layout
 from launcher.trainer.plan.optimizer import check_scaling, coefficients, scale_stages, update_rule
 from launcher.trainer.plan.run_plan import Hyperparameters, Program, RunPlan
@@ -34,6 +35,7 @@ def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunP
         *check_config(config),
         *backend.check(config),
         *check_task(config),
+        *check_batch_task(config),
         *check_inference(config, context.typed),
         *check_overruled(config.schedule, context.typed),
         *_check_linear_end(config.schedule),
@@ -50,19 +52,20 @@ def make_plan(config: TrainerConfig, context: PlanContext | None = None) -> RunP
     validation = None
     if config.validation and not (problems or config.inference.enabled):
         try:
-            validation = make_plan(validation_config(config))
+            validation = make_plan(validation_config(config, layout.batch.group))
         except InputError as error:
             problems += [problem_of_validation(config, problem) for problem in error.problems]
     refuse(problems)
 
-    rule = None if config.inference.enabled else update_rule(optimizer)
+    ema = {} if config.ema.decay is None else {"ema_decay": config.ema.decay}
+    rule = None if config.inference.enabled else update_rule(optimizer, bool(ema))
     program = Program(
         config.task, config.precision, layout, rule, bool(rule and loss_scale.dynamic)
     )
     hyperparameters = Hyperparameters(
         seed=config.seed,
         stages=scale_stages(
-            config.execution_mode, layout.placement.stages, coefficients(optimizer)
+            config.execution_mode, layout.placement.stages, coefficients(optimizer) | ema
         ),
         clip_norm=optimizer.clip_norm,
         mean_reduction=optimizer.reduction == "mean",

@@ -93,8 +93,9 @@ class RunPlan(RunSpec):
         config, hyper = self.config, self.hyperparameters
         patterns = tuple(hyper.rate_factors), hyper.no_decay
         evaluation = config.eval, config.checkpoint.keep_best
-        span = config.schedule.start_epoch, config.train.drop_remainder, repr(config.validation)
-        saved = repr(config.debug.collections), config.debug.hook
+        train = config.train.model_copy(update={"steps": None, "epochs": bool(config.train.epochs)})
+        span = config.schedule.start_epoch, repr(train), repr(config.validation)
+        saved = repr(config.debug.collections), config.debug.hook, config.debug.eager
         return self.program.key, patterns, evaluation, span, saved
 
     def inputs(self, working_dir: str) -> RunInputs:
@@ -147,7 +148,7 @@ class RunPlan(RunSpec):
             "devices_requested": machine.devices_requested,
             "assignment": machine.assignment,
             "global_batch": layout.batch.global_size,
-            "batch": vars(layout.batch),
+            "batch": {name: x for name, x in vars(layout.batch).items() if x is not None},
             "layer_devices": [location.device for location in placement.layers],
             "layer_stages": [location.stage for location in placement.layers],
             "layer_phases": [location.phase for location in placement.layers],

@@ -33,7 +33,10 @@ class Length:
     steps_per_epoch: int
 
     @classmethod
-    def for_data(cls, train: TrainSettings, examples: int, global_batch: int) -> "Length":
+    def for_data(cls, train: TrainSettings, examples: int | None, global_batch: int) -> "Length":
+        """A stream has no number of examples, and is all one epoch."""
+        if examples is None:
+            return cls.of(train, train.steps or 1)
         whole, rest = divmod(examples, global_batch)
         return cls.of(train, whole + bool(rest and not train.drop_remainder))
 

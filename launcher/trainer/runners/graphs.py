@@ -13,8 +13,9 @@ from launcher.trainer.checkpoints.weight_files import UNNAMED
 from launcher.trainer.onnx.graph import Graph, Node, Value
 from launcher.trainer.onnx.lowering import Lowering
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import WHOLE, Arrays, is_float, path_name
+from launcher.trainer.runners.parameters import WHOLE
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import Arrays, path_name
 
 # The part that follows the task's own.
 RESULTS = "(results)"
@@ -45,7 +46,8 @@ class ModelGraph:
     def _predict(self) -> Any:
         model, call, parts = self._model, self._lowering.call, self._model.parts
         if parts is None:
-            return call(WHOLE, model.predict, {WHOLE: self._weights_of(WHOLE)}, self.batch)
+            weights = {part: self._weights_of(part) for part in model.parameters.shapes}
+            return call(WHOLE, model.predict, weights, self.batch)
 
         ends = {part: self._weights_of(part) for part in (*parts.before, *parts.after)}
         run_layer, carry = partial(_any_layer, model), None  # one function, so it is traced once
@@ -61,7 +63,7 @@ class ModelGraph:
     def _weights_of(self, part: str, layer: int = 0) -> Arrays:
         parameters, values = self._model.parameters, {}
         for name, array in parameters.shapes[part].items():
-            dtype = self._model.dtype if is_float(array) else array.dtype
+            dtype = parameters.compute_type(part, name, self._model.dtype)
             values[name] = Value(array.shape[part == LAYERS :], dtype)
             self._weights[parameters.full_names(part, name)[layer] or UNNAMED] = values[name]
         return values

@@ -1,27 +1,32 @@
-"""A task's per-example methods as functions of one micro batch, and the count of their FLOPs."""
+"""A task's per-example methods as functions of one micro batch."""
 
-import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import jaxprs_in_params
 
-from launcher.config.task import LAYERS
+from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.tasks.dropout import Dropout
-from launcher.tasks.protocol import Task, overrides
+from launcher.tasks.protocol import BaseTask, has_further_argument, overrides
 from launcher.trainer.plan.run_plan import Program
-from launcher.trainer.runners.parameters import WHOLE, Arrays, Parameters, Weights, is_float
-from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.parameters import WHOLE, Parameters, Weights
+from launcher.trainer.runners.protocol import METRIC, Batch, without_metrics
+from launcher.trainer.runners.skeleton import Arrays, is_float
 
 # Turns a part's or a layer's arrays, as a device stores them, into whole arrays on that device.
 Fetch = Callable[[str, Arrays], Arrays]
 
-# The backward pass takes one product for the input's gradient and one for the weight's.
-TRAINING_FACTOR = 3
+# NNX's random streams get their keys from this dropout stream, which no part or layer has.
+FLAX_STREAM = 2**29
+# What a line of metrics.jsonl has anyway.
+TAKEN_NAMES = re.compile(
+    r"step|epoch|(.*_)?loss|(eval|best_eval|validation)_.*|learning_rate|loss_scale|gradient_norm"
+    r"|(examples|tflops)_per_second|input_wait_share|flops_utilization|skipped_steps"
+)
 
 
 def cast_floats(tree: Any, dtype: Any) -> Any:
@@ -37,13 +42,28 @@ def _as_they_are(part: str, arrays: Arrays) -> Arrays:
     return arrays
 
 
+def wants_step(task: BaseTask, settings: TaskSettings) -> bool:
+    """Whether any method that runs on the device asks for the step's number."""
+    usual = {"losses": 2, "metrics": 2, "decode": 2, "predict": 3}
+    if parts := settings.parts:
+        usual |= dict.fromkeys((*parts.before, "layer", *parts.after), 4)
+    methods = ((getattr(task, name, None), count) for name, count in usual.items())
+    return any(callable(x) and has_further_argument(x, "step", count) for x, count in methods)
+
+
+def call(method: Callable[..., Any], *arguments: Any, step: Any) -> Any:
+    """Call a task's method, with the step's number if it asks for that."""
+    is_asked = step is not None and has_further_argument(method, "step", len(arguments))
+    return method(*arguments, step=step) if is_asked else method(*arguments)
+
+
 class Model:
     """Runs a task on a micro batch, in the run's precision."""
 
     dropout_class = Dropout
 
     def __init__(
-        self, task: Task, parameters: Parameters, program: Program, training: bool
+        self, task: BaseTask, parameters: Parameters, program: Program, training: bool
     ) -> None:
         self.task, self.parts, self.parameters = task, program.task.parts, parameters
         self.dtype, self.training = jnp.dtype(program.precision), training
@@ -58,6 +78,17 @@ class Model:
     def method(self, name: str) -> Callable[..., Any]:
         """The task's method that runs a part, or a layer."""
         return getattr(self.task, name)
+
+    def cast(self, part: str, arrays: Arrays) -> Arrays:
+        """A part's arrays in the types in which the model sees them."""
+        return {
+            name: array.astype(self.parameters.compute_type(part, name, self.dtype))
+            for name, array in arrays.items()
+        }
+
+    def rebuild(self, part: str, arrays: Arrays, dropout: Dropout) -> Any:
+        """The task's pytree. NNX changes its modules in place, so each call needs its own."""
+        return self.parameters.rebuild(part, arrays, lambda: dropout.fork(FLAX_STREAM).key())
 
     def predict(self, weights: Weights, batch: Batch, fetch: Fetch = _as_they_are) -> Any:
         if self.parts is None:
@@ -96,10 +127,18 @@ class Model:
         return self.run_parts(self.parts.before, weights, None, batch)
 
     def layer(self, arrays: Arrays, index: Any, carry: Any, batch: Batch) -> Any:
-        params = self.parameters.rebuild(LAYERS, cast_floats(arrays, self.dtype))
-        method = self.method("layer")
+        def layer(carry: Any, example: Any, dropout: Dropout, step: Any) -> Any:
+            params = self.rebuild(LAYERS, arrays, dropout)
+            return call(self.method("layer"), params, carry, example, dropout, step=step)
+
+        arrays = self.cast(LAYERS, arrays)
         with jax.named_scope(LAYERS):
-            result = self._each_example(method, params, carry, batch, stream=2 * index + 1)
+            result = self._each_example(layer, carry, batch, stream=2 * index + 1)
+        has_wide_arrays = any(is_float(x) and x.dtype != self.dtype for x in arrays.values())
+        forms: list[Any] = [jax.tree.structure(each) for each in (carry, result)]
+        if has_wide_arrays and forms[0] == forms[1]:
+            # JAX widens whatever they touch.
+            result = jax.tree.map(lambda x, y: cast_floats(y, x.dtype), carry, result)
         if (given := _form(carry)) != (returned := _form(result)):
             raise InputError(
                 f"task: layer() was given {given} and returned {returned}; keep them alike"
@@ -111,98 +150,107 @@ class Model:
         return self.run_parts(self.parts.after, weights, carry, batch)
 
     def losses(self, prediction: Any, batch: Batch) -> dict[str, jax.Array]:
-        """Each example's losses, taken in float32."""
-        losses = jax.vmap(self.task.losses)(cast_floats(prediction, jnp.float32), batch.fields)
+        """Each example's losses, taken in float32. Its metrics come too, marked with `METRIC`."""
+        prediction = cast_floats(prediction, jnp.float32)
+        losses = self.of_prediction(self.task.losses, prediction, batch)
         if not isinstance(losses, dict) or not losses:
             raise InputError('task: losses() should return a dict, such as {"mse": ...}')
+        metrics = self._metrics(prediction, batch, losses)
         refuse(
-            f"task: the loss {name} has shape {loss.shape[1:]}; sum it to one number per example"
-            for name, loss in losses.items()
-            if loss.ndim != 1
+            f"task: the {kind} {name} has shape {x.shape[1:]}; sum it to one number per example"
+            for kind, named in (("loss", losses), ("metric", metrics))
+            for name, x in named.items()
+            if x.ndim != 1
         )
         refuse(
-            f"task: counts() names {name}, but the losses are {', '.join(losses)}; use those names"
+            f"task: counts() names {name}, but the losses are {', '.join(losses | metrics)}; use "
+            "those names"
             for name in batch.counts
-            if name not in losses
+            if name not in losses | metrics
         )
-        return cast_floats(losses, jnp.float32)
+        marked = {METRIC + name: x.astype(jnp.float32) for name, x in metrics.items()}
+        return cast_floats(losses, jnp.float32) | marked
+
+    def _metrics(self, prediction: Any, batch: Batch, losses: Any) -> dict[str, jax.Array]:
+        if not overrides(self.task, "metrics"):
+            return {}
+        metrics = self.of_prediction(self.task.metrics, jax.lax.stop_gradient(prediction), batch)
+        if not isinstance(metrics, dict):
+            raise InputError('task: metrics() should return a dict, such as {"accuracy": ...}')
+        refuse(
+            f"task: the metric {name} is named like a loss, or like a number that the launcher "
+            "logs itself; give it another name"
+            for name in metrics
+            if name in losses or TAKEN_NAMES.fullmatch(name)
+        )
+        return metrics
 
     def objective(
         self, prediction: Any, batch: Batch, factors: dict[str, jax.Array]
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """This micro batch's share of what is minimised, and its plain loss sums."""
+        """This micro batch's share of what is minimised, and its sums of losses and metrics."""
         sums = {
             name: jnp.where(batch.mask, loss, 0).sum()
             for name, loss in self.losses(prediction, batch).items()
         }
-        return jnp.stack([factors[name] * total for name, total in sums.items()]).sum(), sums
+        shares = [factors[name] * total for name, total in without_metrics(sums).items()]
+        return jnp.stack(shares).sum(), sums
 
     def report(self, prediction: Any, batch: Batch) -> tuple[dict[str, jax.Array], Any]:
         """What evaluation sends back to the host for each example."""
         decoded = None
         if overrides(self.task, "score"):
-            decoded = jax.vmap(self.task.decode)(cast_floats(prediction, jnp.float32), batch.fields)
+            wide = cast_floats(prediction, jnp.float32)
+            decoded = self.of_prediction(self.task.decode, wide, batch)
         return self.losses(prediction, batch), decoded
 
-    def run_whole(self, arrays: Arrays, batch: Batch) -> Any:
-        def predict(params: Any, _: None, example: Any, dropout: Dropout) -> Any:
-            return self.task.predict(params, example, dropout)
+    def of_prediction(self, method: Callable[..., Any], prediction: Any, batch: Batch) -> Any:
+        """The results of `losses`, `metrics` or `decode`, with one row for each example."""
 
-        params = self.parameters.rebuild(WHOLE, cast_floats(arrays, self.dtype))
-        return self._each_example(predict, params, None, batch, stream=0)
+        def run(prediction: Any, example: Any, step: Any) -> Any:
+            return call(method, prediction, example, step=step)
+
+        return self.map(run, prediction, batch.fields, batch.step)
+
+    def by_example(self, prediction: Any, batch: Batch) -> Any:
+        """The prediction with one row for each example."""
+        return prediction
+
+    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Apply a function to each row of its arguments."""
+        return jax.vmap(function)(*arguments)
+
+    def run_whole(self, arrays: Arrays, batch: Batch) -> Any:
+        def predict(_: None, example: Any, dropout: Dropout, step: Any) -> Any:
+            params = self.rebuild(WHOLE, arrays, dropout)
+            return call(self.method("predict"), params, example, dropout, step=step)
+
+        arrays = self.cast(WHOLE, arrays)
+        return self._each_example(predict, None, batch, stream=0)
 
     def run_parts(self, names: Sequence[str], weights: Weights, carry: Any, batch: Batch) -> Any:
-        assert self.parts
-        order = [*self.parts.before, *self.parts.after]
         for name in names:
-            params = {
-                part: self.parameters.rebuild(part, cast_floats(weights[part], self.dtype))
-                for part in (name, self.parts.ties.get(name, name))
-            }
             with jax.named_scope(name):
-                method, stream = self.method(name), 2 * order.index(name)
-                carry = self._each_example(method, params, carry, batch, stream)
+                carry = self._run_part(name, weights, carry, batch)
         return carry
 
+    def _run_part(self, name: str, weights: Weights, carry: Any, batch: Batch) -> Any:
+        def run(carry: Any, example: Any, dropout: Dropout, step: Any) -> Any:
+            params = {part: self.rebuild(part, arrays, dropout) for part, arrays in read.items()}
+            return call(self.method(name), params, carry, example, dropout, step=step)
+
+        assert self.parts
+        read = {x: self.cast(x, weights[x]) for x in (name, self.parts.ties.get(name, name))}
+        order = [*self.parts.before, *self.parts.after]
+        return self._each_example(run, carry, batch, stream=2 * order.index(name))
+
     def _each_example(
-        self, method: Callable[..., Any], params: Any, carry: Any, batch: Batch, stream: Any
+        self, function: Callable[..., Any], carry: Any, batch: Batch, stream: Any
     ) -> Any:
-        """Map a method over the rows. Layers use odd dropout streams, and other parts even ones."""
+        """Map a function over the rows. Layers use odd dropout streams, other parts even ones."""
 
-        def run(carry: Any, example: Any, key: jax.Array) -> Any:
+        def run(carry: Any, example: Any, key: jax.Array, step: Any) -> Any:
             dropout = self.dropout_class(key, self.training).fork(stream)
-            return method(params, carry, example, dropout)
+            return function(carry, example, dropout, step)
 
-        return jax.vmap(run)(carry, cast_floats(batch.fields, self.dtype), batch.keys)
-
-
-def count_flops(jaxpr: Any) -> int:
-    """An analytic count of a jaxpr's arithmetic, from its products and convolutions.
-
-    The compiler's own count takes the body of a scan once, and includes what is recomputed.
-    """
-    return sum(map(_equation_flops, jaxpr.eqns))
-
-
-def _equation_flops(equation: Any) -> int:
-    name, params = equation.primitive.name, equation.params
-    if name == "dot_general":
-        (contracted, _), _ = params["dimension_numbers"]
-        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-        return 2 * terms * equation.outvars[0].aval.size
-    if name == "conv_general_dilated":
-        kernel = equation.invars[1].aval
-        terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-        return 2 * terms * equation.outvars[0].aval.size
-    # Of a conditional's branches, the costliest counts.
-    inner = max(map(count_flops, jaxprs_in_params(params)), default=0)
-    return inner * params["length"] if name == "scan" else inner
-
-
-def flops_and_losses(model: Model, example: Batch) -> tuple[float, list[str]]:
-    """Training's operations for one example, and the names of its losses."""
-    rows = model.program.layout.batch.micro
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
-    forward = jax.jit(lambda weights, batch: model.losses(model.predict(weights, batch), batch))
-    traced = forward.trace(model.parameters.shapes, batch)
-    return TRAINING_FACTOR * count_flops(traced.jaxpr) / rows, list(traced.out_info)
+        return self.map(run, carry, cast_floats(batch.fields, self.dtype), batch.keys, batch.step)

@@ -1,74 +1,146 @@
-"""A task's parameters, which may be any pytree, as flat dicts of named arrays and their groups."""
+"""A task's parameters and state as flat dicts of named arrays: their types, and which train."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, nearest, refuse
-from launcher.tasks.protocol import Task
-from launcher.trainer.plan.optimizer import weight_stages
-from launcher.trainer.plan.run_plan import Hyperparameters, Program
+from launcher.tasks.protocol import BaseTask, BatchTask
+from launcher.trainer.runners.skeleton import Arrays, Skeleton, Slot, is_float
 
 # The one part of a task that declares none.
 WHOLE = "model"
+# A BatchTask's state, which goes along with the weights as a part that is never trained.
+STATE = "(state)"
+STATE_PREFIX = "state"
 
-Arrays = dict[str, Any]
 Weights = dict[str, Arrays]  # by part, then by name within the part
 
 
-def path_name(path: Iterable[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
-
-
-def is_float(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.floating))
-
-
 class Parameters:
-    """The form of a task's parameters, and which are trained. It holds no values."""
+    """The form of a task's parameters and state. It holds no values."""
 
-    def __init__(self, task: Task, settings: TaskSettings) -> None:
-        self._task, self._parts = task, settings.parts
+    def __init__(self, task: BaseTask, settings: TaskSettings) -> None:
+        self._task, self._settings, self._parts = task, settings, settings.parts
         self.num_layers: int = settings.num_layers if settings.parts else 0
-        self._skeletons = self._by_part(eqx.filter_eval_shape(self._init_tree, jax.random.key(0)))
-        self.shapes = {part: _arrays(tree) for part, tree in self._skeletons.items()}
+        self._skeletons: dict[str, Skeleton] = {}
+
+        def first_look(key: jax.Array) -> Weights:
+            trees = self._init_trees(key)
+            self._skeletons = {part: Skeleton(tree) for part, tree in trees.items()}
+            return {part: self._skeletons[part].arrays(tree) for part, tree in trees.items()}
+
+        found = jax.eval_shape(first_look, jax.random.key(0))
+        # In the task's own order, since JAX sorts a dict's keys.
+        self.shapes = {
+            part: {name: found[part][name] for name in skeleton.slots}
+            for part, skeleton in self._skeletons.items()
+        }
         refuse(self._stack_problems())
-        refuse(self.unmatched("task.frozen", settings.frozen))
-        self._frozen = settings.frozen
+        refuse(
+            problem
+            for key in ("frozen", "trained", "param_dtypes", "compute_dtypes")
+            for problem in self.unmatched(f"task.{key}", getattr(settings, key))
+        )
+        self._frozen, self._trained = map(self.respelled, (settings.frozen, settings.trained))
         if not jax.tree.leaves(self.split(self.shapes)[0]):
-            raise InputError("task: no parameter is left to train; see init() and task.frozen")
+            raise InputError(
+                "task: no parameter is left to train; see init(), task.frozen and task.trained"
+            )
+        self.tables: Collection[tuple[str, str]] = ()
 
     @property
     def count(self) -> int:
-        return sum(shape.size for shape in jax.tree.leaves(self.shapes))
+        return sum(x.size for part, _, x in self.entries() if part != STATE)
+
+    def entries(self) -> Iterator[tuple[str, str, Any]]:
+        """Each array's part, name within the part, and shape."""
+        for part, arrays in self.shapes.items():
+            yield from ((part, name, array) for name, array in arrays.items())
+
+    def slot(self, part: str, name: str) -> Slot:
+        return self._skeletons[part].slots[name]
 
     def init(self, key: jax.Array) -> Weights:
-        return {part: _arrays(tree) for part, tree in self._by_part(self._init_tree(key)).items()}
+        return {
+            part: {
+                name: array.astype(self.shapes[part][name].dtype)
+                for name, array in self._skeletons[part].arrays(tree).items()
+            }
+            for part, tree in self._init_trees(key).items()
+        }
 
-    def rebuild(self, part: str, arrays: Arrays) -> Any:
+    def rebuild(self, part: str, arrays: Arrays, new_key: Callable[[], jax.Array]) -> Any:
         """The task's own pytree for a part, or for one layer, around these arrays."""
-        return jax.tree.map_with_path(
-            lambda path, leaf: arrays.get(path_name(path), leaf), self._skeletons[part]
-        )
+        return self._skeletons[part].rebuild(arrays, new_key, is_layer=part == LAYERS)
 
     def split(self, weights: Weights) -> tuple[Weights, Weights]:
         """The trained arrays and the frozen ones. A stack is trained if any of its layers is."""
-        trained: Weights = {part: {} for part in weights}
-        frozen: Weights = {part: {} for part in weights}
-        for part, arrays in weights.items():
-            for name, array in arrays.items():
-                is_trained = is_float(array) and self.is_trained(part, name).any()
-                (trained if is_trained else frozen)[part][name] = array
+        trained: Weights = {part: {} for part in weights if part != STATE}
+        frozen: Weights = {part: {} for part in trained}
+        for part in trained:
+            for name, array in weights[part].items():
+                (trained if self.is_trained(part, name).any() else frozen)[part][name] = array
         return trained, frozen
 
     def is_trained(self, part: str, name: str) -> np.ndarray:
-        return ~self.matches(self._frozen, part, name)
+        """One answer, or one per layer for an array of the stack."""
+        is_buffer = part == STATE or self.slot(part, name).role == "buffer"
+        can_train = not is_buffer and is_float(self.shapes[part][name])
+        is_chosen = self.matches(self._trained or ["*"], part, name)
+        return is_chosen & ~self.matches(self._frozen, part, name) & can_train
+
+    def settle_types(self, tables: Collection[tuple[str, str]]) -> None:
+        """Apply `task.param_dtypes`, once it is known which arrays have to stay float32."""
+        self.tables = tables
+        for part, name, array in list(self.entries()):
+            if (dtype := self._type_by_pattern("param_dtypes", part, name)) in (None, jnp.float32):
+                continue
+            if self.is_trained(part, name).any():
+                raise InputError(
+                    f"task.param_dtypes: {self.full_names(part, name)[0]} is trained, and {dtype} "
+                    "would round its small updates away; match only frozen parameters"
+                )
+            self.shapes[part][name] = jax.ShapeDtypeStruct(array.shape, dtype)
+
+    def compute_type(self, part: str, name: str, precision: Any) -> Any:
+        """The type in which the model sees an array."""
+        if not is_float(array := self.shapes[part][name]):
+            return array.dtype
+        usual = jnp.float32 if part == STATE or (part, name) in self.tables else precision
+        return self._type_by_pattern("compute_dtypes", part, name) or jnp.dtype(usual)
+
+    def in_float32(self) -> Self:
+        """The same parameters, of which the model sees none in a narrower type."""
+        other = copy.copy(self)
+        other._settings = self._settings.model_copy(update={"compute_dtypes": {}})
+        return other
+
+    def _type_by_pattern(self, key: str, part: str, name: str) -> Any:
+        """The last match counts. A wildcard reaches neither the state nor a table."""
+        types = getattr(self._settings, key)
+        if not (types and is_float(self.shapes[part][name])):
+            return None
+        is_spared = part == STATE or (part, name) in self.tables
+        chosen = None
+        for pattern, dtype in types.items():
+            fits = self.matches([pattern], part, name)
+            if not fits.any() or (is_spared and not pattern.endswith(name)):
+                continue
+            if not fits.all():
+                raise InputError(
+                    f"task.{key}: {pattern} matches {name} in only some layers, and a stack has "
+                    f"one type; begin the pattern with {LAYERS}.*"
+                )
+            chosen = jnp.dtype(dtype)
+        return chosen
 
     def matches(self, patterns: Iterable[str], part: str, name: str) -> np.ndarray:
         """Whether any pattern fits: one answer, or one per layer for an array of the stack."""
@@ -80,8 +152,7 @@ class Parameters:
         """The shapes under the names that users see, in which each layer has its own."""
         return {
             full_name: array.shape[part == LAYERS :]
-            for part, arrays in self.shapes.items()
-            for name, array in arrays.items()
+            for part, name, array in self.entries()
             for full_name in self.full_names(part, name)
         }
 
@@ -103,27 +174,39 @@ class Parameters:
 
     def unmatched(self, key: str, patterns: Iterable[str]) -> Iterator[str]:
         names = list(self.named_shapes())
-        for pattern in patterns:
+        for pattern in self.respelled(patterns):
             if not any(fnmatchcase(name, pattern) for name in names):
                 yield (
                     f"{key}: {pattern} matches no parameter; the nearest is "
                     f"{nearest(pattern, names)}, and * stands for any text"
                 )
 
+    def respelled(self, patterns: Iterable[str]) -> list[str]:
+        """The patterns without the `.value` of Flax's paths, which stored configs may have."""
+        is_boxed = any(self.slot(part, name).path != name for part, name, _ in self.entries())
+        return [each.removesuffix(".value") if is_boxed else each for each in patterns]
+
+    def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Arrays under our names, if a checkpoint or an export has them under JAX's paths."""
+        slots = (self.slot(part, name) for part, name, _ in self.entries())
+        names = {slot.path: slot.name for slot in slots if slot.path.endswith(".value")}
+        if not (names and any(name.endswith(".value") for name in stored)):
+            return dict(stored)
+        paths = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        pattern = re.compile(rf"(?<![^.])({paths})(?![^.])")
+        return {pattern.sub(lambda found: names[found[1]], name): x for name, x in stored.items()}
+
     def full_names(self, part: str, name: str) -> list[str]:
         if part == LAYERS:
             return [f"{LAYERS}.{index}.{name}".rstrip(".") for index in range(self.num_layers)]
+        if part == STATE:
+            return [f"{STATE_PREFIX}.{name}".rstrip(".")]
         return [f"{part}.{name}".rstrip(".") if self._parts else name]
 
-    def _init_tree(self, key: jax.Array) -> Any:
-        def as_master(leaf: Any) -> Any:
-            if not eqx.is_array(leaf):
-                return leaf
-            return jnp.asarray(leaf, jnp.float32 if is_float(leaf) else None)
-
-        return jax.tree.map(as_master, self._task.init(key))
-
-    def _by_part(self, tree: Any) -> dict[str, Any]:
+    def _init_trees(self, key: jax.Array) -> dict[str, Any]:
+        tree = self._task.init(key)
+        if isinstance(self._task, BatchTask):
+            return {WHOLE: tree, STATE: self._task.init_state(key)}
         if self._parts is None:
             return {WHOLE: tree}
         names = [*self._parts.before, LAYERS, *self._parts.after]
@@ -143,84 +226,5 @@ class Parameters:
                 )
 
 
-def _arrays(tree: Any) -> Arrays:
-    return {
-        path_name(path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-        if eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
-    }
-
-
 def merge(trained: Weights, frozen: Weights) -> Weights:
     return {part: trained[part] | frozen[part] for part in trained}
-
-
-class ParameterGroup(NamedTuple):
-    """The hyperparameters of one part or layer."""
-
-    coefficients: dict[str, Any]
-    rate_factors: Arrays  # by parameter, like the next two
-    is_decayed: Arrays
-    is_trained: Arrays
-
-
-ParameterGroups = dict[str, ParameterGroup]
-
-
-def make_parameter_groups(
-    program: Program, hyper: Hyperparameters, parameters: Parameters
-) -> ParameterGroups:
-    """Each part's group. In that of the stack, every number has one entry per layer."""
-    refuse(
-        [
-            *parameters.unmatched("optimizer.rate_factors", hyper.rate_factors),
-            *parameters.unmatched("optimizer.no_decay", hyper.no_decay or ()),
-        ]
-    )
-    placement = program.layout.placement
-    stages = weight_stages(program.task.parts, placement)
-    layer_stages = [location.stage for location in placement.layers]
-    return {
-        part: _group(
-            hyper,
-            parameters,
-            part,
-            list(arrays),
-            layer_stages if part == LAYERS else stages.get(part, 0),
-        )
-        for part, arrays in parameters.split(parameters.shapes)[0].items()
-    }
-
-
-def _group(
-    hyper: Hyperparameters,
-    parameters: Parameters,
-    part: str,
-    names: list[str],
-    stage: int | Sequence[int],
-) -> ParameterGroup:
-    def at_stage(values: list[float]) -> np.ndarray:
-        return np.array(values, np.float32)[stage]
-
-    def rate_factor(name: str) -> np.ndarray:
-        factor = at_stage([each.rate_factor for each in hyper.stages])
-        for pattern, value in hyper.rate_factors.items():
-            factor = np.where(parameters.matches([pattern], part, name), factor * value, factor)
-        return factor
-
-    def is_decayed(name: str) -> np.ndarray:
-        if hyper.no_decay is not None:
-            return ~parameters.matches(hyper.no_decay, part, name)
-        # A norm's parameters are vectors. So are biases, except a convolution's.
-        is_matrix = parameters.shapes[part][name].ndim - np.ndim(stage) >= 2
-        return np.full(np.shape(stage), is_matrix and not name.endswith("bias"))
-
-    return ParameterGroup(
-        coefficients={
-            name: at_stage([each.coefficients[name] for each in hyper.stages])
-            for name in hyper.stages[0].coefficients
-        },
-        rate_factors={name: rate_factor(name) for name in names},
-        is_decayed={name: is_decayed(name) for name in names},
-        is_trained={name: parameters.is_trained(part, name) for name in names},
-    )

@@ -1,5 +1,6 @@
 """What the trainer asks of a backend at run time, and the values that pass between them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from jax.sharding import Mesh
 
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask
 from launcher.trainer.debug.tensors import Tensor, TensorRequests, TensorSummaries
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import Program, RunPlan
@@ -19,6 +20,18 @@ from launcher.workers.process_group import ProcessGroup
 # A device: its host, and its ordinal on that host.
 Core = tuple[int, int]
 
+# A task's metrics travel with its losses, under names that begin with this.
+METRIC = "(metric)"
+
+
+def without_metrics(by_loss: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in by_loss.items() if not name.startswith(METRIC)}
+
+
+def count_of(counts: Mapping[str, Any], name: str) -> Any:
+    """How many terms a loss or a metric sums, given what the task's `counts` returned."""
+    return counts.get(name.removeprefix(METRIC), 1.0)
+
 
 class Batch(NamedTuple):
     """Examples, stacked. In one host call every leaf starts with [steps, micro steps, rows]."""
@@ -27,6 +40,7 @@ class Batch(NamedTuple):
     counts: dict[str, Any]  # by loss name; a loss that is absent counts 1 per example
     keys: Any  # two random words per example, from which its dropout masks follow
     mask: Any  # false for the rows that fill up the last evaluation batch
+    step: Any = None  # the number of steps done, for a task that asks
 
 
 class StepResults(NamedTuple):
@@ -37,6 +51,11 @@ class StepResults(NamedTuple):
     gradient_norm: Any  # None where the device does not tell
     loss_scale: Any
     schedule_lag: Any = None  # by how many steps the rate and scale that were used are older
+
+    @property
+    def has_finite_loss(self) -> bool:
+        """Of one step's results, on the host."""
+        return math.isfinite(sum(without_metrics(self.loss_sums).values()))
 
 
 class Runner(Protocol):
@@ -56,6 +75,9 @@ class Runner(Protocol):
 
     def export(self) -> dict[str, np.ndarray]:
         """A copy of the state, by name, on the first process. All processes must call it."""
+
+    def export_result(self) -> dict[str, np.ndarray]:
+        """As `export`, of only the weights that are evaluated: with EMA, their averages."""
 
     def release(self) -> None:
         """Give the state's memory up."""
@@ -111,7 +133,7 @@ class Runtime(Protocol[T]):
     def mesh(self, machine: Machine) -> Mesh | None:
         """The devices, if they are JAX's own."""
 
-    def trace(self, plan: RunPlan, task: Task, example: Batch, mesh: Mesh | None) -> T:
+    def trace(self, plan: RunPlan, task: BaseTask, example: Batch, mesh: Mesh | None) -> T:
         """Check the task's code on shapes, without compiling."""
 
     def runner(

@@ -24,7 +24,7 @@ from launcher.tuning.solvers import Params
 # A measurement needs no more of a config.
 MEASURED = (
     *("seed", "precision", "cache_dir", "task", "execution_mode", "schedule", "hardware"),
-    *("optimizer", "infeed", "batch", "train"),
+    *("optimizer", "infeed", "batch", "train", "ema"),
 )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from launcher.config.values import format_bytes
 from launcher.errors import InputError, refuse
 from launcher.tasks.dropout import Dropout
-from launcher.tasks.protocol import Slices, Task
+from launcher.tasks.protocol import BaseTask, Slices, Task
 from launcher.trainer.debug.catalog import StateTensor, state_tensors
 from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.onnx.graph import Graph, Value
@@ -22,11 +22,12 @@ from launcher.trainer.onnx.lowering import device_dropout
 from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
 from launcher.trainer.runners.graphs import ModelGraph, by_path
+from launcher.trainer.runners.inspection import Inspection
 from launcher.trainer.runners.ipu.backend import ipu_of
 from launcher.trainer.runners.ipu.marks import check_graph, locations_of, marked
 from launcher.trainer.runners.ipu.weights import Source, in_pieces, sources_of, with_float32_weights
-from launcher.trainer.runners.model import Model, flops_and_losses
-from launcher.trainer.runners.parameters import Parameters, make_parameter_groups
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameter_groups import make_parameter_groups
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.steps import initial_state
 
@@ -46,13 +47,13 @@ class IpuGraph:
 
 class IpuProgram:
     def __init__(
-        self, program: Program, hyper: Hyperparameters, task: Task, example: Batch
+        self, program: Program, hyper: Hyperparameters, task: BaseTask, example: Batch
     ) -> None:
         self.program, self.example, self._task = program, example, task
-        self.parameters = parameters = Parameters(task, program.task)
+        found = Inspection(task, program, example)
+        self.parameters = parameters = found.parameters
+        self.flops_per_example, self.loss_names = found.flops_per_example, found.loss_names
         self.peak_flops: float | None = None
-        model = Model(task, parameters, program, training=bool(program.update_rule))
-        self.flops_per_example, self.loss_names = flops_and_losses(model, example)
         self.initial_state = jax.jit(functools.partial(initial_state, program, parameters))
         start = np.uint32(0), np.float32(1), make_parameter_groups(program, hyper, parameters)
         self.plain_shapes = self.initial_state.eval_shape(*start)
@@ -144,6 +145,7 @@ class DeviceDropout(Dropout):
 class IpuModel(Model):
     """The task's model as an IPU runs it: sliced, and with dropout masks drawn on the device."""
 
+    task: Task
     dropout_class = DeviceDropout
 
     def method(self, name: str) -> Callable[..., Any]:

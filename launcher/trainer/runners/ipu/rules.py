@@ -112,6 +112,11 @@ def _unsupported(ipu: Ipu, config: TrainerConfig) -> Iterator[str]:
             config.optimizer.target,
             "PopART runs only its own; use optimizer=sgd, adam, adamw or lamb",
         )
+    if is_training and config.ema.decay is not None:
+        yield invalid("ema.decay", config.ema.decay, "PopART keeps no such average; leave it out")
+    for name in ("param_dtypes", "compute_dtypes"):
+        if "bfloat16" in (types := getattr(config.task, name)).values():
+            yield invalid(f"task.{name}", types, "an IPU has no bfloat16; use float16")
     if is_training and config.schedule.loss_scale.dynamic:
         yield invalid(
             "schedule.loss_scale.dynamic",

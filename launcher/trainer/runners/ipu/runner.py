@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from launcher.errors import InputError, RunError
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask
 from launcher.trainer.debug.tensors import TensorRequests, TensorSummaries, TensorSummary
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import RunPlan
@@ -26,9 +26,14 @@ from launcher.trainer.runners.ipu.driver import Driver, OutOfMemory, require_sdk
 from launcher.trainer.runners.ipu.program import BATCH, FACTORS, LOSS_SUMS, REPORT, IpuProgram
 from launcher.trainer.runners.ipu.sessions import SCORING, SINGLE_STEPS, TRAINING, Session
 from launcher.trainer.runners.ipu.state import HostState
-from launcher.trainer.runners.parameters import make_parameter_groups
-from launcher.trainer.runners.protocol import Batch, Core, StepResults
-from launcher.trainer.runners.xla.state import named_arrays, refuse_other_shapes, with_given_weights
+from launcher.trainer.runners.parameter_groups import make_parameter_groups
+from launcher.trainer.runners.protocol import Batch, Core, StepResults, count_of
+from launcher.trainer.runners.xla.state import (
+    named_arrays,
+    refuse_other_shapes,
+    result_arrays,
+    with_given_weights,
+)
 from launcher.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
@@ -52,7 +57,7 @@ class PopartRuntime:
     def mesh(self, machine: Machine) -> None:
         return None
 
-    def trace(self, plan: RunPlan, task: Task, example: Batch, mesh: Mesh | None) -> IpuProgram:
+    def trace(self, plan: RunPlan, task: BaseTask, example: Batch, mesh: Mesh | None) -> IpuProgram:
         return IpuProgram(plan.program, plan.hyperparameters, task, example)
 
     def runner(
@@ -110,6 +115,7 @@ class IpuRunner:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._close()  # frozen weights are compiled in
+        arrays = self._lowered.parameters.renamed(arrays)
         names = refuse_other_shapes(arrays, self._lowered.plain_shapes)
         rule = self._plan.program.update_rule
         self._state = HostState({name: arrays[name] for name in names}, rule, self._groups)
@@ -117,6 +123,9 @@ class IpuRunner:
     def export(self) -> dict[str, np.ndarray]:
         self._catch_up()
         return {name: array.copy() for name, array in self._state.arrays.items()}
+
+    def export_result(self) -> dict[str, np.ndarray]:
+        return result_arrays(self.export())
 
     def release(self) -> None:
         self._close()
@@ -140,7 +149,7 @@ class IpuRunner:
         is_whole = steps == self._plan.layout.batch.device_iterations
         session = self._load(TRAINING if is_whole else SINGLE_STEPS)
         counts = np.stack(
-            [(batch.mask * batch.counts.get(name, 1.0)).sum(axis=(1, 2, 3)) for name in names], 1
+            [(batch.mask * count_of(batch.counts, name)).sum(axis=(1, 2, 3)) for name in names], 1
         )
         is_mean = self._plan.hyperparameters.mean_reduction & (counts > 0)
         factors = (1 / np.where(is_mean, counts, 1)).astype(np.float32)[:, None, None]

@@ -8,7 +8,7 @@ import numpy as np
 from launcher.trainer.plan.optimizer import UpdateRule
 from launcher.trainer.runners.ipu.program import IpuGraph
 from launcher.trainer.runners.ipu.weights import Source
-from launcher.trainer.runners.parameters import ParameterGroups
+from launcher.trainer.runners.parameter_groups import ParameterGroups
 
 # Ours, and PopART's.
 COEFFICIENTS = {

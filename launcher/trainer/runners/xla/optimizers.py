@@ -4,35 +4,64 @@ A chain is built inside the compiled step and updates one part, or one layer, at
 over coefficients compiles once, and LAMB's norms are those of single layers' tensors.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from launcher.config.schema import OWN
-from launcher.config.targets import as_problem, import_targets, instantiate
-from launcher.errors import InputError
 from launcher.trainer.plan.optimizer import UpdateRule
-from launcher.trainer.runners.parameters import Arrays, ParameterGroup
+from launcher.trainer.runners.parameter_groups import ParameterGroup
+from launcher.trainer.runners.skeleton import Arrays
+from launcher.trainer.runners.xla.own_optimizer import own_optimizer
+
+EMA = "ema"
 
 
-def import_optimizer(rule: UpdateRule) -> None:
-    """Import a user's optimizer before tracing, or its module's arrays would join a trace."""
-    if rule.target is not None:
-        import_targets("optimizer", {OWN: rule.target, **rule.arguments})
+class EmaState(NamedTuple):
+    count: Any
+    weights: Arrays
 
 
 def make_optimizer(
-    rule: UpdateRule, rate: Any, group: ParameterGroup
-) -> optax.GradientTransformation:
+    rule: UpdateRule, rate: Any, group: ParameterGroup, full_names: Mapping[str, str]
+) -> optax.GradientTransformationExtraArgs:
+    """The chain, whose `update` takes the loss as `value`. `full_names` are those users see."""
     # The links' names become names in checkpoints, so they must stay as they are.
-    return optax.named_chain(*_links(rule, rate, group), ("factors", _scale_each(group)))
+    links = [*_links(rule, rate, group, full_names), ("factors", _scale_each(group))]
+    if rule.has_ema:
+        links.append((EMA, _ema(group.coefficients["ema_decay"])))
+    return optax.named_chain(*links)
 
 
-def _links(rule: UpdateRule, rate: Any, group: ParameterGroup) -> list[tuple[str, Any]]:
+def moving_average(average: Arrays, newest: Arrays, decay: Any, count: Any) -> Arrays:
+    """The average after `count` updates. It is debiased, so it owes nothing to its first value."""
+    share = (1 - decay) / -jnp.expm1(count * jnp.log(decay))
+    return {
+        name: jnp.where(count == 1, newest[name], old + share * (newest[name] - old))
+        for name, old in average.items()
+    }
+
+
+def _ema(decay: Any) -> optax.GradientTransformation:
+    """Averages the weights as they are after the update, which it passes on unchanged."""
+
+    def init(params: Arrays) -> EmaState:
+        return EmaState(jnp.zeros((), jnp.int32), params)
+
+    def update(updates: Arrays, state: EmaState, params: Arrays) -> tuple[Arrays, EmaState]:
+        count, moved = optax.safe_increment(state.count), optax.apply_updates(params, updates)
+        return updates, EmaState(count, moving_average(state.weights, moved, decay, count))
+
+    return optax.GradientTransformation(init, update)
+
+
+def _links(
+    rule: UpdateRule, rate: Any, group: ParameterGroup, full_names: Mapping[str, str]
+) -> list[tuple[str, Any]]:
     if rule.target is not None:
-        return [("own", _own(rule.target, {"learning_rate": rate, **rule.arguments}))]
+        return [("own", own_optimizer(rule, rate, full_names))]
 
     numbers = group.coefficients
     decay, descend = ("decay", _add_decay(group)), ("rate", optax.scale(-rate))
@@ -44,37 +73,6 @@ def _links(rule: UpdateRule, rate: Any, group: ParameterGroup) -> list[tuple[str
     if rule.kind == "adamw":
         return [moments, decay, descend]
     return [moments, decay, ("trust", _trust_ratio(numbers["max_weight_norm"])), descend]
-
-
-def _own(target: str, arguments: dict[str, Any]) -> optax.GradientTransformation:
-    """A user's optimizer, whose errors name it and not the task that is traced along."""
-    subject, own = f"optimizer.{OWN}={target}", instantiate("optimizer", target, arguments)
-    if not (hasattr(own, "init") and hasattr(own, "update")):
-        raise InputError(
-            f"{subject}: returned a {type(own).__name__}; return an optax.GradientTransformation"
-        )
-
-    def init(params: Arrays) -> Any:
-        with as_problem(subject):
-            state = own.init(params)
-            jax.tree.map(jax.typeof, state)  # a state that is no tree of arrays fails here
-        return state
-
-    def update(updates: Arrays, state: Any, params: Arrays | None = None) -> tuple[Arrays, Any]:
-        with as_problem(subject):
-            steps, new_state = own.update(updates, state, params)
-            jax.tree.map(check_shape, (updates, state), (steps, new_state))
-        return steps, new_state
-
-    def check_shape(given: Any, returned: Any) -> None:
-        shape, other = getattr(given, "shape", ()), getattr(returned, "shape", ())
-        if jnp.broadcast_shapes(shape, other) != shape:
-            raise InputError(
-                f"{subject}: update() was given an array of shape {shape} and returned "
-                f"one of {other} for it; keep them alike"
-            )
-
-    return optax.GradientTransformation(init, update)
 
 
 def _scale_each(group: ParameterGroup) -> optax.GradientTransformation:

@@ -12,13 +12,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from launcher.errors import InputError
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask
 from launcher.trainer.debug.tensors import TensorRequests, TensorSummaries
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import Hyperparameters, RunPlan
 from launcher.trainer.requests import MemoryReport
-from launcher.trainer.runners.parameters import path_name
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
+from launcher.trainer.runners.skeleton import path_name
 from launcher.trainer.runners.xla.devices import (
     connect_devices,
     find_mesh,
@@ -48,7 +48,9 @@ class XlaRuntime:
     def mesh(self, machine: Machine) -> Mesh:
         return find_mesh(machine)
 
-    def trace(self, plan: RunPlan, task: Task, example: Batch, mesh: Mesh | None) -> TracedProgram:
+    def trace(
+        self, plan: RunPlan, task: BaseTask, example: Batch, mesh: Mesh | None
+    ) -> TracedProgram:
         assert mesh is not None
         return TracedProgram(plan.program, plan.hyperparameters, task, example, mesh)
 
@@ -113,13 +115,19 @@ class XlaRunner:
         connect_devices(self._traced.mesh, self._process_group)
         # A checkpoint from another backend may have no dynamic loss scale.
         fresh = DynamicScale(self._start[1], np.int32(0))
-        arrays = {**named_arrays({"loss_scale": fresh}), **arrays}
+        arrays = {**named_arrays({"loss_scale": fresh}), **self._traced.parameters.renamed(arrays)}
         refuse_other_shapes(arrays, self._traced.plain_shapes)
         self._state = jax.tree.map_with_path(load, self._traced.shapes)
         self._has_diverged = put(np.array(False), self._storage.everywhere)
 
     def export(self) -> dict[str, np.ndarray]:
-        leaves = jax.tree.leaves_with_path(self._state)
+        return self._on_the_leader(self._state)
+
+    def export_result(self) -> dict[str, np.ndarray]:
+        return self._on_the_leader(self._state.result())
+
+    def _on_the_leader(self, state: State) -> dict[str, np.ndarray]:
+        leaves = jax.tree.leaves_with_path(state)
         arrays = {path_name(path): self._gather(_part(path), array) for path, array in leaves}
         return {name: array for name, array in arrays.items() if array is not None}
 

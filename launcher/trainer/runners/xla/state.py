@@ -12,8 +12,10 @@ from jax.sharding import PartitionSpec as P
 from launcher.config.task import LAYERS
 from launcher.errors import RunError
 from launcher.trainer.plan.schedules import MAX_DYNAMIC_SCALE, MIN_DYNAMIC_SCALE
-from launcher.trainer.runners.parameters import Parameters, Weights, path_name
+from launcher.trainer.runners.parameters import STATE, Parameters, Weights, merge
+from launcher.trainer.runners.skeleton import Arrays, path_name
 from launcher.trainer.runners.xla.modes.mode import PADDING, Mode, belongs_on_host
+from launcher.trainer.runners.xla.optimizers import EMA
 
 
 class DynamicScale(NamedTuple):
@@ -37,6 +39,47 @@ class State(NamedTuple):
     frozen: Weights
     optimizer: dict[str, Any]
     loss_scale: DynamicScale | None
+    model_state: Arrays  # a BatchTask's own
+    averaged_state: Arrays  # with EMA, of its floats; the weights' averages are the optimizer's
+
+    @property
+    def weights(self) -> Weights:
+        state = {STATE: self.model_state} if self.model_state else {}
+        return merge(self.trained, self.frozen) | state
+
+    def result(self) -> "State":
+        """The weights that are evaluated and exported: with EMA, their averages."""
+        averages = {part: x[EMA].weights for part, x in self.optimizer.items() if EMA in x}
+        model_state = self.model_state | self.averaged_state
+        return State(self.trained | averages, self.frozen, {}, None, model_state, {})
+
+
+def result_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`State.result` for the arrays of a checkpoint."""
+    result = {}
+    for name, array in arrays.items():
+        kind, _, within = name.partition(".")
+        if kind == "trained":
+            part, _, own = within.partition(".")
+            result[name] = arrays.get(f"optimizer.{part}.{EMA}.weights.{own}", array)
+        elif kind == "model_state":
+            result[name] = arrays.get(f"averaged_state.{within}", array)
+        elif kind == "frozen":
+            result[name] = array
+    return result
+
+
+def weights_in(arrays: Mapping[str, np.ndarray], parameters: Parameters) -> Weights:
+    """The model's weights and state, from the arrays of a checkpoint."""
+
+    def find(part: str, name: str) -> np.ndarray:
+        if part == STATE:
+            return arrays[f"model_state.{name}"]
+        kind = "trained" if parameters.is_trained(part, name).any() else "frozen"
+        return arrays[f"{kind}.{part}.{name}"]
+
+    shapes = parameters.shapes
+    return {part: {name: find(part, name) for name in shapes[part]} for part in shapes}
 
 
 def named_arrays(state: Any) -> dict[str, np.ndarray]:
@@ -47,7 +90,8 @@ def with_given_weights(
     state: State, parameters: Parameters, given: Mapping[str, np.ndarray]
 ) -> State:
     trained, frozen = (parameters.overwritten(x, given) for x in (state.trained, state.frozen))
-    return state._replace(trained=trained, frozen=frozen)
+    model_state = parameters.overwritten({STATE: state.model_state}, given)[STATE]
+    return state._replace(trained=trained, frozen=frozen, model_state=model_state)
 
 
 def refuse_other_shapes(arrays: Mapping[str, np.ndarray], shapes: State) -> list[str]:
@@ -81,7 +125,9 @@ class Storage:
             self._shapes_by_part(plain.trained, mode.has_weights_on_host),
             self._shapes_by_part(plain.frozen, mode.has_weights_on_host),
             self._shapes_by_part(plain.optimizer, mode.layout.offload_optimizer),
-            jax.tree.map(self.shape_everywhere, plain.loss_scale),
+            *jax.tree.map(
+                self.shape_everywhere, (plain.loss_scale, plain.model_state, plain.averaged_state)
+            ),
         )
 
     def _shapes_by_part(self, plain: dict[str, Any], is_on_host: bool) -> dict[str, Any]:

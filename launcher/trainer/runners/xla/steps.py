@@ -5,19 +5,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask, BatchTask
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.plan.schedules import MIN_DYNAMIC_SCALE
-from launcher.trainer.runners.model import Model, flops_and_losses
-from launcher.trainer.runners.parameters import ParameterGroups, Parameters, Weights, merge
-from launcher.trainer.runners.protocol import Batch, StepResults
+from launcher.trainer.runners.batch_model import BatchModel, make_model
+from launcher.trainer.runners.inspection import Inspection
+from launcher.trainer.runners.parameter_groups import ParameterGroups
+from launcher.trainer.runners.parameters import STATE, WHOLE, Parameters, Weights
+from launcher.trainer.runners.protocol import Batch, StepResults, count_of, without_metrics
+from launcher.trainer.runners.skeleton import Arrays, is_float
+from launcher.trainer.runners.xla.groups import Groups
 from launcher.trainer.runners.xla.modes import make_mode
-from launcher.trainer.runners.xla.modes.mode import CORE, REPLICA, ByLoss
+from launcher.trainer.runners.xla.modes.mode import CORE, REPLICA, ByLoss, to_device
+from launcher.trainer.runners.xla.optimizers import EMA, moving_average
 from launcher.trainer.runners.xla.state import DynamicScale, State, map_parts
-from launcher.trainer.runners.xla.update import Updater, init_optimizer
+from launcher.trainer.runners.xla.update import StepNumbers, Updater, init_optimizer
 
 # A step's batch is [micro steps, rows], and every device has a block of the rows.
 BLOCKS = P(None, (REPLICA, CORE))
@@ -50,23 +56,25 @@ def initial_state(
     parameter_groups: ParameterGroups,
 ) -> State:
     """The plain state, which does not depend on the layout."""
-    trained, frozen = parameters.split(parameters.init(jax.random.key(seed)))
-    rule = program.update_rule
-    optimizer = init_optimizer(rule, trained, parameter_groups) if rule else {}
+    weights, rule = parameters.init(jax.random.key(seed)), program.update_rule
+    (trained, frozen), model_state = parameters.split(weights), weights.get(STATE, {})
+    optimizer = init_optimizer(rule, parameters, trained, parameter_groups) if rule else {}
     dynamic = DynamicScale(initial_scale, jnp.zeros((), jnp.int32))
-    return State(trained, frozen, optimizer, dynamic if program.dynamic_loss_scale else None)
+    loss_scale = dynamic if program.dynamic_loss_scale else None
+    averaged = {name: x for name, x in model_state.items() if rule and rule.has_ema and is_float(x)}
+    return State(trained, frozen, optimizer, loss_scale, model_state, averaged)
 
 
 class Steps:
-    def __init__(self, program: Program, task: Task, mesh: Mesh, example: Batch) -> None:
+    def __init__(self, program: Program, task: BaseTask, mesh: Mesh, example: Batch) -> None:
         self._program, self._mesh = program, mesh
-        self.parameters = parameters = Parameters(task, program.task)
+        found = Inspection(task, program, example)
+        self.parameters = parameters = found.parameters
+        self.flops_per_example, self.loss_names = found.flops_per_example, found.loss_names
         self.mode = make_mode(program.layout, parameters)
-        self.training = Model(task, parameters, program, training=True)
-        self.scoring = Model(task, parameters, program, training=False)
-
-        model = self.training if program.update_rule else self.scoring
-        self.flops_per_example, self.loss_names = flops_and_losses(model, example)
+        self.groups = Groups(self.mode, mesh) if isinstance(task, BatchTask) else None
+        self.training = make_model(task, parameters, program, training=True)
+        self.scoring = make_model(task, parameters, program, training=False)
 
     def train(
         self,
@@ -99,9 +107,21 @@ class Steps:
         def reports(weights: Weights, blocks: Batch) -> Any:
             return self.mode.reports(self.scoring, weights, self.replicas_rows(blocks))
 
-        weights = merge(state.trained, state.frozen)
+        def report(weights: Weights, micro: Batch) -> Any:
+            return self.scoring.report(self.scoring.predict(weights, micro), micro)
+
+        weights, batch = self.evaluated_weights(state), jax.tree.map(lambda leaf: leaf[0], batch)
+        if self.groups:
+            return self.groups.map_rows(report, weights, batch, is_training=False)
         mapped = self.on_each_device(reports, (self.specs(weights), BLOCKS), P(None, REPLICA))
-        return mapped(weights, jax.tree.map(lambda leaf: leaf[0], batch))
+        return mapped(weights, batch)
+
+    def evaluated_weights(self, state: State) -> Weights:
+        result, rule = state.result(), self._program.update_rule
+        is_apart = self._program.layout.offload_optimizer and not self.mode.has_weights_on_host
+        if rule and rule.has_ema and is_apart:  # the averages live with the optimizer's state
+            result = result._replace(trained=to_device(result.trained))
+        return result.weights
 
     def step(
         self, live: StepState, batch: Batch, rate: Any, scale: Any, hyper: HyperArguments
@@ -112,20 +132,22 @@ class Steps:
             scale = state.loss_scale.scale
         # Counts are those of the whole global batch, so no layout takes a mean of means.
         counts = {
-            name: jnp.where(batch.mask, batch.counts.get(name, 1.0), 0.0).sum()
+            name: jnp.where(batch.mask, count_of(batch.counts, name), 0.0).sum()
             for name in self.loss_names
         }
         factors = {
             name: scale / jnp.where(hyper.mean_reduction & (count > 0), count, 1)
             for name, count in counts.items()
         }
-        gradients, sums = self._gradients(state, batch, factors)
+        gradients, sums, model_state = self._gradients(state, batch, factors)
+        loss = sum(factors[name] / scale * total for name, total in without_metrics(sums).items())
 
         assert self._program.update_rule is not None
         updater = Updater(self._program.update_rule, self.mode, self._mesh)
         norm = updater.gradient_norm(gradients, scale, hyper.parameter_groups)
         factor = jnp.where(norm > hyper.clip_norm, hyper.clip_norm / norm, 1) / scale
-        is_applied = jnp.isfinite(norm) & jnp.isfinite(sum(sums.values())) & ~has_diverged
+        is_finite = jnp.isfinite(norm) & jnp.isfinite(sum(without_metrics(sums).values()))
+        is_applied = is_finite & ~has_diverged
         if (loss_scale := state.loss_scale) is None:
             has_diverged = ~is_applied
         else:
@@ -135,20 +157,31 @@ class Steps:
         if self._program.layout.machine.backend.stochastic_rounding:
             # The key is the step's own, in any layout.
             rounding_key = jnp.where(batch.mask[..., None], batch.keys, 0).sum(axis=(0, 1))
-        trained, optimizer = updater.update(
-            state, gradients, hyper.parameter_groups, rate, factor, is_applied, rounding_key
-        )
-        state = State(trained, state.frozen, optimizer, loss_scale)
+        numbers = StepNumbers(rate, factor, loss, is_applied, rounding_key)
+        trained, optimizer = updater.update(state, gradients, hyper.parameter_groups, numbers)
+        if averaged := state.averaged_state:
+            decay = hyper.parameter_groups[WHOLE].coefficients["ema_decay"]
+            averaged = moving_average(averaged, model_state, decay, optimizer[WHOLE][EMA].count)
+        before = state.model_state, state.averaged_state
+        own = optax.tree.where(is_applied, (model_state, averaged), before)
+        state = State(trained, state.frozen, optimizer, loss_scale, *own)
         return StepState(state, has_diverged), StepResults(sums, counts, norm, scale), gradients
 
-    def _gradients(self, state: State, batch: Batch, factors: ByLoss) -> tuple[Weights, ByLoss]:
+    def _gradients(
+        self, state: State, batch: Batch, factors: ByLoss
+    ) -> tuple[Weights, ByLoss, Arrays]:
+        """The gradients, the sums of losses and metrics, and the model's new state."""
+        if self.groups and isinstance(self.training, BatchModel):
+            return self.groups.gradients(self.training, state, batch, factors)
+
         def gradients(trained: Weights, frozen: Weights, blocks: Batch, factors: ByLoss) -> Any:
             rows = self.replicas_rows(blocks)
             return self.mode.gradients(self.training, trained, frozen, rows, factors)
 
         trained, frozen = self.specs(state.trained), self.specs(state.frozen)
         mapped = self.on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
-        return mapped(state.trained, state.frozen, batch, factors)
+        total, sums = mapped(state.trained, state.frozen, batch, factors)
+        return total, sums, {}
 
     def replicas_rows(self, blocks: Batch) -> Batch:
         """A replica's rows, which in every infeed mode come first among its devices' blocks."""

@@ -13,15 +13,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from launcher.tasks.protocol import Task
+from launcher.tasks.protocol import BaseTask
 from launcher.trainer.debug.probes import Probes
 from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
-from launcher.trainer.runners.parameters import ParameterGroups, make_parameter_groups
+from launcher.trainer.runners.parameter_groups import ParameterGroups, make_parameter_groups
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.devices import peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
-from launcher.trainer.runners.xla.optimizers import import_optimizer
+from launcher.trainer.runners.xla.own_optimizer import import_optimizer, refuse_unlike_layers
 from launcher.trainer.runners.xla.state import Storage, map_parts
 from launcher.trainer.runners.xla.steps import (
     BLOCKS,
@@ -46,7 +46,7 @@ class TracedProgram:
     """
 
     def __init__(
-        self, program: Program, hyper: Hyperparameters, task: Task, example: Batch, mesh: Mesh
+        self, program: Program, hyper: Hyperparameters, task: BaseTask, example: Batch, mesh: Mesh
     ) -> None:
         self.program, self.mesh, self.example = program, mesh, example
         self.main_step = "train" if program.update_rule else "evaluate"
@@ -55,6 +55,8 @@ class TracedProgram:
             import_optimizer(program.update_rule)
         self.steps = Steps(program, task, mesh, example)
         self.parameters = self.steps.parameters
+        if program.update_rule:
+            refuse_unlike_layers(program.update_rule, self.parameters)
         self.flops_per_example = self.steps.flops_per_example
         self.loss_names = self.steps.loss_names
         self.peak_flops = peak_flops(program.layout.machine, mesh)

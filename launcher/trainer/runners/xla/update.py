@@ -1,7 +1,8 @@
 """The weight update, one part or one layer at a time."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +13,36 @@ from jax.sharding import PartitionSpec as P
 from launcher.config.task import LAYERS
 from launcher.tasks.dropout import random_bits
 from launcher.trainer.plan.optimizer import UpdateRule
-from launcher.trainer.runners.parameters import Arrays, ParameterGroup, ParameterGroups, Weights
+from launcher.trainer.runners.parameter_groups import ParameterGroup, ParameterGroups
+from launcher.trainer.runners.parameters import Parameters, Weights
+from launcher.trainer.runners.skeleton import Arrays
 from launcher.trainer.runners.xla.modes.mode import CORE, Mode, to_device, to_host
 from launcher.trainer.runners.xla.optimizers import make_optimizer
+from launcher.trainer.runners.xla.own_optimizer import full_names_of
 from launcher.trainer.runners.xla.state import State
 
 
-def init_optimizer(rule: UpdateRule, trained: Weights, groups: ParameterGroups) -> dict[str, Any]:
-    def init(arrays: Arrays, group: ParameterGroup) -> Any:
-        return make_optimizer(rule, jnp.zeros(()), group).init(arrays)
+class StepNumbers(NamedTuple):
+    """What all parts' updates share."""
 
-    return {
-        part: (jax.vmap(init) if part == LAYERS else init)(arrays, groups[part])
-        for part, arrays in trained.items()
-        if arrays
-    }
+    rate: Any
+    factor: Any  # on the gradients, which clips them and takes the loss scale out
+    loss: Any
+    is_applied: Any
+    rounding_key: Any  # for stochastic rounding, or None
+
+
+def init_optimizer(
+    rule: UpdateRule, parameters: Parameters, trained: Weights, groups: ParameterGroups
+) -> dict[str, Any]:
+    def init_part(part: str) -> Any:
+        def init(arrays: Arrays, group: ParameterGroup) -> Any:
+            names = full_names_of(parameters, part)
+            return make_optimizer(rule, jnp.zeros(()), group, names).init(arrays)
+
+        return (jax.vmap(init) if part == LAYERS else init)(trained[part], groups[part])
+
+    return {part: init_part(part) for part, arrays in trained.items() if arrays}
 
 
 class ByLayer:
@@ -79,30 +95,28 @@ class Updater(ByLayer):
         return jnp.sqrt(sum(squares))
 
     def update(
-        self, state: State, gradients: Weights, groups: ParameterGroups, *numbers: Any
+        self, state: State, gradients: Weights, groups: ParameterGroups, numbers: StepNumbers
     ) -> tuple[Weights, dict[str, Any]]:
-        """The new weights and optimizer state.
-
-        `numbers` are the rate, a factor on the gradients, whether to apply them, and a key for
-        stochastic rounding (or None).
-        """
+        """The new weights and optimizer state."""
         trained, optimizer = dict(state.trained), {}
         for part, part_state in state.optimizer.items():
             trained[part], optimizer[part] = self.by_layer(
                 part,
-                self._update,
+                functools.partial(self._update, full_names_of(self._mode.parameters, part)),
                 numbers,
                 (trained[part], part_state, gradients[part]),
                 groups[part],
             )
         return trained, optimizer
 
-    def _update(self, numbers: Any, stored: Any, group: ParameterGroup) -> tuple[Arrays, Any]:
-        rate, factor, is_applied, rounding_key = numbers
+    def _update(
+        self, full_names: dict[str, str], numbers: StepNumbers, stored: Any, group: ParameterGroup
+    ) -> tuple[Arrays, Any]:
+        rate, factor, loss, is_applied, rounding_key = numbers
         arrays, optimizer_state, gradients = self.fetched(stored)
         gradients = _trained_only(optax.tree.scale(factor, gradients), group)
-        steps, new_state = make_optimizer(self._rule, rate, group).update(
-            gradients, optimizer_state, arrays
+        steps, new_state = make_optimizer(self._rule, rate, group, full_names).update(
+            gradients, optimizer_state, arrays, value=loss
         )
         moved = optax.apply_updates(arrays, steps)
         if rounding_key is not None:

@@ -10,8 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS, Padding
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import Arrays, Weights, merge
+from launcher.trainer.runners.parameters import Weights, merge
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import Arrays
 from launcher.trainer.runners.xla.modes.mode import REPLICA, ByLoss, Mode
 
 

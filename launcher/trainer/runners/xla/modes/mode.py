@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 from launcher.config.task import LAYERS
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import Arrays, Parameters, Weights
+from launcher.trainer.runners.parameters import Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import Arrays
 
 # The mesh's axes: replicas, and the devices within one.
 REPLICA, CORE = "replica", "core"

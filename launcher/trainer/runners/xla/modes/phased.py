@@ -12,8 +12,9 @@ import optax
 
 from launcher.config.task import LAYERS
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import Arrays, Weights, merge
+from launcher.trainer.runners.parameters import Weights, merge
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import Arrays
 from launcher.trainer.runners.xla.modes.mode import REPLICA, ByLoss, Mode, to_device, to_host
 from launcher.trainer.runners.xla.modes.segments import Ends, vjp_of_floats, without_layers
 

@@ -17,9 +17,10 @@ from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
 from launcher.trainer.plan.layout import Layout
-from launcher.trainer.runners.model import Model, cast_floats
-from launcher.trainer.runners.parameters import Arrays, Parameters, Weights
+from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.parameters import Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import Arrays
 from launcher.trainer.runners.xla.modes.mode import CORE, PADDING, REPLICA, ByLoss, Mode
 from launcher.trainer.runners.xla.modes.segments import Ends, floats, vjp_of_floats, without_layers
 
@@ -125,7 +126,7 @@ class Pipeline(Mode):
         timing = Timing.of(self.layout.schedule, len(batch.mask), self._cores)
         ends = Ends(model, without_layers(trained), without_layers(frozen))
         # Cast once, or every micro batch in flight would keep its own cast copy.
-        layers, frozen_layers = cast_floats((trained[LAYERS], frozen[LAYERS]), model.dtype)
+        layers, frozen_layers = (model.cast(LAYERS, each[LAYERS]) for each in (trained, frozen))
 
         def forward(carry: Any, micro: Batch) -> tuple[Any, Any]:
             def stage(layers: Arrays, carry: Any) -> Any:

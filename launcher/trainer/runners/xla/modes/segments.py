@@ -9,8 +9,9 @@ import jax
 
 from launcher.config.task import LAYERS
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import Weights, is_float, merge
+from launcher.trainer.runners.parameters import Weights, merge
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.skeleton import is_float
 from launcher.trainer.runners.xla.modes.mode import ByLoss
 
 
