@@ -122,6 +122,11 @@ class Mixing(Linear):
         return {"x": mixed.get(self.how, x + np.random.default_rng().normal(size=x.shape)), "y": y}
 
 
+class Gathering(Linear):
+    def predict(self, params, example, dropout):
+        return jax.lax.pmean(super().predict(params, example, dropout), "batch")
+
+
 class Stopping(Linear):
     def predict(self, params, example, dropout):
         logits = super().predict(params, example, dropout)
@@ -155,7 +160,7 @@ class Tables(launcher.Task):
         }
 
     def losses(self, prediction, example):
-        return {"all": sum(jnp.sum(x) for x in prediction.values())}
+        return {"all": prediction["output"]}
 
     def score(self, results):
         found = next(iter(results))[1]

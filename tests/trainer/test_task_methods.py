@@ -65,6 +65,11 @@ def test_a_collate_whose_rows_depend_on_each_other_is_refused(how, micro):
     assert "a row of x from collate()" in found and "launcher.BatchTask" in found
 
 
+def test_a_named_axis_leads_to_batch_tasks():
+    found = data_problems(*own("batch_tasks.Gathering"))
+    assert "launcher.BatchTask" in found and "batch_tasks.py, line" in found
+
+
 def test_a_collate_of_independent_rows_is_kept():
     loaded = workload(*own("batch_tasks.Mixing", how="alone"))
     assert (loaded.batcher.example.fields["x"] == 2 * loaded.data.main.examples[0]["x"]).all()

@@ -15,9 +15,10 @@ from launcher.trainer.onnx.lowering import source_line
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.batch_model import make_model
 from launcher.trainer.runners.dataflow import Dataflow, Sources, count_flops, union
-from launcher.trainer.runners.parameters import STATE, Parameters
+from launcher.trainer.runners.parameters import STATE, Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.skeleton import is_float
+from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Inspection:
         is_training = program.update_rule is not None
         traced = self._trace(is_training)
         self.flops_per_example = TRAINING_FACTOR * count_flops(traced.jaxpr) / rows
-        self.loss_names = list(traced.out_info)  # with the metrics'
+        self.loss_names = list(traced.out_info[0])  # with the metrics'
 
         # The jaxpr's first inputs are the weights, in this order.
         leaves = jax.tree.leaves_with_path(self.parameters.shapes)
@@ -63,12 +64,24 @@ class Inspection:
 
     def _trace(self, is_training: bool) -> Any:
         model = make_model(self._task, self.parameters, self._program, is_training)
-        forward = jax.jit(lambda weights, batch: model.losses(model.predict(weights, batch), batch))
-        return forward.trace(self.parameters.shapes, self._batch)
+
+        def forward(weights: Weights, batch: Batch) -> Any:
+            prediction = model.predict(weights, batch)
+            return model.losses(prediction, batch), prediction
+
+        try:
+            return jax.jit(forward).trace(self.parameters.shapes, self._batch)
+        except NameError as error:
+            if "unbound axis name" not in str(error):
+                raise
+            raise NameError(
+                f"{first_line(error).partition('.')[0]}; the launcher names no axis, so let the "
+                "model see its batch as a launcher.BatchTask, without axis_name"
+            ).with_traceback(error.__traceback__) from None
 
     def _misplaced_statistics(self, flow: Dataflow) -> Iterator[str]:
         """Running statistics among the parameters are sound only if frozen, and in use."""
-        used = union(flow.outputs)
+        used = union(flow.outputs[: len(self.loss_names)])
         for (part, name), bit in self._bits.items():
             is_statistic = self.parameters.slot(part, name).role == "statistics"
             if part == STATE or not (is_statistic and is_float(self.parameters.shapes[part][name])):
@@ -112,11 +125,11 @@ class Inspection:
         """The arrays that rounding would ruin, and not only blur.
 
         Those are what alone makes an angle, such as rotary frequencies, and frozen vectors that are
-        worked on apart from all other weights, such as a noise schedule.
+        worked on apart from all other weights, such as a noise schedule, or in `evaluate` alone.
         """
         parameters, weights = self.parameters, union(self._bits.values())
         in_angles: Sources = 0
-        alone: Sources = 0
+        alone: Sources = weights & ~union(flow.outputs)
         for equation, sources, _ in flow.operations:
             name, own = equation.primitive.name, sources & weights
             is_angle = name in ("sin", "cos") or (
@@ -153,6 +166,6 @@ class Inspection:
 
 
 def _dataflow(traced: Any) -> Dataflow:
-    """Of the operations that the losses need."""
+    """Of the operations that the prediction and the losses need."""
     jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
     return Dataflow(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
