@@ -238,7 +238,7 @@ def test_times_that_the_task_centres_and_a_batch_of_close_values_are_not_refused
 
 
 OPTIMIZERS = {
-    "optax.chain(optax.sgd(learning_rate), optax.contrib.reduce_on_plateau())": "TypeError",
+    "optax.lbfgs(learning_rate)": "TypeError",
     "optax.GradientTransformation(lambda p: 1 / 0, None)": "ZeroDivisionError",
     "optax.GradientTransformation(lambda p: 'text', None)": "TypeError",
     "optax.GradientTransformation(lambda p: (), lambda g, s, p: ({}, s))": "ValueError",
