@@ -75,7 +75,11 @@ class Numbers(launcher.BatchTask):
             count = itertools.count() if self.fault == "endless" else range(5)
             return ({"number": number} for number in count)
         if self.fault == "unequal":
-            return map(read, range(shard, 44 if shard == 1 else 400, shards))
+            is_short = shard == 1 and not Path("grown").exists()
+            return map(read, range(shard, 44 if is_short else 400, shards))
+        if self.fault == "shared":
+            random.seed(seed + shard)
+            return (read(random.randrange(4000)) for _ in range(100))
         if self.fault == "unseeded":
             seed = random.randrange(2**30)
         if self.fault == "unsharded":
@@ -105,6 +109,14 @@ class Killed(Numbers):
         if os.environ.get("PMI_RANK") == "1" and Path(f"fatal-{example['number']}").exists():
             os.kill(os.getpid(), signal.SIGKILL)
         return example
+
+
+class Refilling(Numbers):
+    def stream(self, split, shard, shards, seed=100):
+        example = {"number": np.zeros((), np.int32)}
+        for number in range(seed, seed + 80):
+            example["number"][...] = number
+            yield example
 
 
 class Iterable(Numbers):

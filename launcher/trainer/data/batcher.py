@@ -10,9 +10,10 @@ import numpy as np
 from launcher.config.values import leaves
 from launcher.errors import InputError, refuse
 from launcher.tasks.protocol import BaseTask, Example, overrides
+from launcher.trainer.data.copies import copied_fields
 from launcher.trainer.data.fields import Routed, conform, route, stack, unknown_fields
 from launcher.trainer.data.order import DataOrder
-from launcher.trainer.data.splits import Split, Stream, copied_fields
+from launcher.trainer.data.splits import Split, Stream
 from launcher.trainer.plan.infeed import InfeedPlan
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.protocol import Batch, Core

@@ -100,6 +100,7 @@ class StreamFeed:
             own = range(first + (number - first) % count, first + self._global_batch, count)
             if not self._steps and (position := self._saved.get(str(number))):
                 taken = shard.resume(position)
+                taken += shard.take(len(own) - len(taken))  # if it had ended there, and has grown
             else:
                 taken, position = shard.take_with_position(len(own))
             examples.update(zip(own, taken, strict=False))

@@ -6,6 +6,7 @@ Example n of a run comes from shard n % shards. So the order does not depend on 
 import base64
 import copy
 import hashlib
+import inspect
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,8 @@ import jax
 import numpy as np
 
 from launcher.errors import InputError, RunError
-from launcher.tasks.protocol import BaseTask, has_further_argument
+from launcher.tasks.protocol import BaseTask
+from launcher.trainer.data.copies import copied_fields
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class Shard:
     """One shard of a split's stream, as an iterator."""
 
     def __init__(self, task: BaseTask, split: str, shard: int, shards: int, seed: int) -> None:
-        seeded = {"seed": seed} if has_further_argument(task.stream, "seed", 3) else {}
+        seeded = {"seed": seed} if "seed" in inspect.signature(task.stream).parameters else {}
         self._open = lambda: task.stream(split, shard, shards, **seeded)
         self.name = f"shard {shard} of the stream"
         self._iterator: Any = None
@@ -62,8 +64,11 @@ class Shard:
             self._iterator.set_state(state)
 
     def take(self, count: int) -> list[Any]:
-        """The next examples, which are fewer if the stream ends."""
-        examples = list(itertools.islice(self._iterator, count))
+        """The next examples, which are fewer if the stream ends.
+
+        They are copies, since a source may fill the same buffer again for its next example.
+        """
+        examples = [*map(copied_fields, itertools.islice(self._iterator, count))]
         self.count += len(examples)
         return examples
 
@@ -172,9 +177,17 @@ def _is_flat_list(value: Any) -> bool:
 def first_examples(task: BaseTask, shards: int, count: int) -> list[Any]:
     """The start of the training stream, once it has shown that a resume could find its place."""
 
+    def opened(shard: int) -> closing[Shard]:
+        return closing(Shard(task, "train", shard, shards, seed=0))
+
     def start_of(shard: int, count: int) -> list[Any]:
-        with closing(Shard(task, "train", shard, shards, seed=0)) as opened:
-            return opened.take(count)
+        with opened(shard) as alone:
+            return alone.take(count)
+
+    def start_beside_another(count: int) -> list[Any]:
+        with opened(0) as first, opened(1) as second:
+            turns = [(first.take(1), second.take(1)) for _ in range(count)]
+        return [example for own, _ in turns for example in own]
 
     examples = start_of(0, count)
     compared = examples[:COMPARED_EXAMPLES]
@@ -189,6 +202,12 @@ def first_examples(task: BaseTask, shards: int, count: int) -> list[Any]:
         raise InputError(
             f"task.data_shards={shards}: stream() gives the same examples for shards 0 and 1; give "
             "each its own share, as in files[shard::shards]"
+        )
+    if shards > 1 and digest(start_beside_another(len(compared))) != digest(compared):
+        raise InputError(
+            f"task.data_shards={shards}: reading shard 1 of stream() changes what shard 0 gives, "
+            "so the data would depend on the hosts; give each call its own files and generator, "
+            "such as np.random.default_rng([seed, shard]) in place of np.random.seed()"
         )
     return examples
 

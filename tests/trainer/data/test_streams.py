@@ -76,6 +76,15 @@ def test_the_shortest_shard_ends_the_run_with_an_evaluation_and_a_checkpoint():
         assert (status.state, status.reason) == ("finished", "the stream ended after 5 of 50 steps")
         assert attempt.saved_steps() == [5] and column(attempt, "step") == [0, 4]
         assert lines(attempt)[-1]["row_7"] == 39 and "eval_loss" in lines(attempt)[-1]
+    Path("grown").touch()
+    assert lines(train(*words, folder=run))[-1]["row_7"] == 399
+
+
+def test_a_stream_may_refill_one_buffer_and_have_a_default_seed():
+    loaded = workload(*own("stream_tasks.Refilling"), "seed=3", "batch.global_size=8")
+    assert [int(each["number"]) for each in loaded.data.held_out.examples] == [*range(80)]
+    built = [loaded.build(steps)[0, 0].fields["number"] for steps in loaded.read([range(1)])]
+    assert np.ravel(built).tolist() == [*range(3, 11)]
 
 
 def test_a_stream_that_has_changed_is_not_resumed():
@@ -109,6 +118,7 @@ def test_real_processes_are_killed_resumed_on_fewer_and_end_together(tasks):
         (own("stream_tasks.Iterable"), "returned a map, which has no length or no random access"),
         (own("stream_tasks.Numbers", fault="unseeded"), "other examples at each call"),
         ((*own("stream_tasks.Numbers", fault="unsharded"), *SHARDED), "same examples for shards"),
+        ((*own("stream_tasks.Numbers", fault="shared"), *SHARDED), "changes what shard 0 gives"),
         (own("stream_tasks.Numbers", fault="endless"), "how many to score with eval.max_examples"),
         ((*own("stream_tasks.Numbers"), "train.epochs=2"), "train.epochs=2.0: a stream has no"),
         ((*own("stream_tasks.Numbers"), *TWO_HOSTS), "in a new run task.data_shards=2"),

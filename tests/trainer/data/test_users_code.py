@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse
 
 import launcher
-from launcher.trainer.data import splits
+from launcher.trainer.data import copies
 from launcher.trainer.data.batcher import Batcher
 from launcher.trainer.data.cache import DataCache
 from launcher.trainer.data.narrowing import damage
@@ -158,7 +158,7 @@ def test_a_method_that_changes_its_example_reaches_no_other_step(method):
 
 
 def test_augment_gets_copies_of_objects_and_of_large_arrays_only_if_it_writes(monkeypatch):
-    monkeypatch.setattr(splits, "MAX_COPIED_BYTES", 8)
+    monkeypatch.setattr(copies, "MAX_COPIED_BYTES", 8)
     stored = {"record": SimpleNamespace(words=["a"]), "audio": np.zeros(9), "file": sys.__stdin__}
     before = copy.deepcopy(stored["record"])
 
@@ -167,10 +167,10 @@ def test_augment_gets_copies_of_objects_and_of_large_arrays_only_if_it_writes(mo
         example["audio"] += 1
         return example
 
-    changed = splits.call_on_a_copy(louder, stored, None)
+    changed = copies.call_on_a_copy(louder, stored, None)
     assert (changed["record"].words, changed["audio"].sum()) == (["a", "b"], 9)
     assert (stored["record"], stored["audio"].sum()) == (before, 0)
-    piece = splits.call_on_a_copy(lambda example: example["audio"][:2], stored, None)
+    piece = copies.call_on_a_copy(lambda example: example["audio"][:2], stored, None)
     assert np.shares_memory(piece, stored["audio"])
 
 
