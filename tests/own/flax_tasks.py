@@ -175,3 +175,36 @@ class OnlyDecay(launcher.Task):
 class WrongShape(Linen):
     def predict(self, params, state, batch, context):
         return super().predict(params, state, {"x": batch["x"].repeat(2, -1)}, context)
+
+
+class OldState(Linen):
+    def predict(self, params, state, batch, context):
+        return super().predict(params, state, batch, context)[0], state
+
+
+class Centring(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.drop = nnx.Linear(2, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        self.centre = nnx.Variable(jnp.ones(2))
+
+    def __call__(self, x, training, adapts):
+        if adapts:
+            self.centre[...] = 0.9 * self.centre[...] + 0.1 * x
+        return self.drop(self.linear(x - self.centre[...]), deterministic=not training)
+
+
+class Scanned(OnImages, launcher.Task):
+    """The scan passes along each layer's keys, and writes its variables back."""
+
+    def __init__(self, adapts=False):
+        self.adapts = adapts
+
+    def init(self, key):
+        return nnx.vmap(lambda key: Centring(nnx.Rngs(key)))(jax.random.split(key))
+
+    def predict(self, layers, example, dropout):
+        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        def run(x, layer):
+            return layer(x, dropout.enabled, self.adapts)
+
+        return run(example["x"][0, :2, 0], layers)

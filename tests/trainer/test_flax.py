@@ -193,6 +193,8 @@ def test_decay_spares_biases_and_norms_of_any_rank():
             own("flax_tasks.NnxDropout", keeps_rngs=True),
             r"flax_tasks.py, line \d+\) has the same key for every example",
         ),
+        (own("flax_tasks.OldState"), r"returns state.batch_stats.BatchNorm_0.mean as it was given"),
+        (own("flax_tasks.Scanned", adapts=True), "updates centre, which is among the parameters"),
         (own("flax_tasks.WrongShape"), r"ScopeParamShapeError.*\(.*flax_tasks.py, line \d+\)$"),
     ],
 )

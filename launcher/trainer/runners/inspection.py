@@ -1,8 +1,11 @@
 """One trace of a task's model, and what it shows: losses, FLOPs, tables and silent mistakes."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +16,11 @@ from launcher.errors import refuse
 from launcher.tasks.protocol import BaseTask, BatchTask
 from launcher.trainer.onnx.lowering import source_line
 from launcher.trainer.plan.run_plan import Program
-from launcher.trainer.runners.batch_model import make_model
+from launcher.trainer.runners.batch_model import BatchModel, make_model
 from launcher.trainer.runners.dataflow import Dataflow, Sources, count_flops, union
-from launcher.trainer.runners.parameters import STATE, Parameters, Weights
+from launcher.trainer.runners.parameters import STATE, WHOLE, Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
-from launcher.trainer.runners.skeleton import is_float
+from launcher.trainer.runners.skeleton import Skeleton, is_float
 from launcher.wording import first_line
 
 logger = logging.getLogger(__name__)
@@ -58,7 +61,13 @@ class Inspection:
         self._bits = {(a.key, b.key): 1 << n for n, ((a, b), _) in enumerate(leaves)}
         flow = _dataflow(traced)
         if is_training:
-            refuse([*self._misplaced_statistics(flow), *self._repeated_draws(flow)][:1])
+            mistakes = itertools.chain(
+                self._misplaced_statistics(flow),
+                self._changed_buffers(),
+                self._dropped_updates(traced, flow),
+                self._repeated_draws(flow),
+            )
+            refuse(itertools.islice(mistakes, 1))
         self.parameters.settle_types(self._tables(flow))
         self._log_tables()
 
@@ -66,8 +75,11 @@ class Inspection:
         model = make_model(self._task, self.parameters, self._program, is_training)
 
         def forward(weights: Weights, batch: Batch) -> Any:
-            prediction = model.predict(weights, batch)
-            return model.losses(prediction, batch), prediction
+            if isinstance(model, BatchModel):
+                prediction, state = model.forward(weights, batch)
+            else:
+                prediction, state = model.predict(weights, batch), {}
+            return model.losses(prediction, batch), prediction, state
 
         try:
             return jax.jit(forward).trace(self.parameters.shapes, self._batch)
@@ -79,6 +91,10 @@ class Inspection:
                 "model see its batch as a launcher.BatchTask, without axis_name"
             ).with_traceback(error.__traceback__) from None
 
+    @functools.cached_property
+    def _evaluation_flow(self) -> Dataflow:
+        return _dataflow(self._trace(is_training=False))
+
     def _misplaced_statistics(self, flow: Dataflow) -> Iterator[str]:
         """Running statistics among the parameters are sound only if frozen, and in use."""
         used = union(flow.outputs[: len(self.loss_names)])
@@ -89,20 +105,62 @@ class Inspection:
             is_trained = self.parameters.is_trained(part, name).any()
             if is_trained or not used & bit:
                 harm = "would be trained like a weight" if used & bit else "would never be updated"
-                own = isinstance(self._task, BatchTask)
                 yield (
                     f"task: {self.parameters.full_names(part, name)[0]} is a running statistic "
                     f"among the parameters, where it {harm}; "
-                    f"{'' if own else 'subclass launcher.BatchTask and '}return it from "
-                    "init_state(), or to use fixed statistics, name them in task.frozen and run "
-                    "the layer in its inference mode"
+                    f"{self._way_to_state()}, or to use fixed statistics, name them in "
+                    "task.frozen and run the layer in its inference mode"
+                )
+
+    def _way_to_state(self) -> str:
+        first = "" if isinstance(self._task, BatchTask) else "subclass launcher.BatchTask and "
+        return f"{first}return it from init_state()"
+
+    def _changed_buffers(self) -> Iterator[str]:
+        """NNX changes a variable in place. Among the parameters, that lasts for only one call."""
+        parameters, task = self.parameters, self._task
+        arrays = {} if self._program.task.parts else parameters.shapes[WHOLE]
+        names = [name for name in arrays if parameters.slot(WHOLE, name).role == "buffer"]
+        if not names:
+            return
+        model = make_model(task, parameters, self._program, training=True)
+
+        @functools.wraps(predict := model.method("predict"))
+        def buffers_afterwards(params: Any, *arguments: Any, **step: Any) -> Any:
+            result, after = predict(params, *arguments, **step), Skeleton(params).arrays(params)
+            buffers = [after.get(name, 0) for name in names]
+            return (buffers, result[1]) if isinstance(task, BatchTask) else buffers
+
+        model.task = cast(BaseTask, SimpleNamespace(predict=buffers_afterwards))
+        traced = jax.jit(model.predict).trace(parameters.shapes, self._batch)
+        for name, sources in zip(names, Dataflow(_jaxpr(traced)).outputs, strict=True):
+            if sources & (bit := self._bits[WHOLE, name]) and sources != bit:
+                yield (
+                    f"task: predict() updates {name}, which is among the parameters, where the "
+                    f"update would be lost; {self._way_to_state()}"
+                )
+
+    def _dropped_updates(self, traced: Any, flow: Dataflow) -> Iterator[str]:
+        """State that only evaluation reads, and whose update is computed but not returned."""
+        if not (names := sorted(traced.out_info[2])):
+            return
+        whole, used = Dataflow(_jaxpr(traced)), union(flow.outputs)
+        mixed = union(x.sources for x in whole.operations if x.sources.bit_count() > 1)
+        for name, sources in zip(names, whole.outputs[-len(names) :], strict=True):
+            is_dropped = sources == self._bits[STATE, name] and sources & mixed & ~used
+            if is_dropped and sources & union(self._evaluation_flow.outputs):
+                yield (
+                    f"task: predict() returns {self.parameters.full_names(STATE, name)[0]} as it "
+                    "was given, so evaluation would use its first value; return the new state "
+                    "that the model computes, or to keep it fixed, run the layer in its inference "
+                    "mode"
                 )
 
     def _repeated_draws(self, flow: Dataflow) -> Iterator[str]:
         """A fixed key may make a fixed matrix. One that only training uses is meant to change."""
         if not (draws := self._fixed_draws(flow)):
             return
-        in_evaluation = self._fixed_draws(_dataflow(self._trace(is_training=False)))
+        in_evaluation = self._fixed_draws(self._evaluation_flow)
         if len(draws) > len(in_evaluation):
             place = next((each for each in draws if each not in in_evaluation), draws[0])
             source = "context" if isinstance(self._task, BatchTask) else "dropout"
@@ -165,7 +223,12 @@ class Inspection:
             logger.info("kept in float32, as rounding would ruin them: %s", ", ".join(names))
 
 
+def _jaxpr(traced: Any) -> Any:
+    return getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
+
+
 def _dataflow(traced: Any) -> Dataflow:
-    """Of the operations that the prediction and the losses need."""
-    jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
-    return Dataflow(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
+    """Of the operations that the prediction and the losses need. The new state is left out."""
+    jaxpr, count = _jaxpr(traced), len(jax.tree.leaves(traced.out_info[:2]))
+    is_needed = [index < count for index in range(len(jaxpr.outvars))]
+    return Dataflow(dce_jaxpr(jaxpr, is_needed, instantiate=True)[0])
