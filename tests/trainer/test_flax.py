@@ -206,3 +206,13 @@ def test_fixed_statistics_may_be_frozen():
     words = own("flax_tasks.StatisticsAsParameters", library="linen", updates=False)
     parameters = workload(*words, "task.trained=[params.*]").traced.parameters
     assert [*parameters.split(parameters.shapes)[1]["model"]] == STATISTICS["Linen"]
+
+
+def test_scanned_layers_with_dropout_are_exported():
+    run = train(*own("flax_tasks.Scanned"), "train.steps=1", "export=true")
+    weights, images = dict(named_weights(saved_arrays(run))), flax_tasks.images("eval")[0][:1]
+    x = images[:, 0, :2, 0]
+    for kernel, bias in zip(weights["linear.kernel"], weights["linear.bias"], strict=True):
+        x = (x - 1) @ kernel + bias
+    (exported,) = onnxruntime.InferenceSession(run.model_file).run(None, {"x": images})
+    np.testing.assert_allclose(exported, x, atol=1e-5)

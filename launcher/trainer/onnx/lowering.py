@@ -16,6 +16,7 @@ from launcher.trainer.onnx import arithmetic, indexing, products
 from launcher.trainer.onnx.builder import Builder, Unsupported, constant
 from launcher.trainer.onnx.graph import Node, Value
 from launcher.trainer.runners.dataflow import scan_counts
+from launcher.trainer.runners.skeleton import is_key
 
 MAX_NODES = 500_000
 # A larger constant is left to the graph to compute, so that the file stays small.
@@ -66,9 +67,8 @@ class Lowering:
         jaxpr = getattr(called, "jaxpr", called)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, content in zip(jaxpr.constvars, getattr(called, "consts", ()), strict=True):
-            is_key = jax.dtypes.issubdtype(variable.aval.dtype, jax.dtypes.prng_key)
             blank = Value(variable.aval.shape, variable.aval.dtype)
-            known[variable] = blank if is_key else constant(content, blank.dtype)
+            known[variable] = blank if is_key(blank) else constant(content, blank.dtype)
         for equation in jaxpr.eqns:
             inner = replace(context, scope=f"{context.scope}/{equation.source_info.name_stack}")
             results = self._lower(equation, [*map(read, equation.invars)], inner)
@@ -140,15 +140,33 @@ class Lowering:
         shared, carry = inputs[:first], inputs[first : first + carried]
         turns, outputs = range(params["length"]), {}
         for turn in reversed(turns) if params["reverse"] else turns:
-            b = self._builder_in(context)
-            rows = [
-                b.row(x, turn, 0) if x.constant is None else constant(x.constant[turn])
-                for x in inputs[first + carried :]
-            ]
+            rows = [self._row(equation, x, turn, context) for x in inputs[first + carried :]]
             results = self._run(params["jaxpr"], [*shared, *carry, *rows], context)
             carry, outputs[turn] = results[:carried], results[carried:]
         columns = zip(*(outputs[turn] for turn in turns), strict=True)
-        return [*carry, *(self._builder_in(context).stack(column, 0) for column in columns)]
+        return [*carry, *(self._stack(equation, column, context) for column in columns)]
+
+    def _row(self, scan: Any, x: Value, turn: int, context: Context) -> Value:
+        if is_key(x):
+            return self._refuse_keys(scan, [x], x.shape[1:])
+        if x.constant is not None:
+            return constant(x.constant[turn])
+        return self._builder_in(context).row(x, turn, 0)
+
+    def _stack(self, scan: Any, rows: Sequence[Value], context: Context) -> Value:
+        if is_key(rows[0]):
+            return self._refuse_keys(scan, rows, (len(rows), *rows[0].shape))
+        return self._builder_in(context).stack(rows, 0)
+
+    def _refuse_keys(self, scan: Any, keys: Sequence[Value], shape: tuple[int, ...]) -> Value:
+        """A scan over NNX's layers passes their keys along, even if nothing is drawn from them."""
+        problem = (
+            f"task: the scan{source_line(scan)} draws from random keys, which have no form in "
+            "PopART's ONNX; draw in augment(), or use the dropout argument"
+        )
+        self._refused.add(result := Value(shape, keys[0].dtype))
+        self.builder.nodes.append(Node("scan", tuple(keys), result, problem=problem))
+        return result
 
     def _refuse(self, equation: Any, inputs: list[Value], problem: str | None) -> list[Value]:
         """Record a problem on a node. It is raised only if an output turns out to need it."""
