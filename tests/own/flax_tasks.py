@@ -208,3 +208,11 @@ class Scanned(OnImages, launcher.Task):
             return layer(x, dropout.enabled, self.adapts)
 
         return run(example["x"][0, :2, 0], layers)
+
+
+class BareState(Nnx):
+    def init_state(self, key):
+        return jnp.zeros(())
+
+    def predict(self, params, state, batch, context):
+        return batch["x"][:, 0, :4, 0] @ params["out"]["kernel"][...], state + 1

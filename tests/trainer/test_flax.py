@@ -216,3 +216,11 @@ def test_scanned_layers_with_dropout_are_exported():
         x = (x - 1) @ kernel + bias
     (exported,) = onnxruntime.InferenceSession(run.model_file).run(None, {"x": images})
     np.testing.assert_allclose(exported, x, atol=1e-5)
+
+
+def test_a_wildcard_spares_a_bare_state_and_a_type_may_go_by_a_path_with_value():
+    types = "task.compute_dtypes={*:bfloat16,out.kernel.value:float32}"
+    parameters = workload(*own("flax_tasks.BareState"), types).traced.parameters
+    entries = ("(state)", ""), ("model", "out.kernel"), ("model", "out.bias")
+    found = [parameters.compute_type(*entry, "float32").name for entry in entries]
+    assert found == ["float32", "float32", "bfloat16"]

@@ -129,10 +129,10 @@ class Parameters:
         if not (types and is_float(self.shapes[part][name])):
             return None
         is_spared = part == STATE or (part, name) in self.tables
-        chosen = None
-        for pattern, dtype in types.items():
+        own_name, chosen = name or self.full_names(part, name)[0], None  # a bare array has none
+        for pattern, dtype in zip(self.respelled(types), types.values(), strict=True):
             fits = self.matches([pattern], part, name)
-            if not fits.any() or (is_spared and not pattern.endswith(name)):
+            if not fits.any() or (is_spared and not pattern.endswith(own_name)):
                 continue
             if not fits.all():
                 raise InputError(
