@@ -13,6 +13,7 @@ import pytest
 import launcher
 from launcher.trainer.checkpoints import store
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.runners.xla.state import result_arrays
 from tests.helpers import (
     assert_same_bits,
     column,
@@ -142,6 +143,9 @@ def test_the_average_of_weights_and_state_is_evaluated_exported_and_started_from
     np.testing.assert_allclose(seen, history[4][1]["norm"]["mean"][...], atol=1e-4)
     again = train(*task[:2], "inference.enabled=true", f"task.init_from={run.path}")
     assert column(again, "eval_loss") == pytest.approx([expected], abs=1e-4)
+    tuned = workload(*task, "ema.decay=0.7", f"task.init_from={run.path}")
+    tuned.initialize()
+    assert_same_bits(tuned.runner.export_result(), result_arrays(saved_arrays(run)))
 
 
 def test_a_resume_has_the_same_bits_even_from_names_with_value(reference):

@@ -91,7 +91,14 @@ def with_given_weights(
 ) -> State:
     trained, frozen = (parameters.overwritten(x, given) for x in (state.trained, state.frozen))
     model_state = parameters.overwritten({STATE: state.model_state}, given)[STATE]
-    return state._replace(trained=trained, frozen=frozen, model_state=model_state)
+    # Until the first update, which a loss scale may put off, the averages are the first weights.
+    optimizer = dict(state.optimizer)
+    for part, links in state.optimizer.items():
+        if EMA in links:
+            weights = parameters.overwritten({part: links[EMA].weights}, given)[part]
+            optimizer[part] = links | {EMA: links[EMA]._replace(weights=weights)}
+    averaged = parameters.overwritten({STATE: state.averaged_state}, given)[STATE]
+    return State(trained, frozen, optimizer, state.loss_scale, model_state, averaged)
 
 
 def refuse_other_shapes(arrays: Mapping[str, np.ndarray], shapes: State) -> list[str]:
