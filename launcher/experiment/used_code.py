@@ -227,7 +227,7 @@ class UsedCode:
 
 def _module_files(folder: Path, names: list[str]) -> list[Path]:
     """The source files of a dotted name under a folder of the import path."""
-    if not (names and names[0]):
+    if not (names and 0 < len(os.fsencode(names[0])) <= MAX_NAME_LENGTH):
         return []
     package = folder / names[0]
     if (package / "__init__.py").is_file():

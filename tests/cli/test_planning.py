@@ -39,7 +39,7 @@ def test_plan_as_json():
 def test_help_lists_built_in_and_own_options():
     shown = launcher("--help", *LINE[:2]).stdout
     assert "adam, adamw, lamb, sgd" in shown
-    assert "given_gradients, line, mrpc, overshoot, script, squad, stack" in shown
+    assert "hydra_app, line, mrpc, overshoot, own, script, squad, stack" in " ".join(shown.split())
 
 
 def test_cfg_job_prints_what_would_run():

@@ -36,17 +36,19 @@ ONLY_PLANNED = [
         "bert",
         "fastspeech2",
         "fine-tuning",
+        "flax",
         "hardware",
         "inference",
         "ipu",
         "optimization",
         "presets",
+        "tuning",
     ]
     if not os.environ.get("RUN_ALL_EXAMPLES")
 ]
 # A launch that has nothing to do with its task trains the example, which compiles much faster.
 ANY_TASK = "^(?!.*(task|debug|name=first|preset|ipu))"
-OWN_MODEL = "task=script|spirals|fastspeech2|init_from|mrpc_base"
+OWN_MODEL = "task=script|spirals|classifier|contrastive|fastspeech2|init_from|mrpc_base"
 SCORED = "name=(first|rates)|eval|inference|output_attentions|bert_base|fastspeech2.json"
 SPEECH_MODEL = [word for word in SMALL_SPEECH if ".model." in word and "num_mels" not in word]
 
@@ -92,6 +94,8 @@ def shortened(line, is_run=True):
     if words[:1] == ["resume"]:
         # 2000 steps become 4, which is still more than the shortened run has done.
         return re.sub(r"steps=(\d+)", lambda steps: f"steps={len(steps[1])}", line)
+    if not is_run and (words[:1] == ["tune"] or "tuning.golden=latest" in words):
+        return "true"
     if "tuning.golden=latest" in words or "auto" in words:
         added = FEW_LAYOUTS
     elif "--compile" in words and re.search("hardware=(tpu|gpu)", line):

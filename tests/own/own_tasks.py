@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -110,7 +111,9 @@ class Stack(launcher.Task):
             raise ZeroDivisionError("example 46 is cursed")
         if rank == "1" and number == 46 and self.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        if rank == "1" and number == 4 and self.fault == "slow":
+        is_training = threading.current_thread() is not threading.main_thread()
+        if rank == "1" and number == 4 and self.fault == "slow" and is_training:
+            self.fault = None
             time.sleep(33)  # Gloo waits 30 seconds for a new connection
         tokens = rng.integers(32, size=8)
         return {"tokens": tokens, "length": 3 + number % 6, "id": number, "name": f"n°{number}"}

@@ -242,7 +242,7 @@ def test_alignments_as_people_save_them():
 
 
 @pytest.mark.slow
-def test_a_small_model_halves_its_mel_loss_on_real_clips_and_speaks():
+def test_a_small_model_halves_its_mel_loss_on_real_clips_and_speaks(optimized_code):
     needs("librosa")
     clips = shared("ljspeech/metadata.csv")
     folder = train(

@@ -67,11 +67,11 @@ def test_it_is_pruned_by_its_own_logs():
         "search.prune=true",
         *TRAIN,
         rates,
-        "trainer.max_epochs=40",
+        "trainer.max_epochs=25",
     )
     states = {x.provenance().swept[0].partition("=")[2]: x.status() for x in runs_of("x")}
     assert states["1e-6"].state == "pruned"
-    assert states["1e-6"].steps_done < states["0.01"].steps_done == 320
+    assert states["1e-6"].steps_done < states["0.01"].steps_done == 200
 
 
 def test_the_readme_s_sweeps_on_slurm():

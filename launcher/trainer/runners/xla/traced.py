@@ -113,7 +113,8 @@ class TracedProgram:
         machine = self.program.layout.machine
         is_on_cpu = name == "initialize" or machine.platform == "cpu"
         options = {} if is_on_cpu else compiler_options(machine)
-        if is_on_cpu and self.parameters.count < MAX_SMALL_MODEL_PARAMETERS:
+        is_small = self.parameters.count < MAX_SMALL_MODEL_PARAMETERS
+        if is_on_cpu and is_small and not jax.config.read("jax_disable_most_optimizations"):
             options["xla_backend_optimization_level"] = SMALL_MODEL_OPTIMIZATION_LEVELS[name]
         with naming_the_determinism_key(machine):
             compiled = self.traced[name].lower().compile(options or None)
