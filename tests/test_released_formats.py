@@ -40,9 +40,9 @@ def release(tmp_path_factory):
     if archive.returncode:
         pytest.skip(f"this checkout's history lacks the commit {RELEASE}")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
     def released(*words, **options):
+        environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
         return launcher(*words, env=environment | {"PYTHONPATH": str(folder)}, **options)
 
     assert "--restart" not in released("--help", cwd=folder.parent).stdout
@@ -55,7 +55,9 @@ def results(name):
     ]
 
 
-def test_a_training_run_with_its_tensors_and_model(release):
+def test_a_training_run_with_its_tensors_and_model(release, monkeypatch):
+    # The release chooses its own level of optimization, and the bits depend on the level.
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     shutil.copytree(OWN_CONF.parent, "own")
     words = (*LINE, "debug=full", "debug.every_steps=2", "log.every_steps=1", "name=x")
     release(*words, "train.steps=4")
