@@ -38,12 +38,19 @@ def fit_to_task(plan: RunPlan, data: TaskData) -> RunPlan:
         infeed, size = plan.layout.infeed, plan.layout.batch.global_size
         refuse(check_data_shards(infeed, data.main.shards, size))
         plan = plan.with_layout(infeed=dataclasses.replace(infeed, is_interleaved=True))
+    if 0 < (scored := scored_examples(plan, data)) < (plan.layout.batch.group or 0):
+        plan = plan.with_layout(held_out_group=scored)
     return _with_merged_steps(plan, data) if plan.is_inference else plan
+
+
+def scored_examples(plan: RunPlan, data: TaskData) -> int:
+    held_out = len(data.held_out or ())
+    return min(held_out, plan.config.eval.max_examples or held_out)
 
 
 def _with_merged_steps(plan: RunPlan, data: TaskData) -> RunPlan:
     """The plan, with the steps of an inference call merged, since no update lies between them."""
-    batch, size = plan.layout.batch, min(len(data.main), plan.config.eval.max_examples or math.inf)
+    batch, size = plan.layout.batch, scored_examples(plan, data)
     micro_steps = min(
         batch.accumulation * batch.device_iterations, math.ceil(size / batch.rows_per_micro_step)
     )

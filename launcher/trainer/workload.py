@@ -32,7 +32,7 @@ from launcher.trainer.plan.schedules import Length, Schedules
 from launcher.trainer.runners.batch_model import make_model
 from launcher.trainer.runners.protocol import Batch, Runner, TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
-from launcher.trainer.tracing import Traced, fit_to_task, mesh_of, own_hosts, trace
+from launcher.trainer.tracing import Traced, fit_to_task, mesh_of, own_hosts, scored_examples, trace
 from launcher.workers.process_group import ProcessGroup
 
 EPOCH_KEYS = (
@@ -233,7 +233,7 @@ def _assemble(
         pretrained_weights = PretrainedWeights.match(*data.imported, traced.parameters, config.task)
     if data.held_out or (overrides(data.task, "evaluate") and config.eval.max_examples != 0):
         held_out = data.held_out or Split(data.task, ())
-        size = min(len(held_out), config.eval.max_examples or len(held_out))
+        size = scored_examples(plan, data)
         model = make_model(data.task, traced.parameters, plan.program, training=False)
         evaluator = Evaluator(
             held_out,

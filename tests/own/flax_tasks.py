@@ -210,6 +210,25 @@ class Scanned(OnImages, launcher.Task):
         return run(example["x"][0, :2, 0], layers)
 
 
+class InParts(OnImages, launcher.Task):
+    def __init__(self, model, adapts=None):
+        self.adapts, self.num_layers = adapts, model["num_layers"]
+
+    def init(self, key):
+        keys = jax.random.split(key, self.num_layers)
+        layers = nnx.vmap(lambda key: Centring(nnx.Rngs(key)))(keys)
+        return {"first": Centring(nnx.Rngs(key)), "layers": layers, "last": {}}
+
+    def first(self, params, carry, example, dropout):
+        return params["first"](example["x"][0, :2, 0], dropout.enabled, self.adapts == "first")
+
+    def layer(self, params, carry, example, dropout):
+        return params(carry, dropout.enabled, self.adapts == "layer")
+
+    def last(self, params, carry, example, dropout):
+        return carry
+
+
 class BareState(Nnx):
     def init_state(self, key):
         return jnp.zeros(())

@@ -143,3 +143,8 @@ class RowGroups:
 class Blocks(Numbers):
     def examples(self, split):
         return RowGroups([20, 0, 12] * (19 if self.fault else 20)) if split == "train" else []
+
+
+class HeldOutStream(Numbers):
+    def examples(self, split):
+        return [{"number": number} for number in range(64)] if split == "train" else None

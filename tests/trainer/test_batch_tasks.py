@@ -62,6 +62,18 @@ def test_a_group_is_consecutive_examples(reference):
     assert column(run, "eval_match_loss") == pytest.approx([losses.ravel()[:21].mean()], abs=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["batch.replicas=1", "batch.replicas=4 execution_mode=fsdp"])
+def test_few_held_out_examples_do_not_meet_themselves(layout):
+    words = *PAIRS, "batch.global_size=16", "eval.max_examples=5", *layout.split()
+    run = train(*words, "debug.collections.outputs.save_interval=1")
+    weights = saved_arrays(run)["trained.model.encoder"]
+    examples = workload(*words).data.task.examples("eval")[:5]
+    x, pairs = (np.stack([each[name] for each in examples]) for name in ("x", "pair"))
+    scores = ((0.9 * x + 0.1 * np.roll(x, 1, 0)) @ weights) @ (pairs @ weights).T
+    losses = np.log(np.exp(scores).sum(-1)) - np.diagonal(scores)
+    assert column(run, "eval_match_loss") == pytest.approx([losses.mean()], abs=1e-4)
+
+
 def test_the_debugger_sees_a_group_and_finds_its_nan():
     words = *PAIRS, "+task.fault=log", "batch.replicas=2", "batch.micro=4", "task.group_size=4"
     run = train(*words, "debug.float_checks=true", "debug.collections.outputs.save_interval=1")

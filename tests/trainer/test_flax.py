@@ -68,6 +68,10 @@ def equinox(key):
 
 
 LIBRARIES = {"Linen": linen, "Nnx": nnx_net, "Equinox": equinox}
+IN_PARTS = (
+    *own("flax_tasks.InParts", model="{num_layers:2}"),
+    "+task.parts={before:[first],after:[last]}",
+)
 STATISTICS = {
     "Linen": ["batch_stats.BatchNorm_0.mean", "batch_stats.BatchNorm_0.var"],
     "Nnx": ["norm.mean", "norm.var"],
@@ -199,11 +203,18 @@ def test_decay_spares_biases_and_norms_of_any_rank():
         ),
         (own("flax_tasks.OldState"), r"returns state.batch_stats.BatchNorm_0.mean as it was given"),
         (own("flax_tasks.Scanned", adapts=True), "updates centre, which is among the parameters"),
+        ((*IN_PARTS, "+task.adapts=first"), "updates first.centre, which is among the parameters"),
+        ((*IN_PARTS, "+task.adapts=layer"), "updates layers.0.centre, which is among"),
         (own("flax_tasks.WrongShape"), r"ScopeParamShapeError.*\(.*flax_tasks.py, line \d+\)$"),
     ],
 )
 def test_a_trap_is_refused(words, expected):
     assert re.search(expected, data_problems(*words))
+
+
+def test_parts_may_read_a_variable_that_they_do_not_update():
+    parameters = workload(*IN_PARTS).traced.parameters
+    assert "centre" in parameters.split(parameters.shapes)[1]["layers"]
 
 
 def test_fixed_statistics_may_be_frozen():

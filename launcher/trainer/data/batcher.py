@@ -65,7 +65,7 @@ class Batcher:
     ) -> tuple[dict[int, Example], Blocks]:
         """The host's side of the examples that were built here, by index, and their blocks.
 
-        The data's first examples fill the last batch up, so that a group holds few repeats.
+        The data's first examples fill the last batch up, so that its last group is a whole one.
         """
         examples = {}
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.config.fields import invalid
 from launcher.config.task import TaskSettings
 from launcher.errors import InputError
 from launcher.tasks.protocol import BaseTask, Example, Examples, overrides
@@ -89,6 +90,9 @@ def training_split(task: BaseTask, settings: TaskSettings, is_generated: bool) -
         split: Split = StreamSplit(task, first_examples(task, shards, SAMPLED_EXAMPLES), shards)
     elif examples is None and not overrides(task, "examples"):
         raise InputError(f"task: {type(task).__name__} has no examples() or stream(); add one")
+    elif settings.data_shards and overrides(task, "stream"):
+        reason = "examples() gives the training data, so no stream is read in shards; leave it out"
+        raise InputError(invalid("task.data_shards", settings.data_shards, reason))
     else:
         split = Split(task, () if examples is None else examples)
     if len(split) == 0:

@@ -38,6 +38,8 @@ class Layout:
     machine: Machine
     infeed: InfeedPlan
     evaluation_infeed: InfeedPlan
+    # The number of held-out examples, if they are too few for a group and so form a smaller one.
+    held_out_group: int | None = None
 
     @property
     def idle_share(self) -> float:

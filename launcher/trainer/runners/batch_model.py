@@ -1,5 +1,6 @@
 """A `BatchTask`'s methods as functions of a micro step's rows, which are one group or several."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,7 +38,7 @@ class BatchModel(Model):
             params, state = (self.rebuild(x, cast[x], dropout) for x in (WHOLE, STATE))
             context = Context(self.training, group.step[0], group.mask, dropout.key)
             fields = cast_floats(group.fields, self.dtype)
-            result = self.task.predict(params, state, fields, context)
+            result = self.method("predict")(params, state, fields, context)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise InputError(
                     "task: a BatchTask's predict() should return a pair, as in `return logits, "
@@ -73,7 +74,7 @@ class BatchModel(Model):
         return self._as_rows(self._each_group(run_group, batch, prediction), batch)
 
     def _groups(self, batch: Batch) -> int:
-        return len(batch.mask) // (self.program.layout.batch.group or len(batch.mask))
+        return math.ceil(len(batch.mask) / (self.program.layout.batch.group or len(batch.mask)))
 
     def _each_group(self, function: Callable[..., Any], batch: Batch, *by_group: Any) -> Any:
         if (groups := self._groups(batch)) == 1:

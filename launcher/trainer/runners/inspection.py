@@ -3,12 +3,12 @@
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from launcher.config.task import LAYERS
@@ -118,26 +118,38 @@ class Inspection:
 
     def _changed_buffers(self) -> Iterator[str]:
         """NNX changes a variable in place. Among the parameters, that lasts for only one call."""
-        parameters, task = self.parameters, self._task
-        arrays = {} if self._program.task.parts else parameters.shapes[WHOLE]
-        names = [name for name in arrays if parameters.slot(WHOLE, name).role == "buffer"]
-        if not names:
+        parameters = self.parameters
+        buffers = {
+            f"buffer {part} {name}": (part, name)
+            for part, name in self._bits
+            if part != STATE and parameters.slot(part, name).role == "buffer"
+        }
+        if not buffers:
             return
-        model = make_model(task, parameters, self._program, training=True)
+        model = make_model(self._task, parameters, self._program, training=True)
 
-        @functools.wraps(predict := model.method("predict"))
-        def buffers_afterwards(params: Any, *arguments: Any, **step: Any) -> Any:
-            result, after = predict(params, *arguments, **step), Skeleton(params).arrays(params)
-            buffers = [after.get(name, 0) for name in names]
-            return (buffers, result[1]) if isinstance(task, BatchTask) else buffers
+        def labelling_buffers(method: str) -> Callable[..., Any]:
+            """The task's method, which also labels each buffer in the trace as it has left it."""
 
-        model.task = cast(BaseTask, SimpleNamespace(predict=buffers_afterwards))
+            @functools.wraps(own := getattr(self._task, method))
+            def labelling(params: Any, *arguments: Any, **step: Any) -> Any:
+                result = own(params, *arguments, **step)
+                only_part = {"layer": LAYERS}.get(method) if model.parts else WHOLE
+                for part, tree in ({only_part: params} if only_part else params).items():
+                    for name, array in Skeleton(tree).arrays(tree).items():
+                        checkpoint_name(array, f"buffer {part} {name}")
+                return result
+
+            return labelling
+
+        model.method = labelling_buffers  # type: ignore[assignment]
         traced = jax.jit(model.predict).trace(parameters.shapes, self._batch)
-        for name, sources in zip(names, Dataflow(_jaxpr(traced)).outputs, strict=True):
-            if sources & (bit := self._bits[WHOLE, name]) and sources != bit:
+        for equation, sources, _ in Dataflow(_jaxpr(traced)).operations:
+            entry = buffers.get(equation.params.get("name"))
+            if entry and sources & (bit := self._bits[entry]) and sources != bit:
                 yield (
-                    f"task: predict() updates {name}, which is among the parameters, where the "
-                    f"update would be lost; {self._way_to_state()}"
+                    f"task: the model updates {parameters.full_names(*entry)[0]}, which is among "
+                    f"the parameters, where the update would be lost; {self._way_to_state()}"
                 )
 
     def _dropped_updates(self, traced: Any, flow: Dataflow) -> Iterator[str]:

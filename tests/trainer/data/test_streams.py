@@ -123,6 +123,7 @@ def test_real_processes_are_killed_resumed_on_fewer_and_end_together(tasks):
         ((*own("stream_tasks.Numbers"), "train.epochs=2"), "train.epochs=2.0: a stream has no"),
         ((*own("stream_tasks.Numbers"), *TWO_HOSTS), "in a new run task.data_shards=2"),
         (("task=line", "task.data_shards=2"), "does nothing without a stream()"),
+        ((*own("stream_tasks.HeldOutStream"), *SHARDED), "no stream is read in shards"),
         (("task=line", "train.shuffle_blocks=2"), "does nothing without block_sizes"),
         (own("stream_tasks.Blocks", fault="short"), "add up to 608, and there are 640"),
     ],

@@ -63,9 +63,17 @@ class Groups:
         is_training: bool,
     ) -> Any:
         """A function's rows for each micro step, as [micro steps, rows by replica]."""
+
+        def of_micro_step(micro: Batch) -> Any:
+            if is_training or not (size := self._mode.layout.held_out_group):
+                return function(weights, micro)
+            # The other rows repeat these, and an example must not meet itself as a negative.
+            rows = function(weights, jax.tree.map(lambda leaf: leaf[:size], micro))
+            return jax.tree.map(lambda leaf: leaf[np.arange(len(micro.mask)) % size], rows)
+
         places, weights = self._places(is_training), self._gathered(weights)
         in_order = self._reordered(batch, np.argsort(places))
-        return self._reordered(jax.lax.map(lambda x: function(weights, x), in_order), places)
+        return self._reordered(jax.lax.map(of_micro_step, in_order), places)
 
     def _places(self, is_training: bool) -> np.ndarray:
         layout = self._mode.layout
