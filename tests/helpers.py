@@ -51,6 +51,11 @@ SMALL_BERT = (
     "task.model.init_std=0.2",
 )
 
+SMALL_DECODER = (
+    *("task=causal_lm", "task.sequence_length=16", "task.data=generated"),
+    "task.model={hidden_size:16,num_heads:4,num_kv_heads:2,vocab_size:64,init_std:0.2}",
+)
+
 SMALL_SPEECH = (
     *("task=fastspeech2", "task.sequence_length=6", "task.max_frames=20", "task.model.num_mels=4"),
     "task.model.encoder_layers=1",

@@ -1,5 +1,7 @@
 """Kills sweeps at random moments and repeats their command. Each has to end as an unbroken one.
 
+Then it kills single ranks of a sharded run while they save, a fifth as often.
+
 python -m tests.soak [KILLS] [SEED]
 """
 
@@ -13,7 +15,21 @@ import sys
 import tempfile
 import time
 
-from tests.helpers import LINE, launcher, lines, runs_of, saved_arrays, started
+import psutil
+
+from tests.helpers import (
+    LINE,
+    OWN_CONF,
+    STACK,
+    assert_same_bits,
+    launcher,
+    lines,
+    only_run,
+    runs_of,
+    saved_arrays,
+    started,
+    wait_for,
+)
 
 SWEEP = (*LINE, "-m", "seed=0,1", "train.steps=60", "eval.every_steps=20", "log.every_steps=3")
 SWEEP += ("checkpoint.every_steps=10", "task.pause_seconds=0.002", "debug.hook.save_interval=7")
@@ -57,9 +73,34 @@ def soak(kills, seed):
             return number
 
 
+def soak_ranks(kills, seed):
+    """Each kill hits a random rank, soon after a save has begun in the lease's scratch folder."""
+    words = ("--config-dir", OWN_CONF, *STACK, "cluster=mpi", "hardware.hosts=2", "export=false")
+    words += ("execution_mode=fsdp", "checkpoint.every_steps=1", f"train.steps={10 * kills}")
+    launcher(*words, "name=ranks-unbroken")
+    rng = random.Random(seed)
+    for _ in range(kills):
+        with started(*words, "name=ranks") as process:
+            run = only_run("ranks")
+            before = run.saved_steps()
+            wait_for(lambda run=run, before=before: run.saved_steps() != before)
+            wait_for(lambda run=run: any(run.path.glob(".lease/*/*/state")), pause=0.001)
+            time.sleep(rng.uniform(0, 0.05))
+            family = psutil.Process(process.pid).children(recursive=True)
+            ranks = [x for x in family if "PMI_RANK" in x.environ() and "-I" not in x.cmdline()]
+            rng.choice(ranks).kill()
+            assert process.wait() == 1
+        for steps in run.saved_steps():
+            saved_arrays(run, steps)  # which checks every piece
+    launcher(*words, "name=ranks")
+    assert_same_bits(saved_arrays(run), saved_arrays(only_run("ranks-unbroken")))
+
+
 if __name__ == "__main__":
     kills, seed = map(int, [*sys.argv[1:], *["100", "0"][len(sys.argv) - 1 :]])
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.chdir(folder := tempfile.mkdtemp())
     print(f"working in {folder}", flush=True)
     print(f"{kills} kills, in {soak(kills, seed)} sweeps: all equal the unbroken one")
+    soak_ranks(count := max(kills // 5, 1), seed)
+    print(f"{count} kills of a rank in a save: the weights equal the unbroken run's")

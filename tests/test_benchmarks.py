@@ -28,20 +28,23 @@ LAST_LINES = {
     "debug_health": f"keeps {NUMBER} ",
     "gpu_memory": rf"\| none \| {NUMBER} \| 1.00 ",
     "growth": f"points against 1: {NUMBER} times the memory",
+    "large_models": rf"llama_tiny` \| 8 \| 2 \| {NUMBER}",
     "on_a_gpu": f"says {NUMBER} of the true peak",
     "overheads": f"{NUMBER} .* of the bare step's rate",
     "own_models": f"the stream: {NUMBER} times the memory",
     "plugin_start": f"{NUMBER} .* times as long",
     "rate_sweep": f"launcher, 1 worker: .* {NUMBER} times as fast",
     "script_metrics": f"{NUMBER} .* times the CPU time",
+    "sharded_memory": f"rank 0 at {NUMBER}",
     "squad_fine_tuning": f"time ratio {NUMBER}",
     "squad_speed": f"{NUMBER} examples/s",
     "submit_points": f"status: {NUMBER} s",
     "tuning": f"configs: .* {NUMBER} times as long",
 }
-MARKS = {"gpu_memory": pytest.mark.gpu_compiler}
-# These import no private name, and only type commands that other tests cover.
+MARKS = dict.fromkeys(["gpu_memory", "large_models"], pytest.mark.gpu_compiler)
+# These only do what other tests cover.
 ON_REQUEST = ["app_sweep", "gpu_memory", "growth", "on_a_gpu", "own_models", "rate_sweep", "tuning"]
+ON_REQUEST += ["large_models", "sharded_memory"]
 LEFT_OUT = ["timing", *([] if os.environ.get("RUN_ALL_EXAMPLES") else ON_REQUEST)]
 
 

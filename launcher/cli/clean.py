@@ -116,7 +116,10 @@ def _worth_keeping(run: RunFolder, ranking: Ranking) -> set[Path]:
 def _other_checkpoints(run: RunFolder, kept: set[Path]) -> list[Path]:
     # A script's checkpoints are its own, even if they are named like ours.
     ours = (file.parent for file in run.path.glob(f"checkpoints/*step-*/{MANIFEST}"))
-    return sorted(folder for folder in ours if folder not in kept)
+    shared = (
+        [] if kept else [file.parent for file in run.path.glob(f"checkpoints/frozen/{MANIFEST}")]
+    )
+    return [*sorted(folder for folder in ours if folder not in kept), *shared]
 
 
 def _size(folder: Path) -> int:

@@ -22,7 +22,7 @@ COMMANDS = {
     "results": "rank the runs, as a table, JSON or CSV",
     "report": "write one HTML page with curves and a table",
     "tensors": "list, print or plot the tensors that a run has saved",
-    "export": "write a run's model as ONNX",
+    "export": "write a run's model as ONNX, as safetensors or for Transformers",
     "convert": "print a Graphcore preset as an experiment's YAML",
     "tune": "measure layouts and kernels, and keep the fastest",
     "clean": "drop all checkpoints but the best",

@@ -18,6 +18,7 @@ HUB_CONFIGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
 )
 VOCABULARIES = ("vocab.txt", "tokenizer.json")
 SUFFIXES = (".safetensors", ".onnx", ".index")

@@ -74,13 +74,13 @@ def instantiate(key: str, target: str, arguments: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def as_problem(subject: str) -> Iterator[None]:
+def as_problem(subject: str, *passed_on: type[Exception]) -> Iterator[None]:
     """Report a mistake in a user's code as a problem, with the line that made it."""
     try:
         yield
-    except (InputError, RunError):
-        raise
     except Exception as error:
+        if isinstance(error, (InputError, RunError, *passed_on)):
+            raise
         message = masked(first_line(error))
         problem = f"{subject}: {type(error).__name__}: {message}{_place(error)}"
         if os.environ.get(FULL_ERRORS) == "1":

@@ -117,6 +117,16 @@ class TaskSettings(TargetSettings):
         return {}
 
     @property
+    def heads(self) -> dict[str, int]:
+        """The numbers of attention heads, by key, which `execution_mode.tensor` has to divide."""
+        return {}
+
+    @property
+    def parameter_counts(self) -> tuple[int, int] | None:
+        """About how many there are in all and in the stack of layers, if the keys tell."""
+        return None
+
+    @property
     def is_generated(self) -> bool:
         return self.data != "files" or self.lacks_files
 

@@ -138,6 +138,12 @@ def _too_long(file: Path, number: int) -> InputError:
 
 
 def _json_values(file: Path, field: str) -> FieldValues:
+    for place, record in json_records(file, field):
+        yield place, _field_of(record, field, f"{file}, {place}")
+
+
+def json_records(file: Path, field: str) -> Iterator[tuple[str, Any]]:
+    """Each record with its place. `field` is the one that the caller will look for."""
     lines, is_first = enumerate(_whole_lines(file), 1), True
     for number, line in lines:
         if not (start := line.strip()):
@@ -157,9 +163,9 @@ def _json_values(file: Path, field: str) -> FieldValues:
                         f"{file}, record {index}: is a list, whose items have no names; write "
                         f'each record as {{"{field}": ...}}'
                     )
-                yield f"record {index}", _field_of(record, field, f"{file}, record {index}")
+                yield f"record {index}", record
         else:
-            yield f"line {number}", _field_of(content, field, f"{file}, line {number}")
+            yield f"line {number}", content
 
 
 def _parse_json(file: Path, number: int, text: str) -> Any:

@@ -98,6 +98,14 @@ class EvaluationContext:
 class BaseTask:
     """What `Task` and `BatchTask` share: all but how the model is called."""
 
+    # Whether `evaluate` is called on every host, with weights that are still sharded.
+    evaluates_on_every_host = False
+
+    @property
+    def imports_by_name(self) -> bool:
+        """Whether `import_weights` leaves tensors alone that have the task's own names."""
+        return not overrides(self, "import_weights")
+
     def prepare(self, workspace: Workspace) -> None:
         """Get the data ready. This is called first, unless the data is generated."""
 
@@ -144,6 +152,17 @@ class BaseTask:
     def import_weights(self, tensors: Tensors) -> Tensors:
         """The tensors of `task.init_from`, under this task's names. It precedes `prepare`."""
         return tensors
+
+    def export_weights(self, tensors: Tensors) -> Tensors:
+        """The reverse of `import_weights`, for `launcher export --format safetensors`."""
+        return tensors
+
+    def axes(self) -> Mapping[str, Sequence[str | None]]:
+        """Names for the axes of the parameters that match each pattern, as in ("embed", "mlp").
+
+        `execution_mode.tensor` splits those called heads, mlp, vocab or experts.
+        """
+        return {}
 
     def losses(self, prediction: Any, example: Example) -> Mapping[str, jax.Array]:
         """Each named loss, as one number for each example. Training minimises their total."""

@@ -26,7 +26,7 @@ from launcher.trainer.data.batcher import Batcher, Blocks
 from launcher.trainer.data.splits import Split
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.model import Model
-from launcher.trainer.runners.parameters import STATE, WHOLE
+from launcher.trainer.runners.parameters import STATE, WHOLE, Weights
 from launcher.trainer.runners.protocol import METRIC, Runner, count_of, without_metrics
 from launcher.trainer.runners.xla.state import weights_in
 from launcher.workers.process_group import ProcessGroup
@@ -142,12 +142,26 @@ def _as_numbers(method: str, scores: Mapping[str, Any]) -> dict[str, float]:
 
 
 def evaluate_weights(model: Model, runner: Runner, step: int, folder: Path) -> Mapping[str, Any]:
-    """Call the task's `evaluate` on the first process. All processes must call this."""
-    if not overrides(model.task, "evaluate") or not (arrays := runner.export_result()):
+    """Call the task's `evaluate`, as a rule on the first process only. All must call this."""
+    if not overrides(model.task, "evaluate"):
         return {}
-    weights = jax.tree.map(jnp.asarray, weights_in(arrays, model.parameters))
+    if model.task.evaluates_on_every_host and (weights := runner.result_in_place()):
+        return _call_evaluate(model, weights, step, folder)
+    if not (arrays := runner.export_result()):
+        return {}
+    # A model that is streamed to its device may not fit there.
+    is_streamed = model.program.layout.mode == "phased"
+    with jax.default_device(jax.local_devices(backend="cpu")[0] if is_streamed else None):
+        weights = jax.tree.map(jnp.asarray, weights_in(arrays, model.parameters))
+        return _call_evaluate(model, weights, step, folder)
+
+
+def _call_evaluate(model: Model, weights: Weights, step: int, folder: Path) -> Mapping[str, Any]:
     keys = Dropout(jnp.zeros(2, jnp.uint32), enabled=False)
-    trees = {x: model.rebuild(x, model.cast(x, weights[x]), keys) for x in weights}
+    trees = {
+        x: model.rebuild(x, model.cast(x, weights.get(x, {})), keys)
+        for x in model.parameters.shapes
+    }
     state = trees.pop(STATE, None)
     context = EvaluationContext(step, folder, keys.key)
     return model.task.evaluate(trees if model.parts else trees[WHOLE], state, context) or {}

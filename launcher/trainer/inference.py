@@ -13,6 +13,7 @@ import psutil
 
 from launcher.experiment.metrics import Line
 from launcher.trackers.files import MetricsFile, MetricsSink
+from launcher.trainer.checkpoints.restoring import move_result
 from launcher.trainer.data.batcher import Blocks
 from launcher.trainer.debug.debugger import Debugger
 from launcher.trainer.debug.profiler import Profiler, write_memory_report
@@ -118,7 +119,7 @@ def run_inference(workload: Workload, attempt: Attempt) -> Ending:
     if done < config.inference.passes:
         return {"state": "cancelled"}
     profiler.note_if_never_reached()
-    export_model(workload, writer)
+    export_model(workload, attempt)
     return {"state": "finished"}
 
 
@@ -126,9 +127,7 @@ def validate(
     training: Workload, validation: Workload, attempt: Attempt, debugger: Debugger, step: int
 ) -> Line | None:
     """Move the trained weights into the validation's layout, and score them. None if stopped."""
-    weights = training.runner.export_result()
-    training.runner.release()
-    validation.runner.restore(attempt.process_group.broadcast(weights))
+    move_result(training.runner, validation.runner, attempt)
     said = training.data.cache.notes
     add_notes(
         attempt.writer, (f"validation: {x}" for x in validation.data.cache.notes if x not in said)

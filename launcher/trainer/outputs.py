@@ -1,6 +1,7 @@
 """What a run writes beside metrics and checkpoints: notes, kept files and replaced folders."""
 
 import logging
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,7 +57,8 @@ def running(workload: Workload, writer: RunWriter | None, reports: str) -> Itera
 def replacing(writer: RunWriter | None, name: str) -> Iterator[Path]:
     """A folder whose files replace those of the time before, all at once."""
     if writer is None:
-        yield Path()  # only the leader writes any
+        with tempfile.TemporaryDirectory() as dropped:  # only the leader's files count
+            yield Path(dropped)
         return
     scratch, target = writer.scratch(), writer.folder.path / name
     scratch.mkdir()

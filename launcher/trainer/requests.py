@@ -14,11 +14,12 @@ class Compile(Request):
 
 @dataclass(frozen=True)
 class Export(Request):
-    """Write saved weights as an ONNX model that takes so many rows."""
+    """Write saved weights as a model. One in ONNX takes so many rows."""
 
     weights: Path
     target: Path
     rows: int
+    format: str = "onnx"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class MemoryReport:
     is_lower_bound: bool = False
     is_compiled: bool = True
     tensor_bytes: int = 0  # on the disk, of what the debugger saves
+    state_bytes: int = 0  # of the weights and the optimizer's state; 0 if that is not known
 
     def __str__(self) -> str:
         peak, limit, host = map(

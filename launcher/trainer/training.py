@@ -13,8 +13,8 @@ from launcher.experiment.run_result import scores_after
 from launcher.trackers.files import MetricsFile, MetricsSink, StatusFile
 from launcher.trackers.progress_bar import ProgressBar
 from launcher.trainer.checkpoints import repeatability
-from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.checkpoints.restoring import restore_if_sound, restore_newest
 from launcher.trainer.checkpoints.saver import Saver
 from launcher.trainer.checkpoints.store import Checkpoint
 from launcher.trainer.debug.debugger import Debugger
@@ -41,6 +41,7 @@ class Training:
         self._process_group, self._writer = attempt.process_group, attempt.writer
         self._config, self._length = workload.plan.config, workload.schedules.length
         self._keeps_best = self._config.checkpoint.keeps_best(self._config.eval)
+        self._has_saved_frozen = False
 
     def run(self) -> Ending:
         done, saved = self._restore()
@@ -69,7 +70,7 @@ class Training:
             has_result = not is_over or self._go_back_to_best(done, best)
             if is_over:
                 loop.profiler.note_if_never_reached()
-                export_model(self._workload, writer)
+                export_model(self._workload, self._attempt)
             result_step = best.steps_done if self._keeps_best and has_result else None
             validated = (
                 self._validate(done, result_step or done, loop.debugger) if is_over else None
@@ -116,11 +117,9 @@ class Training:
             return True
         assert best.steps_done is not None
         writer, evaluator = self._writer, self._workload.evaluator
-        checkpoint = checkpoints.read_if_sound(writer, best.steps_done) if writer else None
-        if (checkpoint := self._process_group.broadcast(checkpoint)) is None:
+        if not restore_if_sound(self._workload.runner, self._attempt, best.steps_done):
             return False
         logger.info("the result is the best checkpoint, after %d steps", best.steps_done)
-        self._workload.runner.restore(checkpoint.arrays)
         # The files that the task wrote in the last evaluation are of other weights.
         has_files = self._process_group.broadcast(
             bool(writer and (writer.folder.path / "eval").exists())
@@ -141,14 +140,10 @@ class Training:
         return metrics
 
     def _restore(self) -> tuple[int, dict[str, Any]]:
-        runner, writer = self._workload.runner, self._writer
-        checkpoint = self._process_group.broadcast(
-            checkpoints.read_newest(writer) if writer else None
-        )
-        if checkpoint is None:
+        if (checkpoint := restore_newest(self._workload.runner, self._attempt)) is None:
             self._workload.initialize()
             return self._workload.first_step, {}
-        runner.restore(checkpoint.arrays)
+        self._has_saved_frozen = checkpoint.shares_frozen
         if stream := self._workload.stream:
             stream.restore(checkpoint.host_state.get("stream"))
         logger.info("resuming from the checkpoint after %d steps", checkpoint.steps_done)
@@ -206,10 +201,10 @@ class Training:
         )
         cadence = Cadence.of(config.checkpoint, self._length)
         saver = Saver(config.checkpoint, cadence, self._process_group, keeps_best=self._keeps_best)
-        stack.callback(saver.wait)
+        saver.has_saved_frozen = self._has_saved_frozen
+        stack.callback(saver.close)
 
         def save(done: int) -> None:
-            saver.wait()  # so that only one copy of the state is ever on the host
             host_state = {
                 "recorder": recorder.state(),
                 "best": {**vars(best)},
@@ -218,12 +213,11 @@ class Training:
             }
             if workload.stream:
                 host_state["stream"] = workload.stream.positions(done)
-            checkpoint = Checkpoint(done, workload.runner.export(), host_state)
             if writer:
                 metrics_file.sync()
-                saver.save(writer, checkpoint, best.steps_done)
+            saver.save(writer, workload.runner, Checkpoint(done, {}, host_state), best.steps_done)
             if config.log.histograms:
-                trackers.add_weights(partial(named_weights, checkpoint.arrays), done - 1)
+                trackers.add_weights(partial(named_weights, workload.runner.export()), done - 1)
 
         return Loop(
             runner=workload.runner,

@@ -31,6 +31,7 @@ SOLVERS = {
         Solver("ReplicatedRecompute", "training", "replicated", is_tunable=True),
         Solver("Bucketed", "training", "replicated", is_tunable=True),
         Solver("Fsdp", "training", "fsdp", is_tunable=True),
+        Solver("Tensor", "training", "fsdp", is_tunable=True),
         Solver("Pipeline", "training", "pipeline", is_tunable=True),
         Solver("Phased", "training", "phased", is_tunable=True),
         Solver("InPlace", "training", "given", is_tunable=True),

@@ -1,5 +1,6 @@
 """Which solvers apply to a problem on a machine, and with which parameters."""
 
+import math
 from typing import Any
 
 from launcher.config.values import leaves
@@ -14,6 +15,7 @@ from launcher.tuning.solvers import AS_GIVEN, Params, Solver, Space
 
 MICRO, REPLICAS, ITERATIONS = "batch.micro", "batch.replicas", "batch.device_iterations"
 RECOMPUTE, STAGES = "execution_mode.recompute", "execution_mode.stages"
+TENSOR = "execution_mode.tensor"
 MAX_TAPS = 256  # each is an operation of its own
 MICRO_BATCHES_PER_STAGE = 4
 
@@ -38,9 +40,10 @@ def fitted(problem: Problem, params: Params, environment: Environment) -> Params
     """The parameters with replicas and micro batch lowered to fit, or None if no plan is valid."""
     if not isinstance(problem, Training):
         return params
-    size, most = problem.batchsize, _devices(problem, environment) // params.get(STAGES, 1)
+    cores = params.get(STAGES, 1) * params.get(TENSOR, 1)
+    size, most = problem.batchsize, _devices(problem, environment) // cores
     replicas = params[REPLICAS]
-    if STAGES in params:
+    if STAGES in params or TENSOR in params:
         replicas = _largest_divisor(size, min(replicas, most))
     micro = _largest_divisor(size // replicas, params[MICRO])
     params = {**params, REPLICAS: replicas, MICRO: micro}
@@ -105,6 +108,9 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
         case "Fsdp" if replicas[-1] > 1:
             start |= {REPLICAS: replicas[-1], RECOMPUTE: False}
             return Space(start, {RECOMPUTE: [True, False], **axes} if layers else axes)
+        case "Tensor" if groups := _tensor_sizes(problem, devices):
+            start |= {TENSOR: groups[0], REPLICAS: devices, RECOMPUTE: False}
+            return Space(start, {TENSOR: groups[::-1], RECOMPUTE: [True, False], **axes})
         case "Pipeline" if stages:
             micro = max(size // devices // MICRO_BATCHES_PER_STAGE, 1)
             start |= {STAGES: stages[0], REPLICAS: devices, MICRO: micro}
@@ -112,6 +118,13 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
         case "Phased" if layers:
             return Space(start, axes)
     return None
+
+
+def _tensor_sizes(problem: Training, devices: int) -> list[int]:
+    """For a user's task, whose axes planning cannot see, only if the config splits tensors."""
+    config = problem.config
+    given = [getattr(config.execution_mode, "tensor", 1)]
+    return divisors(math.gcd(devices, *(config.task.heads.values() or given)))[1:]
 
 
 def _devices(problem: Training, environment: Environment) -> int:

@@ -23,7 +23,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """What a compile leaves behind is in pieces too small for a step to use."""
+    """What a compile or a start leaves behind is in pieces too small for a step to use."""
     ctypes.CDLL(None).malloc_trim(0)
 
 

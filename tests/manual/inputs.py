@@ -30,6 +30,8 @@ def write_inputs():
     for name in ("sample.bin", "wiki/a_tokenised"):
         write(name, records)
 
+    write("chats.jsonl", b'{"messages": [{"role": "assistant", "content": "Darwin."}]}')
+
     for name, source in (("train", "train-v1.1-part"), ("dev", "dev-v1.1")):
         article = json.loads(shared(f"squad/{source}.json").read_bytes())["data"][0]
         article["paragraphs"] = article["paragraphs"][:3]

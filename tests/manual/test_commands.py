@@ -48,7 +48,7 @@ ONLY_PLANNED = [
 ]
 # A launch that has nothing to do with its task trains the example, which compiles much faster.
 ANY_TASK = "^(?!.*(task|debug|name=first|preset|ipu))"
-OWN_MODEL = "task=script|spirals|classifier|contrastive|fastspeech2|init_from|mrpc_base"
+OWN_MODEL = "task=script|spirals|classifier|contrastive|causal_lm|fastspeech2|init_from|mrpc_base"
 SCORED = "name=(first|rates)|eval|inference|output_attentions|bert_base|fastspeech2.json"
 SPEECH_MODEL = [word for word in SMALL_SPEECH if ".model." in word and "num_mels" not in word]
 

@@ -86,6 +86,21 @@ def die_after_the_step(attempt):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_in_the_second_save():
+    """Once its pieces are written, and only while there is a file `.doomed`."""
+    from launcher.trainer.checkpoints import array_store
+
+    save, folders = array_store.save, []
+
+    def save_and_die(folder, *others):
+        save(folder, *others)
+        folders.append(folder)
+        if len(folders) == 2 and Path(".doomed").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    array_store.save = save_and_die
+
+
 class Stack(launcher.Task):
     """A small layered model with a tied table, and a mask of booleans in its carry.
 
@@ -98,6 +113,8 @@ class Stack(launcher.Task):
             from launcher.workers.attempt import Attempt
 
             Attempt.check_in = die_after_the_step
+        if fault == "kill_in_a_save" and os.environ.get("PMI_RANK") == "1":
+            die_in_the_second_save()
 
     def examples(self, split):
         return range(64) if split == "train" else range(1000, 1013)
@@ -129,6 +146,13 @@ class Stack(launcher.Task):
                 "bias": jnp.zeros((self.depth, self.width)),
             },
             "head": {"bias": jnp.zeros(32)},
+        }
+
+    def axes(self):
+        return {
+            "embed": ("vocab", None),
+            "layers.*.kernel": (None, "mlp"),
+            "layers.*.bias": ["mlp"],
         }
 
     def embed(self, params, carry, example, dropout):

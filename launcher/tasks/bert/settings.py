@@ -101,6 +101,18 @@ class BertSettings(BuiltInTask):
             "feed_forward": "task.model.ff_size",
         }
 
+    @property
+    def heads(self) -> dict[str, int]:
+        return {"task.model.num_heads": self.model.num_heads}
+
+    @property
+    def parameter_counts(self) -> tuple[int, int] | None:
+        model, width = self.model, self.model.hidden_size
+        if model.vocab_size is None:
+            return None
+        stack = model.num_layers * width * (4 * width + 2 * (model.ff_size or 4 * width) + 13)
+        return stack + width * (model.vocab_size + model.max_positions + width), stack
+
     def problems(self, is_inference: bool) -> Iterator[str]:
         yield from super().problems(is_inference)
         model = self.model

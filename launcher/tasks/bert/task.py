@@ -4,16 +4,17 @@ Shapes: S positions, H width.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from launcher.config import pretrained
 from launcher.errors import InputError
-from launcher.tasks.bert import names, sliced
+from launcher.tasks.bert import export, names, sliced
 from launcher.tasks.bert.model import EncoderLayer
 from launcher.tasks.bert.pretrained_settings import LACKS_VOCABULARY
 from launcher.tasks.bert.settings import BertModelSettings
@@ -28,6 +29,8 @@ Params = Mapping[str, Any]
 
 
 class BertTask(Task):
+    HEAD: ClassVar[str]  # as in Transformers' BertFor...
+
     def __init__(
         self,
         model: Mapping[str, Any],
@@ -88,6 +91,35 @@ class BertTask(Task):
                     f"{'cut' if rows > self.vocab_size else 'padded'} to {self.vocab_size:,}"
                 )
         return tensors
+
+    def export_weights(self, tensors: Tensors) -> Tensors:
+        return export.exported(tensors, self.is_distilled)
+
+    @property
+    def is_distilled(self) -> bool:
+        """Whether DistilBERT is the class that can hold this model."""
+        return False
+
+    def transformers_config(self, run: Path) -> dict[str, Any]:
+        return export.config(self.sizes, self.vocab_size, self.HEAD, self.is_distilled)
+
+    def tokenizer_files(self, run: Path) -> dict[str, bytes]:
+        if not (file := pretrained.first_of(pretrained.VOCABULARIES, run)):
+            return {}
+        vocabulary = Vocabulary.read(file, self.tokenization)
+        return export.tokenizer_files(vocabulary, self.sizes.max_positions, not self.is_distilled)
+
+    def axes(self) -> Mapping[str, Sequence[str | None]]:
+        return {
+            names.WORDS: ("vocab", "embed"),
+            "mlm_head.bias": ("vocab",),
+            "*.attention.qkv.kernel": ("embed", "heads"),
+            "*.attention.qkv.bias": ("heads",),
+            "*.attention.output.kernel": ("heads", "embed"),
+            "*.ff_in.kernel": ("embed", "mlp"),
+            "*.ff_in.bias": ("mlp",),
+            "*.ff_out.kernel": ("mlp", "embed"),
+        }
 
     def word_embedding(self, params: Params, _: None, example: Example, dropout: Dropout) -> Any:
         words_SH = params["word_embedding"]["table"][example["tokens"]]

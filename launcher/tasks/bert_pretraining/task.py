@@ -7,6 +7,7 @@ import dataclasses
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -78,6 +79,8 @@ class Masking:
 
 
 class BertPretraining(BertTask):
+    HEAD = "PreTraining"
+
     def __init__(
         self,
         format: str,
@@ -174,6 +177,14 @@ class BertPretraining(BertTask):
             "mlm_transform": transform if self.has_transform else None,
             "mlm_head": {"bias": jnp.zeros(self.vocab_size)} if self.has_bias else None,
         }
+
+    def transformers_config(self, run: Path) -> dict[str, Any]:
+        if not self.has_transform:
+            raise InputError(
+                "--format hf: Transformers' BERT has no form without task.mlm_transform; use "
+                "--format onnx"
+            )
+        return super().transformers_config(run)
 
     def mlm_transform(
         self, params: Params, x_SH: jax.Array, example: Example, dropout: Dropout

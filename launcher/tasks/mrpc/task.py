@@ -40,6 +40,8 @@ class Pairs:
 
 
 class Mrpc(FineTuning):
+    HEAD = "SequenceClassification"
+
     def __init__(self, pooler_activation: str, **shared: Any) -> None:
         super().__init__(**shared)
         self.pooler_activation = pooler_activation
@@ -98,6 +100,10 @@ class Mrpc(FineTuning):
         """Also load the pooler of the next-sentence head into the pair head."""
         tensors = super().import_weights(tensors)
         return {n.replace("nsp_head.pooler", "pair_head.pooler"): x for n, x in tensors.items()}
+
+    @property
+    def is_distilled(self) -> bool:
+        return self.pooler_activation == "relu"
 
     def pair_head(self, params: Params, x_SH: jax.Array, example: Example, dropout: Dropout) -> Any:
         head = params["pair_head"]

@@ -32,6 +32,8 @@ from launcher.tasks.squad.windows import (
 
 
 class Squad(FineTuning):
+    HEAD = "QuestionAnswering"
+
     changed_since_version_1 = VERSION_2_MARKS
 
     def __init__(

@@ -24,16 +24,18 @@ from launcher.experiment.run_result import result_weights
 from launcher.tasks.protocol import BaseTask, Tensors
 from launcher.tasks.settings import sidecar_files
 from launcher.trainer.checkpoints import store as checkpoints
+from launcher.trainer.checkpoints.pieces import Damaged, StoredArray, StoredLayer
 from launcher.trainer.checkpoints.weight_files import read_weights
 from launcher.trainer.data.cache import DataCache, fetch
 from launcher.trainer.runners.parameters import STATE_PREFIX, WHOLE, Parameters
 from launcher.trainer.runners.xla.state import result_arrays
-from launcher.wording import first_line
 
 FORMAT_VERSION = 1
 RECORD = "init_from.json"
 MAX_PROBLEMS = 5
 MAX_NAMED = 4
+# Smaller weights are read whole at the launch, where a fault in them costs nothing.
+LARGE_BYTES = 2**30
 
 KEPT_FOLDER = "init_from"
 KEPT_TENSORS = f"{KEPT_FOLDER}/tensors.safetensors"
@@ -52,8 +54,11 @@ def sidecars_in(folder: Path) -> dict[str, str]:
     return {key: str(file) for key, file in found.items() if file}
 
 
-def read_tensors(path: Path) -> tuple[Path, Tensors]:
-    """The path that was read, and its tensors. A run gives the weights that are its result."""
+def read_tensors(path: Path, may_be_lazy: bool = False) -> tuple[Path, Tensors]:
+    """The path that was read, and its tensors. A run gives the weights that are its result.
+
+    If `may_be_lazy`, those of a large checkpoint are read only as they are sliced.
+    """
     run = RunFolder(pretrained.home_of(path))
     if not (path / pretrained.MANIFEST).is_file():
         if not (path.is_dir() and run.plan_file.is_file()):
@@ -66,13 +71,17 @@ def read_tensors(path: Path) -> tuple[Path, Tensors]:
             return result, read_weights(result)
         path = result
     try:
-        tensors = dict(named_weights(result_arrays(checkpoints.read(path).arrays)))
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # Orbax and TensorStore raise all kinds
-        reason = first_line(error)[:200]
-        raise InputError(f"{path}: is damaged ({reason}); name another checkpoint") from None
+        arrays = result_arrays(checkpoints.open_checkpoint(path).arrays)
+        if not (may_be_lazy and _is_large(arrays.values())):
+            arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    except Damaged as error:
+        raise InputError(f"{path}: is damaged ({error}); name another checkpoint") from None
+    tensors = dict(named_weights(arrays))
     return path, tensors | kept_weights(run)
+
+
+def _is_large(arrays: Iterable[Any]) -> bool:
+    return sum(array.nbytes for array in arrays) > LARGE_BYTES
 
 
 def kept_weights(run: RunFolder) -> Tensors:
@@ -81,21 +90,23 @@ def kept_weights(run: RunFolder) -> Tensors:
     return {name: tensor for file in files for name, tensor in read_weights(file).items()}
 
 
-def named_weights(state: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+def named_weights(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """A checkpoint's weights under the names that users see, with each layer on its own."""
     places = [name.split(".", 2) for name in state]
     places = [place for place in places if place[0] in ("trained", "frozen")]
     has_parts = any(part != WHOLE for _, part, _ in places)
     for kind, part, name in places:
-        array = np.asarray(state[f"{kind}.{part}.{name}"])
+        array = state[f"{kind}.{part}.{name}"]
         if part == LAYERS:
-            yield from ((f"{part}.{n}.{name}".rstrip("."), x) for n, x in enumerate(array))
+            for n in range(array.shape[0]):
+                layer = StoredLayer(array, n) if isinstance(array, StoredArray) else array[n]
+                yield f"{part}.{n}.{name}".rstrip("."), layer
         else:
             yield f"{part}.{name}".rstrip(".") if has_parts else name, array
     for name, array in state.items():
         kind, _, own = name.partition(".")
         if kind == "model_state":
-            yield f"{STATE_PREFIX}.{own}".rstrip("."), np.asarray(array)
+            yield f"{STATE_PREFIX}.{own}".rstrip("."), array
 
 
 @dataclass(frozen=True)
@@ -124,10 +135,11 @@ class PretrainedWeights:
                 f"task.init_from={source}: none of its tensors ({_summary(tensors)}) is named like "
                 f"a parameter ({_summary(shapes)}); name a checkpoint of this model"
             )
+        reads_values = not _is_large(loaded.values())
         problems = [
             f"task.init_from={source}: {problem}"
             for name, tensor in loaded.items()
-            for problem in _tensor_problems(name, tensor, shapes[name])
+            for problem in _tensor_problems(name, tensor, shapes[name], reads_values)
         ]
         more = len(problems) - MAX_PROBLEMS
         refuse(problems[:MAX_PROBLEMS] + [f"task.init_from: and {more} more like it"] * (more > 0))
@@ -157,13 +169,15 @@ def describe_record(record: Mapping[str, Any]) -> str:
     return f"task.init_from: {len(record['loaded'])} tensors loaded, {others}"
 
 
-def _tensor_problems(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[str]:
+def _tensor_problems(
+    name: str, tensor: np.ndarray, shape: tuple[int, ...], reads_values: bool
+) -> Iterator[str]:
     if tensor.shape != shape:
         yield (
             f"its {name} has shape {list(tensor.shape)}, and the model needs {list(shape)}; give "
             f"task.model the checkpoint's sizes, or start that afresh with task.init_except={name}"
         )
-    elif not (name.startswith(f"{STATE_PREFIX}.") or np.isfinite(tensor).all()):
+    elif reads_values and not (name.startswith(f"{STATE_PREFIX}.") or np.isfinite(tensor).all()):
         yield f"its {name} holds values that are not finite; name another checkpoint"
 
 
@@ -184,7 +198,7 @@ def import_and_keep(task: BaseTask, tensors: Tensors, cache: DataCache) -> Tenso
     """Call the task's `import_weights`, and keep its input if the task will need that again."""
     before, given = _attributes(task), dict(tensors)
     imported = task.import_weights(tensors)
-    if _has_own_import(task) and _attributes(task) != before:
+    if has_own_import(task) and _attributes(task) != before:
         plain = {name: np.asarray(tensor, order="C") for name, tensor in given.items()}
         cache.kept[KEPT_TENSORS] = safetensors.numpy.save(plain)
     return imported
@@ -203,7 +217,7 @@ def import_again(task: BaseTask, run: RunFolder, source: str, cache: DataCache) 
     """Give the task back what it took from the source beside its parameters."""
     if (run.path / KEPT_TENSORS).is_file():
         task.import_weights(read_weights(run.path / KEPT_TENSORS))
-    elif not _has_own_import(task):
+    elif not has_own_import(task):
         if host_tables := kept_weights(run):
             task.import_weights(host_tables)
     elif not _is_self_contained(run):
@@ -238,7 +252,7 @@ def _if_still_here(source: str) -> Path | None:
     return path if path.is_absolute() and pretrained.is_here(path) else None
 
 
-def _has_own_import(task: BaseTask) -> bool:
+def has_own_import(task: BaseTask) -> bool:
     """Whether `import_weights` is the user's. Built-in ones keep what they take as tables."""
     return not type(task).import_weights.__module__.startswith("launcher.")
 

@@ -23,6 +23,7 @@ def conditions(layout: Layout) -> dict[str, str]:
     found = {
         "the execution mode": " ".join(filter(None, mode)),
         "the number of stages": str(placement.stages),
+        "the size of a tensor group": str(layout.tensor),
         "the length buckets": str(list(layout.length_buckets)),
         "micro batch x accumulation x replicas": (
             f"{batch.micro} x {batch.accumulation} x {batch.replicas}"

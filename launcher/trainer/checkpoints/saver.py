@@ -6,18 +6,22 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
-
-from launcher.errors import RunError
 from launcher.experiment.run import RunWriter
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.store import Checkpoint
 from launcher.trainer.config.sections import CheckpointSettings
 from launcher.trainer.plan.schedules import Cadence
+from launcher.trainer.runners.protocol import Runner
 from launcher.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
+
+# Fewer frozen weights than this stay in each checkpoint, which then needs nothing beside it.
+MIN_SHARED_BYTES = 2**20
+SECONDS_FOR_OTHER_RANKS = 15
 
 
 class Saver:
@@ -34,6 +38,8 @@ class Saver:
         self._clock, self._last_save = clock, clock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
+        self._deadline = math.inf
+        self.has_saved_frozen = False
 
     @property
     def can_rescue(self) -> bool:
@@ -54,30 +60,66 @@ class Saver:
         )
         return self._settings.keep_last > 0 and (is_stopping or is_old or self.cadence.is_due(done))
 
-    def save(self, writer: RunWriter, checkpoint: Checkpoint, best: int | None) -> None:
-        self.wait()
+    def save(
+        self, writer: RunWriter | None, runner: Runner, state: Checkpoint, best: int | None
+    ) -> None:
+        """Copy this process's shards, and write them in the background. All processes call it.
+
+        `state` has all but the arrays.
+        """
+        self.wait()  # so that only one copy of the state is ever on the host
         self._last_save = self._clock()
-        self._writing = self._thread.submit(self._write, writer, checkpoint, best)
+        is_new = writer and state.steps_done not in writer.folder.saved_steps()
+        scratch = self._process_group.broadcast(writer.scratch() if writer and is_new else None)
+        if scratch is None:
+            # The run has begun by making up for an evaluation, which left the arrays as they were.
+            if writer:
+                checkpoints.write_host_state(writer, state)
+                self._drop_old(writer, best)
+            return
+        arrays = runner.own_pieces(with_frozen=not self.has_saved_frozen)
+        frozen = {name: array for name, array in arrays.items() if name.startswith("frozen.")}
+        to_write = []
+        if sum(math.prod(x.shape) * x.dtype.itemsize for x in frozen.values()) >= MIN_SHARED_BYTES:
+            arrays = {name: array for name, array in arrays.items() if name not in frozen}
+            to_write.append((scratch.with_suffix(".frozen"), Checkpoint(0, frozen, {})))
+            self.has_saved_frozen = True
+        to_write.append(
+            (scratch, replace(state, arrays=arrays, shares_frozen=self.has_saved_frozen))
+        )
+        self._writing = self._thread.submit(self._write, writer, to_write, best)
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
 
-    def _write(self, writer: RunWriter, checkpoint: Checkpoint, best: int | None) -> None:
-        for name, array in checkpoint.arrays.items():
-            if name.startswith("trained.") and not np.isfinite(array).all():
-                raise RunError(
-                    f"step {checkpoint.steps_done - 1} left non-finite weights in {name}; "
-                    "lower the learning rate"
-                )
-        if checkpoint.steps_done in writer.folder.saved_steps():
-            # The run has begun by making up for an evaluation, which left the arrays as they were.
-            checkpoints.write_host_state(writer, checkpoint)
-        else:
-            checkpoints.write(writer, checkpoint)
-        logger.debug("saved a checkpoint after %d steps", checkpoint.steps_done)
+    def close(self) -> None:
+        """As `wait`, but after an error, when a rank that has died will never write its part."""
+        self._deadline = self._clock() + SECONDS_FOR_OTHER_RANKS
+        self.wait()
 
+    def _write(
+        self, writer: RunWriter | None, to_write: list[tuple[Path, Checkpoint]], best: int | None
+    ) -> None:
+        group = self._process_group
+        while to_write:  # emptied, so that the copies are freed as soon as they are written
+            scratch, checkpoint = to_write.pop(0)
+            checkpoints.write_part(scratch, checkpoint, group.rank)
+            if not writer:
+                continue
+            checkpoints.join_parts(
+                scratch, checkpoint, group.size, lambda: self._clock() > self._deadline
+            )
+            target = writer.folder.checkpoint(checkpoint.steps_done)
+            if to_write and (target := target.with_name(checkpoints.FROZEN)).exists():
+                writer.remove(target)  # of an attempt that has left no checkpoint to share it
+            checkpoints.commit(writer, scratch, target)
+        if writer:
+            logger.debug("saved a checkpoint after %d steps", checkpoint.steps_done)
+            self._drop_old(writer, best)
+
+    def _drop_old(self, writer: RunWriter, best: int | None) -> None:
         newest_first = writer.folder.saved_steps()[::-1]
         for steps_done in newest_first[self._settings.keep_last :]:
             if not (self._keeps_best and steps_done == best):

@@ -1,5 +1,6 @@
 """Reading named tensors from safetensors, ONNX and TensorFlow checkpoints."""
 
+import json
 import math
 import os
 import subprocess
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -19,6 +20,11 @@ from launcher.wording import last_line
 
 # ONNX has no empty name, which is that of a task's parameters if they are one bare array.
 UNNAMED = "weights."
+
+SAFETENSORS_TYPES: dict[str, Any] = {
+    **{f"{kind}{8 * n}": f"<{kind.lower()}{n}" for kind in "FIU" for n in (1, 2, 4, 8)},
+    **{"BF16": ml_dtypes.bfloat16, "BOOL": bool, "C64": "<c8"},
+}
 
 
 def read_weights(path: Path) -> Tensors:
@@ -59,6 +65,21 @@ def _read_file(file: Path) -> Tensors:
         raise InputError(f"{file}: is damaged or cut short ({error}); copy it again") from None
 
 
+def _read_safetensors(file: Path) -> Tensors:
+    """Mapped and not read, so that a host reads only the parts that its devices hold."""
+    with safetensors.safe_open(file, "numpy"):  # which checks the header against the file
+        content = np.memmap(file, mode="c")
+    start = 8 + int(content[:8].view("<u8")[0])
+    header = json.loads(content[8:start].tobytes())
+    header.pop("__metadata__", None)
+    return {
+        name: np.asarray(content[start:][slice(*entry["data_offsets"])])
+        .view(SAFETENSORS_TYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in header.items()
+    }
+
+
 def _read_onnx(file: Path) -> Tensors:
     import onnx
 
@@ -94,4 +115,4 @@ def _read_tensorflow(prefix: str) -> Tensors:
         return safetensors.numpy.load_file(copy)
 
 
-READERS: dict[str, Any] = {".safetensors": safetensors.numpy.load_file, ".onnx": _read_onnx}
+READERS: dict[str, Any] = {".safetensors": _read_safetensors, ".onnx": _read_onnx}

@@ -18,14 +18,19 @@ class ModeSettings(Settings):
     """Keep the optimizer state in host memory."""
 
 
-class Replicated(ModeSettings):
+class DataParallel(ModeSettings):
+    tensor: Count = 1
+    """Split each layer over this many devices, for a task that names its parameters' axes."""
+
+
+class Replicated(DataParallel):
     kind: Literal["replicated"]
     length_buckets: Annotated[tuple[Count, ...], Key.TRAINING_ONLY] = ()
     """Such as [128, 192, 256]: the fine-tuning tasks cut each micro batch's padding down to one of
     these lengths."""
 
 
-class Fsdp(ModeSettings):
+class Fsdp(DataParallel):
     kind: Literal["fsdp"]
     recompute: bool = True
     """false keeps the gathered weights and all activations for the backward pass."""

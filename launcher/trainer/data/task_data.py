@@ -68,7 +68,7 @@ def load_data(
         if source and resumed:
             pretrained_weights.import_again(task, resumed, source, cache)
         elif path:
-            read, tensors = pretrained_weights.read_tensors(path)
+            read, tensors = pretrained_weights.read_tensors(path, task.imports_by_name)
             imported = read, pretrained_weights.import_and_keep(task, tensors, cache)
         return TaskData(task, cache, *_splits(task, plan, cache, settings.is_generated), imported)
 

@@ -17,6 +17,7 @@ from launcher.config.task import LAYERS
 from launcher.trainer.debug.reductions import INFINITIES, NANS
 from launcher.trainer.debug.tensors import TensorSummaries
 from launcher.trainer.onnx.lowering import CALLS, source_line
+from launcher.trainer.runners.batch_model import make_model
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import Weights
 from launcher.trainer.runners.protocol import Batch, StepResults
@@ -146,7 +147,8 @@ def find_operation(
             for name, count in result.loss_counts.items()
         }
         some = itertools.islice(examples, MAX_EXAMPLES)
-        found = _failing_operation(traced.steps.training, state, some, factors)
+        on_a_cpu = make_model(workload.data.task, traced.parameters, traced.program, training=True)
+        found = _failing_operation(on_a_cpu, state, some, factors)
     return process_group.broadcast(
         found or f"none of up to {MAX_EXAMPLES} examples fails alone on a CPU"
     )

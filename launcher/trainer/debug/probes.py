@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
 from launcher.config.task import LAYERS
 from launcher.trainer.debug import reductions
@@ -33,9 +32,11 @@ from launcher.trainer.runners.parameters import WHOLE, Weights
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.skeleton import Arrays, path_name
 from launcher.trainer.runners.xla.gpus import compiler_options
-from launcher.trainer.runners.xla.modes.mode import PADDING, REPLICA
-from launcher.trainer.runners.xla.state import State, Storage
-from launcher.trainer.runners.xla.steps import BLOCKS, HyperArguments, Steps, StepState
+from launcher.trainer.runners.xla.modes.mode import PADDING
+from launcher.trainer.runners.xla.modes.partitioned import Partitioned
+from launcher.trainer.runners.xla.state import State
+from launcher.trainer.runners.xla.steps import HyperArguments, Steps, StepState
+from launcher.trainer.runners.xla.storage import Storage
 from launcher.trainer.runners.xla.update import ByLayer
 
 # Brings a part's array to the first process, in the form that checkpoints have.
@@ -204,22 +205,18 @@ class ForwardProbe:
     def __call__(self, state: State, batch: Batch) -> tuple[dict[str, Measured], Any]:
         """The tensors by name, and the rows' mask. All start with [micro batches, rows]."""
 
-        def on_a_device(weights: Weights, blocks: Batch) -> Any:
-            rows = self._steps.replicas_rows(blocks)
-            return jax.lax.map(lambda micro: self._micro_batch(weights, micro), rows), rows.mask
+        def of_rows(weights: Weights, rows: Batch) -> Any:
+            of_micro_batch = functools.partial(self._micro_batch, weights)
+            if isinstance(self._mode, Partitioned):
+                return self._mode.map_rows(of_micro_batch, rows, is_training), rows.mask
+            return jax.lax.map(of_micro_batch, rows), rows.mask
 
-        steps, is_training = self._steps, self._model.training
-        weights = state.weights if is_training else steps.evaluated_weights(state)
-        batch = jax.tree.map(lambda leaf: leaf[0], batch)
-        if steps.groups:
-            return steps.groups.map_rows(self._micro_batch, weights, batch, is_training), batch.mask
-        mapped = steps.on_each_device(on_a_device, (steps.specs(weights), BLOCKS), P(None, REPLICA))
-        return mapped(weights, batch)
+        is_training = self._model.training
+        weights = state.weights if is_training else self._steps.evaluated_weights(state)
+        return self._steps.over_rows(of_rows, weights, batch)
 
     def _micro_batch(self, weights: Weights, micro: Batch) -> dict[str, Measured]:
-        ends = {part: x for part, x in weights.items() if part != LAYERS}
-        if not self._steps.groups:
-            ends = {part: self._mode.fetch(part, x) for part, x in ends.items()}
+        ends = {part: self._mode.fetch(part, x) for part, x in weights.items() if part != LAYERS}
         measured, carry = self._measure_wanted(_inputs(micro)), None
         for block in _blocks(self._model):
             if block == LAYERS:

@@ -13,18 +13,28 @@ from launcher.trainer.requests import Export
 from launcher.workers.allocation import Allocation
 from launcher.workers.worker_process import WorkerProcess
 
+# In a folder of their own, since safetensors at the top of a run count among its weights.
+EXPORT_FOLDER = "export"
+DEFAULT_TARGETS = {
+    "onnx": "model.onnx",
+    "safetensors": f"{EXPORT_FOLDER}/model.safetensors",
+    "hf": f"{EXPORT_FOLDER}/hf",
+}
+
 
 def plan_exports(
-    runs: Sequence[RunFolder], step: int | None, output: Path | None, rows: int
+    runs: Sequence[RunFolder], step: int | None, output: Path | None, rows: int, format: str
 ) -> tuple[list[Export], list[str]]:
     """A request for each run that can be exported, and the problems of the others."""
     requests, problems = [], []
     for run in runs:
         try:
-            target = (output or run.model_file).absolute()
+            target = (output or run.path / DEFAULT_TARGETS[format]).absolute()
             weights = weights_to_export(run, step, is_in_place=not output)
             origin = run.provenance().origin
-            requests.append(Export(plan_stored(run.config()), origin, weights, target, rows))
+            requests.append(
+                Export(plan_stored(run.config()), origin, weights, target, rows, format)
+            )
         except InputError as error:
             problems += error.problems
     return requests, problems
@@ -50,7 +60,9 @@ def weights_to_export(run: RunFolder, step: int | None, is_in_place: bool) -> Pa
         there = f"use {' or '.join(map(str, saved))}" if saved else "it has none"
         raise InputError(f"--step={step}: {run.path} has no such checkpoint; {there}")
     if is_in_place and run.checkpoint(step) != result:
-        raise InputError(f"--step={step}: {run.model_file} is for the run's result; use --output")
+        raise InputError(
+            f"--step={step}: the model in {run.path} is for the run's result; use --output"
+        )
     return run.checkpoint(step)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from launcher.config.targets import as_problem
 from launcher.errors import InputError
 from launcher.tasks.protocol import BaseTask
+from launcher.tasks.target import Target
 from launcher.trainer.checkpoints.weight_files import UNNAMED, Tensors
 from launcher.trainer.onnx.graph import Graph, Value, data_file, save
 from launcher.trainer.plan.run_plan import Program
@@ -35,6 +36,7 @@ class Exporter:
         layout = dataclasses.replace(program.layout, recompute=False, batch=one_group)
         plain = dataclasses.replace(program, precision="float32", layout=layout)
         self._model = make_model(task, parameters.in_float32(), plain, training=False)
+        self._model.target = Target(is_serving=True)
         self._example, self._rows, self._target = example, rows, program.task.target
         self._graph: Graph | None = None
 

@@ -1,5 +1,6 @@
 """Rules that span several keys. Each yields problems, and names every key that it read."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 
@@ -17,6 +18,7 @@ from launcher.trainer.config.schedule import (
 )
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.config.sections import InferenceSettings, TuningSettings
+from launcher.trainer.plan.batch import divisors
 
 MAX_BUCKETS = 16  # each compiles the model once more
 
@@ -176,10 +178,29 @@ def check_task(config: TrainerConfig) -> Iterator[str]:
     if not task.init_from:
         yield from unused_without(task, "task", ["init_except"], "task.init_from")
     yield from task.problems(config.inference.enabled)
+    if (tensor := getattr(config.execution_mode, "tensor", 1)) > 1:
+        yield from _tensor(config, tensor)
     if buckets := getattr(config.execution_mode, "length_buckets", ()):
         key = "execution_mode.length_buckets"
         for reason in _length_buckets(task, buckets):
             yield invalid(key, buckets, reason)
+
+
+def _tensor(config: TrainerConfig, tensor: int) -> Iterator[str]:
+    key, heads = "execution_mode.tensor", config.task.heads
+    if config.hardware.kind == "ipu":
+        yield invalid(key, tensor, "PopART has no such mode; leave it out", "hardware")
+    if config.task.TARGET and not heads:
+        yield invalid(key, tensor, "this task's layers cannot be split; leave it out")
+    for name, count in heads.items():
+        if count % tensor:
+            sizes = " or ".join(map(str, divisors(math.gcd(*heads.values()))))
+            yield invalid(key, tensor, f"does not divide {name}={count}; use {sizes}", name)
+            break
+    if hasattr(config.execution_mode, "length_buckets"):
+        yield from unused(
+            config.execution_mode, "execution_mode", ["length_buckets"], f"with {key}"
+        )
 
 
 def _length_buckets(task: TaskSettings, buckets: Sequence[int]) -> Iterator[str]:

@@ -33,6 +33,7 @@ class Layout:
     recompute: bool
     offload_optimizer: bool
     length_buckets: tuple[int, ...]  # rising, and without the full length
+    tensor: int  # the devices that share each of a replica's layers
     placement: Placement
     batch: BatchPlan
     machine: Machine
@@ -62,18 +63,20 @@ def plan_layout(config: TrainerConfig) -> Layout:
         settings = settings.model_copy(update={"replicas": len(config.hardware.assignment)})
     settings = backend.batch_settings(config, settings, placement)
     hosts = stated_size(hardware)[0]
-    replicas = _default_replicas(config, backend, placement.devices)
+    tensor = getattr(mode, "tensor", 1)
+    cores = placement.devices * tensor
+    replicas = _default_replicas(config, backend, cores)
     batch = plan_batch(settings, config.task, replicas, hosts, problems)
     problems = problems or list(check_groups(batch, config.task.group_size))
     try:
-        machine = plan_machine(hardware, backend, batch.replicas, placement.devices)
+        machine = plan_machine(hardware, backend, batch.replicas, cores)
     except InputError as error:
         problems = problems or list(backend.check_layout(config, placement, batch))
         raise InputError(*problems, *error.problems) from None
     assignment = machine.assignment
     problems += check_infeed(kind, assignment, hosts, machine.devices_per_host, batch.micro)
     problems = problems or list(backend.check_layout(config, placement, batch))
-    refuse(problems or _part_of_a_slice(machine, placement))
+    refuse(problems or [*_part_of_a_slice(machine, placement), *_across_nodes(machine, tensor)])
     infeed = plan_infeed(kind, assignment, hosts, batch.micro)
     if config.task.data_shards and not (config.inference.enabled or config.task.is_generated):
         refuse(check_data_shards(infeed, config.task.data_shards, batch.global_size))
@@ -84,12 +87,22 @@ def plan_layout(config: TrainerConfig) -> Layout:
         recompute=mode.recompute,
         offload_optimizer=mode.offload_optimizer,
         length_buckets=tuple(sorted(set(getattr(mode, "length_buckets", ())))),
+        tensor=tensor,
         placement=placement,
         batch=batch,
         machine=machine,
         infeed=infeed,
         evaluation_infeed=plan_infeed(kind, assignment, hosts, batch.micro, evaluating=True),
     )
+
+
+def _across_nodes(machine: Machine, tensor: int) -> Iterator[str]:
+    """Every layer waits for its tensor group, and between nodes a GPU's links are slow."""
+    is_spread = any(len({host for host, _ in each}) > 1 for each in machine.assignment)
+    if tensor > 1 and machine.kind == "gpu" and is_spread:
+        sizes = " or ".join(map(str, divisors(machine.devices_per_host)))
+        reason = f"a tensor group must lie within one node's GPUs; use {sizes}"
+        yield invalid("execution_mode.tensor", tensor, reason, "hardware.devices_per_host")
 
 
 def _part_of_a_slice(machine: Machine, placement: Placement) -> Iterator[str]:

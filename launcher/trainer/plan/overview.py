@@ -1,6 +1,7 @@
 """A plan, for people to read."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from rich import box
@@ -29,6 +30,8 @@ def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> N
     if memory:
         overview.add_row("parameters", f"{memory.parameters:,}")
         overview.add_row("memory", str(memory))
+    if state := _state(plan, memory):
+        overview.add_row("state", state)
     if plan.config.debug.saves:
         overview.add_row("tensors", _tensors(plan, memory))
     if rules := plan.config.debug.rules.active():
@@ -43,6 +46,23 @@ def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> N
         console.print(f"missing: {file}", style="red", soft_wrap=True)
     for note in plan.notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
+
+
+def _state(plan: RunPlan, memory: MemoryReport | None) -> str | None:
+    """The weights and the optimizer's state on one device: exact if compiled, or else estimated."""
+    if memory and memory.state_bytes:
+        return f"{format_bytes(memory.state_bytes)} per device"
+    task, layout, rule = plan.config.task, plan.layout, plan.program.update_rule
+    is_told_by_sizes = not (
+        task.param_dtypes or task.frozen or task.trained or (rule and rule.target)
+    )
+    if not (counts := task.parameter_counts) or not is_told_by_sizes or layout.offload_optimizer:
+        return "--compile tells its size" if layout.tensor > 1 or layout.mode == "fsdp" else None
+    (total, stack), layers = counts, layout.placement.layers
+    own = total - stack + stack * max(Counter(x.device for x in layers).values()) / len(layers)
+    own /= layout.tensor * (layout.batch.replicas if layout.mode == "fsdp" else 1)
+    copies = 1 + ((1 if rule.kind == "sgd" else 2) + rule.has_ema if rule else 0)
+    return f"about {format_bytes(round(4 * copies * own))} per device"
 
 
 def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:
@@ -68,6 +88,9 @@ def _overview(plan: RunPlan) -> Iterator[tuple[str, str]]:
         f"{machine.kind}{chips}, {machine.hosts} x {machine.devices_per_host}: {_devices(plan)}",
     )
     yield "execution", _execution(plan)
+    if plan.layout.tensor > 1 or plan.layout.mode == "fsdp":
+        copies = "shards" if plan.layout.mode == "fsdp" else "replicas"
+        yield "mesh", f"{plan.layout.batch.replicas} {copies} x {plan.layout.tensor} tensor"
     if group := plan.layout.batch.group:
         yield "groups", f"the model sees {counted(group, 'example')} together"
     if validation := plan.validation:

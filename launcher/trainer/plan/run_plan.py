@@ -147,6 +147,7 @@ class RunPlan(RunSpec):
             "devices_needed": machine.devices_needed,
             "devices_requested": machine.devices_requested,
             "assignment": machine.assignment,
+            "tensor": layout.tensor,
             "global_batch": layout.batch.global_size,
             "batch": {name: x for name, x in vars(layout.batch).items() if x is not None},
             "layer_devices": [location.device for location in placement.layers],

@@ -11,7 +11,7 @@ from launcher.errors import InputError, refuse
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import BaseTask, BatchTask, Context
 from launcher.trainer.plan.run_plan import Program
-from launcher.trainer.runners.model import Model, call, cast_floats
+from launcher.trainer.runners.model import Fetch, Model, as_they_are, call, cast_floats
 from launcher.trainer.runners.parameters import STATE, WHOLE, Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.skeleton import Arrays, Skeleton, path_name
@@ -27,12 +27,12 @@ class BatchModel(Model):
 
     task: BatchTask
 
-    def predict(self, weights: Weights, batch: Batch, fetch: Any = None) -> Any:
-        return self.forward(weights, batch)[0]
+    def predict(self, weights: Weights, batch: Batch, fetch: Fetch = as_they_are) -> Any:
+        return self.forward(weights, batch, fetch)[0]
 
-    def forward(self, weights: Weights, batch: Batch) -> tuple[Any, Arrays]:
-        """The prediction, and each group's new state along a first axis."""
-
+    def forward(
+        self, weights: Weights, batch: Batch, fetch: Fetch = as_they_are
+    ) -> tuple[Any, Arrays]:
         def run_group(group: Batch) -> tuple[Any, Arrays]:
             dropout = Dropout(group.keys[0], self.training)
             params, state = (self.rebuild(x, cast[x], dropout) for x in (WHOLE, STATE))
@@ -46,7 +46,9 @@ class BatchModel(Model):
                 )
             return result[0], self._state_arrays(result[1]) if self.training else {}
 
-        cast = {part: self.cast(part, weights.get(part, {})) for part in (WHOLE, STATE)}
+        cast = {
+            part: self.cast(part, fetch(part, weights.get(part, {}))) for part in (WHOLE, STATE)
+        }
         prediction, states = self._each_group(self._recomputed(run_group), batch)
         if self._groups(batch) == 1:
             states = {name: array[None] for name, array in states.items()}

@@ -16,7 +16,7 @@ from launcher.errors import refuse
 from launcher.tasks.protocol import BaseTask, BatchTask
 from launcher.trainer.onnx.lowering import source_line
 from launcher.trainer.plan.run_plan import Program
-from launcher.trainer.runners.batch_model import BatchModel, make_model
+from launcher.trainer.runners.batch_model import make_model
 from launcher.trainer.runners.dataflow import Dataflow, Sources, count_flops, union
 from launcher.trainer.runners.parameters import STATE, WHOLE, Parameters, Weights
 from launcher.trainer.runners.protocol import Batch
@@ -75,10 +75,7 @@ class Inspection:
         model = make_model(self._task, self.parameters, self._program, is_training)
 
         def forward(weights: Weights, batch: Batch) -> Any:
-            if isinstance(model, BatchModel):
-                prediction, state = model.forward(weights, batch)
-            else:
-                prediction, state = model.predict(weights, batch), {}
+            prediction, state = model.forward(weights, batch)
             return model.losses(prediction, batch), prediction, state
 
         try:

@@ -12,6 +12,7 @@ from launcher.config.task import LAYERS, TaskSettings
 from launcher.errors import InputError, refuse
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import BaseTask, has_further_argument, overrides
+from launcher.tasks.target import Target, tracing_for
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.runners.parameters import WHOLE, Parameters, Weights
 from launcher.trainer.runners.protocol import METRIC, Batch, without_metrics
@@ -38,7 +39,7 @@ def _form(carry: Any) -> str:
     return str(jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", carry))
 
 
-def _as_they_are(part: str, arrays: Arrays) -> Arrays:
+def as_they_are(part: str, arrays: Arrays) -> Arrays:
     return arrays
 
 
@@ -61,6 +62,7 @@ class Model:
     """Runs a task on a micro batch, in the run's precision."""
 
     dropout_class = Dropout
+    target = Target()
 
     def __init__(
         self, task: BaseTask, parameters: Parameters, program: Program, training: bool
@@ -90,7 +92,7 @@ class Model:
         """The task's pytree. NNX changes its modules in place, so each call needs its own."""
         return self.parameters.rebuild(part, arrays, lambda: dropout.fork(FLAX_STREAM).key())
 
-    def predict(self, weights: Weights, batch: Batch, fetch: Fetch = _as_they_are) -> Any:
+    def predict(self, weights: Weights, batch: Batch, fetch: Fetch = as_they_are) -> Any:
         if self.parts is None:
             run = self._recomputed(lambda arrays: self.run_whole(fetch(WHOLE, arrays), batch))
             return run(weights[WHOLE])
@@ -99,13 +101,19 @@ class Model:
         carry = self.stack(weights[LAYERS], indices, self.before(ends, batch), batch, fetch)
         return self.after(ends, carry, batch)
 
+    def forward(
+        self, weights: Weights, batch: Batch, fetch: Fetch = as_they_are
+    ) -> tuple[Any, Arrays]:
+        """The prediction, and each group's new state along a first axis."""
+        return self.predict(weights, batch, fetch), {}
+
     def stack(
         self,
         layers: Arrays,
         indices: jax.Array,
         carry: Any,
         batch: Batch,
-        fetch: Fetch = _as_they_are,
+        fetch: Fetch = as_they_are,
         is_padded: bool = False,
     ) -> Any:
         """Run stacked layers. In a padded stack, those with a negative index change nothing."""
@@ -218,7 +226,8 @@ class Model:
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Apply a function to each row of its arguments."""
-        return jax.vmap(function)(*arguments)
+        with tracing_for(self.target):
+            return jax.vmap(function, spmd_axis_name=self.target.rows_axis)(*arguments)
 
     def run_whole(self, arrays: Arrays, batch: Batch) -> Any:
         def predict(_: None, example: Any, dropout: Dropout, step: Any) -> Any:

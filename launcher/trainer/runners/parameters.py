@@ -21,6 +21,9 @@ WHOLE = "model"
 STATE = "(state)"
 STATE_PREFIX = "state"
 
+# The axes that `execution_mode.tensor` splits, by the names that a task gives them.
+SPLIT_AXES = ("heads", "mlp", "vocab", "experts")
+
 Weights = dict[str, Arrays]  # by part, then by name within the part
 
 
@@ -142,6 +145,46 @@ class Parameters:
             chosen = jnp.dtype(dtype)
         return chosen
 
+    def tensor_axes(self, devices: int) -> dict[tuple[str, str], int]:
+        """The axis, counted from the end, along which each array is split over so many devices."""
+        key, named = f"execution_mode.tensor={devices}", self._task.axes()
+        refuse(self.unmatched("task: axes()", [] if self._is_built_in else named))
+        split: dict[tuple[str, str], int] = {}
+        for part, name, array in self.entries():
+            fitting = [
+                x for pattern, x in named.items() if self.matches([pattern], part, name).any()
+            ]
+            if part == STATE or not fitting:
+                continue
+            shape, axes, full_name = (
+                array.shape[part == LAYERS :],
+                fitting[-1],
+                self.full_names(part, name)[0],
+            )
+            if len(axes) != len(shape):
+                raise InputError(
+                    f"task: axes() gives {full_name} the axes {axes}, and its shape is {shape}; "
+                    "name each axis, or write None for it"
+                )
+            for axis in (n for n in range(-len(shape), 0) if axes[n] in SPLIT_AXES):
+                if shape[axis] % devices == 0:
+                    split.setdefault((part, name), axis)
+                elif axes[axis] == "heads":
+                    raise InputError(
+                        f"{key}: does not divide the heads of {full_name}, whose axis has the size "
+                        f"{shape[axis]}; use a divisor of that"
+                    )
+        if not split:
+            raise InputError(
+                f"{key}: no parameter has an axis that it divides; let the task's axes() name some "
+                f"as {', '.join(SPLIT_AXES)}"
+            )
+        return split
+
+    @property
+    def _is_built_in(self) -> bool:
+        return self._settings.TARGET is not None
+
     def matches(self, patterns: Iterable[str], part: str, name: str) -> np.ndarray:
         """Whether any pattern fits: one answer, or one per layer for an array of the stack."""
         names = self.full_names(part, name)
@@ -164,7 +207,7 @@ class Parameters:
             array = np.array(array)
             for index, full_name in enumerate(names):
                 if full_name in given:
-                    array[index if part == LAYERS else ...] = given[full_name]
+                    array[index if part == LAYERS else ...] = np.asarray(given[full_name])
             return array
 
         return {

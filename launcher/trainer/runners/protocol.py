@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from launcher.tasks.protocol import BaseTask
+from launcher.trainer.checkpoints.pieces import Pieces
 from launcher.trainer.debug.tensors import Tensor, TensorRequests, TensorSummaries
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import Program, RunPlan
 from launcher.trainer.requests import MemoryReport
-from launcher.trainer.runners.parameters import Parameters
+from launcher.trainer.runners.parameters import Parameters, Weights
 from launcher.workers.process_group import ProcessGroup
 
 # A device: its host, and its ordinal on that host.
@@ -64,14 +65,20 @@ class Runner(Protocol):
     def running(self, reports: Path) -> AbstractContextManager[None]:
         """All work happens inside. It may leave its device's reports in that folder."""
 
-    def initialize(self, given: Mapping[str, np.ndarray]) -> None:
+    def initialize(self, given: Mapping[str, Any]) -> None:
         """Start from the given weights, by their full names, and the task's own for the rest."""
 
     def compile(self) -> None:
         """Get the main step ready. It needs only shapes."""
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take over a state that any runner exported, in any layout."""
+    def restore(self, arrays: Mapping[str, Any]) -> None:
+        """Take over a state from any runner and layout. Only this process's shards are read."""
+
+    def own_pieces(self, is_result: bool = False, with_frozen: bool = True) -> dict[str, Pieces]:
+        """A copy of this process's share of the state, or of only the evaluated weights."""
+
+    def result_in_place(self) -> Weights | None:
+        """The evaluated weights as arrays on the devices. None unless those hold them all."""
 
     def export(self) -> dict[str, np.ndarray]:
         """A copy of the state, by name, on the first process. All processes must call it."""

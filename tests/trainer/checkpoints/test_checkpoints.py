@@ -14,6 +14,7 @@ import pytest
 from launcher.experiment.run import RunFolder
 from launcher.trainer.checkpoints import array_store
 from launcher.trainer.checkpoints import store as checkpoints
+from launcher.trainer.checkpoints.pieces import Pieces
 from tests.helpers import (
     LINE,
     assert_same_bits,
@@ -66,9 +67,10 @@ def test_every_file_is_synced_before_the_checkpoint_appears(monkeypatch):
 def test_a_save_that_does_not_read_back_fails_the_run_and_drops_nothing(fault, monkeypatch):
     run, save = train(*RUN, "train.steps=4"), array_store.save
 
-    def faulty(folder, arrays):
+    def faulty(folder, arrays, rank):
         if fault == "other values":
-            save(folder, {name: np.zeros_like(array) for name, array in arrays.items()})
+            zeros = {name: np.zeros(x.shape, x.dtype) for name, x in arrays.items()}
+            save(folder, {name: Pieces.of_whole(x) for name, x in zeros.items()}, rank)
 
     monkeypatch.setattr(array_store, "save", faulty)
     train(*RUN, "train.steps=10", folder=run)

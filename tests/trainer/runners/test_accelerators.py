@@ -11,7 +11,7 @@ from launcher.config.schema import built_in_targets, kinds
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.runners.xla.devices import described_mesh, make_mesh
 from launcher.trainer.tracing import trace
-from tests.helpers import SMALL_BERT, SMALL_SPEECH, plan
+from tests.helpers import SMALL_BERT, SMALL_DECODER, SMALL_SPEECH, plan
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +20,8 @@ TASKS = {
     "squad": ("task=squad", *SMALL_BERT),
     "mrpc": ("task=mrpc", *SMALL_BERT),
     "fastspeech2": (*SMALL_SPEECH, "task.samples=0"),
+    # At this length, attention is a fused kernel.
+    "causal_lm": (*SMALL_DECODER, "task.sequence_length=128", "task.model.head_size=64"),
 }
 # All pairs would take many minutes, so each backend gets other ones.
 FOR_AN_H100 = [
@@ -29,6 +31,7 @@ FOR_AN_H100 = [
     ("mrpc", "sharded"),
     ("mrpc", "replicated execution_mode.offload_optimizer=true"),
     ("fastspeech2", "replicated"),
+    ("causal_lm", "fsdp execution_mode.tensor=2 precision=bfloat16"),
 ]
 FOR_A_TPU = [
     ("bert_pretraining", "phased precision=bfloat16"),
@@ -36,6 +39,7 @@ FOR_A_TPU = [
     ("squad", "sharded"),
     ("mrpc", "fsdp precision=float16"),
     ("fastspeech2", "pipeline"),
+    ("causal_lm", "fsdp execution_mode.tensor=2 precision=bfloat16"),
 ]
 TWO_HOSTS = ("hardware=gpu_h100", "hardware.hosts=2", "hardware.devices_per_host=2")
 
@@ -75,6 +79,7 @@ def test_it_compiles_for_two_hosts_of_h100s(task, mode, as_in_an_offline_compile
     assert traced.peak_bytes(figures) >= figures.argument_size_in_bytes > 0
     assert (figures.host_argument_size_in_bytes > 0) == bool(re.search("phased|offload", mode))
     assert "all-reduce" in compiled.as_text()
+    assert ("mha_backward" in compiled.as_text()) == (task == "causal_lm")
 
 
 @pytest.mark.parametrize(("task", "mode"), FOR_A_TPU)
@@ -86,6 +91,7 @@ def test_it_lowers_for_a_tpu_without_libtpu(task, mode):
         text = traced.traced[step].lower(lowering_platforms=("tpu",)).as_text()
         assert "mhlo.num_partitions = 8" in text
         assert "stablehlo.dot_general" in text
+        assert ("splash" in text) == (task == "causal_lm")
 
 
 POOLING = """

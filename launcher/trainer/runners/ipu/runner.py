@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from launcher.errors import InputError, RunError
 from launcher.tasks.protocol import BaseTask
+from launcher.trainer.checkpoints.pieces import Pieces
 from launcher.trainer.debug.tensors import TensorRequests, TensorSummaries, TensorSummary
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import RunPlan
@@ -126,6 +127,14 @@ class IpuRunner:
 
     def export_result(self) -> dict[str, np.ndarray]:
         return result_arrays(self.export())
+
+    def own_pieces(self, is_result: bool = False, with_frozen: bool = True) -> dict[str, Pieces]:
+        arrays = self.export_result() if is_result else self.export()
+        wanted = (name for name in arrays if with_frozen or not name.startswith("frozen."))
+        return {name: Pieces.of_whole(arrays[name]) for name in wanted}
+
+    def result_in_place(self) -> None:
+        return None
 
     def release(self) -> None:
         self._close()

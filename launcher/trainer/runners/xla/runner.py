@@ -11,12 +11,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from launcher.config.task import LAYERS
 from launcher.errors import InputError
 from launcher.tasks.protocol import BaseTask
+from launcher.trainer.checkpoints.pieces import Pieces
 from launcher.trainer.debug.tensors import TensorRequests, TensorSummaries
 from launcher.trainer.plan.machine import Machine
 from launcher.trainer.plan.run_plan import Hyperparameters, RunPlan
 from launcher.trainer.requests import MemoryReport
+from launcher.trainer.runners.parameters import Weights
 from launcher.trainer.runners.protocol import Batch, Core, StepResults
 from launcher.trainer.runners.skeleton import path_name
 from launcher.trainer.runners.xla.devices import (
@@ -29,13 +32,14 @@ from launcher.trainer.runners.xla.state import (
     DynamicScale,
     State,
     named_arrays,
-    put,
     refuse_other_shapes,
     with_given_weights,
 )
 from launcher.trainer.runners.xla.steps import StepState
+from launcher.trainer.runners.xla.storage import put
 from launcher.trainer.runners.xla.traced import TracedProgram
 from launcher.wording import first_line
+from launcher.workers.allocator import return_freed_memory
 from launcher.workers.process_group import ProcessGroup
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -75,7 +79,8 @@ class XlaRuntime:
                 ) from None
             return MemoryReport(max(_bytes_named_in(str(error)), limit + 1), limit, 0, parameters)
         on_host = analysis.host_argument_size_in_bytes + analysis.host_temp_size_in_bytes
-        return MemoryReport(traced.peak_bytes(analysis), limit, on_host, parameters)
+        peak = traced.peak_bytes(analysis)
+        return MemoryReport(peak, limit, on_host, parameters, state_bytes=traced.state_bytes)
 
 
 class XlaRunner:
@@ -104,13 +109,24 @@ class XlaRunner:
     def compile(self) -> None:
         self._traced.compiled(self._traced.main_step)
 
-    def initialize(self, given: Mapping[str, np.ndarray]) -> None:
-        state = self._traced.compiled("initialize")(*self._start)
-        self.restore(named_arrays(with_given_weights(state, self._traced.parameters, given)))
+    def initialize(self, given: Mapping[str, Any]) -> None:
+        traced, (*_, groups) = self._traced, self._start
+        initialize = traced.compiled("initialize")
+        if not traced.is_sharded:
+            state = with_given_weights(initialize(*self._start), traced.parameters, given)
+            self.restore(named_arrays(traced.with_new_optimizer(state, groups) if given else state))
+            return
+        connect_devices(traced.mesh, self._process_group)
+        state = initialize(*jax.tree.map(self._everywhere, self._start))
+        if given:
+            state = self._storage.with_given_weights(state, given)
+            state = traced.with_new_optimizer(state, self._hyper.parameter_groups)
+        self._state, self._has_diverged = jax.block_until_ready(state), self._everywhere(False)
+        return_freed_memory()
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def restore(self, arrays: Mapping[str, Any]) -> None:
         def load(path: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
-            return put(self._storage.padded(_part(path), arrays[path_name(path)]), stored.sharding)
+            return self._storage.load(_part(path), arrays[path_name(path)], stored)
 
         connect_devices(self._traced.mesh, self._process_group)
         # A checkpoint from another backend may have no dynamic loss scale.
@@ -118,7 +134,31 @@ class XlaRunner:
         arrays = {**named_arrays({"loss_scale": fresh}), **self._traced.parameters.renamed(arrays)}
         refuse_other_shapes(arrays, self._traced.plain_shapes)
         self._state = jax.tree.map_with_path(load, self._traced.shapes)
-        self._has_diverged = put(np.array(False), self._storage.everywhere)
+        self._has_diverged = self._everywhere(False)
+        return_freed_memory()
+
+    def own_pieces(self, is_result: bool = False, with_frozen: bool = True) -> dict[str, Pieces]:
+        state = self._state.result() if is_result else self._state
+        leaves = jax.tree.leaves_with_path(state if with_frozen else state._replace(frozen={}))
+        return {path_name(path): self._storage.own_pieces(_part(path), x) for path, x in leaves}
+
+    def result_in_place(self) -> Weights | None:
+        traced, storage = self._traced, self._storage
+
+        def plain(state: State) -> Weights:
+            weights = traced.steps.evaluated_weights(state)
+            if not traced.steps.mode.has_stack_across_cores:
+                return weights
+            stacks = weights[LAYERS].items()
+            layers = {n: storage.unpadded(LAYERS, storage.within_layers(x)) for n, x in stacks}
+            return weights | {LAYERS: jax.tree.map(storage.within_layers, layers)}
+
+        if traced.steps.mode.has_weights_on_host:
+            return None
+        is_as_stored = not (
+            traced.steps.mode.has_stack_across_cores or self._layout.offload_optimizer
+        )
+        return plain(self._state) if is_as_stored else jax.jit(plain)(self._state)
 
     def export(self) -> dict[str, np.ndarray]:
         return self._on_the_leader(self._state)
@@ -189,7 +229,10 @@ class XlaRunner:
 
     @functools.cached_property
     def _hyper(self) -> Any:
-        return jax.tree.map(lambda x: put(np.asarray(x), self._storage.everywhere), self._arguments)
+        return jax.tree.map(self._everywhere, self._arguments)
+
+    def _everywhere(self, value: Any) -> jax.Array:
+        return put(np.asarray(value), self._storage.everywhere)
 
     @functools.cached_property
     def _zeros(self) -> Any:

@@ -1,5 +1,6 @@
 """The functions that get compiled: initialisation, training and evaluation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,20 +10,21 @@ import optax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from launcher.tasks.protocol import BaseTask, BatchTask
+from launcher.tasks.protocol import BaseTask
+from launcher.tasks.target import Target
 from launcher.trainer.plan.run_plan import Program
 from launcher.trainer.plan.schedules import MIN_DYNAMIC_SCALE
-from launcher.trainer.runners.batch_model import BatchModel, make_model
+from launcher.trainer.runners.batch_model import make_model
 from launcher.trainer.runners.inspection import Inspection
 from launcher.trainer.runners.parameter_groups import ParameterGroups
 from launcher.trainer.runners.parameters import STATE, WHOLE, Parameters, Weights
 from launcher.trainer.runners.protocol import Batch, StepResults, count_of, without_metrics
 from launcher.trainer.runners.skeleton import Arrays, is_float
-from launcher.trainer.runners.xla.groups import Groups
 from launcher.trainer.runners.xla.modes import make_mode
 from launcher.trainer.runners.xla.modes.mode import CORE, REPLICA, ByLoss, to_device
+from launcher.trainer.runners.xla.modes.partitioned import Partitioned
 from launcher.trainer.runners.xla.optimizers import EMA, moving_average
-from launcher.trainer.runners.xla.state import DynamicScale, State, map_parts
+from launcher.trainer.runners.xla.state import DynamicScale, State
 from launcher.trainer.runners.xla.update import StepNumbers, Updater, init_optimizer
 
 # A step's batch is [micro steps, rows], and every device has a block of the rows.
@@ -71,10 +73,13 @@ class Steps:
         found = Inspection(task, program, example)
         self.parameters = parameters = found.parameters
         self.flops_per_example, self.loss_names = found.flops_per_example, found.loss_names
-        self.mode = make_mode(program.layout, parameters)
-        self.groups = Groups(self.mode, mesh) if isinstance(task, BatchTask) else None
+        self.mode = make_mode(program.layout, parameters, mesh)
         self.training = make_model(task, parameters, program, training=True)
         self.scoring = make_model(task, parameters, program, training=False)
+        target = Target(program.layout.machine.platform)
+        if program.layout.tensor > 1:
+            target = target._replace(mesh=mesh, rows_axis=REPLICA, tensor_axis=CORE)
+        self.training.target = self.scoring.target = target
 
     def train(
         self,
@@ -104,17 +109,22 @@ class Steps:
         return jax.lax.fori_loop(0, count, step_and_record, (live, blank))
 
     def evaluate(self, state: State, batch: Batch) -> Any:
-        def reports(weights: Weights, blocks: Batch) -> Any:
-            return self.mode.reports(self.scoring, weights, self.replicas_rows(blocks))
+        reports = functools.partial(self.mode.reports, self.scoring)
+        return self.over_rows(reports, self.evaluated_weights(state), batch)
 
-        def report(weights: Weights, micro: Batch) -> Any:
-            return self.scoring.report(self.scoring.predict(weights, micro), micro)
+    def over_rows(
+        self, function: Callable[[Weights, Batch], Any], weights: Weights, batch: Batch
+    ) -> Any:
+        """Run a function of the mode's on a call's first step. It gives [micro steps, rows]."""
 
-        weights, batch = self.evaluated_weights(state), jax.tree.map(lambda leaf: leaf[0], batch)
-        if self.groups:
-            return self.groups.map_rows(report, weights, batch, is_training=False)
-        mapped = self.on_each_device(reports, (self.specs(weights), BLOCKS), P(None, REPLICA))
-        return mapped(weights, batch)
+        def on_a_device(weights: Weights, blocks: Batch) -> Any:
+            return function(weights, self._replicas_rows(blocks))
+
+        batch = jax.tree.map(lambda leaf: leaf[0], batch)
+        if isinstance(self.mode, Partitioned):
+            return function(weights, self._all_rows(batch))
+        inputs = self.mode.specs(weights), BLOCKS
+        return self._on_each_device(on_a_device, inputs, P(None, REPLICA))(weights, batch)
 
     def evaluated_weights(self, state: State) -> Weights:
         result, rule = state.result(), self._program.update_rule
@@ -171,29 +181,34 @@ class Steps:
         self, state: State, batch: Batch, factors: ByLoss
     ) -> tuple[Weights, ByLoss, Arrays]:
         """The gradients, the sums of losses and metrics, and the model's new state."""
-        if self.groups and isinstance(self.training, BatchModel):
-            return self.groups.gradients(self.training, state, batch, factors)
+        if isinstance(self.mode, Partitioned):
+            weights = state.trained, state.frozen, state.model_state
+            return self.mode.gradients_and_state(
+                self.training, *weights, self._all_rows(batch), factors
+            )
 
         def gradients(trained: Weights, frozen: Weights, blocks: Batch, factors: ByLoss) -> Any:
-            rows = self.replicas_rows(blocks)
+            rows = self._replicas_rows(blocks)
             return self.mode.gradients(self.training, trained, frozen, rows, factors)
 
-        trained, frozen = self.specs(state.trained), self.specs(state.frozen)
-        mapped = self.on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
+        trained, frozen = self.mode.specs(state.trained), self.mode.specs(state.frozen)
+        mapped = self._on_each_device(gradients, (trained, frozen, BLOCKS, P()), (trained, P()))
         total, sums = mapped(state.trained, state.frozen, batch, factors)
         return total, sums, {}
 
-    def replicas_rows(self, blocks: Batch) -> Batch:
+    def _replicas_rows(self, blocks: Batch) -> Batch:
         """A replica's rows, which in every infeed mode come first among its devices' blocks."""
         if self._mesh.shape[CORE] == 1:
             return blocks
         gathered = jax.lax.all_gather(blocks, CORE, axis=1, tiled=True)
         return jax.tree.map(lambda leaf: leaf[:, : self._program.layout.batch.micro], gathered)
 
-    def specs(self, weights: Weights) -> Any:
-        return map_parts(lambda part, leaf: self.mode.spec(part, leaf.shape), weights)
+    def _all_rows(self, batch: Batch) -> Batch:
+        if self._mesh.shape[CORE] == 1:
+            return batch
+        return self._on_each_device(self._replicas_rows, BLOCKS, P(None, REPLICA))(batch)
 
-    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         # The modes place their own collectives, so JAX must not add any.
         return jax.shard_map(
             function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False

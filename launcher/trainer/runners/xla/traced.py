@@ -22,7 +22,7 @@ from launcher.trainer.runners.protocol import Batch
 from launcher.trainer.runners.xla.devices import peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
 from launcher.trainer.runners.xla.own_optimizer import import_optimizer, refuse_unlike_layers
-from launcher.trainer.runners.xla.state import Storage, map_parts
+from launcher.trainer.runners.xla.state import State, map_parts
 from launcher.trainer.runners.xla.steps import (
     BLOCKS,
     HyperArguments,
@@ -30,6 +30,8 @@ from launcher.trainer.runners.xla.steps import (
     StepState,
     initial_state,
 )
+from launcher.trainer.runners.xla.storage import Storage
+from launcher.trainer.runners.xla.update import init_optimizer
 from launcher.workers.allocator import return_freed_memory
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,15 @@ class TracedProgram:
             self.traced = self._trace(hyper)
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="compile")
         self._compiling: dict[str, Future[Any]] = {}
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the weights and the optimizer's state, in one device's own memory."""
+        return sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+            for x in jax.tree.leaves(self.shapes)
+            if x.sharding.memory_kind != "pinned_host"
+        )
 
     @property
     def report_shapes(self) -> Any:
@@ -111,7 +122,7 @@ class TracedProgram:
     def _compile(self, name: str) -> Any:
         started = time.perf_counter()
         machine = self.program.layout.machine
-        is_on_cpu = name == "initialize" or machine.platform == "cpu"
+        is_on_cpu = machine.platform == "cpu" or (name == "initialize" and not self.is_sharded)
         options = {} if is_on_cpu else compiler_options(machine)
         is_small = self.parameters.count < MAX_SMALL_MODEL_PARAMETERS
         if is_on_cpu and is_small and not jax.config.read("jax_disable_most_optimizations"):
@@ -122,18 +133,37 @@ class TracedProgram:
         logger.info("compiled the %s step in %.1f s", name, time.perf_counter() - started)
         return compiled
 
+    def with_new_optimizer(self, state: State, groups: ParameterGroups) -> State:
+        """For other first weights. A user's optimizer may keep a copy of them in its state."""
+        if (rule := self.program.update_rule) is None or rule.target is None:
+            return state
+        init = functools.partial(init_optimizer, rule, self.parameters)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, state.optimizer)
+        return state._replace(
+            optimizer=jax.jit(init, out_shardings=shardings)(state.trained, groups)
+        )
+
+    def _trace_initialize(self, hyper: Hyperparameters) -> Any:
+        """A sharded state is made shard by shard, on its devices. JAX's random numbers allow that.
+
+        Any other starts on the host's CPU, so that a streamed model never has to fit one device.
+        """
+        plain = jax.jit(functools.partial(initial_state, self.program, self.parameters))
+        start = np.uint32(0), np.float32(1), self.parameter_groups(hyper)
+        self.plain_shapes = plain.eval_shape(*start)
+        self.shapes = self.storage.shapes(self.plain_shapes)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
+        self.is_sharded = not all(x.is_fully_replicated for x in jax.tree.leaves(shardings))
+        if not self.is_sharded:
+            on_cpu = make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+            return jax.jit(plain, in_shardings=on_cpu, out_shardings=on_cpu).trace(*start)
+        return jax.jit(
+            lambda *start: self.storage.padded_in_a_trace(plain(*start)), out_shardings=shardings
+        ).trace(*jax.tree.map(self.storage.shape_everywhere, start))
+
     def _trace(self, hyper: Hyperparameters) -> dict[str, Any]:
         layout, storage = self.program.layout, self.storage
-        # The state starts on the host's CPU. So it is the same on every backend, and a model that
-        # only fits when spread out or streamed never has to fit one device.
-        on_cpu = make_single_device_sharding(jax.local_devices(backend="cpu")[0])
-        initialize = jax.jit(
-            functools.partial(initial_state, self.program, self.parameters),
-            in_shardings=on_cpu,
-            out_shardings=on_cpu,
-        ).trace(np.uint32(0), np.float32(1), self.parameter_groups(hyper))
-        self.plain_shapes = initialize.out_info
-        self.shapes = state = storage.shapes(self.plain_shapes)
+        initialize, state = self._trace_initialize(hyper), self.shapes
 
         iterations, micro_steps = layout.batch.device_iterations, layout.batch.accumulation
         rows = self.mesh.size * layout.infeed.block_rows

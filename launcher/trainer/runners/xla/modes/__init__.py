@@ -1,9 +1,12 @@
 """The execution modes: where the state lives, and how one device takes part in a step."""
 
+from jax.sharding import Mesh
+
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.parameters import Parameters
 from launcher.trainer.runners.xla.modes.data_parallel import Fsdp, Replicated
 from launcher.trainer.runners.xla.modes.mode import Mode
+from launcher.trainer.runners.xla.modes.partitioned import Partitioned
 from launcher.trainer.runners.xla.modes.phased import Phased
 from launcher.trainer.runners.xla.modes.pipeline import Pipeline
 
@@ -16,5 +19,7 @@ MODES: dict[str, type[Mode]] = {
 }
 
 
-def make_mode(layout: Layout, parameters: Parameters) -> Mode:
+def make_mode(layout: Layout, parameters: Parameters, mesh: Mesh) -> Mode:
+    if layout.tensor > 1 or layout.batch.group:
+        return Partitioned(layout, parameters, mesh)
     return MODES[layout.mode](layout, parameters)

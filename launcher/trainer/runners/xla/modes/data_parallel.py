@@ -86,7 +86,7 @@ def _over_buckets(
 class Fsdp(Replicated):
     """Each array is cut along its longest axis that the replicas divide, if it has one."""
 
-    def spec(self, part: str, shape: tuple[int, ...]) -> P:
+    def spec(self, part: str, name: str | None, shape: tuple[int, ...]) -> P:
         axis = self._axis(part, shape)
         return P() if axis is None else P(*[None] * (len(shape) + axis), REPLICA)
 
@@ -111,7 +111,10 @@ class Fsdp(Replicated):
         }
 
     def _axis(self, part: str, shape: tuple[int, ...]) -> int | None:
-        """Counted from the end, so that it also fits one layer of the stack."""
-        axes = range(-len(shape) + (part == LAYERS), 0)
-        even = [axis for axis in axes if shape[axis] % self.layout.batch.replicas == 0]
-        return max(even, key=shape.__getitem__, default=None)
+        return fsdp_axis(shape[part == LAYERS :], self.layout.batch.replicas)
+
+
+def fsdp_axis(shape: tuple[int, ...], replicas: int, taken: int | None = None) -> int | None:
+    """Counted from the end, so that it fits both one layer and the stack."""
+    even = [n for n in range(-len(shape), 0) if shape[n] % replicas == 0 and n != taken]
+    return max(even, key=shape.__getitem__, default=None)

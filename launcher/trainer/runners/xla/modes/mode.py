@@ -40,9 +40,26 @@ class Mode(ABC):
         # Which layer each row of the stored stack holds.
         self.slots = np.arange(parameters.num_layers)
 
-    def spec(self, part: str, shape: tuple[int, ...]) -> P:
-        """How an array of a part, be it a weight or optimizer state, is spread over the mesh."""
+    def spec(self, part: str, name: str | None, shape: tuple[int, ...]) -> P:
+        """How an array of a part is spread over the mesh.
+
+        `name` is that of the weight, if the array is one or is optimizer state of its shape.
+        """
         return P()
+
+    def specs(self, by_part: dict[str, Any]) -> Any:
+        """The `spec` of each leaf of weights, or of optimizer state."""
+
+        def of_leaf(path: Any, leaf: Any) -> P:
+            part, name = path[0].key, getattr(path[-1], "key", "(none)")
+            weight = self.parameters.shapes[part].get(name)
+            return self.spec(
+                part,
+                name if weight is not None and weight.shape == leaf.shape else None,
+                leaf.shape,
+            )
+
+        return jax.tree.map_with_path(of_leaf, by_part)
 
     @abstractmethod
     def gradients(

@@ -116,7 +116,7 @@ class Pipeline(Mode):
             slots[core, : len(own)] = own
         self.slots = slots.ravel()
 
-    def spec(self, part: str, shape: tuple[int, ...]) -> P:
+    def spec(self, part: str, name: str | None, shape: tuple[int, ...]) -> P:
         return P(CORE) if part == LAYERS else P()
 
     def gradients(
