@@ -30,6 +30,7 @@ class Pieces:
     dtype: np.dtype[Any]
     piece_shape: Shape
     own: Mapping[Shape, np.ndarray]  # by where they start
+    is_in_place: bool = False  # they are the devices' own buffers, which the next step changes
 
     @classmethod
     def of_shards(

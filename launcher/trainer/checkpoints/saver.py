@@ -15,6 +15,7 @@ from launcher.trainer.checkpoints.store import Checkpoint
 from launcher.trainer.config.sections import CheckpointSettings
 from launcher.trainer.plan.schedules import Cadence
 from launcher.trainer.runners.protocol import Runner
+from launcher.workers.allocator import return_freed_memory
 from launcher.workers.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class Saver:
     ) -> None:
         """Copy this process's shards, and write them in the background. All processes call it.
 
-        `state` has all but the arrays.
+        `state` has all but the arrays. Shards that are too large to copy are written at once.
         """
         self.wait()  # so that only one copy of the state is ever on the host
         self._last_save = self._clock()
@@ -78,6 +79,7 @@ class Saver:
                 self._drop_old(writer, best)
             return
         arrays = runner.own_pieces(with_frozen=not self.has_saved_frozen)
+        is_in_place = any(array.is_in_place for array in arrays.values())
         frozen = {name: array for name, array in arrays.items() if name.startswith("frozen.")}
         to_write = []
         if sum(math.prod(x.shape) * x.dtype.itemsize for x in frozen.values()) >= MIN_SHARED_BYTES:
@@ -88,6 +90,9 @@ class Saver:
             (scratch, replace(state, arrays=arrays, shares_frozen=self.has_saved_frozen))
         )
         self._writing = self._thread.submit(self._write, writer, to_write, best)
+        if is_in_place:
+            self.wait()
+            return_freed_memory()
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None

@@ -75,7 +75,7 @@ class Runner(Protocol):
         """Take over a state from any runner and layout. Only this process's shards are read."""
 
     def own_pieces(self, is_result: bool = False, with_frozen: bool = True) -> dict[str, Pieces]:
-        """A copy of this process's share of the state, or of only the evaluated weights."""
+        """This process's share of the state, or a copy of its share of the evaluated weights."""
 
     def result_in_place(self) -> Weights | None:
         """The evaluated weights as arrays on the devices. None unless those hold them all."""

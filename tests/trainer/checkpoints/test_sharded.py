@@ -10,8 +10,10 @@ import safetensors.numpy
 from launcher.trainer.checkpoints import array_store, pieces, pretrained_weights, saver, store
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
 from launcher.trainer.onnx import model_file
+from launcher.trainer.runners.xla import runner, storage
 from tests.helpers import (
     OWN_CONF,
+    SMALL_BERT,
     STACK,
     assert_same_bits,
     assert_same_losses,
@@ -70,6 +72,24 @@ def test_a_slice_reads_only_its_pieces():
     whole[5, 0] += 1
     with pytest.raises(pieces.Damaged, match="the checksum of x is wrong"):
         np.asarray(stored)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "pipeline"])
+def test_a_large_state_on_a_cpu_is_saved_without_a_copy(monkeypatch, layout):
+    words = *RUN, *LAYOUTS[layout].split(), "checkpoint.every_steps=4"
+    expected = train(*words)
+    monkeypatch.setattr(runner, "MAX_COPIED_CPU_BYTES", 0)
+    monkeypatch.delattr(storage, "_copy_outside_the_heap")
+    run = train(*words)
+    for steps in expected.saved_steps():
+        assert_same_bits(saved_arrays(run, steps), saved_arrays(expected, steps))
+
+
+@pytest.mark.parametrize("task", ["bert_pretraining", "squad"])
+def test_bert_follows_one_device_when_its_tensors_are_split(reference, task):
+    words = f"task={task}", *SMALL_BERT, "train.steps=3", "batch.global_size=8"
+    split = train(*words, "execution_mode=fsdp", "execution_mode.tensor=2", "batch.replicas=2")
+    assert_same_losses(split, reference(*words))
 
 
 def test_frozen_weights_are_stored_once(reference, monkeypatch):

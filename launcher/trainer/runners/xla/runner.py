@@ -43,6 +43,8 @@ from launcher.workers.allocator import return_freed_memory
 from launcher.workers.process_group import ProcessGroup
 
 UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+# A CPU's state is in the host's memory already. Past this size, a save makes no second copy.
+MAX_COPIED_CPU_BYTES = 2**28
 
 
 class XlaRuntime:
@@ -140,7 +142,13 @@ class XlaRunner:
     def own_pieces(self, is_result: bool = False, with_frozen: bool = True) -> dict[str, Pieces]:
         state = self._state.result() if is_result else self._state
         leaves = jax.tree.leaves_with_path(state if with_frozen else state._replace(frozen={}))
-        return {path_name(path): self._storage.own_pieces(_part(path), x) for path, x in leaves}
+        shards = [shard for _, x in leaves for shard in x.addressable_shards if not shard.replica_id]
+        on_cpus = sum(shard.data.nbytes for shard in shards if shard.device.platform == "cpu")
+        is_in_place = not is_result and on_cpus > MAX_COPIED_CPU_BYTES
+        return {
+            path_name(path): self._storage.own_pieces(_part(path), array, is_in_place)
+            for path, array in leaves
+        }
 
     def result_in_place(self) -> Weights | None:
         traced, storage = self._traced, self._storage

@@ -1,5 +1,6 @@
 """The state as a mode lays it out on the devices. No process touches another's shards."""
 
+import dataclasses
 import functools
 import mmap
 from collections.abc import Callable, Iterator, Mapping
@@ -128,13 +129,13 @@ class Storage:
             model_state=in_part(STATE, state.model_state),
         )
 
-    def own_pieces(self, part: str | None, array: jax.Array) -> Pieces:
-        """Copies of the shards of which this process has the first replica."""
+    def own_pieces(self, part: str | None, array: jax.Array, is_in_place: bool) -> Pieces:
+        """The shards of which this process has the first replica: copies, unless `is_in_place`."""
 
         def shards() -> Iterator[tuple[Shape, np.ndarray]]:
             for shard in (each for each in array.addressable_shards if not each.replica_id):
                 start = tuple(each.start or 0 for each in shard.index)
-                values = _copy_outside_the_heap(shard.data)  # the next step reuses the buffers
+                values = (np.asarray if is_in_place else _copy_outside_the_heap)(shard.data)
                 if not self._is_padded(part):
                     yield start, values
                     continue
@@ -148,7 +149,8 @@ class Storage:
                 (self._mode.parameters.num_layers, *shape[1:]),
                 (1, *shard_shape[1:]),
             )
-        return Pieces.of_shards(shape, array.dtype, shard_shape, shards())
+        pieces = Pieces.of_shards(shape, array.dtype, shard_shape, shards())
+        return dataclasses.replace(pieces, is_in_place=is_in_place)
 
     def _is_padded(self, part: str | None) -> bool:
         return part == LAYERS and PADDING in self._mode.slots
