@@ -1,4 +1,4 @@
-"""The public Python API: what your own tasks, clusters and trackers need, and the tensor reader.
+"""The public Python API: experiments and their models, and what your own code builds on.
 
 Every submodule is private.
 """
@@ -7,40 +7,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.api import Experiment, Run, run
     from launcher.clusters.job_script import job_script
     from launcher.clusters.protocol import Cluster, QueueCluster
     from launcher.clusters.scheduler import JobStatus, Scheduler
     from launcher.config.cluster import ClusterSettings, QueueSettings
-    from launcher.errors import InputError
+    from launcher.errors import InputError, RunError
     from launcher.experiment.jobs import Job, JobArray
     from launcher.tasks.dropout import Dropout
     from launcher.tasks.protocol import BatchTask, Task, Workspace
     from launcher.trackers.tracker import Tracker
     from launcher.trainer.debug.trial import StepUnavailable, TensorUnavailable, create_trial
+    from launcher.trainer.loading import TrainedModel, load
 
 __all__ = [
     "BatchTask",
     "Cluster",
     "ClusterSettings",
     "Dropout",
+    "Experiment",
     "InputError",
     "Job",
     "JobArray",
     "JobStatus",
     "QueueCluster",
     "QueueSettings",
+    "Run",
+    "RunError",
     "Scheduler",
     "StepUnavailable",
     "Task",
     "TensorUnavailable",
     "Tracker",
+    "TrainedModel",
     "Workspace",
     "create_trial",
     "job_script",
+    "load",
+    "run",
 ]
 
 # Imported on first use, so that planning never pays for JAX.
 _HOMES = {
+    **dict.fromkeys(["Experiment", "Run", "run"], "launcher.api"),
+    **dict.fromkeys(["TrainedModel", "load"], "launcher.trainer.loading"),
+    "RunError": "launcher.errors",
     "Cluster": "launcher.clusters.protocol",
     "QueueCluster": "launcher.clusters.protocol",
     "ClusterSettings": "launcher.config.cluster",

@@ -10,6 +10,7 @@ from launcher.workers.signals import WARNING_SIGNALS
 if TYPE_CHECKING:
     from launcher.experiment.jobs import Job
     from launcher.launch.search import Search
+    from launcher.workers.requests import Train
 
 
 def main() -> int:
@@ -24,7 +25,7 @@ def main() -> int:
     try:
         job, rank = Job.read(Path(sys.argv[1])), int(sys.argv[2])
         job.folder.mkdir(exist_ok=True)
-        return follow(job, rank) if rank else lead(job, _join_search)
+        return follow(job, rank) if rank else lead(job, _join_search, _settle)
     except (InputError, RunError) as error:
         print(f"launcher: {error}", file=sys.stderr)
         return RUN_FAILED if isinstance(error, InputError) else 1
@@ -41,6 +42,14 @@ def _join_search(job: "Job") -> "Search | None":
     search = continued_search(experiment, record)
     search.join(experiment, job.ticket)
     return search
+
+
+def _settle(request: "Train") -> "Train | None":
+    if request.folder.provenance().waiting is None:  # which spares most jobs the import of Hydra
+        return request
+    from launcher.launch.waiting import settled
+
+    return settled(request)
 
 
 sys.exit(main())

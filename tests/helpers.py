@@ -19,6 +19,7 @@ from launcher.cli.arguments import config_parser
 from launcher.cli.planning import plan_command
 from launcher.config import pretrained
 from launcher.errors import InputError
+from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder, Stop
 from launcher.launch.launch import Launch
@@ -305,3 +306,23 @@ def write_files(texts):
     for name, text in texts.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+
+
+def ended_runs(name, *overrides, **metrics):
+    """An experiment whose script was never started. Each metric is a function of a run's args."""
+    from launcher.config.values import lookup
+
+    planned = asked(f"name={name}", *overrides)
+    folder = Experiment(Path("outputs", name).absolute())
+    points = planned.planned.points
+    versions = Versions(folder, points[0], adopt=True, is_resume=False)
+    for point in points:
+        versions.note_checked(point, ())
+    Launch(["launcher", *overrides], folder.path.parent, folder, versions).freeze(points)
+    for run in folder.runs():
+        args = lookup(run.config_values(), "task.args") | {"seed": run.config_values()["seed"]}
+        last = {metric: function(**args) for metric, function in metrics.items()}
+        run.metrics_file.write_text(json.dumps({"step": 0, **last}) + "\n")
+        with run.take() as writer:
+            writer.update(state="finished", steps_done=1, metrics=last)
+    return folder.runs()

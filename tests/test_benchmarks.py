@@ -24,6 +24,7 @@ NUMBER = r"-?\d[\d.e+-]*"
 LAST_LINES = {
     "app_points": f"{NUMBER} without the imports, with identical configs",
     "app_sweep": f"2 workers: .* {NUMBER} .* times as fast",
+    "browsing": f"the report has {NUMBER} MB",
     "check_points": f"points: .* {NUMBER} times as long",
     "debug_health": f"keeps {NUMBER} ",
     "gpu_memory": rf"\| none \| {NUMBER} \| 1.00 ",
@@ -44,7 +45,7 @@ LAST_LINES = {
 MARKS = dict.fromkeys(["gpu_memory", "large_models"], pytest.mark.gpu_compiler)
 # These only do what other tests cover.
 ON_REQUEST = ["app_sweep", "gpu_memory", "growth", "on_a_gpu", "own_models", "rate_sweep", "tuning"]
-ON_REQUEST += ["large_models", "sharded_memory"]
+ON_REQUEST += ["browsing", "large_models", "sharded_memory"]
 LEFT_OUT = ["timing", *([] if os.environ.get("RUN_ALL_EXAMPLES") else ON_REQUEST)]
 
 

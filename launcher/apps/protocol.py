@@ -66,7 +66,8 @@ class App(ABC):
         self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
     ) -> None:
         """Settle what depends on files, before the values are validated."""
-        context.missing_files = paths.freeze(values, problems, context.may_be_missing)
+        awaited = context.waiting.experiment if context.waiting else None
+        context.missing_files = paths.freeze(values, problems, context.may_be_missing, awaited)
 
     def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunSpec:
         """Make the choices that are frozen with a run. A stored config has made them already."""

@@ -1,6 +1,8 @@
 """The flags that several commands share."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from launcher.config.app_command import read_command, split_at_dashes
 from launcher.config.app_lines import as_app_line
 from launcher.config.override_lines import key_of
 from launcher.experiment.origin import Origin
+from launcher.wording import SECONDS_IN
 
 
 def config_parser(prog: str, description: str) -> argparse.ArgumentParser:
@@ -107,6 +110,21 @@ def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text} should be a whole number, 0 or more")
     return int(text)
+
+
+def age(text: str) -> float:
+    """The seconds in a time such as 36h."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text} should be a time such as 30m, 12h, 7d or 2w")
+    return float(found[1]) * SECONDS_IN[found[2]]
+
+
+def is_confirmed(question: str) -> bool:
+    """Without a terminal, the answer is no."""
+    if not sys.stdin.isatty():
+        return False
+    print(f"{question} [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def origin_of(arguments: argparse.Namespace) -> Origin:

@@ -1,10 +1,9 @@
 """`launcher clean FOLDER`."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.cli.arguments import add_ranking_flags, count, folder_parser
+from launcher.cli.arguments import add_ranking_flags, count, folder_parser, is_confirmed
 from launcher.cli.tables import console, number, table
 from launcher.cli.watching import current_results
 from launcher.config.goals import rules_of
@@ -52,7 +51,7 @@ def main(words: Sequence[str]) -> int:
         if r.run in to_drop
     )
     console.print(table(["run", ranking.metric, "keeps", "drops", "frees"], rows))
-    if not (arguments.yes or _is_confirmed(format_bytes(sum(sizes.values())))):
+    if not (arguments.yes or is_confirmed(f"Delete {format_bytes(sum(sizes.values()))}?")):
         print("Nothing was deleted. Add --yes to drop these without being asked.")
         return 0
     for run, folders in to_drop.items():
@@ -124,13 +123,6 @@ def _other_checkpoints(run: RunFolder, kept: set[Path]) -> list[Path]:
 
 def _size(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def _is_confirmed(size: str) -> bool:
-    if not sys.stdin.isatty():
-        return False
-    print(f"Delete {size}? [y/N] ", end="", flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _drop(run: RunFolder, folders: Sequence[Path]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
@@ -20,8 +21,13 @@ from launcher.launch.starting import start
 from launcher.workers.requests import Train
 
 
-def execute(prepared: Prepared) -> tuple[int, list[RunFolder]]:
-    """Return the exit status, and the runs that the command stands for."""
+class Outcome(NamedTuple):
+    status: int  # to exit with
+    runs: list[RunFolder]  # that the command stands for
+    experiment: Experiment
+
+
+def execute(prepared: Prepared) -> Outcome:
     started = start(prepared, _Terminal())
     experiment, work = started.experiment, started.work
     if started.is_idle:
@@ -32,7 +38,7 @@ def execute(prepared: Prepared) -> tuple[int, list[RunFolder]]:
     if started.cluster and started.has_jobs:
         if not started.cluster.waits_for_runs:
             print_queued(experiment)
-            return 0, started.runs
+            return Outcome(0, started.runs, experiment)
         wait_for_jobs(experiment, None if work.search else started.runs)
 
     runs = started.runs
@@ -40,7 +46,7 @@ def execute(prepared: Prepared) -> tuple[int, list[RunFolder]]:
         print_run_summary(runs[0])
     else:
         print_sweep_summary(experiment, runs)
-    return started.exit_status(), runs
+    return Outcome(started.exit_status(), runs, experiment)
 
 
 class _Terminal:

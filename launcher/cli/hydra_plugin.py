@@ -110,7 +110,7 @@ class PluginLaunch:
             )
         request = PlannedCommand(choices[0][0], planned, is_search=False)
         command = self._command.as_typed or ["launcher", *self._lines]
-        status, launched = launch(planner, request, command, options_of(self._arguments))
+        status, launched, _ = launch(planner, request, command, options_of(self._arguments))
         if status > 128:
             raise SystemExit(status)
         experiment = Experiment(launched[0].path.parents[1])

@@ -5,6 +5,7 @@ import dataclasses
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -25,15 +26,17 @@ from launcher.config.sweep import key_of
 from launcher.config.values import lookup
 from launcher.distribution import own_version
 from launcher.errors import InputError, nearest
-from launcher.experiment.run import RunFolder
 from launcher.launch.points import Planner, Point
 from launcher.launch.preparing import Options, prepare_launch
+
+if TYPE_CHECKING:
+    from launcher.cli.execute import Outcome
 
 HYDRA_FLAGS = {"--info", "-i", "--shell-completion", "-sc", "--hydra-help"}
 
 
 def main(words: Sequence[str]) -> int:
-    if "--" not in words and _is_for_hydra(words):
+    if "--" not in words and is_for_hydra(words):
         from launcher.cli.stock_hydra import main as stock_main
 
         if any(word.lstrip("+~").startswith(("hydra.run.", "hydra.sweep.")) for word in words):
@@ -62,7 +65,7 @@ def main(words: Sequence[str]) -> int:
         return _launch_and_resume(
             planner, request, ["launcher", *words], options, arguments.resume_at
         )
-    return launch(planner, request, ["launcher", *words], options)[0]
+    return launch(planner, request, ["launcher", *words], options).status
 
 
 def launch(
@@ -70,7 +73,7 @@ def launch(
     request: PlannedCommand,
     command: Sequence[str],
     options: Options | None = None,
-) -> tuple[int, list[RunFolder]]:
+) -> "Outcome":
     from launcher.cli.execute import execute
 
     searched = request.sweep if request.is_search else None
@@ -97,7 +100,7 @@ def _launch_and_resume(
         raise InputError("--resume-at: has to see the run stop; add cluster.wait=true")
     provenance = dataclasses.replace(point.provenance, stop_after_steps=stops[0])
     request.planned.points = [dataclasses.replace(point, provenance=provenance)]
-    status, (run,) = launch(planner, request, command, options)
+    status, (run,), _ = launch(planner, request, command, options)
     for (_, overrides), stop, next_stop in zip(stages, stops, [*stops[1:], None], strict=True):
         if status and not (status == 1 and stop in run.saved_steps()):
             break
@@ -128,7 +131,7 @@ def launch_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _is_for_hydra(words: Sequence[str]) -> bool:
+def is_for_hydra(words: Sequence[str]) -> bool:
     shows_hydra = {"--cfg", "-c"} & set(words) and {"hydra", "all"} & set(words)
     keys = (key for key in map(key_of, words) if key != JOB_NUMBER)
     sets_hydra = any(key.startswith(("hydra/", "hydra.")) for key in keys)

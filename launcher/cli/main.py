@@ -16,16 +16,19 @@ from launcher.wording import counted
 COMMANDS = {
     "plan": "check and show what would run",
     "resume": "continue an experiment or one of its runs",
+    "list": "list the experiments under a folder",
     "status": "show how far each run has got",
     "logs": "print or follow the runs' logs",
     "cancel": "ask runs to save and stop",
     "results": "rank the runs, as a table, JSON or CSV",
     "report": "write one HTML page with curves and a table",
+    "diff": "show how two runs differ in config, code, inputs and packages",
     "tensors": "list, print or plot the tensors that a run has saved",
     "export": "write a run's model as ONNX, as safetensors or for Transformers",
     "convert": "print a Graphcore preset as an experiment's YAML",
     "tune": "measure layouts and kernels, and keep the fastest",
     "clean": "drop all checkpoints but the best",
+    "cache": "show the size of the cache, and prune it",
 }
 TRAINER_COMMANDS = ("tensors", "export", "convert", "tune")
 
@@ -34,14 +37,14 @@ def run(arguments: Sequence[str]) -> int:
     has_command = bool(arguments) and arguments[0] in COMMANDS
     name = arguments[0] if has_command else "launch"
     try:
-        words = _without_secrets(name, arguments[has_command:])
+        words = prepared_words(name, arguments[has_command:])
         if name in TRAINER_COMMANDS:
             require_trainer(name)
         command = import_module(
             "launcher.tuning.commands" if name == "tune" else f"launcher.cli.{name}"
         )
         with leading() as is_leader:
-            return command.main(_with_search_path_as_flags(words)) if is_leader else 0
+            return command.main(words) if is_leader else 0
     except InputError as error:
         print_problems(error)
         return 2
@@ -61,6 +64,12 @@ def print_problems(error: InputError) -> None:
     print(f"launcher: {counted(len(error.problems), 'problem')}", file=sys.stderr)
     for problem in error.problems:
         print(f"  {problem}", file=sys.stderr)
+
+
+def prepared_words(command: str, words: Sequence[str]) -> list[str]:
+    if command in ("results", "report"):  # they store nothing, and a condition is no override
+        return list(words)
+    return _with_search_path_as_flags(_without_secrets(command, words))
 
 
 def _without_secrets(name: str, words: Sequence[str]) -> list[str]:

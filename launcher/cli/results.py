@@ -1,58 +1,76 @@
-"""`launcher results FOLDER`."""
+"""`launcher results FOLDER...`."""
 
 import csv
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from launcher.cli.arguments import add_ranking_flags, count, folder_parser
+from launcher.cli.arguments import count
+from launcher.cli.selection import Selection, selection_of, selection_parser
 from launcher.cli.summary import print_ranked
-from launcher.cli.watching import current_results
+from launcher.cli.tables import console, groups_table
 from launcher.config.values import format_value
 from launcher.experiment.files import to_json
-from launcher.experiment.folder import Experiment
-from launcher.experiment.ranking import Ranking, choose_ranking, metric_names, over_seeds
-from launcher.experiment.results import Result
+from launcher.experiment.ranking import metric_names
+from launcher.experiment.results import with_differing_settings
+
+Record = dict[str, Any]
 
 
 def main(words: Sequence[str]) -> int:
-    parser = folder_parser("results", "Rank the runs by a metric, best first.")
-    add_ranking_flags(parser)
+    parser = selection_parser("results", "Rank the runs by a metric, best first.")
     parser.add_argument("--top", type=count, metavar="N", help="only the best N")
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print one JSON object per run")
-    form.add_argument("--csv", action="store_true", help="print one row per run")
-    arguments = parser.parse_args(words)
+    form.add_argument("--json", action="store_true", help="print one JSON object per row")
+    form.add_argument("--csv", action="store_true", help="print the rows as CSV")
+    arguments = parser.parse_intermixed_args(words)
 
-    results = current_results(*Experiment.find(arguments.folder))
-    ranking = choose_ranking(results, arguments.sort, arguments.goal)
-    max_rows, names = (
-        len(results) if arguments.top is None else arguments.top,
-        metric_names(results),
-    )
-    if arguments.top and names:
+    selection, top = selection_of(arguments), arguments.top
+    ranking, names = selection.ranking, metric_names(selection.results)
+    if top and names:
         ranking.refuse_if_unranked("--top")
-    if ranking.goal is None and names and (arguments.json or arguments.csv):
+    if arguments.where and not selection.results:
+        print("No run meets the conditions.", file=sys.stderr)
+        return 0
+    if not (arguments.json or arguments.csv):
+        (_print_groups if arguments.group_by else _print_runs)(selection, top)
+        return 0
+    if ranking.goal is None and names:
         print(f"unranked: {ranking.why_unranked}", file=sys.stderr)
+    records = list((_group_records if arguments.group_by else _run_records)(selection))[:top]
     if arguments.json:
-        print("".join(map(to_json, list(_records(results, ranking))[:max_rows])), end="")
-    elif arguments.csv:
-        _print_csv(list(_records(results, ranking))[:max_rows], names, ranking)
+        print("".join(map(to_json, records)), end="")
     else:
-        validated = "validation_" + ranking.metric.removeprefix("eval_")
-        timings = ("examples_per_second", "latency_p99_ms") if "latency_p99_ms" in names else ()
-        usual = [name for name in ("loss", "eval_loss", validated, *timings) if name in names]
-        print_ranked(results, ranking, usual, max_rows)
+        rows = (_group_rows if arguments.group_by else _run_rows)(selection, records)
+        csv.writer(sys.stdout, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)
     return 0
 
 
-def _records(results: Sequence[Result], ranking: Ranking) -> Iterator[dict[str, Any]]:
+def _print_runs(selection: Selection, top: int | None) -> None:
+    results, ranking = with_differing_settings(selection.results), selection.ranking
+    names, validated = metric_names(results), "validation_" + ranking.metric.removeprefix("eval_")
+    timings = ("examples_per_second", "latency_p99_ms") if "latency_p99_ms" in names else ()
+    usual = [name for name in ("loss", "eval_loss", validated, *timings) if name in names]
+    print_ranked(results, ranking, usual, len(results) if top is None else top)
+
+
+def _print_groups(selection: Selection, top: int | None) -> None:
+    groups, ranking = selection.groups, selection.ranking
+    if groups[:top]:
+        console.print(groups_table(groups[:top], ranking, "runs"))
+    if left_out := len(selection.results) - sum(len(group.results) for group in groups):
+        print(f"left out: {left_out:,} unfinished, repeated or without a finite {ranking.metric}")
+    if ranking.goal is None:
+        print(f"unranked: {ranking.why_unranked}")
+
+
+def _run_records(selection: Selection) -> Iterator[Record]:
     groups = {
         result.run: {"seeds": len(group.results), "mean": group.mean, "std": group.spread}
-        for group in over_seeds(results, ranking)
+        for group in selection.groups
         for result in group.results
     }
-    for result in ranking.sorted(results):
+    for result in selection.ranking.sorted(selection.results):
         yield {
             "run": result.run.path.name,
             "folder": str(result.run.path),
@@ -67,18 +85,36 @@ def _records(results: Sequence[Result], ranking: Ranking) -> Iterator[dict[str, 
         }
 
 
-def _print_csv(records: Sequence[dict[str, Any]], metrics: Sequence[str], ranking: Ranking) -> None:
+def _group_records(selection: Selection) -> Iterator[Record]:
+    for group in selection.groups:
+        yield {
+            "settings": group.settings,
+            "metric": selection.ranking.metric,
+            "mean": group.mean,
+            "std": group.spread,
+            "runs": [str(result.run.path) for result in group.results],
+        }
+
+
+def _run_rows(selection: Selection, records: Sequence[Record]) -> Iterator[Iterable[Any]]:
     plain, keys = ["run", "state", "steps_done"], list(records[0]["settings"] if records else ())
+    metrics, folder = metric_names(selection.results), ["folder"] * bool(selection.experiments[1:])
     spread = ["mean", "std"] if any(record["over_seeds"] for record in records) else []
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    headings = [*plain, *keys, *metrics, *(f"{ranking.metric}_{name}" for name in spread)]
-    writer.writerow(map(_as_cell, [*headings, "reason", "notes", "command"]))
+    of_seeds = (f"{selection.ranking.metric}_{name}" for name in spread)
+    yield [*plain, *keys, *metrics, *of_seeds, "reason", "notes", "command", *folder]
     for record in records:
         row = [*(record[name] for name in plain), *record["settings"].values()]
         row += [record["metrics"].get(name) for name in metrics]
         row += [(record["over_seeds"] or {}).get(name) for name in spread]
         row += [record["reason"], "; ".join(record["notes"]), record["command"]]
-        writer.writerow(map(_as_cell, row))
+        yield row + [record[name] for name in folder]
+
+
+def _group_rows(selection: Selection, records: Sequence[Record]) -> Iterator[Iterable[Any]]:
+    keys, metric = records[0]["settings"] if records else (), selection.ranking.metric
+    yield [*keys, "runs", f"{metric}_mean", f"{metric}_std"]
+    for record in records:
+        yield [*record["settings"].values(), len(record["runs"]), record["mean"], record["std"]]
 
 
 def _as_cell(value: Any) -> Any:

@@ -30,4 +30,4 @@ def resume(words: Sequence[str], stop_after_steps: int | None = None) -> int:
 
     changes = Changes([*arguments.overrides, *for_the_app.lines], arguments.adopt, stop_after_steps)
     command = ["launcher", "resume", *words]
-    return execute(prepare_resume(arguments.folder, changes, command, arguments.failed))[0]
+    return execute(prepare_resume(arguments.folder, changes, command, arguments.failed)).status

@@ -70,7 +70,7 @@ def run_point(origin: Origin, typed: Mapping[str, str]) -> float | None:
             spec = dataclasses.replace(point.spec, config=point.config.model_copy(update=place))
             point = dataclasses.replace(point, spec=spec)
         request = PlannedCommand(sweep, PlannedPoints([point]), is_search=False)
-        status, (run,) = launch(planner, request, ["launcher", *overrides])
+        status, (run,), _ = launch(planner, request, ["launcher", *overrides])
     except InputError as error:
         print(f"launcher: {error}", file=sys.stderr)
         raise SystemExit(2) from None

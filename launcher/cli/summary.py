@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Sequence
 from datetime import timedelta
 
-from launcher.cli.tables import console, count_states, number, reasons, runs_table, seeds_table
+from launcher.cli.tables import console, count_states, groups_table, number, reasons, runs_table
 from launcher.config.goals import rules_of
 from launcher.experiment.folder import Experiment
-from launcher.experiment.ranking import Ranking, choose_ranking, metric_names, over_seeds
+from launcher.experiment.groups import over_seeds
+from launcher.experiment.ranking import Ranking, choose_ranking, metric_names
 from launcher.experiment.results import Result, read_results
 from launcher.experiment.run import RunFolder, describe
 from launcher.experiment.run_result import BEST_STEPS, result_status
@@ -77,11 +78,12 @@ def print_ranked(
 ) -> None:
     """Print the table of runs, best first. `metrics` are shown beside those of the ranking."""
     shown = list(dict.fromkeys([ranking.metric, *ranking.alternatives, *metrics]))
-    console.print(runs_table(ranking.sorted(results)[:max_rows], shown))
+    has_paths = len({result.experiment for result in results}) > 1
+    console.print(runs_table(ranking.sorted(results)[:max_rows], shown, has_paths))
     if results[max_rows:]:
         print(f"and {len(results) - max_rows:,} more")
     if groups := over_seeds(results, ranking):
-        console.print(seeds_table(groups[:max_rows], ranking))
+        console.print(groups_table(groups[:max_rows], ranking, "seeds"))
     for reason in reasons(results, max_rows):
         print(reason)
     for note in dict.fromkeys(note for result in results for note in result.status.notes):

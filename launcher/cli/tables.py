@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 from rich import box
@@ -9,7 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from launcher.config.values import format_value
-from launcher.experiment.ranking import OverSeeds, Ranking
+from launcher.experiment.groups import Group
+from launcher.experiment.ranking import Ranking
 from launcher.experiment.results import Result
 from launcher.experiment.run import State, Status, describe
 
@@ -41,7 +43,12 @@ def count_states(statuses: Iterable[Status]) -> str:
     return ", ".join(f"{counts[s]:,} {s}" for s in get_args(State) if counts[s]) or "no runs"
 
 
-def runs_table(results: Sequence[Result], metrics: Sequence[str]) -> Table:
+def shown_path(path: Path) -> str:
+    """Relative to the working folder, if it lies there."""
+    return cell(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def runs_table(results: Sequence[Result], metrics: Sequence[str], has_paths: bool = False) -> Table:
     def row(result: Result) -> list[str]:
         status = result.status
         length = f"/{status.steps:,}" if status.steps not in (None, status.steps_done) else ""
@@ -52,20 +59,24 @@ def runs_table(results: Sequence[Result], metrics: Sequence[str]) -> Table:
             status.state,
             f"{status.steps_done:,}{length}",
             *scores,
-            result.run.path.name,
+            shown_path(result.run.path) if has_paths else result.run.path.name,
         ]
 
     keys = results[0].settings if results else ()
     return table([*keys, "state", "steps", *metrics, "run"], map(row, results))
 
 
-def seeds_table(groups: Sequence[OverSeeds], ranking: Ranking) -> Table:
-    def row(group: OverSeeds) -> list[str]:
-        spread = "" if group.spread is None else f"{group.spread:.2g}"
-        settings = map(cell, group.settings.values())
-        return [*settings, str(len(group.results)), number(group.mean), spread]
+def groups_table(groups: Sequence[Group], ranking: Ranking, noun: str) -> Table:
+    """`noun` says what a group's members are: seeds, or runs."""
 
-    headings = [*groups[0].settings, "seeds", f"mean {ranking.metric}", "std"]
+    def row(group: Group) -> list[str]:
+        spread = "" if group.spread is None else f"{group.spread:.2g}"
+        best = [number(group.results[0].metric(ranking.metric))] * has_best
+        settings = map(cell, group.settings.values())
+        return [*settings, str(len(group.results)), number(group.mean), spread, *best]
+
+    has_best = noun == "runs" and ranking.goal is not None
+    headings = [*groups[0].settings, noun, f"mean {ranking.metric}", "std", *["best"] * has_best]
     return table(headings, map(row, groups))
 
 

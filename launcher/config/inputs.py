@@ -27,6 +27,10 @@ def is_path_key(key: str) -> bool:
     return key.endswith(("_file", "_files", "_dir"))
 
 
+def home_cache_dir() -> str:
+    return f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/launcher"
+
+
 class Paths:
     """Freezes a config's paths. A glob is searched once, so all points get the same files."""
 
@@ -37,11 +41,16 @@ class Paths:
         self._file_problems = functools.cache(_file_problems)
 
     def freeze(
-        self, values: Values, problems: list[str], may_be_missing: Collection[str] = ()
+        self,
+        values: Values,
+        problems: list[str],
+        may_be_missing: Collection[str] = (),
+        awaited: str | None = None,
     ) -> list[str]:
         """Make paths absolute, and turn folders and globs into sorted lists of files.
 
-        Returns the files that are missing from the keys which allow that.
+        Returns the files that are missing from the keys which allow that. While an `awaited`
+        experiment is unfinished all keys do, and whatever lies in its folder counts as missing.
         """
         self._freeze_folders(values, problems)
         for key in keys_with(Key.PROGRAM):  # any other command is looked up where the run starts
@@ -54,7 +63,8 @@ class Paths:
             for name, value in task.items() if isinstance(task, dict) else ():
                 key = f"{section}.{name}"
                 try:
-                    if key in may_be_missing and (absent := self._absent(key, value)):
+                    is_optional = awaited or key in may_be_missing
+                    if is_optional and (absent := self._absent(key, value, awaited)):
                         missing += absent
                         task[name] = self._all_absolute(value)
                     else:
@@ -65,11 +75,12 @@ class Paths:
                     problems += [Problem(f"{key}={each}", key) for each in error.problems]
         return list(dict.fromkeys(missing))
 
-    def _absent(self, key: str, value: Any) -> list[str]:
+    def _absent(self, key: str, value: Any, awaited: str | None) -> list[str]:
         return [
             self.absolute(path)
             for path in (listed(value) if value and _names_files(key) else ())
-            if not (self._is_hub_name(key, path) or self._is_there(path))
+            if (awaited and Path(self.absolute(path)).is_relative_to(awaited))
+            or not (self._is_hub_name(key, path) or self._is_there(path))
         ]
 
     def _is_there(self, path: str) -> bool:
@@ -84,9 +95,8 @@ class Paths:
     def _freeze_folders(self, values: Values, problems: list[str]) -> None:
         shares_home = cluster_schema(values).shares_home
         if values.get("cache_dir") is None:
-            home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
             beside_runs = f"{values.get('output_dir')}/.cache"
-            values["cache_dir"] = f"{home}/launcher" if shares_home else beside_runs
+            values["cache_dir"] = home_cache_dir() if shares_home else beside_runs
         keys = [key for key in keys_with(Key.PATH) if lookup(values, key)]
         addresses = [key for key in keys if remote.is_address(lookup(values, key))]
         problems += [f"{key}={lookup(values, key)}: {MOUNT_ADVICE}" for key in addresses[:1]]

@@ -20,6 +20,7 @@ from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import InterpolationResolutionError
 from omegaconf.resolvers import oc
 
+from launcher.config.best import stand_in
 from launcher.config.hiding import ResolverOutputs
 from launcher.config.omegaconf_names import replace_resolver
 from launcher.config.override_lines import key_of
@@ -141,6 +142,8 @@ def launchers_resolvers(run_values: RunValues, outputs: ResolverOutputs) -> Iter
         "plain": declare_plain,
         "launcher": placeholder,
     }
+    if "best" not in before:  # the user may have a resolver of this name
+        own["best"] = stand_in
     for name, function in own.items():
         replace_resolver(name, function)
     try:
@@ -155,6 +158,7 @@ def references_to_secrets(is_printing: bool) -> Iterator[None]:
     """Let stock Hydra resolve `${secret:...}`. Its plugins get their secrets, unless it prints."""
     before = BaseContainer._resolvers["oc.env"]
     replace_resolver("secret", _secret)
+    replace_resolver("best", stand_in)
     if is_printing:
         replace_resolver("oc.env", _environment)
     try:

@@ -50,6 +50,8 @@ def file_digest(file: str | Path, cache_dir: Path | None = None) -> str:
     entry = cache_dir / "digests" / _digest_of(identity)
     with suppress(OSError):
         if known := entry.read_text():
+            with suppress(OSError):
+                os.utime(entry)  # for `launcher cache --prune`
             return known
     digest = file_digest(file)
     with suppress(OSError):  # the cache only saves time
@@ -160,6 +162,20 @@ def is_quick_to_read(path: Path) -> bool:
 
 def describe_input(name: str) -> str:
     return f"task.{name}" if name.startswith(WEIGHTS) else name
+
+
+def relative_names(files: Mapping[str, Fingerprint], working_dir: str) -> dict[str, Fingerprint]:
+    """Fingerprints under names that are the same in every copy of a project."""
+    return {describe_input(k).replace(f"{working_dir}/", "", 1): x for k, x in files.items()}
+
+
+def differing_files(one: Mapping[str, Fingerprint], other: Mapping[str, Fingerprint]) -> list[str]:
+    """The names that both have recorded, with other content."""
+    return [
+        name
+        for name, own in one.items()
+        if own and (theirs := other.get(name)) and own != theirs and not _is_same(own, theirs)
+    ]
 
 
 def _is_same(before: Mapping[str, Any], now: Fingerprint) -> bool:

@@ -62,6 +62,15 @@ class Experiment:
             "or one in its runs/"
         )
 
+    @classmethod
+    def find_one(cls, folder: Path) -> tuple[Self, RunFolder]:
+        """As `find`, for a folder that has to stand for one run."""
+        experiment, runs = cls.find(folder)
+        if len(runs) != 1:
+            example = f", such as {runs[0].path}" if runs else ""
+            raise InputError(f"{folder}: has {len(runs):,} runs; name one{example}")
+        return experiment, runs[0]
+
     @property
     def exists(self) -> bool:
         return (self.path / RECORD).exists()
@@ -81,6 +90,17 @@ class Experiment:
         """The fingerprints of the code and inputs, by name, for each version from the first."""
         record = self.record()
         return [*(each["files"] for each in record.get("earlier_versions", [])), record["files"]]
+
+    def launches(self) -> list[dict[str, Any]]:
+        """For each of its commands: `time`, `command`, `git_commit` and `packages`."""
+        record = self.record()
+        versions = [f"{name}-{version}" for name, version in record["versions"].items()]
+        first = {key: record[key] for key in ("command", "git_commit")}
+        first |= {"time": record["created"], "packages": record.get("packages") or {"": versions}}
+        launches = [first]
+        for later in record["later_commands"]:
+            launches.append({"git_commit": None, "packages": launches[-1]["packages"], **later})
+        return launches
 
     def runs(self) -> list[RunFolder]:
         folders = map(RunFolder, sorted((self.path / "runs").glob("*")))
@@ -143,7 +163,9 @@ class ExperimentWriter:
         """Record a command in experiment.json, and return its number there, from 0."""
         if self.experiment.exists:
             record = self.experiment.record()
+            entry: dict[str, Any]
             entry = {"time": _now(), "command": list(command), "adopted": list(changes.changed)}
+            entry["git_commit"] = _git_commit()
             known = [each["packages"] for each in record["later_commands"] if "packages" in each]
             is_same = packages in ({}, (known or [record.get("packages")])[-1])
             record["later_commands"].append(entry | ({} if is_same else {"packages": packages}))
@@ -160,6 +182,13 @@ class ExperimentWriter:
         self.write_record(record | {"files": record["files"] | changes.files})
         self.experiment.stop_file.unlink(missing_ok=True)
         return len(record["later_commands"])
+
+    def add_fingerprints(self, version: int, files: Mapping[str, Any]) -> None:
+        """Record inputs of a version that did not exist at its launch. Known ones stay."""
+        record = self.experiment.record()
+        known = [*record.get("earlier_versions", []), record][version - 1]["files"]
+        known |= {name: each for name, each in files.items() if not known.get(name)}
+        self.write_record(record)
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         text = to_json({"format_version": FORMAT_VERSION, **record}, indent=2)

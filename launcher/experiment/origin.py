@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from launcher.config.context import Waiting
 from launcher.config.targets import allow_imports_from
 from launcher.experiment.startup import sitecustomize
 
@@ -172,6 +173,9 @@ class Provenance:
     first_overrides: tuple[str, ...] = ()  # with resumes: those that it was launched with
     interpolations: Mapping[str, Any] | None = None  # by key, as they were before resolving
     stop_after_steps: int | None = None  # set by --resume-at
+    waiting: Waiting | None = None  # until it starts, if it was queued behind another experiment
+    has_waited: bool = False  # its config was settled after its folder had been named
+    chosen: Mapping[str, str] | None = None  # the run's folder for each ${best:...}
 
     def to_json(self) -> dict[str, Any]:
         record = dataclasses.asdict(self)
@@ -185,6 +189,7 @@ class Provenance:
             Resume(each["after_steps"], tuple(each["overrides"]))
             for each in record.get("resumes", ())
         )
+        fields["waiting"] = Waiting(**record["waiting"]) if record.get("waiting") else None
         return cls(Origin.from_json(record), **fields)
 
 

@@ -1,11 +1,8 @@
 """Which of an experiment's runs is best: by what metric, in which direction, and over seeds."""
 
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from launcher.config import goals
 from launcher.config.goals import Goal
@@ -20,8 +17,13 @@ class Ranking:
 
     metric: str
     goal: Goal | None
-    why_unranked: str = ""
+    doubt: str = ""  # why there is no goal
+    way_out: str = ""  # the flag that would settle that
     alternatives: tuple[str, ...] = ()  # other metrics that could be meant just as well
+
+    @property
+    def why_unranked(self) -> str:
+        return f"{self.doubt}; {self.way_out}"
 
     @property
     def best_is(self) -> str:
@@ -49,16 +51,6 @@ class Ranking:
     def refuse_if_unranked(self, flag: str) -> None:
         if self.goal is None:
             raise InputError(f"{flag}: needs ranked runs, and {self.why_unranked}")
-
-
-@dataclass(frozen=True)
-class OverSeeds:
-    """The runs that differ only in their seed, with the statistics of the ranked metric."""
-
-    settings: dict[str, Any]
-    results: list[Result]
-    mean: float
-    spread: float | None  # the sample standard deviation
 
 
 def default_objective(config: Values, reported: Sequence[str]) -> Ranking:
@@ -97,18 +89,18 @@ def choose_ranking(results: Sequence[Result], metric: str | None, goal: Goal | N
         )
     metric, *others = [metric] if metric else _objectives(results, names)
     if others:
-        why = f"any of {', '.join([metric, *others])} could be the score; choose one with --sort"
-        return Ranking(metric, None, why, tuple(others))
+        why = f"any of {', '.join([metric, *others])} could be the score"
+        return Ranking(metric, None, why, "choose one with --sort", tuple(others))
     if names and metric not in names:
-        why = f"no run has reported {metric}; choose one of {', '.join(names)} with --sort"
-        return Ranking(metric, None, why)
+        way_out = f"choose one of {', '.join(names)} with --sort"
+        return Ranking(metric, None, f"no run has reported {metric}", way_out)
     configs = [result.config for result in results]
     declared = {goals.declared_goal(metric, config) for config in configs} - {None}
     found = {goal} if goal else declared or {goals.goal_of(metric, config) for config in configs}
     if len(found - {None}) == 1:
         return Ranking(metric, (found - {None}).pop())
-    why = f"it is not known whether more {metric} is better or worse; say so with --goal max or min"
-    return Ranking(metric, None, why)
+    why = f"it is not known whether more {metric} is better or worse"
+    return Ranking(metric, None, why, "say so with --goal max or min")
 
 
 def _objectives(results: Sequence[Result], names: Sequence[str]) -> list[str]:
@@ -119,22 +111,3 @@ def _objectives(results: Sequence[Result], names: Sequence[str]) -> list[str]:
     if not asked or named or asked[0] in names:
         return asked or ["loss"]
     return goals.rules_of(*configs).other_objectives(names) or asked
-
-
-def over_seeds(results: Sequence[Result], ranking: Ranking) -> list[OverSeeds]:
-    """The finished runs that differ only in their seed, best first. Empty if no seed is swept."""
-    keys = list(results[0].settings) if results else []
-    others = [key for key in keys if key.rpartition(".")[2] != "seed"]
-    if others == keys:
-        return []
-    groups: defaultdict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        if result.status.state == "finished" and result.metric(ranking.metric) is not None:
-            groups[repr([result.settings[key] for key in others])].append(result)
-    summaries = []
-    for group in groups.values():
-        values = [result.metric(ranking.metric) or 0.0 for result in group]
-        spread = statistics.stdev(values) if values[1:] else None
-        settings = {key: group[0].settings[key] for key in others}
-        summaries.append(OverSeeds(settings, group, statistics.fmean(values), spread))
-    return sorted(summaries, key=lambda summary: ranking.sort_key(summary.mean))

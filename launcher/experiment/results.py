@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config import best
 from launcher.config.app_lines import as_typed, split_lines
 from launcher.config.cluster import SEARCH_WORKERS
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
-from launcher.config.override_lines import without_secrets
+from launcher.config.override_lines import override_value, without_secrets
 from launcher.config.schema import OWN, keys_with, kind_of, kinds
 from launcher.config.sweep import key_of
 from launcher.config.values import Values, format_value, is_under, leaves, lookup
@@ -42,6 +44,10 @@ class Result:
         words = (f"{key}={format_value(value)}" for key, value in self.settings.items())
         return " ".join(words) or self.run.path.name
 
+    @property
+    def experiment(self) -> Experiment:
+        return Experiment(self.run.path.parents[1])
+
     def metric(self, name: str) -> float | None:
         return self.status.metrics.get(name)
 
@@ -49,6 +55,7 @@ class Result:
         """The command that reproduces this run alone in a new folder, with its resumes."""
         provenance, origin = self.provenance, self.provenance.origin
         overrides = provenance.first_overrides if provenance.resumes else provenance.overrides
+        overrides = self._with_chosen_runs(overrides)
         dropped = ("name", "search", "cluster.search_workers")
         words = [*origin.flags, *(x for x in overrides if not is_under(key_of(x), *dropped))]
         words += ["~search"] if self.config["search"]["trials"] else []
@@ -65,6 +72,17 @@ class Result:
         words, apps = split_lines(words)
         words += ["--", *origin.app_command, *apps] if origin.app_command else []
         return place + shlex.join(["launcher", *words])
+
+    def _with_chosen_runs(self, overrides: Sequence[str]) -> tuple[str, ...]:
+        """With the folder in place of each `${best:...}`, which may be another run by now."""
+        if self.provenance.waiting or not self.provenance.chosen:
+            return tuple(overrides)
+        lines = {key_of(line): line for line in overrides}
+        for key, text in (self.provenance.interpolations or {}).items():
+            if best.INTERPOLATION in str(text):
+                signed = lines.pop(key, key).partition("=")[0]
+                lines[key] = f"{signed}={override_value(lookup(self.config, key))}"
+        return tuple(lines.values())
 
 
 def read_results(runs: Sequence[RunFolder]) -> list[Result]:
@@ -85,10 +103,18 @@ def read_results(runs: Sequence[RunFolder]) -> list[Result]:
     keys += _edited_keys(results, keys)
     names = {key: key if as_typed(key) in keys else as_typed(key) for key in keys}
     results = [
-        dataclasses.replace(result, settings={names[key]: _setting(result, key) for key in keys})
+        dataclasses.replace(result, settings={names[key]: setting_of(result, key) for key in keys})
         for result in results
     ]
     return _with_histories(results, experiment)
+
+
+def with_differing_settings(results: Sequence[Result]) -> list[Result]:
+    """For a table of some of the runs: without the settings that those have in common."""
+    if len(results) < 2:
+        return list(results)
+    keys = [k for k in results[0].settings if len({repr(r.settings[k]) for r in results}) > 1]
+    return [dataclasses.replace(r, settings={k: r.settings[k] for k in keys}) for r in results]
 
 
 def _edited_keys(results: Sequence[Result], keys: Sequence[str]) -> list[str]:
@@ -97,17 +123,17 @@ def _edited_keys(results: Sequence[Result], keys: Sequence[str]) -> list[str]:
     groups = defaultdict(list)
     others = [key for key in keys if key.rpartition(".")[2] != "seed"]
     for result in results if launches == {None} or len(launches) > 1 else ():
-        groups[repr([_setting(result, key) for key in others])].append(result)
+        groups[repr([setting_of(result, key) for key in others])].append(result)
     edited: dict[str, None] = {}
     for group in groups.values():
-        configs = [_as_written(result) for result in group] if group[1:] else []
+        configs = [as_written(result) for result in group] if group[1:] else []
         for key in dict.fromkeys(key for config in configs for key in config):
             if (
                 len(
                     {
                         repr(config.get(key))
                         for config in configs
-                        if _is_free_form(key, group[0]) or key in config
+                        if is_free_form(key, group[0]) or key in config
                     }
                 )
                 > 1
@@ -118,7 +144,7 @@ def _edited_keys(results: Sequence[Result], keys: Sequence[str]) -> list[str]:
     ]
 
 
-def _is_free_form(key: str, result: Result) -> bool:
+def is_free_form(key: str, result: Result) -> bool:
     """Whether no schema has this key. If one has, a run lacks it only for being older."""
     section, name, *_ = [*key.split("."), ""]
     is_own = section in kinds() and kind_of(result.config[section]) == OWN
@@ -127,7 +153,7 @@ def _is_free_form(key: str, result: Result) -> bool:
     )
 
 
-def _as_written(result: Result) -> dict[str, Any]:
+def as_written(result: Result) -> dict[str, Any]:
     """A run's values, with the interpolation in place of each one that follows other keys."""
     values, provenance = dict(leaves(result.config)), result.provenance
     written = provenance.interpolations
@@ -135,13 +161,14 @@ def _as_written(result: Result) -> dict[str, Any]:
         seeds = (key for key in values if key != "seed" and key.endswith("seed"))
         written = {key: "${seed}" for key in seeds if values[key] == values["seed"]}
         written |= {key_of(x): x.partition("=")[2] for x in provenance.overrides if "${" in x}
-    return values | {key: text for key, text in written.items() if "oc.env" not in str(text)}
+    from_outside = re.compile(r"oc\.env|\$\{best:")
+    return values | {key: x for key, x in written.items() if not from_outside.search(str(x))}
 
 
 def _with_histories(results: list[Result], experiment: Experiment) -> list[Result]:
     """Add the settings `version` and `resumed`, where they set runs apart."""
-    versions = [_version_of(result.provenance) for result in results]
-    resumes = [_lengthenings_of(result.provenance) for result in results]
+    versions = [version_of(result.provenance) for result in results]
+    resumes = [lengthenings_of(result.provenance) for result in results]
     has_versions = len(set(versions)) > 1 or not versions[0].isdecimal()
     ended = experiment.record().get("earlier_versions", []) if has_versions else []
     marked = []
@@ -159,13 +186,13 @@ def _with_histories(results: list[Result], experiment: Experiment) -> list[Resul
     return marked
 
 
-def _version_of(provenance: Provenance) -> str:
+def version_of(provenance: Provenance) -> str:
     """A run's version label: 2, or 1+2 if it went on under changed code, or 1? if unsure."""
     numbers = map(str, (*provenance.earlier_versions, provenance.origin.version))
     return "+".join(numbers) + "?" * provenance.has_unsteady_inputs
 
 
-def _lengthenings_of(provenance: Provenance) -> str:
+def lengthenings_of(provenance: Provenance) -> str:
     """The resumes that gave the run another course than a fresh run of its config has."""
     first = [x for x in provenance.first_overrides if is_under(key_of(x), "train", "task")]
     steps = [
@@ -188,7 +215,8 @@ def _provenance(run: RunFolder, move: Move | None) -> Provenance:
     return Provenance.from_json(move.applied(json.loads(to_json(provenance.to_json()))))
 
 
-def _setting(result: Result, key: str) -> Any:
+def setting_of(result: Result, key: str) -> Any:
+    """A key's value, or for a group or a section what was typed for it."""
     value = lookup(result.config, key, ...)
     is_a_section = value is ... or isinstance(value, dict)
     return _typed(result, key) if is_a_section else Hider().in_value(value, key)

@@ -33,7 +33,7 @@ NEW_LENGTH = (
 
 State = Literal["pending", "running", "finished", "failed", "lost", "cancelled", "pruned"]
 # Who is to blame for a failure. A job starts a run again only after a fault of the machine.
-FailureKind = Literal["program", "machine"]
+FailureKind = Literal["program", "machine", "divergence"]
 ACTIVE = ("pending", "running")
 ENDED = ("finished", "failed", "pruned")
 

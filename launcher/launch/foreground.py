@@ -12,6 +12,7 @@ from launcher.experiment.lease import Lease
 from launcher.experiment.snapshot import Selection
 from launcher.experiment.spec import RunSpec
 from launcher.launch.launch import Launch, PendingRuns, train_request
+from launcher.launch.waiting import settled
 from launcher.workers.allocation import Allocation, allocate
 from launcher.workers.pool import Pool, Watcher
 from launcher.workers.requests import Train, Worker
@@ -91,9 +92,10 @@ def _train(work: PendingRuns, pool: Pool, watcher: _LaunchWatcher, show: ShowPro
     def next_run() -> Train | None:
         for point in waiting:
             request = train_request(experiment, point, is_quiet=is_sweep)
-            if request.folder.requested_stop() is None:
-                return request
-            request.folder.record_unwatched_end("cancelled", "cancelled before it started")
+            if request.folder.requested_stop():
+                request.folder.record_unwatched_end("cancelled", "cancelled before it started")
+            elif ready := settled(request):
+                return ready
         return search.next_run() if search and work.trials else None
 
     with show(experiment, work.size) if is_sweep else nullcontext() as progress:

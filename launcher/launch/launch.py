@@ -126,6 +126,8 @@ class Launch:
                 self._warnings += app.review_resume(point.spec, point.earlier, checked)
         except InputError as error:
             return error.problems
+        if _lacks_inputs(point) and point.config.task.TARGET is None:
+            return []  # the user's own code may not even start without them
         is_queued = point.config.cluster.is_queued
         return app.problems_before_submitting(point.spec, point.origin) if is_queued else []
 
@@ -236,10 +238,15 @@ def _check_in_workers(pool: Pool, points: Sequence[Point], rebuild_cache: bool) 
     for point in firsts.values():
         task = repr(point.config.task)
         rebuild = rebuild_cache and task not in tasks
-        requests.append(Check(point.spec, point.provenance.origin, rebuild, _resumed(point)))
+        lacks_inputs = _lacks_inputs(point)
+        requests.append(Check(point.spec, point.origin, rebuild, _resumed(point), lacks_inputs))
         tasks.add(task)
     replies = dict(zip(firsts, map(_with_death_as_problem, pool.check(requests)), strict=True))
     return [replies[_check_key(point)] for point in points]
+
+
+def _lacks_inputs(point: Point) -> bool:
+    return bool(point.provenance.waiting and point.provenance.waiting.missing)
 
 
 def _check_key(point: Point) -> object:

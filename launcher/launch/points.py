@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from launcher.apps.protocol import COMMAND_APP, Apps
 from launcher.config.app_lines import as_typed
@@ -31,6 +32,7 @@ from launcher.experiment.naming import hash_in, run_name
 from launcher.experiment.origin import Origin, Provenance
 from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
+from launcher.launch.chains import Chains, note_what_waits, task_before_freezing
 from launcher.launch.older_runs import older_run
 from launcher.launch.problems import Problems
 from launcher.trackers.tracker import check_trackers
@@ -100,6 +102,7 @@ class Planner:
         self.origin, self.hosts, self._is_dry_run = origin, hosts, is_dry_run
         folders = origin.config_dirs if config_dirs is None else config_dirs
         self.paths, self.apps = Paths(origin.working_dir, found_files), Apps()
+        self._chains = Chains(self.paths)
         self.composer: Composer
         if origin.app_command:
             self.composer = self.apps.named(COMMAND_APP).command_composer(folders, origin)
@@ -115,20 +118,28 @@ class Planner:
                 problems += missing_secrets(values)
             context.notes += _notes_on_secrets(values)
             context.may_be_missing = context.from_preset if self._is_dry_run else ()
+            context.waiting = self._chains.waiting_for(values)
             return self._plan_values(values, problems, context, is_new=True)
         except InputError as error:
             raise InputError(*map(context.traced_to_preset, error.problems)) from None
 
-    def plan_amended(self, values: Values, problems: list[str], typed: Collection[str]) -> RunSpec:
-        """Plan a frozen config in which a resume has changed the `typed` keys."""
-        return self._plan_values(values, problems, PlanContext(typed=set(typed)), is_new=False)
+    def plan_amended(self, values: Values, problems: list[str], context: PlanContext) -> RunSpec:
+        """Plan a frozen config that has been changed, as by a resume."""
+        return self._plan_values(values, problems, context, is_new=False)
 
     def _plan_values(
         self, values: Values, problems: list[str], context: PlanContext, is_new: bool
     ) -> RunSpec:
         """Planning goes on with the valid keys, so that one message holds every problem."""
         app = self.apps.for_task(values.get("task"))
+        try:
+            self._chains.choose_runs(values, context)
+        except InputError as error:
+            raise InputError(*problems, *error.problems) from None
+        task_before = task_before_freezing(values, context)
         app.freeze(values, self.paths, context, problems, is_new)
+        if is_new:
+            note_what_waits(values, context, task_before)
         hardware = values.get("hardware")
         if self.hosts and isinstance(hardware, dict) and hardware.get("hosts") is None:
             hardware["hosts"] = self.hosts
@@ -157,7 +168,9 @@ class Planner:
             typed_number = [line for line in overrides if key_of(line) == JOB_NUMBER]
             unnumbered = self.plan(overrides, RunValues.of(typed_number))
             spec.context.unnumbered = unnumbered.context.untuned or unnumbered.config
-        point = Point(spec, Provenance(self.origin, overrides, tuple(chosen)))
+        links: dict[str, Any]
+        links = {"waiting": spec.context.waiting, "chosen": spec.context.chosen or None}
+        point = Point(spec, Provenance(self.origin, overrides, tuple(chosen), **links))
         return self._numbered(point, number) if number and _needs_a_number(point) else point
 
     def _numbered(self, point: Point, number: int) -> Point:
@@ -204,6 +217,14 @@ class Planner:
         planned.points = _with_all_secrets(self._all_numbered(planned.points))
         refuse(_whole_sweep_problems(planned.points))
         return planned
+
+
+def planner_of(origin: Origin, hosts: int | None = None) -> Planner:
+    """A planner for a stored run, whose config folders may be gone."""
+    still_there = [folder for folder in origin.config_dirs if Path(folder).is_dir()]
+    if still_there != list(origin.config_dirs):
+        origin = dataclasses.replace(origin, config_dirs=(), config_name="config")
+    return Planner(origin, hosts, still_there)
 
 
 def with_search_path(origin: Origin) -> Origin:

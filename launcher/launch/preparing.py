@@ -1,6 +1,5 @@
 """What a launch or a resume has left to run, given the runs and jobs that exist already."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +11,10 @@ from launcher.clusters.queued_jobs import QueuedJobs, look_up_jobs
 from launcher.config.sweep import Sweep
 from launcher.errors import InputError, refuse, require_extra
 from launcher.experiment.folder import SET_ASIDE, Experiment
-from launcher.experiment.origin import Origin
 from launcher.experiment.relocation import follow_move
 from launcher.experiment.search_record import SearchRecord
 from launcher.launch.launch import Launch, PendingRuns
-from launcher.launch.points import PlannedPoints, Planner, Point
+from launcher.launch.points import PlannedPoints, Planner, Point, planner_of
 from launcher.launch.resuming import (
     Changes,
     amended_point,
@@ -103,7 +101,8 @@ def prepare_resume(
     refuse(swept_keys_among(changes.overrides, runs) if runs[1:] and not record else ())
     queued = look_up_jobs(experiment)
 
-    points = [amended_point(_planner(run.provenance().origin), run, changes) for run in runs]
+    planner = functools.cache(lambda origin: planner_of(origin, joined_hosts()))
+    points = [amended_point(planner(run.provenance().origin), run, changes) for run in runs]
     search = _search(experiment, record, changes.overrides) if record else None
     refuse(
         f"{line}: this folder holds no search; leave it out"
@@ -116,19 +115,6 @@ def prepare_resume(
     versions = Versions(experiment, like, changes.adopt, is_resume=True)
     launch = Launch(command, experiment.path, experiment, versions)
     return Prepared(launch, PendingRuns(to_run, kept, search, queued), points)
-
-
-@functools.cache
-def _planner(origin: Origin) -> Planner:
-    still_there = [folder for folder in origin.config_dirs if Path(folder).is_dir()]
-    has_own_top = still_there == list(origin.config_dirs)
-    return Planner(
-        origin
-        if has_own_top
-        else dataclasses.replace(origin, config_dirs=(), config_name="config"),
-        joined_hosts(),
-        still_there,
-    )
 
 
 def _search(experiment: Experiment, record: SearchRecord, overrides: Sequence[str]) -> "Search":

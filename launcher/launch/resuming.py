@@ -50,6 +50,8 @@ def to_restart(
 
 def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder | None]:
     runs, moves = experiment.runs_by_hash(), project_moves(experiment)
+    if any(x.provenance.chosen or x.config.cluster.awaited_experiment for x in points):
+        runs = _settled_runs(experiment) | runs
 
     def run_of(point: Point) -> RunFolder | None:
         """The point's folder. Its name comes from the paths as they were at its launch."""
@@ -60,6 +62,15 @@ def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder 
         return run
 
     return [*map(run_of, points)]
+
+
+def _settled_runs(experiment: Experiment) -> dict[str, RunFolder]:
+    """The runs that were named while they waited, by the hash of the config that they got."""
+    return {
+        config_hash(run.config(), map(key_of, provenance.swept)): run
+        for run in experiment.runs()
+        if (provenance := run.provenance()).has_waited
+    }
 
 
 def stored_points(runs: Sequence[RunFolder], like: Config) -> list[Point]:
@@ -167,7 +178,8 @@ def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
         return planner.composer.amend(values, lines, problems, interpolations, context)
 
     amended, overrides = app.amend(before, provenance.overrides, overrides, apply)
-    after = planner.plan_amended(amended, problems, [key_of(line) for line in overrides])
+    typed = PlanContext(typed=set(map(key_of, overrides)), waiting=provenance.waiting)
+    after = planner.plan_amended(amended, problems, typed)
     carried = context.carried if app.may_carry(overrides) else set()
     forbidden = _forbidden_changes(before.config, after.config, changes.adopt, carried)
     refuse([*forbidden, *app.resume_problems(before, after)])

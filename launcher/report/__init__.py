@@ -1,1 +1,1 @@
-"""The HTML report: one page, with its charts as inline SVG."""
+"""The HTML report: one file with its data, its script and Plotly, which draws the charts."""

@@ -1,37 +1,62 @@
-"""Gathering what the report shows."""
+"""Putting the report together: its text, its data, and the scripts that draw it."""
 
-import math
+import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
 
 import jinja2
+from plotly.offline import get_plotlyjs
 
 from launcher.config.goals import rules_of
-from launcher.config.values import format_value
+from launcher.config.override_lines import without_secrets
 from launcher.experiment.folder import Experiment
-from launcher.experiment.metrics import read_metrics, series
-from launcher.experiment.ranking import Ranking, metric_names, over_seeds
-from launcher.experiment.results import Result
+from launcher.experiment.groups import Group
+from launcher.experiment.ranking import Ranking, metric_names
+from launcher.experiment.results import Result, with_differing_settings
 from launcher.experiment.run import RunFolder
-from launcher.report import charts
-from launcher.report.charts import Chart, Series, lay_out
+from launcher.report.curves import Chart
+from launcher.report.runs import as_numbers, describe_runs, shown
 
-# More lines than this in one chart show nothing, and make the page slow.
-MAX_CURVES = 50
 MAX_NORMS = 8
+SCRIPTS = ("filter.js", "charts.js", "page.js")
 
 # The charts of the norms that a run has saved.
 Norms = Callable[[RunFolder], Iterable[Chart]]
 
 
 def render(
-    experiment: Experiment, results: Sequence[Result], ranking: Ranking, norms: Norms
+    experiments: Sequence[Experiment],
+    results: Sequence[Result],
+    ranking: Ranking,
+    groups: Sequence[Group],
+    norms: Norms,
 ) -> str:
-    ranked = ranking.sorted(results)
+    ranked = ranking.sorted(with_differing_settings(results))
+    keys = list(ranked[0].settings) if ranked else []
+    rows = {result.run: row for row, result in enumerate(ranked)}
     columns = rules_of(*(each.config for each in results)).in_report(metric_names(results))
     debugged = [result for result in ranked if result.run.tensors.exists()]
     debugged.sort(key=lambda result: not result.status.findings)
+    data = describe_runs(ranked, ranking.metric) | {
+        "objective": ranking.metric,
+        "goal": ranking.goal,
+        "columns": list(dict.fromkeys([ranking.metric, *columns])),
+        "keys": [{"name": k, "numbers": as_numbers(x.settings[k] for x in ranked)} for k in keys],
+        "groupKeys": list(groups[0].settings) if groups else [],
+        "groups": [
+            {
+                "settings": [*map(shown, x.settings.values())],
+                "runs": [rows[r.run] for r in x.results],
+            }
+            for x in groups
+        ],
+        "norms": [
+            {"run": rows[each.run], "charts": [*map(vars, norms(each.run))]}
+            for each in debugged[:MAX_NORMS]
+        ],
+    }
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("launcher.report", "."),
         autoescape=True,
@@ -39,62 +64,16 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["shown"] = _shown
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    paths = [each.path for each in experiments]
     return templates.get_template("page.html.jinja").render(
-        title=experiment.path.name,
-        command=shlex.join(experiment.record()["command"]),
+        title=Path(os.path.commonpath(paths)).name if paths else "no experiment",
+        commands=[shlex.join(map(without_secrets, x.record()["command"])) for x in experiments],
         ranking=ranking,
-        results=ranked,
         best=ranking.best(results),
-        metrics=list(dict.fromkeys([ranking.metric, *columns])),
-        groups=over_seeds(results, ranking),
-        curves=list(filter(None, _curves(ranked[:MAX_CURVES], ranking))),
-        max_curves=MAX_CURVES,
-        effects=list(filter(None, _effects(ranked, ranking))),
-        findings=[(each, finding) for each in ranked for finding in each.status.findings],
-        norms=[(each, list(norms(each.run))) for each in debugged[:MAX_NORMS]],
-        runs_with_tensors=len(debugged),
-        frame=charts,
+        has_runs=bool(results),
+        without_norms=len(debugged[MAX_NORMS:]),
+        data=data,
+        plotly=get_plotlyjs(),
+        script="\n".join(files("launcher.report").joinpath(x).read_text("utf-8") for x in SCRIPTS),
     )
-
-
-def _shown(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else format_value(value)
-
-
-def _curves(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | None]:
-    names = dict.fromkeys(
-        ["loss", ranking.metric.removeprefix("best_"), "learning_rate", "loss_scale"]
-    )
-    drawn: dict[str, list[Series]] = {name: [] for name in names}
-    for number, result in enumerate(results):
-        lines = read_metrics(result.run)
-        for name in names:
-            drawn[name].append(Series(number, result.label, list(series(lines, name).items())))
-    if {value for each in drawn["loss_scale"] for _, value in each.points} == {1}:
-        del drawn["loss_scale"]
-    return (lay_out(name, "step", each) for name, each in drawn.items())
-
-
-def _effects(results: Sequence[Result], ranking: Ranking) -> Iterator[Chart | None]:
-    """The metric of the finished runs against each key that differs."""
-    for key in results[0].settings if results else ():
-        places = _as_numbers([result.settings[key] for result in results])
-        dots = [
-            Series(number, result.label, [(places[number], value)])
-            for number, result in enumerate(results)
-            if result.status.state == "finished"
-            and (value := result.metric(ranking.metric)) is not None
-        ]
-        yield lay_out(ranking.metric, key, dots)
-
-
-def _as_numbers(settings: list[Any]) -> list[Any]:
-    """A script's 0.10 is kept as text. It is drawn as a number, unless 0.1 is swept beside it."""
-    texts = list(map(format_value, settings))
-    try:
-        numbers = [float(x) if isinstance(x, str) else x for x in settings]
-        is_faithful = all(map(math.isfinite, numbers)) and len(set(numbers)) == len(set(texts))
-    except (TypeError, ValueError):
-        return settings
-    return numbers if is_faithful else settings

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.apps.protocol import Amend, App
@@ -13,6 +14,7 @@ from launcher.config.schema import OWN, Config, has_mark, kind_of
 from launcher.config.task import TaskSettings
 from launcher.config.values import Values, lookup
 from launcher.errors import InputError, keys_of, require_trainer
+from launcher.experiment.folder import Experiment
 from launcher.experiment.origin import Origin
 from launcher.experiment.run import RunFolder
 from launcher.experiment.spec import RunSpec
@@ -52,7 +54,7 @@ class TrainerApp(App):
         if is_new or "debug.config" in context.typed:
             follow_hook_file(values, paths, context, problems, is_new)
         super().freeze(values, paths, context, problems, is_new)
-        if is_new and isinstance(values.get("task"), dict):
+        if (is_new or context.has_waited) and isinstance(values.get("task"), dict):
             _complete_task(values, context, problems)
 
     def plan(self, config: Config, context: PlanContext) -> RunPlan:
@@ -161,12 +163,22 @@ def _complete_task(values: Values, context: PlanContext, problems: list[str]) ->
     if schema is TaskSettings and is_batch_task(str(values["task"].get(OWN))):
         values["task"]["is_batch_task"] = True
     is_refused = any("task.init_from" in keys_of(problem) for problem in problems)
-    is_there = not is_refused and lookup(values, "task.init_from") not in context.missing_files
+    task, source = values["task"], lookup(values, "task.init_from")
+    example = _run_like(source, context) if source in context.missing_files else None
+    is_there = not is_refused and (bool(example) or source not in context.missing_files)
     try:
-        chosen = [*context.typed, *context.written, *context.from_preset]
-        context.notes += schema.complete(values["task"], chosen, is_there)
+        task |= {"init_from": example} if example else {}
+        context.notes += schema.complete(task, context.chosen_keys, is_there)
     except InputError as error:
         problems += error.problems
+    finally:
+        task |= {"init_from": source} if example else {}
+
+
+def _run_like(source: str, context: PlanContext) -> str | None:
+    """For weights that are yet to be trained: a run whose config can be checked against."""
+    folder = Path(context.examples.get(source, source))
+    return str(folder) if RunFolder(folder).is_frozen or Experiment(folder).exists else None
 
 
 def _changes_layout(overrides: Sequence[str]) -> bool:

@@ -158,13 +158,18 @@ def evaluate_weights(model: Model, runner: Runner, step: int, folder: Path) -> M
 
 def _call_evaluate(model: Model, weights: Weights, step: int, folder: Path) -> Mapping[str, Any]:
     keys = Dropout(jnp.zeros(2, jnp.uint32), enabled=False)
+    params, state = task_pytrees(model, weights, keys)
+    return model.task.evaluate(params, state, EvaluationContext(step, folder, keys.key)) or {}
+
+
+def task_pytrees(model: Model, weights: Weights, keys: Dropout) -> tuple[Any, Any]:
+    """The parameters and the state, in the form that the task's `init` and `init_state` give."""
     trees = {
         x: model.rebuild(x, model.cast(x, weights.get(x, {})), keys)
         for x in model.parameters.shapes
     }
     state = trees.pop(STATE, None)
-    context = EvaluationContext(step, folder, keys.key)
-    return model.task.evaluate(trees if model.parts else trees[WHOLE], state, context) or {}
+    return trees if model.parts else trees[WHOLE], state
 
 
 def dry_run_evaluation(config: TrainerConfig, evaluator: Evaluator, output_shapes: Any) -> None:

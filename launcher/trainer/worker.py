@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from jax.extend.backend import clear_backends
 
-from launcher.config.targets import users_code_files
+from launcher.config.targets import locate, users_code_files
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.trainer.checkpoints.saver import silence_repeats_of_save_errors
@@ -68,6 +68,8 @@ class TrainerWorker:
         run, cluster = request.folder, plan.config.cluster
         if isinstance(request, Train):
             return self._load(plan, False, run)
+        if request.lacks_inputs:
+            return self._check_without_inputs(plan)
         if not cluster.prepares_data_at_launch:
             return self._trace_on_shapes(plan, run)
         return self._load(plan, request.rebuild_cache, run)
@@ -75,6 +77,17 @@ class TrainerWorker:
     def _measure_memory(self, plan: RunPlan) -> MemoryReport:
         self._configure(plan, is_offline=True)
         return MemoryCheck(plan).report()
+
+    def _check_without_inputs(self, plan: RunPlan) -> Reply:
+        """A built-in task can be traced without its files. The user's own may need them."""
+        locate("task", plan.config.task.target)
+        try:
+            return self._trace_on_shapes(plan, None)
+        except InputError as error:
+            if plan.config.task.TARGET is not None:
+                raise
+            logger.warning("the task is checked when its inputs exist; without them: %s", error)
+            return Reply(code_files=users_code_files(), result=SavedSizes(0, 0))
 
     def _trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)

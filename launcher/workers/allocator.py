@@ -11,14 +11,16 @@ from contextlib import contextmanager
 
 # From malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
-LARGEST_KEPT_BYTES = 2**30
+# A kept block may be split between two steps, and then stays beside its successor. A step that
+# needs a larger one than this is long enough to fault it in anew.
+LARGEST_KEPT_BYTES = 2**28
 
 
 def keep_freed_memory() -> None:
     """Before any thread starts: only the main arena can hold large blocks."""
     mallopt = ctypes.CDLL(None).mallopt
     if mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES):  # an older glibc refuses so much
-        mallopt(M_TRIM_THRESHOLD, LARGEST_KEPT_BYTES)
+        mallopt(M_TRIM_THRESHOLD, 4 * LARGEST_KEPT_BYTES)
         mallopt(M_ARENA_MAX, 1)
 
 

@@ -213,6 +213,7 @@ class Attempt:
         is_io_fault = isinstance(error, OSError) and error.errno in IO_FAULTS
         fault = reason if is_io_fault else self.machine_fault(error)
         kind: FailureKind = "machine" if fault else "program"
+        kind = "divergence" if isinstance(error, Diverged) else kind
         reason = fault or reason
         report = reason if is_plain else f"{reason}\n{traceback.format_exc().rstrip()}"
         reason, report = masked(reason), masked(report)

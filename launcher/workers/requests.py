@@ -40,6 +40,7 @@ class Check(Request):
 
     rebuild_cache: bool = False
     folder: RunFolder | None = None  # of a run that goes on from a checkpoint of its own
+    lacks_inputs: bool = False  # an earlier experiment has yet to write some of them
 
 
 @dataclass(frozen=True)

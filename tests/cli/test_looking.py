@@ -1,7 +1,6 @@
-"""status, results, report, logs and clean."""
+"""status, results, logs and clean."""
 
 import csv
-import html.parser
 import io
 import json
 import statistics
@@ -50,21 +49,6 @@ def test_csv_holds_no_formula(sweep):
     rows = list(csv.DictReader(io.StringIO(launcher("results", sweep, "--csv").stdout)))
     assert {row["task.args.text"] for row in rows} == {"'=cmd()", *TEXTS[1:]}
     assert [float(row["loss"]) for row in rows[:2]] == [7, 8]
-
-
-def test_the_report_stands_alone_and_keeps_text_as_text(sweep):
-    class Page(html.parser.HTMLParser):
-        def handle_starttag(self, tag, attributes):
-            tags.append(tag)
-            assert not {"src", "href"} & set(dict(attributes))
-
-        def handle_data(self, data):
-            texts.append(data)
-
-    tags, texts = [], []
-    Page().feed(Path(launcher("report", sweep).stdout.strip()).read_text())
-    assert [tags.count(tag) for tag in ("script", "polyline", "circle")] == [1, 9, 18]
-    assert set(TEXTS) <= set(texts)
 
 
 def test_status_and_logs(sweep):

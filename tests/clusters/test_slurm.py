@@ -330,6 +330,25 @@ def test_an_experiment_waits_for_an_earlier_one():
     launcher("resume", "outputs/y", "cluster.wait=true")
 
 
+def test_a_chain_goes_on_from_the_best_run_with_no_process_on_the_login_side():
+    stage = (*LINE, "schedule=constant", "train.steps=4", "cluster=slurm", "export=false")
+    after = "cluster.after=outputs/x", "cluster.after_needs=any"
+    with held():
+        rates = "schedule.learning_rate=0.001,0.1,1e30"
+        launcher("-m", *stage, "name=x", rates, "cluster.points_per_job=3")
+        launcher(*stage, "name=y", *after, "task.init_from=${best:outputs/x}")
+        here = [x for x in psutil.process_iter(["cwd"]) if x.info["cwd"] == str(Path.cwd())]
+        assert not [x for x in here if "launcher" in x.cmdline()]
+    drain()
+    _, best, diverged = runs_of("x")
+    assert diverged.status().failure_kind == "divergence"
+    second = only_run("y")
+    assert second.status().state == "finished" and second.config().task.init_from == str(best.path)
+    assert "of 2 finished runs (of 3)" in second.status().notes[0]
+    expected = train(*stage[2:-2], f"task.init_from={best.path}")
+    assert column(second, "eval_loss") == pytest.approx(column(expected, "eval_loss"))
+
+
 def test_a_run_that_was_cancelled_and_resumed_does_not_fail_what_waits_for_it():
     with held():
         launcher(*script("pass", *SLURM, "-m", "seed=0,1"))

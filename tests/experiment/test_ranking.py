@@ -12,7 +12,7 @@ from launcher.experiment.folder import Experiment
 from launcher.experiment.ranking import choose_ranking, default_objective
 from launcher.experiment.results import read_results
 from launcher.experiment.run import RunFolder
-from launcher.report.page import _as_numbers
+from launcher.report.runs import as_numbers
 from tests.helpers import LINE, frozen_run, plan, runs_of, script
 
 
@@ -70,7 +70,8 @@ def test_unranked_runs_have_no_best_until_a_goal_is_given(capsys):
     scripted("widgets")
     results.main(["outputs/x"])
     report.main(["outputs/x"])
-    for text in capsys.readouterr().out, Path("outputs/x/report.html").read_text():
+    page = Path("outputs/x/report.html").read_text().partition("<script")[0]
+    for text in capsys.readouterr().out, page:
         assert "unranked" in text and "highest" not in text and "lowest" not in text
     for command in results, clean:
         with pytest.raises(InputError, match=r"--top: needs ranked runs.*--goal"):
@@ -81,10 +82,10 @@ def test_unranked_runs_have_no_best_until_a_goal_is_given(capsys):
 
 @pytest.mark.parametrize(
     ("settings", "drawn"),
-    [([0.05, "0.10"], [0.05, 0.1]), ([3.1, "3.10"], [3.1, "3.10"]), (["a", None], ["a", None])],
+    [([0.05, "0.10"], [0.05, 0.1]), ([3.1, "3.10"], None), (["a", None], None), ([True, 2], None)],
 )
 def test_a_setting_that_kept_its_text_is_drawn_as_its_number(settings, drawn):
-    assert _as_numbers(settings) == drawn
+    assert as_numbers(settings) == drawn
 
 
 def test_runs_that_declare_opposite_goals_are_unranked():

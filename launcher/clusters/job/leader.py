@@ -38,7 +38,11 @@ class Trials(Watcher, Protocol):
     def next_run(self) -> Train | None: ...
 
 
-def lead(job: Job, join_search: Callable[[Job], Trials | None]) -> int:
+# Completes the plan of a run that has waited for another experiment. None if the run fails at that.
+Settle = Callable[[Train], Train | None]
+
+
+def lead(job: Job, join_search: Callable[[Job], Trials | None], settle: Settle) -> int:
     """Return the job's exit status."""
     job.array.ended_file.unlink(missing_ok=True)
     rendezvous = Rendezvous(job) if job.array.resources.hosts > 1 else None
@@ -49,7 +53,7 @@ def lead(job: Job, join_search: Callable[[Job], Trials | None]) -> int:
     settings, resources = job.array.settings, job.array.resources
     gpus = resources.devices_per_host if resources.devices == "gpu" else 0
     with Pool(allocate(settings.local_workers, gpus, settings.gpu_sharing), start_worker) as pool:
-        status = Leader(job, pool, join_search(job)).work()
+        status = Leader(job, pool, join_search(job), settle).work()
     if status == START_AGAIN:
         (job.folder / "again").touch()
     tell(rendezvous.links if rendezvous else (), status)
@@ -57,10 +61,12 @@ def lead(job: Job, join_search: Callable[[Job], Trials | None]) -> int:
 
 
 class Leader:
-    def __init__(self, job: Job, pool: Pool, search: Trials | None = None) -> None:
+    def __init__(
+        self, job: Job, pool: Pool, search: Trials | None = None, settle: Settle = lambda x: x
+    ) -> None:
         self._job, self._pool, self._settings = job, pool, job.array.settings
         self._waiting = runs_of(job)
-        self._search = search
+        self._search, self._settle = search, settle
         self._deadline: float | None = None  # set by the warning
         self._has_met_a_fault = False
         self._saved_before: dict[RunFolder, int] = {}
@@ -106,17 +112,19 @@ class Leader:
         return is_signalled or (self._job.folder / "warned").exists()
 
     def _next_run(self) -> Train | None:
-        if self._has_met_a_fault:
-            return None
+        while not self._has_met_a_fault and (request := self._next_claimed()):
+            run = request.folder
+            if ready := self._settle(request):
+                self._saved_before[run] = run.last_save()
+                _log(f"{run.path.name}: starting")
+                return ready
+            _log(f"{run.path.name}: not started; {run.recorded_status().reason}")
+        return None
+
+    def _next_claimed(self) -> Train | None:
         if run := next(filter(self._claim, self._waiting), None):
-            spec = plan_stored(run.config())
-            request: Train | None = Train(spec, run.provenance().origin, run, is_quiet=True)
-        else:
-            request = self._search.next_run() if self._search else None
-        if request:
-            self._saved_before[request.folder] = request.folder.last_save()
-            _log(f"{request.folder.path.name}: starting")
-        return request
+            return Train(plan_stored(run.config()), run.provenance().origin, run, is_quiet=True)
+        return self._search.next_run() if self._search else None
 
     def _claim(self, run: RunFolder) -> bool:
         """Make a run pending, if it is to go on."""

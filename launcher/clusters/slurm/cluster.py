@@ -36,7 +36,8 @@ class SlurmCluster(QueueCluster):
         return {*words, *settings.container, settings.python or ""}
 
     def awaited_jobs(self) -> Sequence[Job]:
-        return _unfinished_jobs(self.settings.after) if self.settings.after else ()
+        after, needs_all = self.settings.after, self.settings.after_needs == "all"
+        return _unfinished_jobs(after, needs_all) if after else ()
 
     def array_id(self, job_id: str) -> str:
         return job_id.partition("_")[0]
@@ -45,7 +46,7 @@ class SlurmCluster(QueueCluster):
         return self.settings.seconds_of_warning
 
 
-def _unfinished_jobs(folder: str) -> list[Job]:
+def _unfinished_jobs(folder: str, needs_all: bool) -> list[Job]:
     try:
         experiment, runs = Experiment.find(Path(folder))
     except InputError as error:
@@ -55,11 +56,15 @@ def _unfinished_jobs(folder: str) -> list[Job]:
     is_search = (experiment.path / "search.json").exists()
     good = ("finished", "pruned", *(["failed"] if is_search else []))
     in_slurm = {t: job for t, job in queued.jobs.items() if job.array.settings.kind == "slurm"}
-    for run in runs:
-        if (state := run.status().state) not in good and not (in_slurm and queued.will_run(run)):
+    states = {run: run.status().state for run in runs if not (in_slurm and queued.will_run(run))}
+    has_hope = bool(in_slurm) or "finished" in states.values()
+    for run, state in states.items():
+        is_local = state == "running" or (state == "pending" and experiment.launchers())
+        if state not in good and (needs_all or is_local or not has_hope):
+            way_out = ", or add cluster.after_needs=any" * (has_hope and not is_local)
             raise InputError(
                 f"cluster.after={folder}: its run {run.path.name} is {state}, and no Slurm job "
-                "will finish it; resume that first"
+                f"will finish it; resume that first{way_out}"
             )
     tickets = {run.recorded_status().job for run in runs if queued.will_run(run)}
     return [job for ticket, job in in_slurm.items() if ticket in tickets or job.array.is_search]

@@ -86,7 +86,8 @@ class SlurmScheduler:
         folder = array.folder.parent
         own = dict.fromkeys(job.array.id for job in earlier if job.array.folder.parent == folder)
         others = _ids([job for job in earlier if job.array.folder.parent != folder])
-        conditions = [f"afterok:{':'.join(others)}"] if others else []
+        ending = "afterok" if array.settings.after_needs == "all" else "afterany"
+        conditions = [f"{ending}:{':'.join(others)}"] if others else []
         # A throttle counts within one array, so throttled ones take turns.
         conditions += [f"afterany:{id}" for id in own if array.settings.max_parallel]
         options = ["--parsable", f"--output={str(array.folder).replace('%', '%%')}/log-%a.txt"]

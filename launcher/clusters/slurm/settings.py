@@ -98,7 +98,9 @@ class SlurmSettings(SideBySide, QueueSettings):
     max_array_size: Count | None = None
     """Longer arrays are split; null asks Slurm, and plan assumes 1001."""
     after: Annotated[Text | None, Key.WHOLE_SWEEP | Key.PATH] = None
-    """An experiment's folder; start only when all its runs have finished."""
+    """An experiment's folder; the jobs start only when its runs have ended."""
+    after_needs: Annotated[Literal["all", "any"], Key.WHOLE_SWEEP] = "all"
+    """How many of those runs must have finished; with any, the others may fail."""
 
     def problems(self, config: Config) -> Iterator[str]:
         yield from super().problems(config)
@@ -107,6 +109,8 @@ class SlurmSettings(SideBySide, QueueSettings):
             yield invalid("cluster.workers", self.workers, reason, "hardware.hosts")
         if config.hardware.kind != "gpu":
             yield from unused(self, "cluster", ["gpu_type"], "without hardware=gpu")
+        if self.after is None:
+            yield from unused_without(self, "cluster", ["after_needs"], "cluster.after")
         if config.search.trials is None:
             yield from unused_without(self, "cluster", ["search_workers"], "search.trials")
         else:

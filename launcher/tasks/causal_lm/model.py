@@ -87,8 +87,8 @@ class DecoderLayer(eqx.Module):
             kernel = sizes.init_std * jax.random.normal(first, (inputs, outputs))
             return Linear(kernel, jnp.zeros(outputs) if has_bias else None, down, up, lora.scale)
 
-        keys = jax.random.split(key, len(forms))
-        linears: dict[str, Any] = dict(zip(forms, map(linear, forms, keys), strict=True))
+        own_keys = jax.random.split(key, len(forms))
+        linears: dict[str, Any] = dict(zip(forms, map(linear, forms, own_keys), strict=True))
         norm = RmsNorm.init(sizes)
         return cls(**linears, attention_norm=norm, mlp_norm=norm, sizes=sizes)
 

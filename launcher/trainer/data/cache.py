@@ -11,6 +11,7 @@ from typing import Any
 from launcher.config import remote
 from launcher.config.inputs import is_path_key
 from launcher.errors import InputError
+from launcher.experiment.cache_folder import note_use
 from launcher.experiment.fingerprints import file_digest
 from launcher.experiment.lease import Lease, Owner, wait_for_lease
 from launcher.trainer.data.code_digest import code_digest
@@ -57,6 +58,7 @@ class DataCache:
         # Runs record the entry's name, so the version of the user's code is a folder within it.
         code = code_digest(build, sys._getframe(1))
         folder = self._root / entry / (f"code-{code}" if code else "") / "ready"
+        note_use(self._root.parent, self._root / entry)
         if self._rebuild or not _is_whole(folder):
             with self._wait_for_turn(folder.parent) as lease:
                 # Whoever we waited for has most likely done the work.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from launcher.experiment.run import RunFolder
-from launcher.report.charts import Chart, Series, lay_out
+from launcher.report.curves import Chart, thinned
 from launcher.trainer.debug.store import DESCRIPTION
 from launcher.trainer.debug.tensors import with_numbers_in_order
 from launcher.trainer.debug.trial import create_trial
@@ -24,7 +24,6 @@ def norm_charts(run: RunFolder) -> Iterator[Chart]:
     if not (run.tensors / DESCRIPTION).exists():
         return
     trial = create_trial(run.tensors)
-    numbers: dict[str, int] = {}
     for kind, regex in KINDS.items():
         curves: defaultdict[str, list[dict[int, float]]] = defaultdict(list)
         for name in trial.tensor_names(mode="TRAIN", regex=regex):
@@ -32,16 +31,13 @@ def norm_charts(run: RunFolder) -> Iterator[Chart]:
                 curve := trial.tensor(name).reductions("l2", "TRAIN")
             ):
                 curves[layer[1]].append(curve)
-        series = [
-            Series(numbers.setdefault(layer, len(numbers)), layer, _together(curves[layer]))
-            for layer in sorted(curves, key=with_numbers_in_order)
-        ]
-        if laid_out := lay_out(f"L2 norm of the {kind}", "step", series):
-            yield laid_out
+        if layers := sorted(curves, key=with_numbers_in_order):
+            by_layer = {layer: thinned(_together(curves[layer])) for layer in layers}
+            yield Chart(f"L2 norm of the {kind}", by_layer)
 
 
-def _together(curves: list[dict[int, float]]) -> list[tuple[int, float]]:
+def _together(curves: list[dict[int, float]]) -> dict[int, float]:
     """The joint norm, at the steps that all curves have. Those saved only once are left out."""
     usual = [curve for curve in curves if len(curve) > 1] or curves
     steps = sorted(set.intersection(*map(set, usual)))
-    return [(step, math.hypot(*(curve[step] for curve in usual))) for step in steps]
+    return {step: math.hypot(*(curve[step] for curve in usual)) for step in steps}

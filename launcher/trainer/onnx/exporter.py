@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from launcher.config.targets import as_problem
-from launcher.errors import InputError
 from launcher.tasks.protocol import BaseTask
 from launcher.tasks.target import Target
 from launcher.trainer.checkpoints.weight_files import UNNAMED, Tensors
@@ -45,13 +44,7 @@ class Exporter:
 
         `scratch` is a folder on the target's file system. The target appears whole or not at all.
         """
-        weights = self._model.parameters.renamed(weights)
-        for name, shape in self._model.parameters.named_shapes().items():
-            if name not in weights or weights[name].shape != shape:
-                raise InputError(
-                    f"task: the saved weights have no {name} of shape {list(shape)}; undo the "
-                    "change to the task"
-                )
+        weights = self._model.parameters.checked(weights)
         self._graph = self._graph or self._lower()
         widened = self._model.parameters.named_shapes()
         named = {

@@ -43,7 +43,8 @@ def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> N
     if not plan.is_inference:
         _show_schedules(console, plan)
     for file in plan.context.missing_files:
-        console.print(f"missing: {file}", style="red", soft_wrap=True)
+        label, style = ("awaited", "yellow") if plan.context.waiting else ("missing", "red")
+        console.print(f"{label}: {file}", style=style, soft_wrap=True)
     for note in plan.notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
 

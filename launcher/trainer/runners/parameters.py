@@ -239,6 +239,17 @@ class Parameters:
         pattern = re.compile(rf"(?<![^.])({paths})(?![^.])")
         return {pattern.sub(lambda found: names[found[1]], name): x for name, x in stored.items()}
 
+    def checked(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Saved weights under our names. They have to hold every array, in its shape."""
+        weights = self.renamed(stored)
+        for name, shape in self.named_shapes().items():
+            if name not in weights or weights[name].shape != shape:
+                raise InputError(
+                    f"task: the saved weights have no {name} of shape {list(shape)}; undo the "
+                    "change to the task"
+                )
+        return weights
+
     def full_names(self, part: str, name: str) -> list[str]:
         if part == LAYERS:
             return [f"{LAYERS}.{index}.{name}".rstrip(".") for index in range(self.num_layers)]

@@ -214,4 +214,4 @@ def _launch_on_cluster(name: str, arguments: argparse.Namespace) -> int:
     # The seed is of no use to a worker, and only tells them apart.
     script += ["-m", f"seed=range({workers})"] * (workers > 1)
     asked = plan_command(planner, config_parser("", "").parse_intermixed_args(script))
-    return launch(planner, asked, [*command, *outer])[0]
+    return launch(planner, asked, [*command, *outer]).status

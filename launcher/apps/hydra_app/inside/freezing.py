@@ -17,6 +17,7 @@ from omegaconf.errors import InterpolationToMissingValueError
 from launcher.apps.hydra_app.inside.messages import Compose, Composed
 from launcher.apps.hydra_app.inside.partial import with_settled_parts
 from launcher.apps.hydra_app.inside.resolvers import Calls, ResolverWatch
+from launcher.config.best import with_stand_ins
 from launcher.config.secrets import REFERENCE, as_from_variables
 from launcher.config.values import Values, escaped, is_under, lookup, map_leaves
 from launcher.wording import first_line
@@ -91,6 +92,7 @@ class Freezer:
 
     def _left_to_the_run(self, key: str, raw: str) -> str:
         """The other keys that it refers to are frozen themselves, but variables are not."""
+        raw = with_stand_ins(raw) if self._watch.has_our_best else raw
         if is_under(key, *self._request.unchecked):
             return raw
         return with_settled_parts(raw, self._watch.settled_text)

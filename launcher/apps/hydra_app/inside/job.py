@@ -25,6 +25,8 @@ from launcher.apps.hydra_app.inside.messages import (
     RETURNS_VARIABLE,
     RUN_VARIABLE,
 )
+from launcher.config.best import INTERPOLATION, stand_in
+from launcher.config.omegaconf_names import replace_resolver
 from launcher.config.secrets import MASK, REFERENCE, is_credential_name
 from launcher.config.values import leaves, map_leaves
 from launcher.errors import InputError
@@ -48,6 +50,8 @@ def run_frozen(composer: PointComposer, overrides: Sequence[str], function: Any)
             f"the app's YAML files no longer take this run's overrides: {'; '.join(error.problems)}"
             "\nPut the files back and resume, or give other overrides with resume --adopt -- ..."
         ) from None
+    if INTERPOLATION in str(task["app_launch"]["overrides"]) and not OmegaConf.has_resolver("best"):
+        replace_resolver("best", stand_in)  # for Hydra's copy of the overrides
     composer.record_overrides(config, overrides)
     _place_in(run, config, task["app_launch"]["number"])
     times = task["app_launch"]["times"].items()

@@ -16,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
+from launcher.config.best import stand_in
 from launcher.config.secrets import OWN_PREFIX, is_secret_name
 
 # Each process of a run has its own value of these.
@@ -59,6 +60,7 @@ class ResolverWatch:
         self.times: dict[tuple[str, ...], str] = {}  # one moment for the whole launch
         self.patterns: set[tuple[str, ...]] = set()  # of the times that this point uses
         self._cache: dict[str, Any] = defaultdict(dict, now=self.times)
+        self.has_our_best = True
         self._kinds: dict[tuple[str, tuple[str, ...]], Calls] = {}
         self._never_repeating: set[str] = set()
         self._late_variables: Collection[str] = ()
@@ -73,11 +75,15 @@ class ResolverWatch:
             self._cache.pop(name, None)
         config._metadata.resolver_cache = self._cache
         table.update({name: functools.partial(self._call, name, x) for name, x in before.items()})
+        # Only for this block, since the app may yet register a resolver of this name.
+        self.has_our_best = "best" not in before
+        table.setdefault("best", lambda _, __, ___, values, texts: stand_in(*values))
         omegaconf.base.parse = self._parse
         HydraConfig.instance().cfg = config  # type: ignore[assignment]
         try:
             yield
         finally:
+            table.pop("best")
             table.update(before)
             omegaconf.base.parse = parse
             HydraConfig.instance().cfg = None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.experiment.cache_folder import note_use
 from launcher.trainer.onnx.graph import save
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.runners.ipu.backend import ipu_of
@@ -82,4 +83,5 @@ def _cache(cache_dir: str, compiled_in: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in compiled_in.values():
         digest.update(array.tobytes())
-    return str(Path(cache_dir, "ipu", digest.hexdigest()[:16]))
+    note_use(Path(cache_dir), folder := Path(cache_dir, "ipu", digest.hexdigest()[:16]))
+    return str(folder)

@@ -142,7 +142,9 @@ class XlaRunner:
     def own_pieces(self, is_result: bool = False, with_frozen: bool = True) -> dict[str, Pieces]:
         state = self._state.result() if is_result else self._state
         leaves = jax.tree.leaves_with_path(state if with_frozen else state._replace(frozen={}))
-        shards = [shard for _, x in leaves for shard in x.addressable_shards if not shard.replica_id]
+        shards = [
+            shard for _, x in leaves for shard in x.addressable_shards if not shard.replica_id
+        ]
         on_cpus = sum(shard.data.nbytes for shard in shards if shard.device.platform == "cpu")
         is_in_place = not is_result and on_cpus > MAX_COPIED_CPU_BYTES
         return {
