@@ -19,7 +19,7 @@ from pathlib import Path
 
 from launcher.experiment.lease import Lease, live_owner
 
-USERS = "users"
+USERS, LEASE_NAME = "users", r".+\.[0-9a-f]{32}"
 LEASE_SECONDS = 300.0
 # By folder: what it holds, and how its entries are named. Nothing else is ever deleted.
 KINDS = {
@@ -50,8 +50,13 @@ def note_use(cache_dir: Path, entry: Path | None = None) -> None:
 def _lease_for(cache_dir: Path) -> Lease:
     users, host = cache_dir / USERS, socket.gethostname()
     users.mkdir(parents=True, exist_ok=True)
-    _remove_dead(users.glob(f"{host}.*"))  # workers are killed, and cannot remove their own
+    _remove_dead(_leases(cache_dir, f"{host}.*"))  # workers are killed, and cannot remove their own
     return Lease(users / f"{host}.{uuid.uuid4().hex}", LEASE_SECONDS)
+
+
+def _leases(cache_dir: Path, pattern: str = "*") -> list[Path]:
+    """Only ours: the cache may lie in a shared folder whose `users/` holds people's files."""
+    return [x for x in (cache_dir / USERS).glob(pattern) if re.fullmatch(LEASE_NAME, x.name)]
 
 
 def _remove_dead(users: Iterable[Path]) -> None:
@@ -66,7 +71,7 @@ def _remove_dead(users: Iterable[Path]) -> None:
 def in_use_since(cache_dir: Path) -> float:
     """When the oldest live process began to use the cache. Infinity if there is none."""
     times = [math.inf]
-    for user in filter(live_owner, (cache_dir / USERS).glob("*")):
+    for user in filter(live_owner, _leases(cache_dir)):
         with suppress(OSError):
             times += [token.stat().st_mtime for token in user.glob("*/token-*")]
     return min(times)
@@ -84,7 +89,7 @@ def entries(cache_dir: Path) -> Iterator[Entry]:
 
 def remove(cache_dir: Path, old: Iterable[Entry]) -> Iterator[Entry]:
     """Delete these entries, and yield each. One that has been used since it was listed stays."""
-    _remove_dead((cache_dir / USERS).glob("*"))
+    _remove_dead(_leases(cache_dir))
     for entry in old:
         with suppress(FileNotFoundError):
             if entry.path.stat().st_mtime != entry.last_used:

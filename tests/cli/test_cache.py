@@ -46,3 +46,13 @@ def test_using_an_entry_makes_it_recent():
     os.utime(entry := Path("cache/data", cache.entries[0]), (0, 0))
     cache.cached("x", [], 0, lambda folder: None)
     assert entry.stat().st_mtime > time.time() - 60
+
+
+def test_pruning_leaves_a_folder_named_users_to_its_owner():
+    for folder in Path("cache/data", "old-" + "0" * 20), Path("cache/users/ada/2020 notes"):
+        folder.mkdir(parents=True)
+    Path("cache/users/bob").mkdir()
+    for folder in Path("cache").glob("*/*"):
+        os.utime(folder, (0, 0))
+    launcher("cache", "cache", "--prune", "--yes")
+    assert sorted(each.name for each in Path("cache").glob("*/*")) == ["ada", "bob"]
