@@ -29,6 +29,7 @@ class Chains:
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
+        self.kept: dict[str, str] = {}  # by `${best:...}`, the choices that stand
         self._is_at_work = functools.cache(is_at_work)
         self._best_run = functools.cache(_best_run)
 
@@ -65,6 +66,9 @@ class Chains:
         if not typed or ranking[2:] or ranking[1:] not in ([], ["min"], ["max"]):
             raise InputError(f"{subject}: should be ${{best:FOLDER}}, or {FORM}")
         folder = self._paths.absolute(typed)
+        in_full = best.as_interpolation(folder, *ranking)
+        if kept := self.kept.get(subject) or self.kept.get(in_full):
+            return _noted(context, subject, Path(kept), "as for the search's earlier trials")
         try:
             is_unfinished = folder != waited_for and self._is_at_work(folder)
             if is_unfinished and context.waiting:
@@ -77,10 +81,14 @@ class Chains:
             run, why = self._best_run(folder, *ranking)
         except InputError as error:
             raise InputError(*(f"{subject}: {each}" for each in error.problems)) from None
-        context.chosen[subject] = str(run.path)
-        if (note := f"{subject} is {run.path.name}, {why}") not in context.notes:
-            context.notes.append(note)
-        return str(run.path)
+        return _noted(context, subject, run.path, why)
+
+
+def _noted(context: PlanContext, subject: str, run: Path, why: str) -> str:
+    context.chosen[subject] = str(run)
+    if (note := f"{subject} is {run.name}, {why}") not in context.notes:
+        context.notes.append(note)
+    return str(run)
 
 
 def is_at_work(folder: str) -> bool:

@@ -102,7 +102,7 @@ class Planner:
         self.origin, self.hosts, self._is_dry_run = origin, hosts, is_dry_run
         folders = origin.config_dirs if config_dirs is None else config_dirs
         self.paths, self.apps = Paths(origin.working_dir, found_files), Apps()
-        self._chains = Chains(self.paths)
+        self.chains = Chains(self.paths)
         self.composer: Composer
         if origin.app_command:
             self.composer = self.apps.named(COMMAND_APP).command_composer(folders, origin)
@@ -118,7 +118,7 @@ class Planner:
                 problems += missing_secrets(values)
             context.notes += _notes_on_secrets(values)
             context.may_be_missing = context.from_preset if self._is_dry_run else ()
-            context.waiting = self._chains.waiting_for(values)
+            context.waiting = self.chains.waiting_for(values)
             return self._plan_values(values, problems, context, is_new=True)
         except InputError as error:
             raise InputError(*map(context.traced_to_preset, error.problems)) from None
@@ -133,7 +133,7 @@ class Planner:
         """Planning goes on with the valid keys, so that one message holds every problem."""
         app = self.apps.for_task(values.get("task"))
         try:
-            self._chains.choose_runs(values, context)
+            self.chains.choose_runs(values, context)
         except InputError as error:
             raise InputError(*problems, *error.problems) from None
         task_before = task_before_freezing(values, context)

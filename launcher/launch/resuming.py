@@ -30,10 +30,22 @@ from launcher.launch.points import Planner, Point
 
 def matched_with_runs(experiment: Experiment, points: Sequence[Point]) -> list[Point]:
     """For a repeated command: a point that has a folder takes its plan from there."""
-    runs = _runs_of(experiment, points)
-    return [
-        _continued(run, x.config, x.spec) if run else x for x, run in zip(points, runs, strict=True)
-    ]
+    pairs = list(zip(points, _runs_of(experiment, points), strict=True))
+    for point, run in pairs:
+        if run and point.provenance.waiting:
+            _refuse_if_chosen(run, point.provenance.waiting.experiment)
+    return [_continued(run, x.config, x.spec) if run else x for x, run in pairs]
+
+
+def _refuse_if_chosen(run: RunFolder, awaited: str) -> None:
+    """A run that has waited keeps its name, so a point that waits anew would be taken for it."""
+    provenance = run.provenance()
+    for chosen in (provenance.chosen or {}).values() if provenance.has_waited else ():
+        if Path(chosen).is_relative_to(awaited):
+            raise InputError(
+                f"{run.path}: has started from {chosen}, and {awaited} is at work again; repeat "
+                "the command when that has ended, or use another name or --restart"
+            )
 
 
 def to_restart(
@@ -183,7 +195,10 @@ def amended_point(planner: Planner, run: RunFolder, changes: Changes) -> Point:
     carried = context.carried if app.may_carry(overrides) else set()
     forbidden = _forbidden_changes(before.config, after.config, changes.adopt, carried)
     refuse([*forbidden, *app.resume_problems(before, after)])
-    provenance = dataclasses.replace(provenance, interpolations=context.interpolations)
+    chosen = {**(provenance.chosen or {}), **typed.chosen} or None
+    provenance = dataclasses.replace(
+        provenance, interpolations=context.interpolations, chosen=chosen
+    )
     return Point(after, _with_resume(provenance, run, before, after, overrides), run)
 
 

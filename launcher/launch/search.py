@@ -232,7 +232,13 @@ def planner_for(experiment: Experiment, record: SearchRecord, hosts: int | None)
     originals = [
         x for x in map(record.origin.in_snapshot, record.origin.config_dirs) if Path(x).is_dir()
     ]
-    return Planner(record.origin, hosts, [*copies, *originals], record.found_files)
+    planner = Planner(record.origin, hosts, [*copies, *originals], record.found_files)
+    # Trials can be compared only if they all start from the same `${best:...}`.
+    trials = {trial.run for trial in record.trials}
+    for run in experiment.runs():
+        if run.path.name in trials:
+            planner.chains.kept |= run.provenance().chosen or {}
+    return planner
 
 
 def _curve_of(metric: str) -> str:

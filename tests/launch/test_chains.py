@@ -11,7 +11,8 @@ from launcher.apps.protocol import plan_stored
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
 from launcher.experiment.results import read_results
-from launcher.launch.resuming import matched_with_runs
+from launcher.launch.points import planner_of
+from launcher.launch.resuming import Changes, amended_point, matched_with_runs
 from launcher.launch.waiting import settled
 from launcher.workers.requests import Train
 from tests.helpers import (
@@ -23,6 +24,7 @@ from tests.helpers import (
     only_run,
     plan,
     problems,
+    runs_of,
     script,
 )
 
@@ -105,7 +107,8 @@ def test_a_waiting_run_takes_the_model_of_the_run_that_wins():
     Path("pairs").mkdir()
     (file := Path("pairs/a.tsv").absolute()).write_text("text")
     set_state(run, state="pending")
-    assert (request := start(run)), run.status().reason
+    request = start(run)
+    assert request, run.status().reason
     task = request.config.task
     assert (task.init_from, task.model.num_layers) == (str(deep.path), 3)
     assert task == run.config().task and task.train_files == (str(file),)
@@ -134,3 +137,34 @@ def test_a_hydra_app_gets_the_best_run(runs):
     launcher("name=y", "--", sys.executable, "app.py", "a=${best:outputs/x}")
     assert json.loads(Path("got.json").read_text()) == [str(each.path) for each in runs[1:]]
     assert str(runs[1].path) in read_results([only_run("y")])[0].command()
+
+
+def test_a_resumed_search_keeps_the_run_that_its_first_trials_started_from(runs):
+    words = "name=y", "task.args.a=${best:outputs/x}", "task.args.b=interval(0,1)"
+    launcher("-m", *script("report(step=0, loss=1)", *words, "search.trials=1"))
+    set_state(runs[0], metrics={"loss": -1})
+    launcher("resume", "outputs/y", "search.trials=2")
+    assert [run.config().task.args["a"] for run in runs_of("y")] == [str(runs[1].path)] * 2
+
+
+def test_a_run_that_has_chosen_does_not_stand_for_a_choice_that_is_still_open(runs):
+    words = script("", "task.args.a=${best:outputs/x}", *AFTER)
+    with at_work():
+        run = frozen_run(*words)
+        experiment = Experiment(run.path.parents[1])
+        assert matched_with_runs(experiment, asked(*words).planned.points)[0].earlier == run
+    assert start(run)
+    with at_work(), pytest.raises(InputError, match=f"has started from .*{runs[1].path.name}"):
+        matched_with_runs(experiment, asked(*words).planned.points)
+
+
+def amended(run, *overrides):
+    return amended_point(planner_of(run.provenance().origin), run, Changes(overrides, adopt=True))
+
+
+def test_a_resume_keeps_the_chosen_run_and_records_a_new_choice(runs):
+    run = frozen_run(*script("", "task.args.a=${best:outputs/x}"))
+    set_state(runs[0], metrics={"loss": -1})
+    point = amended(run, "task.args.b=${best:outputs/x,widgets,max}")
+    assert point.config.task.args == {"a": str(runs[1].path), "b": str(runs[2].path)}
+    assert [*point.provenance.chosen.values()] == [str(runs[1].path), str(runs[2].path)]
