@@ -126,7 +126,10 @@ def run(overrides: str | Sequence[str] = (), multirun: bool = False) -> Experime
     raises nothing, and has its `state` and `reason`. A bad config raises an `InputError`. An
     interrupt makes the runs save and stop.
     """
-    words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    try:
+        words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    except ValueError as error:
+        raise InputError(f"overrides: has {str(error).lower()}; quote as in a shell") from None
     if isinstance(overrides, dict) or not all(isinstance(word, str) for word in words):
         raise InputError(f'overrides={overrides!r}: should be texts, as in ["seed=1"]')
     with tempfile.TemporaryDirectory() as scratch:

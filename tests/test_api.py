@@ -93,6 +93,7 @@ def test_mistakes_are_input_errors():
         (lambda: experiment.best("widgets", "max", where="seed=4"), "no such run"),
         (lambda: launcher.Experiment("nowhere"), "is no experiment"),
         (lambda: launcher.run(["--nothing"]), "unrecognized arguments"),
+        (lambda: launcher.run("name='x"), "no closing quotation"),
         (lambda: launcher.load(experiment), "has 2 runs"),
         (lambda: launcher.load(experiment.runs[0]), "saves its own model"),
     ]:
