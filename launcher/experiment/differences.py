@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,9 +67,10 @@ class Ingredients:
     def text_of(self, name: str) -> list[str] | None:
         """The lines of a code file as the run had it: from its snapshot, the project or git."""
         file = Path(self.result.provenance.origin.working_dir, name)
-        for content in () if holds_secrets(file) else self._candidates(file):
+        for content in self._candidates(file):
             if hashlib.sha256(content).hexdigest() == _digest(self.files[name]):
-                return content.decode(errors="replace").splitlines()
+                is_secret = _held_secrets(file, content)
+                return None if is_secret else content.decode(errors="replace").splitlines()
         return None
 
     def _candidates(self, file: Path) -> Iterator[bytes]:
@@ -79,6 +81,15 @@ class Ingredients:
             with suppress(OSError):
                 command = ["git", "cat-file", "blob", "--end-of-options", stored]
                 yield subprocess.run(command, cwd=file.parent, capture_output=True).stdout
+
+
+def _held_secrets(file: Path, content: bytes) -> bool:
+    """Whether a file did when it had this content. It may have been cleaned or deleted since."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, file.parent.name, file.name)
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_bytes(content)
+        return holds_secrets(copy)
 
 
 def shown_config(result: Result) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`--where` and `--group-by`: a run's keys and metrics by the names that users type."""
 
 import operator
+import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,11 @@ class Condition:
             return number is not None and ORDERINGS[self.sign](number, float(self.text))
         forms = [each[self.key] for each in (values, typed) if self.key in each]
         choices = [self.text] if self.text[:1] in "[{'\"" else [self.text, *self.text.split(",")]
-        is_equal = any(_is_equal(form, each.strip()) for form in forms for each in choices)
+        choices = [each.strip() for each in choices]
+        if self.key == "folder":
+            forms += [os.path.realpath(each) for each in forms if isinstance(each, str)]
+            choices += [os.path.realpath(each) for each in choices]
+        is_equal = any(_is_equal(form, each) for form in forms for each in choices)
         return is_equal != (self.sign == "!=")
 
 

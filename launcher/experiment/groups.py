@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.config.app_lines import APP_CONFIG
 from launcher.config.hiding import Hider
 from launcher.experiment.filters import refuse_unknown, values_by_name
 from launcher.experiment.ranking import Ranking
@@ -37,6 +38,9 @@ def grouped_by(results: Sequence[Result], ranking: Ranking, keys: Sequence[str])
     values = {result.run: values_by_name(result) for result in results}
     for key in keys:
         refuse_unknown(f"--group-by {key}", key, list(values.values()))
+    own_version = f"{APP_CONFIG}.version"
+    if any(own_version in each for each in values.values()):
+        keys = [own_version if key == "version" else key for key in keys]
     scored = results if "folder" in keys else _scored(results, ranking)
     rows = [
         (x, {key: Hider().in_value(values[x.run].get(key), key) for key in keys} | _version(x))

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from launcher.config.app_lines import as_typed
 from launcher.config.fields import Key
 from launcher.config.override_lines import key_of
 from launcher.config.schema import has_mark, kind_of, kinds
@@ -17,6 +16,7 @@ from launcher.experiment.results import (
     MAX_NAMED,
     Result,
     as_written,
+    column_name,
     is_free_form,
     lengthenings_of,
     setting_of,
@@ -33,7 +33,7 @@ def merged(results: Sequence[Result]) -> list[Result]:
     columns: dict[str, list[Any]] = {k: x for k, x in choices.items() if len(set(x)) > 1}
     for key in list(_differing_keys(results, columns, swept)):
         columns[key] = [_value(result, key) for result in results]
-    columns = {key if as_typed(key) in columns else as_typed(key): x for key, x in columns.items()}
+    columns = {column_name(key, columns): x for key, x in columns.items()}
 
     versions, notes = _versions(results)
     histories = {"version": versions, "resumed": [lengthenings_of(x.provenance) for x in results]}

@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,12 +101,17 @@ def read_results(runs: Sequence[RunFolder]) -> list[Result]:
     # Going by what was typed leaves out a key that only follows another, as a=${seed} does.
     keys = [key for key in keys if key in swept or len({_typed(r, key) for r in results}) > 1]
     keys += _edited_keys(results, keys)
-    names = {key: key if as_typed(key) in keys else as_typed(key) for key in keys}
+    names = {key: column_name(key, keys) for key in keys}
     results = [
         dataclasses.replace(result, settings={names[key]: setting_of(result, key) for key in keys})
         for result in results
     ]
     return _with_histories(results, experiment)
+
+
+def column_name(key: str, keys: Collection[str]) -> str:
+    """A Hydra app's key goes by its own name, unless another column may have that."""
+    return key if as_typed(key) in (*keys, "version", "resumed") else as_typed(key)
 
 
 def with_differing_settings(results: Sequence[Result]) -> list[Result]:

@@ -4,6 +4,7 @@ import json
 import shutil
 import statistics
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -154,3 +155,37 @@ def test_diff_shows_config_code_inputs_and_packages(typed):
 
 def test_diff_needs_single_runs(two, typed):
     assert "has 4 runs; name one" in typed("diff", "outputs/a", "outputs/a", status=2)
+
+
+def test_diff_prints_no_secret_that_only_an_earlier_version_of_a_file_held(typed):
+    subprocess.run(["git", "init", "-q"], check=True)
+    Path("go.sh").write_text("export HF_TOKEN=hunter2hunter2\n")
+    subprocess.run(["git", "add", "go.sh"], check=True)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+    subprocess.run(["git", *identity, "commit", "-qm", "first"], check=True)
+    words = "task=script", "task.command=[sh,go.sh]", "log.tensorboard=false"
+    launcher(*words, "name=a")
+    Path("go.sh").write_text("true\n")
+    launcher(*words, "name=b")
+    text = typed("diff", "outputs/a", "outputs/b")
+    assert "hunter2" not in text and "go.sh: is not shown" in text
+
+
+@pytest.mark.parametrize(
+    ("condition", "count"), [("folder=outputs/a/", 4), ("folder!=outputs/a", 2)]
+)
+def test_a_folder_in_a_condition_may_be_relative(two, typed, condition, count):
+    assert len(typed("results", "outputs", "--json", "--where", condition)) == count
+
+
+def test_an_apps_own_key_named_version_is_kept_apart_from_the_codes(typed):
+    Path("config.yaml").write_text("version: 1\n")
+    for name, factor in ("a", 1), ("b", 10):
+        Path("app.py").write_text(
+            f"import hydra\nhydra.main('.', 'config', '1.3')(lambda c: {factor} * c.version)()\n"
+        )
+        launcher("-m", f"name={name}", "--", sys.executable, "app.py", "version=3,4")
+    records = typed("results", "outputs", "--json")
+    assert len({repr(each["settings"]) for each in records}) == 4
+    groups = typed("results", "outputs", "--json", "--group-by=version")
+    assert sorted(each["mean"] for each in groups) == [3, 4, 30, 40]
