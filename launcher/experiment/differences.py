@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.app_lines import APP_CONFIG, as_typed
+from launcher.config.app_lines import as_typed
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
 from launcher.config.schema import has_mark
-from launcher.config.values import leaves
 from launcher.experiment.fingerprints import (
     CONTENT_KEYS,
     WEIGHTS,
@@ -23,7 +22,7 @@ from launcher.experiment.fingerprints import (
     relative_names,
 )
 from launcher.experiment.project_files import holds_secrets, is_source
-from launcher.experiment.results import Result, version_of
+from launcher.experiment.results import Result, own_values, version_of
 from launcher.experiment.spec import RunInputs
 
 # For each name, the two runs' values. `ABSENT` stands where a run has none.
@@ -94,12 +93,10 @@ def _held_secrets(file: Path, content: bytes) -> bool:
 
 def shown_config(result: Result) -> dict[str, Any]:
     """By dotted key, as a user types them. The first release stored secrets, which are hidden."""
-    values = dict(leaves(result.config))
-    is_app = any(key.startswith(APP_CONFIG) for key in values)
     return {
         as_typed(key): Hider().in_value(value, key) if isinstance(value, str | list) else value
-        for key, value in values.items()
-        if not has_mark(key, Key.DERIVED) and not (is_app and has_mark(key, Key.TRAINER_ONLY))
+        for key, value in own_values(result).items()
+        if not has_mark(key, Key.DERIVED)
     }
 
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 from launcher.config.app_lines import APP_CONFIG, as_typed
 from launcher.config.override_lines import key_of
 from launcher.config.schema import kind_of, kinds
-from launcher.config.values import format_value, leaves
+from launcher.config.values import format_value
 from launcher.errors import InputError, nearest
-from launcher.experiment.results import Result
+from launcher.experiment.results import Result, is_foreign, own_values
 
 ORDERINGS: Mapping[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
@@ -71,9 +71,10 @@ def matching(results: Sequence[Result], where: Sequence[str]) -> list[Result]:
 
 def values_by_name(result: Result) -> dict[str, Any]:
     """Of two with one name, a Hydra app's key wins over the launcher's, and that over a metric."""
-    config, status = dict(leaves(result.config)), result.status
+    config, status = own_values(result), result.status
     of_the_app = {as_typed(key): x for key, x in config.items() if key.startswith(APP_CONFIG)}
-    options = {group: kind_of(result.config.get(group)) for group in kinds()}
+    groups = (group for group in kinds() if not is_foreign(group, result))
+    options = {group: kind_of(result.config.get(group)) for group in groups}
     options |= {k: x for k, x in _typed_values(result).items() if not x.startswith("{")}
     own = {"run": result.run.path.name, "folder": str(result.experiment.path)}
     own |= {"state": status.state}

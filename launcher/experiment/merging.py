@@ -9,7 +9,7 @@ from typing import Any
 from launcher.config.fields import Key
 from launcher.config.override_lines import key_of
 from launcher.config.schema import has_mark, kind_of, kinds
-from launcher.config.values import is_under, leaves, lookup
+from launcher.config.values import is_under, lookup
 from launcher.experiment.fingerprints import differing_files, relative_names
 from launcher.experiment.folder import Experiment
 from launcher.experiment.results import (
@@ -17,8 +17,10 @@ from launcher.experiment.results import (
     Result,
     as_written,
     column_name,
+    is_foreign,
     is_free_form,
     lengthenings_of,
+    own_values,
     setting_of,
     version_of,
 )
@@ -70,21 +72,24 @@ def _is_option(result: Result, line: str) -> bool:
     return is_no_value and not (line.startswith("~") or line.partition("=")[2].startswith("{"))
 
 
-def _choice(result: Result, group: str) -> str:
+def _choice(result: Result, group: str) -> str | None:
+    if is_foreign(group, result):
+        return None
     typed = str(setting_of(result, group))
     is_named = typed != "default" and not typed.startswith("{")
     return kind_of(result.config.get(group)) if group in kinds() and not is_named else typed
 
 
 def _value(result: Result, key: str) -> Any:
-    return None if lookup(result.config, key, ...) is ... else setting_of(result, key)
+    is_lacking = lookup(result.config, key, ...) is ... or is_foreign(key, result)
+    return None if is_lacking else setting_of(result, key)
 
 
 def _differing_keys(
     results: Sequence[Result], groups: Mapping[str, Sequence[str]], swept: set[str]
 ) -> Iterator[str]:
     """Left out are those that only follow another key, or the option of a group that is shown."""
-    values, written = [dict(leaves(x.config)) for x in results], [*map(as_written, results)]
+    values, written = [*map(own_values, results)], [*map(as_written, results)]
     for key in dict.fromkeys(key for each in values for key in each):
         if len({repr(each.get(key)) for each in values}) < 2:
             continue

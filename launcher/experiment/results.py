@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import best
-from launcher.config.app_lines import as_typed, split_lines
+from launcher.config.app_lines import APP_CONFIG, as_typed, split_lines
 from launcher.config.cluster import SEARCH_WORKERS
 from launcher.config.fields import Key
 from launcher.config.hiding import Hider
 from launcher.config.override_lines import override_value, without_secrets
-from launcher.config.schema import OWN, keys_with, kind_of, kinds
+from launcher.config.schema import OWN, Config, has_mark, keys_with, kind_of, kinds
 from launcher.config.sweep import key_of
 from launcher.config.values import Values, format_value, is_under, leaves, lookup
 from launcher.experiment.files import to_json
@@ -107,6 +107,19 @@ def read_results(runs: Sequence[RunFolder]) -> list[Result]:
         for result in results
     ]
     return _with_histories(results, experiment)
+
+
+def is_foreign(key: str, result: Result) -> bool:
+    """Whether this is a key of the trainer's, whose default a Hydra app's run holds in vain."""
+    if lookup(result.config, APP_CONFIG) is None:
+        return False
+    is_shared = key.partition(".")[0] in Config.model_fields and key != "seed"
+    return not is_shared or has_mark(key, Key.TRAINER_ONLY | Key.TRAINING_ONLY)
+
+
+def own_values(result: Result) -> dict[str, Any]:
+    """By dotted key, the values that mean something to this run."""
+    return {key: x for key, x in leaves(result.config) if not is_foreign(key, result)}
 
 
 def column_name(key: str, keys: Collection[str]) -> str:

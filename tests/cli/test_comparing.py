@@ -189,3 +189,13 @@ def test_an_apps_own_key_named_version_is_kept_apart_from_the_codes(typed):
     assert len({repr(each["settings"]) for each in records}) == 4
     groups = typed("results", "outputs", "--json", "--group-by=version")
     assert sorted(each["mean"] for each in groups) == [3, 4, 30, 40]
+
+
+def test_a_hydra_app_does_not_have_the_trainers_keys(two, typed):
+    Path("config.yaml").write_text("optimizer: {name: sgd}\n")
+    Path("app.py").write_text("import hydra\nhydra.main('.', 'config', '1.3')(lambda c: 1)()\n")
+    launcher("name=app", "--", sys.executable, "app.py")
+    for condition, count in ("optimizer=adamw", 6), ("seed=0", 2), ("optimizer.name=sgd", 1):
+        assert len(typed("results", "outputs", "--json", "--where", condition)) == count
+    (record,) = typed("results", "outputs", "--json", "--where=task=hydra_app")
+    assert record["settings"]["seed"] is None
