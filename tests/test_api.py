@@ -13,6 +13,7 @@ from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 import launcher
 from tests.helpers import (
     OWN_CONF,
+    SMALL_BERT,
     SMALL_DECODER,
     ended_runs,
     frozen_run,
@@ -143,3 +144,13 @@ def test_a_batch_task_is_loaded_with_its_state_and_sees_its_groups():
     model = launcher.load(run.path)
     examples = model.task.examples("eval")[:8]
     assert (model.state["steps"], model.predict(examples)["similarities"].shape) == (3, (8, 4))
+
+
+def test_a_bert_whose_data_is_gone_keeps_its_vocabulary():
+    Path("text.txt").write_text("the cat sat on the mat.\nthe dog ran to the tree.\n\n" * 200)
+    run = trained(*SMALL_BERT[1:], "task.train_files=text.txt", "train.steps=1")
+    Path("text.txt").unlink()
+    task = launcher.load(run.path).task
+    tokens = (run.path / "vocab.txt").read_text().split()
+    assert "cat" in tokens
+    assert list(task.vocabulary.tokens) == list(task.masking.vocabulary.tokens) == tokens

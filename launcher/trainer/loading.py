@@ -131,9 +131,19 @@ def _data_of(plan: RunPlan, run: RunFolder) -> TaskData:
     inputs = plan.inputs(run.provenance().origin.working_dir).data
     is_gone = any(name.startswith("/") and not Path(name).exists() for name in inputs)
     if is_gone and plan.config.task.TARGET is not None:
-        return data_for_shapes(plan, run)
+        data = data_for_shapes(plan, run)
+        _restore_vocabulary(data.task, run.path / "vocab.txt")
+        return data
     kept = (file for file in run.path.iterdir() if file.is_file() and file.name not in OWN_FILES)
     return load_data(plan, recalled={file.name: file.read_bytes() for file in kept}, resumed=run)
+
+
+def _restore_vocabulary(task: Any, file: Path) -> None:
+    """An unprepared BERT task has a stand-in, which would tokenize and mask with other ids."""
+    if hasattr(task, "vocabulary") and file.is_file():
+        task.vocabulary = task.vocabulary.read(file, task.tokenization)
+        if hasattr(task, "masking"):
+            task.masking = dataclasses.replace(task.masking, vocabulary=task.vocabulary)
 
 
 def _on_the_device(parameters: Parameters, stored: Mapping[str, Any]) -> Weights:
