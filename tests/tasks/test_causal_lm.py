@@ -104,6 +104,9 @@ def test_only_replies_are_learned_and_a_cut_is_noted():
         ('{"messages": [{"role": "robot", "content": "a"}]}', "the role 'robot' in message 1"),
         ('{"messages": [{"role": "user", "content": 3}]}', "the content 3 in message 1"),
         (chat("alone"), "has no reply"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "has no reply"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', "the weight 2"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "leaves out the tool_calls"),
         ('{"messages": [', "is not valid JSON"),
     ],
 )
@@ -111,6 +114,28 @@ def test_a_malformed_conversation_is_refused_by_line(line, expected):
     write_files({"a.jsonl": f"{chat('a', 'b')}\n\n{line}\n"})
     found = data_problems(*ON_TEXT, "task.train_files=a.jsonl")
     assert "a.jsonl, line 3" in found and expected in found
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (chat("a", "bad", "b", "good").replace('"bad"', '"bad", "weight": 0'), "good"),
+        (chat("an icon \ue000", "good"), "good"),
+        (chat("a", "good").title(), "Good"),
+    ],
+)
+def test_weights_private_characters_and_letter_case_in_a_conversation(line, expected):
+    write_files({"a.jsonl": line})
+    data = prepared_task(*ON_TEXT, "task.train_files=a.jsonl", "task.held_out_fraction=0")
+    labels = data.main.examples[0]["labels"]
+    assert data.task.tokenizer.decode(labels[labels >= 0].tolist()) == f"{expected}<|im_end|>"
+
+
+def test_a_role_that_the_template_leaves_out_is_refused():
+    template = "{% for x in messages if x.role != 'system' %}{{ x.content }}{% endfor %}"
+    write_files({"a.jsonl": chat("a", "b").replace("user", "system"), "t.jinja": template})
+    found = data_problems(*ON_TEXT, "task.train_files=a.jsonl", "task.chat_template_file=t.jinja")
+    assert "line 1: the chat template leaves out the role system of message 1" in found
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])

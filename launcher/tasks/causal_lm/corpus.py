@@ -14,7 +14,7 @@ from launcher.tasks.causal_lm.packing import Packer, Row, example_of
 from launcher.tasks.protocol import Example
 
 # Part of the cache key. Raise it when the files, or the way text is cut, change.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TOKEN, OFFSET = np.dtype("<i4"), np.dtype("<i8")
 GOLDEN_RATIO = 0.6180339887
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from launcher.errors import InputError
 from launcher.tasks.bert_pretraining.documents import demo_documents
-from launcher.tasks.causal_lm.tokenizer import Message
+from launcher.tasks.causal_lm.tokenizer import Message, is_learned
 from launcher.tasks.corpus_files import detect_format, json_records, read_texts
 from launcher.tasks.text_files import is_unicode, read_lines
 
@@ -77,12 +77,13 @@ class Reader:
         if not (field := self.messages_field) or detect_format(file, self.text_field) != "json":
             return False
         _, first = next(json_records(file, field), (None, None))
-        return isinstance(first, dict) and field in first
+        return isinstance(first, dict) and field.lower() in _in_lower_case(first)
 
     def _conversations(self, file: Path) -> Iterator[Conversation]:
         assert self.messages_field is not None
         for place, record in json_records(file, self.messages_field):
-            messages = record.get(self.messages_field) if isinstance(record, dict) else None
+            record = _in_lower_case(record) if isinstance(record, dict) else {}
+            messages = record.get(self.messages_field, record.get(self.messages_field.lower()))
             if problem := _problem_of(messages):
                 raise InputError(
                     f"{file}, {place}: {self.messages_field} {problem}; write it as "
@@ -92,7 +93,13 @@ class Reader:
             yield Conversation([*map(_tidied, messages or ())], extras, f"{file}, {place}")
 
 
+def _in_lower_case(record: dict[str, Any]) -> dict[str, Any]:
+    """The record with each field under its name in lower case too."""
+    return {name.strip().lower(): value for name, value in record.items()} | record
+
+
 def _tidied(message: Message) -> Message:
+    message = _in_lower_case(message)
     return message | {
         "role": message["role"].strip().lower(),
         "content": message.get("content") or "",
@@ -103,14 +110,16 @@ def _problem_of(messages: Any) -> str | None:
     if not isinstance(messages, list) or not messages:
         return "is missing" if messages is None else f"is {repr(messages)[:40]}"
     for number, each in enumerate(messages, 1):
-        if not isinstance(each, dict) or str(each.get("role")).strip().lower() not in ROLES:
-            role = each.get("role") if isinstance(each, dict) else None
+        each = _in_lower_case(each) if isinstance(each, dict) else {}
+        if str(role := each.get("role")).strip().lower() not in ROLES:
             return f"has the role {role!r} in message {number}, and not {', '.join(ROLES)}"
         content = each.get("content")
         is_call = content is None and each.get("tool_calls")
         if not (is_call or (isinstance(content, str) and is_unicode(content))):
             return f"has the content {repr(content)[:40]} in message {number}, which is no text"
-    has_reply = any(_tidied(each)["role"] == "assistant" for each in messages)
+        if each.get("weight") not in (None, 0, 1):
+            return f"has the weight {repr(each['weight'])[:40]} in message {number}, and not 0 or 1"
+    has_reply = any(is_learned(_tidied(each)) for each in messages)
     return None if has_reply else "has no reply of the assistant to learn from"
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template, or a new byte-level one."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -25,8 +26,11 @@ OWN_TEMPLATE = (
 MIN_LEARNED_SIZE = 256 + 3
 
 Message = dict[str, Any]
-# It stands in for a reply, to find that reply's place in a rendered conversation.
-PLACEHOLDER = "\ue000"
+FIRST_PRIVATE_CHARACTER = 0xE000
+
+
+def is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 class Tokenizer:
@@ -94,10 +98,13 @@ class Tokenizer:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         ids, offsets = np.array(encoding.ids, np.int32), np.array(encoding.offsets)
         is_reply = np.zeros(len(ids), bool)
-        for index in (n for n, each in enumerate(messages) if each["role"] == "assistant"):
-            stand_in = {"role": "assistant", "content": PLACEHOLDER}
+        # It stands in for a message's content, to find its place in the text.
+        mark = next(x for x in map(chr, itertools.count(FIRST_PRIVATE_CHARACTER)) if x not in text)
+        self._refuse_what_is_left_out(messages, extras, text, mark)
+        for index in (n for n, each in enumerate(messages) if is_learned(each)):
+            stand_in = {"role": "assistant", "content": mark}
             other = self._render([*messages[:index], stand_in, *messages[index + 1 :]], extras)
-            before, found, after = other.partition(PLACEHOLDER)
+            before, found, after = other.partition(mark)
             if not (found and text.startswith(before) and text.endswith(after)):
                 raise InputError(
                     f"the chat template does not keep message {index + 1} in one piece"
@@ -109,6 +116,23 @@ class Tokenizer:
             ends = [n for n in range(last, min(last + 2, len(ids))) if ids[n] in self.special_ids]
             is_reply[first : ends[0] + 1 if ends else last] = True
         return np.where(is_reply, ids, ~ids)
+
+    def _refuse_what_is_left_out(
+        self, messages: list[Message], extras: dict[str, Any], text: str, mark: str
+    ) -> None:
+        """Many templates pass over tool calls, and roles that they do not know, without a word."""
+        for index, each in enumerate(messages):
+            if each.get("tool_calls"):
+                what, changed = "the tool_calls", {x: each[x] for x in each if x != "tool_calls"}
+            elif each["role"] not in ("user", "assistant"):
+                what, changed = f"the role {each['role']}", each | {"content": mark}
+            else:
+                continue
+            if self._render([*messages[:index], changed, *messages[index + 1 :]], extras) == text:
+                raise InputError(
+                    f"the chat template leaves out {what} of message {index + 1}; name another "
+                    "in task.chat_template_file, or rewrite the message"
+                )
 
     def _render(
         self, messages: list[Message], extras: dict[str, Any], is_prompt: bool = False
