@@ -138,6 +138,15 @@ def test_a_role_that_the_template_leaves_out_is_refused():
     assert "line 1: the chat template leaves out the role system of message 1" in found
 
 
+def test_a_stream_warns_once_of_conversations_that_it_cuts(caplog):
+    write_files({"a.jsonl": "\n".join([chat("hi", "hello"), chat("why " * 60, "lost")])})
+    words = "task.train_files=a.jsonl", "task.held_out_fraction=0", "task.streaming=true"
+    stream = prepared_task(*ON_TEXT, *words).task.stream("train", 0, 1, 0)
+    caplog.clear()
+    list(itertools.islice(stream, 3))
+    assert caplog.text.count("conversations are cut") == 1 and "1 of 2" in caplog.text
+
+
 @pytest.mark.parametrize("streaming", ["false", "true"])
 def test_a_mixture_has_its_shares(streaming):
     write_corpus("big/a.jsonl", 200)

@@ -1,6 +1,7 @@
 """Packed examples, tokenised once and kept on disk or tokenised as they are read, and mixed."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from launcher.errors import InputError
 from launcher.tasks.causal_lm.documents import Document, Reader
 from launcher.tasks.causal_lm.packing import Packer, Row, example_of
 from launcher.tasks.protocol import Example
+
+logger = logging.getLogger(__name__)
 
 # Part of the cache key. Raise it when the files, or the way text is cut, change.
 FORMAT_VERSION = 2
@@ -109,6 +112,7 @@ class StreamedSource:
         is_by_file = len(files) >= shards
         self._files = files[shard::shards] if is_by_file else files
         self._turn = (0, 1) if is_by_file else (shard, shards)
+        self._has_warned = False
         self.position = [0, 0, 0, 0]  # the epoch, file and document of the block, and rows taken
 
     def rows(self) -> Iterator[Row]:
@@ -120,6 +124,7 @@ class StreamedSource:
             for block in self._packer.blocks(documents):
                 rows, start = self._packer.rows(block), places[0]
                 places.clear()
+                self._warn_of_first_cuts()
                 order = np.random.default_rng([*self._seed, epoch, *start]).permutation(len(rows))
                 for count in range(taken, len(rows)):
                     self.position, is_empty = [epoch, *start, count + 1], False
@@ -131,6 +136,11 @@ class StreamedSource:
                     "lower task.data_shards"
                 )
             epoch, first_file, first_document = epoch + 1, 0, 0
+
+    def _warn_of_first_cuts(self) -> None:
+        for note in () if self._has_warned else self._packer.notes():
+            logger.warning("so far in this stream, %s", note)
+            self._has_warned = True
 
     def _documents(
         self, epoch: int, first_file: int, first_document: int, places: list[tuple[int, int]]
