@@ -147,6 +147,26 @@ def test_a_stream_warns_once_of_conversations_that_it_cuts(caplog):
     assert caplog.text.count("conversations are cut") == 1 and "1 of 2" in caplog.text
 
 
+def write_run(**task):
+    """As much of a run as planning reads."""
+    values = plan("task=causal_lm", *(f"task.{k}={x}" for k, x in task.items())).config.to_values()
+    write_files({"run/config.yaml": json.dumps(values)})
+
+
+def test_a_run_passes_on_the_table_that_its_tokenizer_did_not_fill():
+    write_run()
+    assert plan("task=causal_lm", "task.init_from=run").config.task.model.vocab_size == 2048
+
+
+def test_a_runs_adapters_are_inherited_and_others_are_refused():
+    write_run(lora="{rank:2,targets:[query,down]}")
+    words = "task=causal_lm", "task.init_from=run"
+    assert plan(*words).config.task.lora.targets == ("query", "down")
+    assert plan(*words, "task.lora.alpha=4", "task.lora.targets=[down,query]")
+    for other in ("task.lora={alpha:16}", "task.lora={targets:[query]}", "task.lora.rank=null"):
+        assert "differs from the adapters" in problems(*words, other)[0]
+
+
 @pytest.mark.parametrize("streaming", ["false", "true"])
 def test_a_mixture_has_its_shares(streaming):
     write_corpus("big/a.jsonl", 200)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -25,7 +25,11 @@ from launcher.config.fields import (
 from launcher.config.task import Parts
 from launcher.config.values import Values, lookup
 from launcher.errors import InputError, Problem
-from launcher.tasks.causal_lm.model_settings import DecoderSettings, from_transformers
+from launcher.tasks.causal_lm.model_settings import (
+    DEFAULT_VOCAB_SIZE,
+    DecoderSettings,
+    from_transformers,
+)
 from launcher.tasks.settings import BuiltInTask, check_heads, check_positions, task_of_run
 
 Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
@@ -126,10 +130,13 @@ class CausalLmSettings(BuiltInTask):
                     inherited = cls.inherited_from_run(folder).items()
                     found = {k: x for k, x in inherited if not k.startswith("model.rope_scaling")}
                     found["model.rope_scaling"] = lookup(run, "model.rope_scaling")
-                    _refuse_other_adapters(task, run, chosen)
+                    if not (found.get("model.vocab_size") or _was_given_a_tokenizer(run)):
+                        # A tokenizer that is learned from little text does not fill the table.
+                        found["model.vocab_size"] = DEFAULT_VOCAB_SIZE
                 elif (folder / "config.json").is_file():
                     found = from_transformers(folder / "config.json")
                 notes = cls.adopt(task, found, chosen, "task.init_from")
+                _refuse_other_adapters(task, run)
         if lookup(task, "lora.rank") and not task.get("trained"):
             task["trained"] = [LORA_PATTERN]
         return notes
@@ -164,15 +171,29 @@ class CausalLmSettings(BuiltInTask):
             yield "demo data: the text of Python's own help; name yours in task.train_files"
 
 
-def _refuse_other_adapters(task: Values, run: Values, chosen: Collection[str]) -> None:
+def _was_given_a_tokenizer(run: Values) -> bool:
+    return bool(run.get("tokenizer_file") or run.get("init_from"))
+
+
+def _refuse_other_adapters(task: Values, run: Values) -> None:
     """A run's adapters are loaded as they are, and would be lost or misread under other keys."""
-    for name in LoraSettings.model_fields if lookup(run, "lora.rank") else ():
-        ours, theirs = (lookup(each, f"lora.{name}") for each in (task, run))
-        if f"task.lora.{name}" in chosen and ours != theirs:
+    if not lookup(run, "lora.rank"):
+        return
+    for name in LoraSettings.model_fields:
+        ours, theirs = (_adapter_key(each, name) for each in (task, run))
+        if ours != theirs:
             reason = (
                 "differs from the adapters of task.init_from; start from its export --format hf"
             )
             raise InputError(invalid(f"task.lora.{name}", ours, reason, "task.init_from"))
+
+
+def _adapter_key(task: Values, name: str) -> Any:
+    """The key's value, in one form for all the ways of writing it."""
+    value = lookup(task, f"lora.{name}")
+    if name == "targets":
+        return sorted({*map(str, listed(value) if isinstance(value, str) else value or ())})
+    return 2 * lookup(task, "lora.rank") if name == "alpha" and value is None else value
 
 
 def sources(files: Sequence[str], mixture: Mapping[str, float]) -> list[tuple[list[str], float]]:
