@@ -167,6 +167,11 @@ def test_a_runs_adapters_are_inherited_and_others_are_refused():
         assert "differs from the adapters" in problems(*words, other)[0]
 
 
+def test_a_tied_table_may_be_stored_as_the_head():
+    task, table = data_for_shapes(plan(*SMALL_DECODER)).task, np.ones((64, 16))
+    assert task.import_weights({"lm_head.weight": table})["embedding.table"] is table
+
+
 @pytest.mark.parametrize("streaming", ["false", "true"])
 def test_a_mixture_has_its_shares(streaming):
     write_corpus("big/a.jsonl", 200)

@@ -297,6 +297,9 @@ class CausalLm(Task):
 
     def import_weights(self, tensors: Tensors) -> Tensors:
         tensors = names.imported(tensors)
+        if self.sizes.tie_embeddings and "head.table" in tensors:
+            # Of two tied tensors, a file may hold either.
+            tensors.setdefault("embedding.table", tensors["head.table"])
         self._is_pretrained = "embedding.table" in tensors
         return tensors
 
