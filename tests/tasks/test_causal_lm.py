@@ -172,6 +172,13 @@ def test_a_tied_table_may_be_stored_as_the_head():
     assert task.import_weights({"lm_head.weight": table})["embedding.table"] is table
 
 
+def test_transformers_is_told_the_token_that_ends_a_reply():
+    write_corpus("a.jsonl")
+    task = prepared_task(*ON_TEXT, "task.train_files=a.jsonl").task
+    ends = task.transformers_config(task.tokenizer.files["tokenizer.json"].parent)["eos_token_id"]
+    assert task.tokenizer.decode(ends) == "<|endoftext|><|im_end|>"
+
+
 @pytest.mark.parametrize("streaming", ["false", "true"])
 def test_a_mixture_has_its_shares(streaming):
     write_corpus("big/a.jsonl", 200)

@@ -308,9 +308,11 @@ class CausalLm(Task):
 
     def transformers_config(self, run: Path) -> dict[str, Any]:
         tokenizer = Tokenizer(run / TOKENIZER, None, None) if (run / TOKENIZER).is_file() else None
-        marks = {
+        marks: dict[str, Any] = {
             f"{x}_token_id": tokenizer and tokenizer.id_of(f"{x}_token") for x in ("bos", "eos")
         }
+        if tokenizer and (end := tokenizer.end_of_reply()) not in (None, tokenizer.end):
+            marks["eos_token_id"] = [tokenizer.end, end]  # generation stops at either
         return to_transformers(self.sizes, self.vocab_size) | marks
 
     def tokenizer_files(self, run: Path) -> dict[str, bytes]:

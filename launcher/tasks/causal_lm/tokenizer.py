@@ -75,6 +75,15 @@ class Tokenizer:
     def id_of(self, role: str) -> int | None:
         return self._tokenizer.token_to_id(self._special[role]) if role in self._special else None
 
+    def end_of_reply(self) -> int | None:
+        """The special token with which the chat template ends a reply, if it has one."""
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        try:
+            ids = self.encode_conversation(turns, {})
+        except InputError:
+            return None
+        return next((x for x in ids[ids >= 0][-1:].tolist() if x in self.special_ids), None)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
