@@ -61,7 +61,9 @@ def _is_replaceable(folder: Path) -> bool:
     if not folder.is_dir():
         return False
     config, files = folder / "config.json", list(folder.iterdir())
-    is_ours = config.is_file() and MARK.encode() in config.read_bytes()
+    text = config.read_bytes() if config.is_file() else b""
+    # Transformers keeps our mark when it saves a model that it has trained on, and adds its own.
+    is_ours = MARK.encode() in text and b"transformers_version" not in text
     ours = r"model.*\.safetensors(\.index\.json)?|(config|tokenizer.*)\.json|.*\.jinja|vocab\.txt"
     return not files or (is_ours and all(re.fullmatch(ours, file.name) for file in files))
 

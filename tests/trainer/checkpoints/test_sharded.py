@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from launcher.trainer.checkpoints import array_store, pieces, pretrained_weights, saver, store
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
+from launcher.trainer.checkpoints.weight_exports import _is_replaceable
 from launcher.trainer.onnx import model_file
 from launcher.trainer.runners.xla import runner, storage
 from tests.helpers import (
@@ -124,6 +125,14 @@ def test_an_optimizer_that_copies_the_weights_copies_the_given_ones(reference, l
     state = first_state(*words, "+optimizer._target_=optax.contrib.schedule_free_sgd")
     (copy,) = (x for name, x in state.items() if name.endswith(".z.kernel"))
     assert (copy == saved_arrays(reference(*RUN))["trained.layers.kernel"]).all()
+
+
+def test_an_export_that_transformers_has_saved_again_is_not_replaced():
+    (folder := Path("hf")).mkdir()
+    (folder / "config.json").write_text('{"launcher_version": "1"}')
+    assert _is_replaceable(folder)
+    (folder / "config.json").write_text('{"launcher_version": "1", "transformers_version": "5"}')
+    assert not _is_replaceable(folder)
 
 
 def test_the_default_export_gathers_no_model_that_would_not_fit(monkeypatch):
