@@ -12,6 +12,8 @@ from launcher.errors import InputError
 from launcher.wording import first_line
 
 RUN_CONFIG, MANIFEST = "config.yaml", "checkpoint.json"
+# Beside the checkpoints, and of the same form: the frozen weights that they share.
+FROZEN = "frozen"
 # The small files that Transformers saves beside a model's weights.
 HUB_CONFIGS = (
     "config.json",

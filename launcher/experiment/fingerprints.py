@@ -187,7 +187,10 @@ def _is_same(before: Mapping[str, Any], now: Fingerprint) -> bool:
 
 def _of_checkpoint(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / pretrained.MANIFEST).read_bytes())
-    return {"version": _digest_of(manifest["arrays"])}
+    arrays = manifest["arrays"]
+    if manifest.get("shares_frozen"):
+        arrays |= {pretrained.FROZEN: _of_checkpoint(folder.with_name(pretrained.FROZEN))}
+    return {"version": _digest_of(arrays)}
 
 
 def _of_address(address: str) -> Fingerprint:

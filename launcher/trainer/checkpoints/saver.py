@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.config.pretrained import FROZEN
 from launcher.experiment.run import RunWriter
 from launcher.trainer.checkpoints import store as checkpoints
 from launcher.trainer.checkpoints.store import Checkpoint
@@ -117,7 +118,7 @@ class Saver:
                 scratch, checkpoint, group.size, lambda: self._clock() > self._deadline
             )
             target = writer.folder.checkpoint(checkpoint.steps_done)
-            if to_write and (target := target.with_name(checkpoints.FROZEN)).exists():
+            if to_write and (target := target.with_name(FROZEN)).exists():
                 writer.remove(target)  # of an attempt that has left no checkpoint to share it
             checkpoints.commit(writer, scratch, target)
         if writer:

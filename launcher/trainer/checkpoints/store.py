@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.config.pretrained import MANIFEST
+from launcher.config.pretrained import FROZEN, MANIFEST
 from launcher.errors import RunError
 from launcher.experiment.files import read_versioned, to_json, write_atomically
 from launcher.experiment.mounts import list_afresh, read_shared
@@ -29,8 +29,6 @@ from launcher.wording import first_line
 
 # In version 1, an array is one piece, and every checkpoint holds the frozen weights.
 FORMAT_VERSION = 2
-# Beside the checkpoints, and of the same form: the frozen weights that they share.
-FROZEN = "frozen"
 POLL_SECONDS = 0.05
 
 
@@ -195,7 +193,9 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             for name, entry in manifest["arrays"].items()
         }
         if shares_frozen := manifest.get("shares_frozen", False):
-            arrays |= open_checkpoint(folder.with_name(FROZEN)).arrays
+            if not (frozen := folder.with_name(FROZEN)).exists():
+                raise ValueError(f"its frozen weights are missing; copy {FROZEN}/ along with it")
+            arrays |= open_checkpoint(frozen).arrays
         return Checkpoint(manifest["steps_done"], arrays, manifest["host_state"], shares_frozen)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(first_line(error)[:200]) from None

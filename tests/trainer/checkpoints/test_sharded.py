@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from launcher.experiment.fingerprints import WEIGHTS, Fingerprints
 from launcher.trainer.checkpoints import array_store, pieces, pretrained_weights, saver, store
 from launcher.trainer.checkpoints.pretrained_weights import named_weights
 from launcher.trainer.checkpoints.weight_exports import _is_replaceable
@@ -104,6 +105,13 @@ def test_frozen_weights_are_stored_once(reference, monkeypatch):
     manifest = json.loads((run.checkpoint(10) / "checkpoint.json").read_bytes())
     assert not any(name.startswith("frozen.") for name in manifest["arrays"])
     assert_same_bits(saved_arrays(run), expected)
+
+    recorded = {(source := f"{WEIGHTS}{run.path}"): Fingerprints().of(source)}
+    (run.path / "checkpoints/frozen/checkpoint.json").write_text('{"arrays": {}}')
+    assert Fingerprints().changes(recorded) == [source]
+    (run.path / "checkpoints/frozen").rename("elsewhere")
+    with pytest.raises(pieces.Damaged, match="copy frozen/ along"):
+        store.open_checkpoint(run.checkpoint(10))
 
 
 @pytest.mark.parametrize("layout", ["both", "pipeline"])
