@@ -104,7 +104,7 @@ class BuiltInTask(TaskSettings):
 
         Returns notes on what was taken, and on what still differs.
         """
-        defaults, taken, kept = cls.model_construct(target="").model_dump(), [], []
+        defaults, taken, kept = cls.model_construct(target="").model_dump(mode="json"), [], []
         for key, value in found.items():
             own = lookup(task, key, ...)
             if own is ... or own == value:
