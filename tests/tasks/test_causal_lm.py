@@ -179,6 +179,14 @@ def test_transformers_is_told_the_token_that_ends_a_reply():
     assert task.tokenizer.decode(ends) == "<|endoftext|><|im_end|>"
 
 
+def test_a_tokenizer_for_qwen2_cuts_words_as_transformers_will():
+    write_corpus("a.jsonl", words=["2024", "caf\u00e9"])
+    words = *ON_TEXT, "task.train_files=a.jsonl", "task.model.architecture=qwen2"
+    encode = prepared_task(*words).task.tokenizer.encode_prompt
+    assert len(encode("2024", False)) == 4
+    assert encode("cafe\u0301", False) == encode("caf\u00e9", False)
+
+
 @pytest.mark.parametrize("streaming", ["false", "true"])
 def test_a_mixture_has_its_shares(streaming):
     write_corpus("big/a.jsonl", 200)

@@ -122,7 +122,7 @@ class CausalLm(Task):
             parts = [self.reader.of_split(files, "train") for files, _ in self._sources]
             share = MAX_CHARACTERS_TO_LEARN_FROM // len(parts)
             texts = itertools.chain.from_iterable(_first_texts(each, share) for each in parts)
-            learn_tokenizer(texts, self.vocab_size, folder)
+            learn_tokenizer(texts, self.vocab_size, folder, is_qwen2)
 
         if self.tokenizer:
             return self.tokenizer
@@ -133,7 +133,8 @@ class CausalLm(Task):
                 "task.tokenizer_file=null: no tokenizer.json lies with task.init_from, and a new "
                 "one would not fit its weights; name the one that they were trained with"
             )
-        settings = [*self._reading_settings, self.vocab_size, sorted(self.mixture)]
+        is_qwen2 = self.sizes.architecture == "qwen2"
+        settings = [*self._reading_settings, self.vocab_size, sorted(self.mixture), is_qwen2]
         return self._read_tokenizer(
             workspace.cached("tokenizer", self.train_files, settings, learn) / TOKENIZER
         )

@@ -24,6 +24,11 @@ OWN_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 MIN_LEARNED_SIZE = 256 + 3
+# Transformers cuts a Qwen2 model's text into such words, whatever its tokenizer.json says.
+QWEN2_WORD = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 Message = dict[str, Any]
 FIRST_PRIVATE_CHARACTER = 0xE000
@@ -180,7 +185,7 @@ def _compile(template: str) -> jinja2.Template:
     return sandbox.from_string(plain, {"raise_exception": raise_exception})
 
 
-def learn_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
+def learn_tokenizer(texts: Iterable[str], size: int, folder: Path, is_qwen2: bool) -> None:
     """Write the files of a byte-level BPE tokenizer, with at most so many tokens."""
     if size < MIN_LEARNED_SIZE:
         raise InputError(
@@ -189,6 +194,14 @@ def learn_tokenizer(texts: Iterable[str], size: int, folder: Path) -> None:
         )
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    if is_qwen2:
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+            [
+                tokenizers.pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORD), "isolated"),
+                tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
