@@ -156,6 +156,8 @@ def write_run(**task):
 def test_a_run_passes_on_the_table_that_its_tokenizer_did_not_fill():
     write_run()
     assert plan("task=causal_lm", "task.init_from=run").config.task.model.vocab_size == 2048
+    adapted = plan("task=causal_lm", "task.init_from=run", "task.lora={rank:2,targets:up}")
+    assert "unlike" not in "".join(adapted.context.notes)
 
 
 def test_a_runs_adapters_are_inherited_and_others_are_refused():

@@ -23,7 +23,7 @@ from launcher.config.fields import (
     unused_without,
 )
 from launcher.config.task import Parts
-from launcher.config.values import Values, lookup
+from launcher.config.values import Values, is_under, lookup
 from launcher.errors import InputError, Problem
 from launcher.tasks.causal_lm.model_settings import (
     DEFAULT_VOCAB_SIZE,
@@ -128,7 +128,11 @@ class CausalLmSettings(BuiltInTask):
                 found = {}
                 if run := task_of_run(folder):
                     inherited = cls.inherited_from_run(folder).items()
-                    found = {k: x for k, x in inherited if not k.startswith("model.rope_scaling")}
+                    skipped = [
+                        "model.rope_scaling",
+                        *([] if lookup(run, "lora.rank") else ["lora"]),
+                    ]
+                    found = {k: x for k, x in inherited if not is_under(k, *skipped)}
                     found["model.rope_scaling"] = lookup(run, "model.rope_scaling")
                     if not (found.get("model.vocab_size") or _was_given_a_tokenizer(run)):
                         # A tokenizer that is learned from little text does not fill the table.
