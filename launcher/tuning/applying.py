@@ -44,7 +44,8 @@ class GoldenLayouts:
         source, own = f"golden version {self._version}", _layout_keys(plan)
 
         def overruled(row: sa.Row[Any]) -> list[str]:
-            return [key for key in typed if key in row.params and row.params[key] != own.get(key)]
+            params = _measured_with(row)
+            return [key for key in typed if key in params and params[key] != own.get(key)]
 
         # What was measured with the typed values says more than what was faster without them.
         for row in sorted(rows, key=lambda row: (len(overruled(row)), row.time)):
@@ -57,7 +58,7 @@ class GoldenLayouts:
             context.untuned = untuned
             context.notes += _change_notes(source, row, rows, own, _layout_keys(tuned))
             if kept := overruled(rows[0]):
-                faster = as_overrides({key: rows[0].params[key] for key in sorted(kept)})
+                faster = as_overrides({key: _measured_with(rows[0])[key] for key in sorted(kept)})
                 context.notes.append(f"{source}: the command line wins over the faster {faster}")
             return tuned
         context.notes.append(f"{source} {_why_none(known, rows, [x for x in typed if x in own])}")
@@ -69,6 +70,11 @@ class GoldenLayouts:
             return connection.execute(
                 golden.select().join(config).where(*own).order_by(golden.c.time)
             ).all()
+
+
+def _measured_with(row: sa.Row[Any]) -> dict[str, Any]:
+    """A row's parameters. One that sets the mode and names no tensor group had none."""
+    return ({"execution_mode.tensor": 1} if "execution_mode" in row.params else {}) | row.params
 
 
 def _why_none(known: Rows, of_the_machine: Rows, typed: Sequence[str]) -> str:

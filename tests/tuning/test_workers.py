@@ -153,6 +153,17 @@ def test_typed_keys_win_and_the_plan_says_what_changed(tune):
     assert "there are: 3" in problems(*run, "tuning.golden=2")[0]
 
 
+def test_a_typed_tensor_size_gets_the_layout_that_was_measured_with_it(tune):
+    run = (*STACK, "batch.global_size=32")
+    split = {"execution_mode": "fsdp", "execution_mode.tensor": 2, "batch.micro": 4}
+    golden_with(
+        tune, run, Replicated={"execution_mode": "replicated", "batch.micro": 8}, Tensor=split
+    )
+    found = plan(*run, "tuning.golden=latest", "execution_mode.tensor=2")
+    assert (found.layout.mode, found.layout.batch.micro) == ("fsdp", 4)
+    assert "wins over the faster execution_mode.tensor=1" in "".join(found.context.notes)
+
+
 def test_placement_is_left_alone_under_per_stage_scaling(tune):
     run = (*STACK, "execution_mode=pipeline", "execution_mode.scale_learning_rate=true")
     golden_with(tune, run, InPlace={"batch.micro": 4})
