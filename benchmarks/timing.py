@@ -50,12 +50,29 @@ def logged(folder):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def arrivals(command, start=b"step ", **options):
-    """The seconds after which each line of this kind was printed, and the peak bytes."""
+def arrivals(command, most=None, **options):
+    """The seconds after which each line about a step was printed, and the peak bytes.
+
+    After `most` of them, the run is told to stop.
+    """
     began = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.PIPE, **options)
-    times = [time.perf_counter() - began for line in process.stdout if line.startswith(start)]
-    return times, _peak_of(process)
+    times = []
+    for line in process.stdout:
+        if line.startswith(b"step ") and len(times) != most:
+            times.append(time.perf_counter() - began)
+            if len(times) == most:
+                process.terminate()
+    return times, _peak_of(process, is_stopped=len(times) == most)
+
+
+def matrix_rate():
+    """The FLOP/s of JAX's float32 product of two 2,048-square matrices, on all cores."""
+    code = (
+        "import jax, timeit; x = jax.numpy.ones((2048, 2048)); f = jax.jit(lambda x: x @ x); "
+        "print(min(timeit.repeat(lambda: f(x).block_until_ready(), number=1, repeat=20)))"
+    )
+    return 2 * 2048**3 / float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def in_turns(commands, first, last, **options):
@@ -88,9 +105,9 @@ def in_turns(commands, first, last, **options):
     return [sum(seconds) for seconds in zip(*turns, strict=True)]
 
 
-def _peak_of(process):
+def _peak_of(process, is_stopped=False):
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if status and not is_stopped:
         sys.exit(f"failed: {process.args}")
     return usage.ru_maxrss * 1024
 

@@ -24,7 +24,7 @@ KEYS = {
     "local": f"{_SHARED} workers runs_per_gpu",
     "slurm": f"{_QUEUES} cluster_name partition account qos time warning_seconds cpus memory "
     "gpu_type container sbatch inherit_env max_parallel points_per_job max_array_size after "
-    "workers runs_per_gpu",
+    "after_needs workers runs_per_gpu",
     "kubernetes": f"{_QUEUES} image volume mount_path context namespace queue secret "
     "service_account cpus memory gpu_type node_selector annotations pod grace_seconds",
     "tpu_vm": f"{_QUEUES} slice zone project ssh_flags",

@@ -105,7 +105,7 @@ def test_mistakes_are_input_errors():
 
 
 def test_a_model_is_loaded_with_the_code_that_trained_it(monkeypatch):
-    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
+    monkeypatch.setattr(sys, "path", [".", *sys.path])
     Path("scaled.py").write_text(TASK.format(offset=0))
     words = [
         "--config-dir",

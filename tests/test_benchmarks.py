@@ -27,6 +27,7 @@ LAST_LINES = {
     "browsing": f"the report has {NUMBER} MB",
     "check_points": f"points: .* {NUMBER} times as long",
     "debug_health": f"keeps {NUMBER} ",
+    "decoder_speed": f"{NUMBER} tokens/s",
     "gpu_memory": rf"\| none \| {NUMBER} \| 1.00 ",
     "growth": f"points against 1: {NUMBER} times the memory",
     "large_models": rf"llama_tiny` \| 8 \| 2 \| {NUMBER}",
@@ -45,7 +46,7 @@ LAST_LINES = {
 MARKS = dict.fromkeys(["gpu_memory", "large_models"], pytest.mark.gpu_compiler)
 # These only do what other tests cover.
 ON_REQUEST = ["app_sweep", "gpu_memory", "growth", "on_a_gpu", "own_models", "rate_sweep", "tuning"]
-ON_REQUEST += ["browsing", "large_models", "sharded_memory"]
+ON_REQUEST += ["browsing", "decoder_speed", "large_models", "sharded_memory"]
 LEFT_OUT = ["timing", *([] if os.environ.get("RUN_ALL_EXAMPLES") else ON_REQUEST)]
 
 
@@ -64,6 +65,8 @@ def prepared_arguments(name):
     match name:
         case "app_points" | "app_sweep":
             return [peer("lightning")]
+        case "decoder_speed":
+            return [squad_arguments(1)[0], shared("text/sherlock-holmes.txt")]
         case "rate_sweep":
             return [sys.executable]
         case "squad_fine_tuning":

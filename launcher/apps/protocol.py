@@ -73,6 +73,14 @@ class App(ABC):
         """Make the choices that are frozen with a run. A stored config has made them already."""
         return spec
 
+    def is_refined_by_check(self, spec: RunSpec) -> bool:
+        """Whether `refine_checked` may change the spec."""
+        return False
+
+    def refine_checked(self, spec: RunSpec, checked: "Reply") -> RunSpec:
+        """The same for a new run, with what checking it has found. It has to keep its identity."""
+        return spec
+
     def compile(self, spec: RunSpec, origin: Origin) -> Any:
         """For `plan --compile`: a dataclass that says how much memory the run needs."""
         raise InputError(

@@ -1,10 +1,13 @@
 """`launcher plan [overrides]`."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from launcher.apps.protocol import App
 from launcher.cli.arguments import config_parser, origin_of, parse_launch
 from launcher.cli.planning import PlannedCommand, plan_command, print_left_out
 from launcher.clusters.mpiexec import joined_hosts
@@ -12,7 +15,7 @@ from launcher.clusters.protocol import cluster_for
 from launcher.config.app_lines import as_typed
 from launcher.errors import InputError
 from launcher.experiment.folder import Experiment
-from launcher.launch.points import PlannedPoints, Planner
+from launcher.launch.points import PlannedPoints, Planner, Point
 
 
 def main(words: Sequence[str]) -> int:
@@ -73,6 +76,7 @@ def _compile(planner: Planner, planned: PlannedPoints, skip_invalid: bool) -> di
     for point in planned.points:
         try:
             app = planner.apps.named(point.spec.app)
+            point = _as_at_the_launch(app, point)
             reports[point.spec.program_key] = app.compile(point.spec, point.origin)
             fitting.append(point)
         except InputError as error:
@@ -81,3 +85,18 @@ def _compile(planner: Planner, planned: PlannedPoints, skip_invalid: bool) -> di
         raise InputError(*planned.problems.describe())
     planned.points = fitting
     return reports
+
+
+def _as_at_the_launch(app: App, point: Point) -> Point:
+    """The point with the choices that need its data, if that can be read."""
+    from launcher.workers.allocation import Allocation
+    from launcher.workers.requests import Check
+    from launcher.workers.worker_process import WorkerProcess
+
+    if not app.is_refined_by_check(point.spec) or point.spec.context.missing_files:
+        return point
+    with closing(WorkerProcess(Allocation())) as worker:
+        reply = worker.ask(Check(point.spec, point.origin, is_quiet=True))
+    if reply.result is None:  # compiling says what is wrong, if it is not the data
+        return point
+    return dataclasses.replace(point, spec=app.refine_checked(point.spec, reply))

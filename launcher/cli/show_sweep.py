@@ -40,9 +40,10 @@ def show_sweep(request: PlannedCommand, memory: Mapping[str | None, object]) -> 
         trials = points[0].config.search.trials
         print(f"a search of {trials:,} trials; the points above, its ends and choices, are valid")
         return
-    duplicates = request.planned.duplicates
+    duplicates, workers = request.planned.duplicates, points[0].config.cluster.local_workers
     print(
         counted(len(points), "point")
         + (f", {counted(len(programs), 'program')} to compile" if programs else "")
+        + (f", {workers} at a time" if workers > 1 else "")
         + (f", and {counted(duplicates, 'duplicate')} left out" if duplicates else "")
     )

@@ -127,19 +127,23 @@ class ClusterSettings(Settings):
 class SideBySide(ClusterSettings):
     """The keys of a cluster on which several points can share a machine or a job."""
 
-    workers: Annotated[Count, Field(le=1024), Key.WHOLE_SWEEP] = 1
-    """Points of a sweep that run side by side, here or in one job, each on its own cores or
-    GPUs."""
+    workers: Annotated[Annotated[Count, Field(le=1024)] | None, Key.WHOLE_SWEEP] = None
+    """Points of a sweep that run side by side, here or in one job, each on its own cores or GPUs;
+    null is 1, or here one for each core if the points are small built-in models on a CPU."""
     runs_per_gpu: Annotated[Count, Key.WHOLE_SWEEP] = 1
     """How many of the workers share each GPU."""
 
     def problems(self, config: "Config") -> Iterator[str]:
         if config.hardware.kind != "gpu":
             yield from unused(self, "cluster", ["runs_per_gpu"], "without hardware=gpu")
-        elif self.runs_per_gpu > self.workers:
+        elif self.runs_per_gpu > self.local_workers:
             reason = f"needs as many runs at a time; add cluster.workers={self.runs_per_gpu}"
             yield invalid("cluster.runs_per_gpu", self.runs_per_gpu, reason, "cluster.workers")
-        if self.workers > 1 and config.hardware.kind == "tpu" and not config.hardware.simulate:
+        if (
+            self.local_workers > 1
+            and config.hardware.kind == "tpu"
+            and not config.hardware.simulate
+        ):
             yield Problem(
                 "cluster.workers: one process takes a whole TPU host; use cluster.workers=1",
                 "cluster.workers",
@@ -147,7 +151,7 @@ class SideBySide(ClusterSettings):
 
     @property
     def local_workers(self) -> int:
-        return self.workers
+        return self.workers or 1
 
     @property
     def gpu_sharing(self) -> int:

@@ -37,6 +37,7 @@ class PlanContext:
     app_server: str | None = None  # the address of the running app that has composed the config
     # The keys that a preset has set, each with the preset's own names for it.
     from_preset: dict[str, list[str]] = field(default_factory=dict)
+    points: int = 1  # how many of the command's could run side by side
     waiting: Waiting | None = None
     has_waited: bool = False  # a waiting run is planned again, as it starts
     chosen: dict[str, str] = field(default_factory=dict)  # the run for each ${best:...}

@@ -8,21 +8,31 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException, UnsupportedInterpolationType
 
-from launcher.config.hiding import ResolverOutputs, hidden_after_resolving, with_earlier_references
+from launcher.config.hiding import (
+    HINTS,
+    ResolverOutputs,
+    hidden_after_resolving,
+    with_earlier_references,
+)
 from launcher.config.limits import refuse_long_interpolations
 from launcher.config.overrides import put, value_at
 from launcher.config.resolvers import ADVICE, RunValues, launchers_resolvers, load_users_resolvers
 from launcher.config.secrets import masked
-from launcher.config.values import Values, escaped, format_value, leaves, map_leaves
+from launcher.config.values import Values, escaped, format_value, map_leaves
 from launcher.errors import InputError, Problem
 from launcher.wording import first_line
+
+UNRESOLVED = re.compile(r"\$\{|\?\?\?")
+PLAIN_REFERENCE = re.compile(r"\$\{(\w[\w.-]*)\}")
+# Beside such a reference, the starts of the resolvers that read no key of the config.
+KNOWN_FORMS = re.compile(rf"{PLAIN_REFERENCE.pattern}|\$\{{(oc\.env|now|hydra):")
 
 
 def unresolved(node: Any) -> Any:
@@ -37,11 +47,23 @@ class Resolver:
         self._config_dirs = config_dirs
         self._cache: dict[str, Any] = defaultdict(dict)
         self._secrets: dict[str, list[str]] = {}
+        self._parts: dict[str, Values | None] = {}
 
     def resolve(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
         """The values with every interpolation resolved. A key that cannot be is dropped."""
-        if _is_resolved(values):
+        if (text := repr(part := _referring_part(values))) == "{}":
             return values
+        if part is not None and not HINTS.search(text):
+            # Handing OmegaConf a whole config takes ten times as long as the rest of a plan.
+            if text not in self._parts or "${hydra:" in text:
+                found: list[str] = []
+                resolved = self._resolved(part, found, run_values)
+                self._parts[text] = None if found or HINTS.search(repr(resolved)) else resolved
+            if known := self._parts[text]:
+                return _overlaid(values, known)
+        return self._resolved(values, problems, run_values)
+
+    def _resolved(self, values: Values, problems: list[str], run_values: RunValues) -> Values:
         root = _as_config(values, problems)
         OmegaConf.set_cache(root, self._cache)
         # Each step runs some of the user's code, so it is taken only while a resolver is unknown.
@@ -56,6 +78,46 @@ class Resolver:
         self._cache.update(OmegaConf.get_cache(root))
         problems += [_explained(key, *failure) for key, failure in errors.items()]
         return hidden_after_resolving(resolved, values, outputs, self._secrets, problems)
+
+
+def _referring_part(values: Values) -> Values | None:
+    """The unresolved keys, and the values that they name. None if others may be read too."""
+    part: Values = {}
+    waiting = list(_unresolved_paths(values))
+    for _, value in list(waiting):
+        text = format_value(value)
+        if "???" in text or "${" in KNOWN_FORMS.sub("", text):
+            return None
+        waiting += [(tuple(name.split(".")), None) for name in PLAIN_REFERENCE.findall(text)]
+    for (*sections, name), _ in waiting:
+        source, target = values, part
+        for section in sections:
+            if not isinstance(source := source.get(section), dict):  # type: ignore[assignment]
+                return None
+            target = target.setdefault(section, {})
+        if name not in source:
+            return None
+        target[name] = copy.deepcopy(source[name])
+    return part
+
+
+def _unresolved_paths(values: Values, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict | list | str) and UNRESOLVED.search(repr(value)):
+            if isinstance(value, dict):
+                yield from _unresolved_paths(value, (*path, name))
+            else:
+                yield (*path, name), value
+
+
+def _overlaid(values: Values, part: Values) -> Values:
+    """The values with copies of the part's in their place."""
+    return values | {
+        name: _overlaid(values[name], value)
+        if isinstance(values[name], dict)
+        else copy.deepcopy(value)
+        for name, value in part.items()
+    }
 
 
 def _as_config(values: Values, problems: list[str]) -> DictConfig:
@@ -125,9 +187,9 @@ INTERPOLATION = re.compile(r"(?<!\\)\$\{(?!secret:\w+\})")
 def interpolations_in(values: Values) -> dict[str, Any]:
     """Each key of unresolved values that interpolates, with its text or its list."""
     return {
-        key: copy.deepcopy(value)
-        for key, value in leaves(values if "${" in repr(values) else {})
-        if isinstance(value, str | list) and INTERPOLATION.search(format_value(value))
+        ".".join(map(str, path)): copy.deepcopy(value)
+        for path, value in _unresolved_paths(values if "${" in repr(values) else {})
+        if INTERPOLATION.search(format_value(value))
     }
 
 

@@ -1,11 +1,14 @@
 """Schemas of the `task` group: what all tasks share."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import BeforeValidator
+
 from launcher.config.fields import (
     Count,
+    Index,
     Key,
     Settings,
     TargetSettings,
@@ -24,6 +27,10 @@ FloatTypes = Annotated[
 ]
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, int) else value
+
+
 class Parts(Settings):
     """How a task runs layer by layer. It is a setting so that planning imports no model."""
 
@@ -35,14 +42,30 @@ class Parts(Settings):
     """Each part that also reads the weights of another, with that other."""
 
 
+class SkipPadding(Settings):
+    """Where the examples of a user's task are padded, for a model that ignores the padding."""
+
+    length: Text
+    """The field that holds an example's length without its padding."""
+    axes: Annotated[dict[Text, Annotated[tuple[Index, ...], BeforeValidator(_as_list)]], Key.TABLE]
+    """The padded axis of each padded field, or a list of them, as in {tokens: 0, mask: [0, 1]}."""
+
+
 @dataclass(frozen=True)
 class Padding:
     """Where a task's examples have padding that `execution_mode.length_buckets` may cut off."""
 
     length_field: str  # holds an example's length without its padding
-    fields: tuple[str, ...]  # those whose first axis is padded
-    full_length: int
+    axes: Mapping[str, Sequence[int]]  # of each field, those that are padded at their end
+    full_length: int | None = None  # unless only an example can tell
     needs: str | None = None  # a setting that is missing, without which the model reads it
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    flops: float  # of training on one example, with its padding
+    positions: int | None = None  # of one example, for a model of sequences
 
 
 class TaskSettings(TargetSettings):
@@ -74,6 +97,8 @@ class TaskSettings(TargetSettings):
     """Fields that stay on the host and are handed to score(), such as strings."""
     parts: Annotated[Parts | None, Key.NO_SECRET | Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS] = None
     """What runs before and after a stack of like layers; see docs/tasks.md."""
+    skip_padding: Annotated[SkipPadding | None, Key.NO_SECRET | Key.TRAINER_ONLY] = None
+    """Your own task's padding, which training may then cut off; see docs/tasks.md."""
     init_from: Annotated[Text | None, Key.TRAINER_ONLY | Key.OF_THE_WEIGHTS | Key.TEXT] = None
     """Initial weights: a Hugging Face name or folder, a run, or an ONNX or TensorFlow
     checkpoint."""
@@ -104,7 +129,8 @@ class TaskSettings(TargetSettings):
 
     @property
     def skippable_padding(self) -> Padding | None:
-        return None
+        own = self.skip_padding
+        return Padding(own.length, own.axes) if own else None
 
     @property
     def lacks_files(self) -> bool:
@@ -124,6 +150,11 @@ class TaskSettings(TargetSettings):
     @property
     def parameter_counts(self) -> tuple[int, int] | None:
         """About how many there are in all and in the stack of layers, if the keys tell."""
+        return None
+
+    @property
+    def size_estimate(self) -> ModelSize | None:
+        """What the automatic layout goes by, if the keys tell. Else the launch measures it."""
         return None
 
     @property

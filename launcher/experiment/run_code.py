@@ -29,7 +29,7 @@ def importing_code_of(origin: Origin) -> Iterator[None]:
         del sys.modules[name]
     path = list(sys.path)
     # After the libraries, as in a worker, but before the project's live files.
-    libraries = [each for each in path if each and not is_users_code(f"{each}/")]
+    libraries = [each for each in path if not is_users_code(f"{Path(each).absolute()}/")]
     sys.path[:] = dict.fromkeys([*libraries, *folders, *path])
     invalidate_caches()
     try:

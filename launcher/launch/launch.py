@@ -105,6 +105,7 @@ class Launch:
         points = by_program([*map(_without_rebuild, points)] if rebuild_cache else points)
         sound = []
         replies = _check_in_workers(pool, points, rebuild_cache)
+        points, replies = self._refined(pool, points, replies)
         for point, reply in zip(points, replies, strict=True):
             app = self._apps.named(point.spec.app)
             problems = reply.problems or self._own_problems(app, point, reply)
@@ -118,6 +119,25 @@ class Launch:
         if self.problems and not (self.skip_invalid and sound):
             raise InputError(*self.problems.describe())
         return sound
+
+    def _refined(
+        self, pool: Pool, points: Sequence[Point], replies: Sequence[Reply]
+    ) -> tuple[list[Point], list[Reply]]:
+        """Let the apps use what the checks have found. A point that changes is checked again."""
+
+        def refined(point: Point, reply: Reply) -> Point:
+            app = self._apps.named(point.spec.app)
+            if point.earlier or reply.problems or not app.is_refined_by_check(point.spec):
+                return point
+            spec = app.refine_checked(point.spec, reply)
+            return point if spec is point.spec else dataclasses.replace(point, spec=spec)
+
+        new = [*map(refined, points, replies)]
+        changed = [n for n, point in enumerate(new) if point is not points[n]]
+        again = dict(
+            zip(changed, _check_in_workers(pool, [new[n] for n in changed], False), strict=True)
+        )
+        return new, [again.get(n, reply) for n, reply in enumerate(replies)]
 
     def _own_problems(self, app: App, point: Point, checked: Reply) -> list[str]:
         """What the app has to say once a worker has found no fault."""

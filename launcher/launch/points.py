@@ -102,7 +102,7 @@ class Planner:
         self.origin, self.hosts, self._is_dry_run = origin, hosts, is_dry_run
         folders = origin.config_dirs if config_dirs is None else config_dirs
         self.paths, self.apps = Paths(origin.working_dir, found_files), Apps()
-        self.chains = Chains(self.paths)
+        self.chains, self._points = Chains(self.paths), 1
         self.composer: Composer
         if origin.app_command:
             self.composer = self.apps.named(COMMAND_APP).command_composer(folders, origin)
@@ -111,7 +111,7 @@ class Planner:
 
     def plan(self, overrides: Sequence[str], run_values: RunValues | None = None) -> RunSpec:
         problems: list[str] = []
-        context = PlanContext(named=set(map(key_of, overrides)))
+        context = PlanContext(named=set(map(key_of, overrides)), points=self._points)
         try:
             values = self.composer.compose(overrides, problems, context, run_values)
             if cluster_schema(values).takes_secrets_from_shell:
@@ -199,8 +199,18 @@ class Planner:
         return self.points_of((sweep, chosen) for chosen in choices)
 
     def points_of(self, choices: Iterable[tuple[Sweep, tuple[str, ...]]]) -> PlannedPoints:
-        planned, hashes = PlannedPoints(), set()
         choices = list(choices)
+        planned = self._planned(choices, side_by_side=len(choices))
+        if len({point.config.cluster.local_workers for point in planned.points}) > 1:
+            planned = self._planned(choices, side_by_side=1)  # only some are small enough to share
+        planned.points = _with_all_secrets(self._all_numbered(planned.points))
+        refuse(_whole_sweep_problems(planned.points))
+        return planned
+
+    def _planned(
+        self, choices: Sequence[tuple[Sweep, tuple[str, ...]]], side_by_side: int
+    ) -> PlannedPoints:
+        planned, hashes, self._points = PlannedPoints(), set(), side_by_side
         self.composer.expect(sweep.overrides(chosen) for sweep, chosen in choices)
         for sweep, chosen in choices:
             try:
@@ -214,8 +224,6 @@ class Planner:
             else:
                 hashes.add(digest)
                 planned.points.append(point)
-        planned.points = _with_all_secrets(self._all_numbered(planned.points))
-        refuse(_whole_sweep_problems(planned.points))
         return planned
 
 

@@ -62,7 +62,10 @@ def to_restart(
 
 def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder | None]:
     runs, moves = experiment.runs_by_hash(), project_moves(experiment)
+    waiting: dict[tuple[str, ...], RunFolder] = {}
     if any(x.provenance.chosen or x.config.cluster.awaited_experiment for x in points):
+        # The first stage may have ended, and so changed the point's config, while its run waits.
+        waiting = {x.overrides: run for run in runs.values() if (x := run.provenance()).waiting}
         runs = _settled_runs(experiment) | runs
 
     def run_of(point: Point) -> RunFolder | None:
@@ -71,7 +74,9 @@ def _runs_of(experiment: Experiment, points: Sequence[Point]) -> list[RunFolder 
         for move in reversed(moves):
             values = move.undone(values)
             run = run or runs.get(config_hash(parse_config(values), map(key_of, point.swept)))
-        return run
+        return run or (
+            None if point.provenance.waiting else waiting.get(point.provenance.overrides)
+        )
 
     return [*map(run_of, points)]
 

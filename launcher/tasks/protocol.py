@@ -48,7 +48,7 @@ class Workspace(Protocol):
         """Store a copy of a file, such as a vocabulary, in the run's folder."""
 
     def recall(self, name: str) -> Path | None:
-        """In a validation, the file that the training has kept under this name."""
+        """In a validation or `launcher.load`, the file that the training kept under this name."""
 
     def note(self, text: str) -> None:
         """Say something about the data in the run's log and summary, such as what was cut."""

@@ -20,7 +20,7 @@ from launcher.config.fields import (
     unused,
 )
 from launcher.config.schema import kind_of
-from launcher.config.task import TaskSettings
+from launcher.config.task import ModelSize, TaskSettings
 from launcher.config.values import Values, format_value, is_under, leaves, lookup, store
 from launcher.errors import InputError, Problem
 
@@ -72,6 +72,7 @@ class BuiltInTask(TaskSettings):
                 "task.eval_files=null: inference needs held-out data; name the files to score",
                 "task.eval_files",
             )
+        yield from unused(self, "task", ["skip_padding"], "with a built-in task")
         if self.eval_files and hasattr(self, "held_out_fraction"):
             yield from unused(self, "task", ["held_out_fraction"], "with task.eval_files")
 
@@ -129,6 +130,11 @@ def task_of_run(folder: Path) -> Values:
         return dict(yaml.load(file.read_bytes(), yaml.CSafeLoader)["task"])
     except (yaml.YAMLError, KeyError, TypeError, ValueError):
         return {}  # another program's file of this name
+
+
+def transformer_size(parameters: int, multiplied: int, width_in_all: int, length: int) -> ModelSize:
+    """`multiplied` counts the parameters in products. `width_in_all` sums the layers' widths."""
+    return ModelSize(parameters, length * (6 * multiplied + 12 * width_in_all * length), length)
 
 
 def check_heads(section: str, heads: int, width: int) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The trainer as an `App`. Nothing here imports JAX, since a login node may lack it."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from launcher.trainer.config.compose import TrainerComposer
 from launcher.trainer.config.schema import TrainerConfig, trainer_config
 from launcher.trainer.debug.checks import kept_debug_lines
 from launcher.trainer.debug.hook_file import follow_hook_file
+from launcher.trainer.plan.auto_layout import depends_on_data, with_auto_layout, workers_for
 from launcher.trainer.plan.groups import is_batch_task
 from launcher.trainer.plan.planning import make_plan, on_sized_hardware
 from launcher.trainer.plan.run_plan import RunPlan
@@ -66,7 +68,24 @@ class TrainerApp(App):
     def refine(self, spec: RunSpec, working_dir: str, is_new: bool) -> RunPlan:
         plan = on_sized_hardware(as_plan(spec))
         try_own_schedule(plan.config)
-        return plan
+        if not is_new:
+            return plan
+        cluster, context = plan.config.cluster, plan.context
+        is_left_out = cluster.kind == "local" and getattr(cluster, "workers", 1) is None
+        if is_left_out and not plan.config.search.trials:
+            workers = workers_for(plan, context.points)
+            cluster = cluster.model_copy(update={"workers": workers if workers > 1 else None})
+            plan = dataclasses.replace(
+                plan, config=plan.config.model_copy(update={"cluster": cluster})
+            )
+        return with_auto_layout(plan)
+
+    def is_refined_by_check(self, spec: RunSpec) -> bool:
+        return depends_on_data(as_plan(spec))
+
+    def refine_checked(self, spec: RunSpec, checked: "Reply") -> RunPlan:
+        measured = checked.result.measured
+        return with_auto_layout(as_plan(spec), measured) if measured else as_plan(spec)
 
     def worker(self, process_group: "ProcessGroup") -> "AppWorker":
         require_trainer("task")
@@ -107,6 +126,7 @@ class TrainerApp(App):
         values, size = plan.config.to_values(), plan.layout.batch.global_size
         if _changes_layout(overrides):
             values["batch"] |= {"global_size": size, "accumulation": None}
+            values["auto_layout"] = {}
         overrides = [*kept_debug_lines(plan.config, earlier, overrides), *overrides]
         amended = apply(values, overrides)
         if isinstance(amended["batch"], dict) and amended["batch"].get("accumulation"):

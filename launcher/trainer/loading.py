@@ -79,10 +79,8 @@ class TrainedModel:
 
     def _batch(self, split: Split, indices: list[int]) -> Batch:
         examples = (split.example(index, [Stream.EVALUATE, index]) for index in indices)
-        fed, rows = (
-            [route(self.task, each, self._passthrough).fed for each in examples],
-            len(indices),
-        )
+        fed = [route(self.task, each, self._passthrough).fed for each in examples]
+        rows = len(fed)
         fields = self.task.collate(fed, 1) if overrides(self.task, "collate") else stack(fed)
         fields = conform(fields[0] if isinstance(fields, list | tuple) else fields, rows, None)
         keys = np.array([[0, index] for index in indices], np.uint32)
@@ -130,20 +128,11 @@ def _data_of(plan: RunPlan, run: RunFolder) -> TaskData:
     """The prepared task. A built-in one can do without its data, if that is gone."""
     inputs = plan.inputs(run.provenance().origin.working_dir).data
     is_gone = any(name.startswith("/") and not Path(name).exists() for name in inputs)
+    files = (file for file in run.path.iterdir() if file.is_file() and file.name not in OWN_FILES)
+    kept = {file.name: file.read_bytes() for file in files}
     if is_gone and plan.config.task.TARGET is not None:
-        data = data_for_shapes(plan, run)
-        _restore_vocabulary(data.task, run.path / "vocab.txt")
-        return data
-    kept = (file for file in run.path.iterdir() if file.is_file() and file.name not in OWN_FILES)
-    return load_data(plan, recalled={file.name: file.read_bytes() for file in kept}, resumed=run)
-
-
-def _restore_vocabulary(task: Any, file: Path) -> None:
-    """An unprepared BERT task has a stand-in, which would tokenize and mask with other ids."""
-    if hasattr(task, "vocabulary") and file.is_file():
-        task.vocabulary = task.vocabulary.read(file, task.tokenization)
-        if hasattr(task, "masking"):
-            task.masking = dataclasses.replace(task.masking, vocabulary=task.vocabulary)
+        return data_for_shapes(plan, run, kept)
+    return load_data(plan, recalled=kept, resumed=run)
 
 
 def _on_the_device(parameters: Parameters, stored: Mapping[str, Any]) -> Weights:

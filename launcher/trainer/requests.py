@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.values import format_bytes
+from launcher.trainer.plan.auto_layout import Measured
 from launcher.workers.requests import Request
 
 
@@ -50,8 +51,9 @@ class MemoryReport:
 
 
 @dataclass(frozen=True)
-class SavedSizes:
-    """Estimated bytes on disk of one checkpoint, and of all saved tensors."""
+class Checked:
+    """Estimated bytes on disk of one checkpoint and of all saved tensors, and the model's size."""
 
     checkpoint: int
     tensors: int  # all that the debugger saves
+    measured: Measured | None = None  # where the layout is the launcher's to choose

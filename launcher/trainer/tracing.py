@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from jax.sharding import Mesh
 
 from launcher.config.targets import as_problem
-from launcher.errors import refuse
+from launcher.errors import InputError, refuse
 from launcher.tasks.protocol import BatchTask
 from launcher.trainer.data.batcher import Batcher
 from launcher.trainer.data.narrowing import refuse_ruined_fields
+from launcher.trainer.data.padding import padding_problems, reads_padding
 from launcher.trainer.data.splits import StreamSplit
 from launcher.trainer.data.task_data import TaskData
 from launcher.trainer.debug.eager import looking_at_a_failure
@@ -86,9 +87,20 @@ def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
             "launcher.BatchTask, and draw noise in augment()"
             for name in batcher.dependent_fields(data.main)[:1]
         )
+        padding = plan.config.task.skip_padding and plan.config.task.skippable_padding
+        if padding:
+            refuse(padding_problems(batcher.example.fields, padding, plan.layout.length_buckets))
         with looking_at_a_failure(plan, data.task, batcher.example):
             traced = runtime_of(plan).trace(plan, data.task, batcher.example, mesh)
         model = make_model(data.task, traced.parameters, program, training=not plan.is_inference)
         for split in filter(None, [data.main, None if plan.is_inference else data.held_out]):
             refuse_ruined_fields(split, batcher, model)
+        if padding and plan.layout.length_buckets:
+            wide = dataclasses.replace(program, precision="float32")
+            scoring = make_model(data.task, traced.parameters.in_float32(), wide, training=False)
+            if reads_padding(scoring, data.main, batcher, padding):
+                raise InputError(
+                    "task.skip_padding: an example's losses change when its padding is cut off; "
+                    "mask the padding in the model and in losses(), or leave the key out"
+                )
     return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)

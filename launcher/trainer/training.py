@@ -24,6 +24,7 @@ from launcher.trainer.inference import validate
 from launcher.trainer.loop import Loop
 from launcher.trainer.onnx.model_file import export_model, remove_outdated
 from launcher.trainer.outputs import add_notes, evaluate_into, record_start
+from launcher.trainer.plan.auto_layout import describe_choice
 from launcher.trainer.plan.schedules import Cadence, host_calls
 from launcher.trainer.recorder import Recorder, first_step_to_log
 from launcher.trainer.runners.protocol import Batch
@@ -162,6 +163,8 @@ class Training:
             f"{workload.traced.parameters.count:,} parameters; {training} training and "
             f"{held_out:,} held-out examples; {length.steps:,} steps{epoch}"
         )
+        if (auto := workload.plan.config.auto_layout).micro:
+            logger.info("layout: %s", describe_choice(auto))
         record_start(workload, self._writer)
         if writer := self._writer:
             if done < length.steps:

@@ -10,10 +10,12 @@ from pathlib import Path
 import jax
 from jax.extend.backend import clear_backends
 
-from launcher.config.targets import locate, users_code_files
+from launcher.config.targets import as_problem, locate, users_code_files
+from launcher.config.task import ModelSize
 from launcher.errors import InputError, refuse
 from launcher.experiment.run import RunFolder
 from launcher.trainer.checkpoints.saver import silence_repeats_of_save_errors
+from launcher.trainer.data.padding import full_length, sampled_lengths
 from launcher.trainer.data.task_data import data_for_shapes
 from launcher.trainer.debug.eager import breakpoints
 from launcher.trainer.debug.selection import tensor_bytes
@@ -21,10 +23,11 @@ from launcher.trainer.inference import run_inference
 from launcher.trainer.memory_check import MemoryCheck
 from launcher.trainer.onnx.model_file import export_run
 from launcher.trainer.outputs import running
+from launcher.trainer.plan.auto_layout import Measured, is_open
 from launcher.trainer.plan.planning import make_plan
 from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import host_calls
-from launcher.trainer.requests import Compile, Export, MemoryReport, SavedSizes
+from launcher.trainer.requests import Checked, Compile, Export, MemoryReport
 from launcher.trainer.runners.protocol import TracedModel
 from launcher.trainer.runners.runtimes import runtime_of
 from launcher.trainer.runners.xla.devices import configure_jax
@@ -87,7 +90,7 @@ class TrainerWorker:
             if plan.config.task.TARGET is not None:
                 raise
             logger.warning("the task is checked when its inputs exist; without them: %s", error)
-            return Reply(code_files=users_code_files(), result=SavedSizes(0, 0))
+            return Reply(code_files=users_code_files(), result=Checked(0, 0))
 
     def _trace_on_shapes(self, plan: RunPlan, run: RunFolder | None) -> Reply:
         self._configure(plan, is_offline=False)
@@ -95,7 +98,7 @@ class TrainerWorker:
         _, traced, _ = trace(fit_to_task(plan, data), data, mesh_of(plan))
         return Reply(
             code_files=users_code_files(),
-            result=SavedSizes(_checkpoint_bytes(traced), tensor_bytes(plan, traced)),
+            result=Checked(_checkpoint_bytes(traced), tensor_bytes(plan, traced)),
         )
 
     def _load(self, plan: RunPlan, rebuild_cache: bool, run: RunFolder | None) -> Reply:
@@ -114,9 +117,10 @@ class TrainerWorker:
         return Reply(
             data={"examples": workload.data.examples, "prepared": workload.data.cache.entries},
             code_files=users_code_files(),
-            result=SavedSizes(
+            result=Checked(
                 _checkpoint_bytes(workload.traced),
                 tensor_bytes(workload.plan, workload.traced, workload),
+                _measured(workload) if is_open(plan) else None,
             ),
         )
 
@@ -143,6 +147,16 @@ def _on_virtual_devices(plan: RunPlan) -> RunPlan:
         return plan
     simulated = hardware.model_copy(update={"simulate": True})
     return make_plan(plan.config.model_copy(update={"hardware": simulated}))
+
+
+def _measured(workload: Workload) -> Measured:
+    traced, data = workload.traced, workload.data
+    padding = workload.plan.config.task.skippable_padding
+    positions = full_length(workload.batcher.example.fields, padding) if padding else None
+    size = ModelSize(traced.parameters.count, traced.flops_per_example, positions)
+    with as_problem(f"task._target_={workload.plan.config.task.target}"):
+        lengths = sampled_lengths(data.main, workload.batcher, padding) if padding else ()
+    return Measured(size, data.examples, lengths)
 
 
 def _checkpoint_bytes(traced: TracedModel) -> int:

@@ -99,7 +99,7 @@ def _for_training(problem: Training, solver: Solver, environment: Environment) -
         case "Replicated" | "ReplicatedRecompute" if layers or solver.name == "Replicated":
             start[RECOMPUTE] = solver.name == "ReplicatedRecompute"
             return Space(start, {REPLICAS: replicas, **axes})
-        case "Bucketed" if padding := config.task.skippable_padding:
+        case "Bucketed" if (padding := config.task.skippable_padding) and padding.full_length:
             length = padding.full_length
             buckets = sorted({length * share // 12 for share in (4, 5, 6, 8)} - {0})
             # Small micro batches hold rows of like length. On a CPU they cost little.

@@ -11,16 +11,18 @@ from contextlib import contextmanager
 
 # From malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
-# A kept block may be split between two steps, and then stays beside its successor. A step that
-# needs a larger one than this is long enough to fault it in anew.
-LARGEST_KEPT_BYTES = 2**28
+LARGEST_KEPT_BYTES = 2**30
+# A kept block may be split between two steps, and then stays beside its successor. That is too
+# wasteful for a rank of a model that no one host can hold.
+LARGEST_KEPT_BYTES_OF_A_RANK = 2**28
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(is_one_of_many: bool = False) -> None:
     """Before any thread starts: only the main arena can hold large blocks."""
     mallopt = ctypes.CDLL(None).mallopt
-    if mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES):  # an older glibc refuses so much
-        mallopt(M_TRIM_THRESHOLD, 4 * LARGEST_KEPT_BYTES)
+    largest = LARGEST_KEPT_BYTES_OF_A_RANK if is_one_of_many else LARGEST_KEPT_BYTES
+    if mallopt(M_MMAP_THRESHOLD, largest):  # an older glibc refuses so much
+        mallopt(M_TRIM_THRESHOLD, -1)  # never, as each replica frees a block at every step
         mallopt(M_ARENA_MAX, 1)
 
 

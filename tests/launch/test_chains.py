@@ -106,6 +106,8 @@ def test_a_waiting_run_takes_the_model_of_the_run_that_wins():
 
     Path("pairs").mkdir()
     (file := Path("pairs/a.tsv").absolute()).write_text("text")
+    waiting = asked(*words).planned.points
+    assert matched_with_runs(Experiment(run.path.parents[1]), waiting)[0].earlier == run
     set_state(run, state="pending")
     request = start(run)
     assert request, run.status().reason

@@ -256,3 +256,31 @@ class Unlowerable(Line):
         if self.fault == "noise" and dropout.enabled:
             x += jax.random.normal(dropout.key(), x.shape)
         return x.sum() + params["bias"][0]
+
+
+class Words(launcher.Task):
+    """Padded sequences. `claimed_width` adds a product that counts as work, and is never run."""
+
+    def __init__(self, is_masked=True, claimed_width=1):
+        self.is_masked, self.claimed_width = is_masked, claimed_width
+
+    def examples(self, split):
+        rng = np.random.default_rng(split == "train")
+        return [
+            {"ids": rng.integers(9, size=64), "pairs": rng.normal(size=(64, 64)), "count": count}
+            for count in rng.integers(2, 30, size=32)
+        ]
+
+    def init(self, key):
+        return {"table": jax.random.normal(key, (9, 4)), "odd": jnp.ones(3)}
+
+    def predict(self, params, example, dropout):
+        unused = jnp.ones((self.claimed_width, 16))
+        unused @ unused.T
+        is_word = jnp.arange(len(example["ids"])) < example["count"]
+        words = dropout(params["table"][example["ids"]], 0.1)
+        mixed = example["pairs"] @ (words * (is_word[:, None] | (not self.is_masked)))
+        return jnp.where(is_word[:, None], mixed, 0).sum() / example["count"] * params["odd"].mean()
+
+    def losses(self, prediction, example):
+        return {"square": (prediction - 1) ** 2}

@@ -17,7 +17,7 @@ from launcher.trainer.checkpoints.pretrained_weights import PretrainedWeights
 from launcher.trainer.runners.model import Model
 from launcher.trainer.runners.parameters import Parameters
 from launcher.trainer.runners.protocol import Batch
-from tests.helpers import ROOT, TINY_BERT, from_hub, plan, prepared_task, shared, train
+from tests.helpers import ROOT, TINY_BERT, column, from_hub, plan, prepared_task, shared, train
 
 pytestmark = pytest.mark.slow
 
@@ -135,3 +135,17 @@ def test_distilbert_answers_as_it_does_in_transformers(optimized_code):
     assert metrics["eval_questions"] == count
     assert metrics["eval_f1"] == pytest.approx(expected["f1"], abs=max(0.5, 100 / count))
     assert same >= int(0.98 * count)
+
+
+def test_fine_tuning_follows_the_trainer_step_by_step():
+    article = json.loads(shared("squad/train-v1.1-part.json").read_bytes())["data"][0]
+    Path("questions.json").write_text(json.dumps({"data": [article]}))
+    in_peer(
+        Path(__file__).with_name("with_trainer.py"), from_hub(TINY_BERT), "128", "64", "4", "50"
+    )
+    words = "task=squad", "task.init_from=first", "task.train_files=questions.json"
+    words += "task.sequence_length=128", "task.stride=64", "batch.micro=4", "train.steps=50"
+    run = train(*words, "train.shuffle=false", "schedule=polynomial", "schedule.learning_rate=5e-4")
+    theirs = json.loads(Path("losses.json").read_bytes())
+    # Ours is the sum of the start's loss and the end's, and theirs the mean.
+    assert column(run, "loss") == pytest.approx([2 * each["loss"] for each in theirs], abs=1e-3)

@@ -15,7 +15,7 @@ from launcher.launch.launch import Launch
 from launcher.launch.versions import Versions
 from launcher.trainer import offline_compile
 from launcher.trainer.plan.gpu import ALLOCATOR_VARIABLE, FRACTION_VARIABLES, MODELS, peak_tflops
-from launcher.trainer.requests import MemoryReport, SavedSizes
+from launcher.trainer.requests import Checked, MemoryReport
 from launcher.trainer.runners.xla.devices import described_mesh, find_mesh, peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options
 from launcher.workers.requests import Reply
@@ -209,9 +209,7 @@ def fitting(*words, skip_invalid=False):
     """The micro batches of the points that a launch accepts, if no worker finds a fault."""
     points = asked(*words).planned.points
     versions = Versions(None, points[0], adopt=False, is_resume=False)
-    pool = SimpleNamespace(
-        check=lambda requests: [Reply(result=SavedSizes(0, 0)) for _ in requests]
-    )
+    pool = SimpleNamespace(check=lambda requests: [Reply(result=Checked(0, 0)) for _ in requests])
     points = Launch([], Path("outputs"), None, versions, skip_invalid).check(pool, points)
     return [point.config.batch.micro for point in points]
 

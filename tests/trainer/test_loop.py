@@ -165,7 +165,7 @@ def test_a_failed_evaluation_saves_nothing_if_no_checkpoint_is_wanted(monkeypatc
 
 def test_a_rescue_that_fails_is_logged_beside_the_evaluations_error(monkeypatch):
     fail_evaluation(monkeypatch, 1)
-    monkeypatch.setattr(checkpoints, "write", lambda *_: Path("absent/file").touch())
+    monkeypatch.setattr(checkpoints, "write_part", lambda *_: Path("absent/file").touch())
     folder = train(*LINE, "train.steps=2")
     assert folder.status().reason == "KeyError: 'a mistake in the score'"
     assert "and so did saving: [Errno 2]" in folder.log_file.read_text()

@@ -65,7 +65,7 @@ def _relay_signals(ranks: Ranks) -> NoReturn:
 
 
 def main() -> None:
-    keep_freed_memory()
+    keep_freed_memory(is_one_of_many=True)
     process_group = MpiGroup()
     ranks = Ranks(process_group)
     if not process_group.is_leader:

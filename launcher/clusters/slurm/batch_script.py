@@ -69,7 +69,7 @@ def batch_script(array: JobArray) -> str:
 
 def _options(array: JobArray, settings: SlurmSettings) -> Iterator[str]:
     resources, throttle = array.resources, settings.max_parallel
-    gpus = resources.devices_per_host * math.ceil(settings.workers / settings.runs_per_gpu)
+    gpus = resources.devices_per_host * math.ceil(settings.local_workers / settings.runs_per_gpu)
     gres = filter(None, ["gpu", settings.gpu_type, str(gpus)])
     tasks = resources.processes_per_host or 1
     values = {
@@ -95,7 +95,7 @@ def _options(array: JobArray, settings: SlurmSettings) -> Iterator[str]:
 def _cpus_per_task(settings: SlurmSettings, tasks: int) -> int | None:
     if settings.cpus:
         return math.ceil(settings.cpus / tasks)
-    return settings.workers if settings.workers > 1 else None
+    return settings.local_workers if settings.local_workers > 1 else None
 
 
 def _as_slurm_time(seconds: int) -> str:

@@ -21,7 +21,7 @@ class SlurmCluster(QueueCluster):
         return SlurmScheduler(self.settings.name)
 
     def runs_per_job(self, runs: int) -> int:
-        return max(self.settings.points_per_job, self.settings.workers)
+        return max(self.settings.points_per_job, self.settings.local_workers)
 
     def search_jobs(self) -> int:
         return self.settings.search_workers

@@ -104,9 +104,9 @@ class SlurmSettings(SideBySide, QueueSettings):
 
     def problems(self, config: Config) -> Iterator[str]:
         yield from super().problems(config)
-        if self.workers > 1 and (config.hardware.hosts or 1) > 1:
+        if self.local_workers > 1 and (config.hardware.hosts or 1) > 1:
             reason = "only runs on one host can share a job; leave it out"
-            yield invalid("cluster.workers", self.workers, reason, "hardware.hosts")
+            yield invalid("cluster.workers", self.local_workers, reason, "hardware.hosts")
         if config.hardware.kind != "gpu":
             yield from unused(self, "cluster", ["gpu_type"], "without hardware=gpu")
         if self.after is None:

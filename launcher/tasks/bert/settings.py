@@ -17,11 +17,16 @@ from launcher.config.fields import (
     unused,
     unused_without,
 )
-from launcher.config.task import Padding
+from launcher.config.task import ModelSize, Padding
 from launcher.config.values import Values
 from launcher.tasks.bert.pretrained_settings import TOKENIZER_KEYS, complete_from_files
 from launcher.tasks.bert.tokenizer import TokenizerSettings
-from launcher.tasks.settings import BuiltInTask, check_heads, check_positions
+from launcher.tasks.settings import (
+    BuiltInTask,
+    check_heads,
+    check_positions,
+    transformer_size,
+)
 
 EMBEDDINGS = ("word_embedding", "input_embedding")
 
@@ -31,6 +36,9 @@ EMBEDDINGS = ("word_embedding", "input_embedding")
 DATA_VERSION = 2
 
 SequenceLength = Annotated[Count, Field(ge=8)]
+
+
+DEFAULT_VOCAB_SIZE = 2048
 
 
 class BertModelSettings(Settings):
@@ -113,6 +121,13 @@ class BertSettings(BuiltInTask):
         stack = model.num_layers * width * (4 * width + 2 * (model.ff_size or 4 * width) + 13)
         return stack + width * (model.vocab_size + model.max_positions + width), stack
 
+    @property
+    def size_estimate(self) -> ModelSize:
+        model, width = self.model, self.model.hidden_size
+        stack = model.num_layers * width * (4 * width + 2 * (model.ff_size or 4 * width))
+        total = stack + width * (model.vocab_size or DEFAULT_VOCAB_SIZE)
+        return transformer_size(total, stack, model.num_layers * width, self.sequence_length)
+
     def problems(self, is_inference: bool) -> Iterator[str]:
         yield from super().problems(is_inference)
         model = self.model
@@ -167,7 +182,7 @@ class FineTuningSettings(BertSettings):
     def skippable_padding(self) -> Padding:
         fields = ("tokens", "segments", "word_vectors", "position_vectors")
         needs = None if self.model.mask_padding else "task.model.mask_padding=true"
-        return Padding("length", fields, self.sequence_length, needs)
+        return Padding("length", dict.fromkeys(fields, (0,)), self.sequence_length, needs)
 
     def data_notes(self, is_inference: bool) -> Iterator[str]:
         if not self.eval_files:

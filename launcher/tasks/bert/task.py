@@ -17,13 +17,11 @@ from launcher.errors import InputError
 from launcher.tasks.bert import export, names, sliced
 from launcher.tasks.bert.model import EncoderLayer
 from launcher.tasks.bert.pretrained_settings import LACKS_VOCABULARY
-from launcher.tasks.bert.settings import BertModelSettings
+from launcher.tasks.bert.settings import DEFAULT_VOCAB_SIZE, BertModelSettings
 from launcher.tasks.bert.tokenizer import TokenizerSettings
 from launcher.tasks.bert.vocabulary import Tokenization, Vocabulary
 from launcher.tasks.dropout import Dropout
 from launcher.tasks.protocol import Example, Slices, Task, Tensors, Workspace
-
-DEFAULT_VOCAB_SIZE = 2048
 
 Params = Mapping[str, Any]
 
@@ -67,11 +65,11 @@ class BertTask(Task):
 
     def prepare(self, workspace: Workspace) -> None:
         self.workspace = workspace
-        if file := workspace.recall("vocab.txt"):
-            self.given_vocabulary = Vocabulary.read(file, self.tokenization)
         self.prepare_generated(workspace)
 
     def prepare_generated(self, workspace: Workspace) -> None:
+        if file := workspace.recall("vocab.txt"):
+            self.vocabulary = self.given_vocabulary = Vocabulary.read(file, self.tokenization)
         for note in sorted(self._import_notes):
             workspace.note(note)
 

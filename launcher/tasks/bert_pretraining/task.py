@@ -114,6 +114,10 @@ class BertPretraining(BertTask):
             is_json = self.vocab_file.endswith(".json")
             workspace.keep(self.vocab_file, "tokenizer.json" if is_json else "vocab.txt")
 
+    def prepare_generated(self, workspace: Workspace) -> None:
+        super().prepare_generated(workspace)
+        self.masking = dataclasses.replace(self.masking, vocabulary=self.vocabulary)
+
     def _prepare_text(self, workspace: Workspace) -> None:
         self.refuse_new_vocabulary_for_old_weights()
         self.folder = CorpusBuilder(

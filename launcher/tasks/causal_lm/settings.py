@@ -22,7 +22,7 @@ from launcher.config.fields import (
     unused,
     unused_without,
 )
-from launcher.config.task import Parts
+from launcher.config.task import ModelSize, Parts
 from launcher.config.values import Values, is_under, lookup
 from launcher.errors import InputError, Problem
 from launcher.tasks.causal_lm.model_settings import (
@@ -30,7 +30,13 @@ from launcher.tasks.causal_lm.model_settings import (
     DecoderSettings,
     from_transformers,
 )
-from launcher.tasks.settings import BuiltInTask, check_heads, check_positions, task_of_run
+from launcher.tasks.settings import (
+    BuiltInTask,
+    check_heads,
+    check_positions,
+    task_of_run,
+    transformer_size,
+)
 
 Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
 LORA_PATTERN = "*.lora_*"
@@ -119,6 +125,16 @@ class CausalLmSettings(BuiltInTask):
         attention = 2 * model.head_width * (model.num_heads + model.kv_heads)
         stack = model.num_layers * width * (attention + 3 * model.ff_width + 2)
         return stack + width * (1 + model.vocab_size * (2 - model.tie_embeddings)), stack
+
+    @property
+    def size_estimate(self) -> ModelSize:
+        model = self.model.model_copy(
+            update={"vocab_size": self.model.vocab_size or DEFAULT_VOCAB_SIZE}
+        )
+        total, stack = self.model_copy(update={"model": model}).parameter_counts or (0, 0)
+        width = model.hidden_size
+        multiplied = stack + width * (model.vocab_size or 0)
+        return transformer_size(total, multiplied, model.num_layers * width, self.sequence_length)
 
     @classmethod
     def complete(cls, task: Values, chosen: Collection[str], is_source_there: bool) -> list[str]:

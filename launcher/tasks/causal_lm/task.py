@@ -111,6 +111,8 @@ class CausalLm(Task):
         self._prompt_ids = [tokenizer.encode_prompt(each, self._is_chat) for each in self.prompts]
 
     def prepare_generated(self, workspace: Workspace) -> None:
+        if not self.tokenizer and workspace.recall(TOKENIZER):
+            self.tokenizer = self._find_tokenizer(workspace)
         for name, file in self.tokenizer.files.items() if self.tokenizer else ():
             workspace.keep(file, name)
 

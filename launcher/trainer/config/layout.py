@@ -26,8 +26,8 @@ class DataParallel(ModeSettings):
 class Replicated(DataParallel):
     kind: Literal["replicated"]
     length_buckets: Annotated[tuple[Count, ...], Key.TRAINING_ONLY] = ()
-    """Such as [128, 192, 256]: the fine-tuning tasks cut each micro batch's padding down to one of
-    these lengths."""
+    """Such as [128, 192, 256]: cut each micro batch's padding down to one of these lengths. On a
+    CPU the launcher chooses some, unless this is typed."""
 
 
 class Fsdp(DataParallel):

@@ -19,6 +19,7 @@ from launcher.trainer.config import hardware, layout, optimizer, schedule
 from launcher.trainer.config.optimizer import OptimizerSettings
 from launcher.trainer.config.schedule import ScheduleSettings
 from launcher.trainer.config.sections import (
+    AutoLayoutSettings,
     BatchSettings,
     CheckpointSettings,
     EmaSettings,
@@ -73,6 +74,10 @@ class TrainerConfig(Config):
     infeed: Annotated[layout.InfeedSettings, OneKindOf("infeed"), Key.LAYOUT | Key.FOR_VALIDATION]
 
     batch: Annotated[BatchSettings, LAYOUT] = BatchSettings.model_construct()
+    auto_layout: Annotated[
+        AutoLayoutSettings,
+        Key.DERIVED | Key.INCIDENTAL | Key.RESUMABLE | Key.PLANNED_ONCE | Key.TRAINER_ONLY,
+    ] = AutoLayoutSettings.model_construct()
     train: Annotated[TrainSettings, Key.TRAINING_ONLY] = TrainSettings.model_construct()
     ema: Annotated[EmaSettings, Key.TRAINING_ONLY | Key.TRAINER_ONLY] = (
         EmaSettings.model_construct()

@@ -10,16 +10,27 @@ from launcher.config.sections import EvalSettings
 
 class BatchSettings(Settings):
     micro: Count | None = None
-    """Examples per replica at a time; null is 16, or fewer if global_size asks for it."""
+    """Examples per replica at a time; null is 16, or fewer if global_size or the automatic layout
+    asks for it."""
     accumulation: Annotated[Count | None, Key.ALTERNATIVE] = None
     """Micro batches per update; null is 1 or what fills an IPU pipeline, or follows from
     global_size."""
     replicas: Count | None = None
-    """Copies of the model; null fills the GPUs or TPU chips, and is otherwise 1 per host."""
+    """Copies of the model; null fills the GPUs or TPU chips, and is otherwise 1 per host or the
+    automatic layout's choice."""
     global_size: Annotated[Count | None, Key.ALTERNATIVE] = None
     """Examples per weight update: micro x accumulation x replicas."""
     device_iterations: Count = 1
     """Weight updates per host call."""
+
+
+class AutoLayoutSettings(Settings):
+    replicas: Count | None = None
+    """Filled in by the launcher: its choice on a CPU, where batch.replicas is left out."""
+    micro: Count | None = None
+    """Filled in by the launcher: the same for batch.micro."""
+    length_buckets: tuple[Count, ...] | None = None
+    """Filled in by the launcher: the same for execution_mode.length_buckets."""
 
 
 class TrainSettings(Settings):

@@ -23,6 +23,7 @@ def validation_config(config: TrainerConfig, group_size: int | None) -> TrainerC
     values, changes = config.to_values(), config.to_values()["validation"]
     refuse(_forbidden(changes))
     values |= {"validation": {}, "eval": {}, "checkpoint": {}, "debug": {}, "profile": {}}
+    values["auto_layout"] = {}
     values["log"]["histograms"] = False
     values["inference"]["enabled"] = True
     values["task"]["group_size"] = group_size or config.task.group_size

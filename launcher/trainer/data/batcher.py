@@ -91,6 +91,15 @@ class Batcher:
         columns = np.flatnonzero(rows.mask[0])[np.argsort(infeed.places_by_replica(assignment))]
         return jax.tree.map(lambda leaf: np.concatenate(leaf[:, columns]), rows)
 
+    def alone(self, split: Split, index: int) -> Batch:
+        """A batch of one example."""
+        infeed = self._layout.infeed
+        rows = [
+            self._route(split.example(index, [Stream.EVALUATE, index]))
+        ] * infeed.rows_per_producer
+        keys = np.zeros((len(rows), 2), np.uint32)
+        return jax.tree.map(lambda x: x[:1], self._batch(infeed, rows, keys, [True] * len(rows), 0))
+
     def unnarrowed(self, split: Split, indices: Sequence[int]) -> Iterator[Example]:
         """Batches of these examples' fields, still in the types that the task gives them."""
         if not overrides(self._task, "collate"):

@@ -73,13 +73,15 @@ def load_data(
         return TaskData(task, cache, *_splits(task, plan, cache, settings.is_generated), imported)
 
 
-def data_for_shapes(plan: RunPlan, run: RunFolder | None = None) -> TaskData:
+def data_for_shapes(
+    plan: RunPlan, run: RunFolder | None = None, recalled: Mapping[str, bytes] = {}
+) -> TaskData:
     """Data that is only good for tracing.
 
     No weights are read, and a task that can generate an example is spared its preparation. `run` is
     given if it has started, and so has its own copy of the sidecar files of task.init_from.
     """
-    settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)))
+    settings, cache = plan.config.task, DataCache(Path(str(plan.config.cache_dir)), False, recalled)
     path, sidecars = Path(settings.init_from or ""), {}
     if settings.init_from and run:
         sidecars = pretrained_weights.kept_sidecars(run, settings.init_from)

@@ -178,6 +178,8 @@ def check_task(config: TrainerConfig) -> Iterator[str]:
     if not task.init_from:
         yield from unused_without(task, "task", ["init_except"], "task.init_from")
     yield from task.problems(config.inference.enabled)
+    if task.is_batch_task:
+        yield from unused(task, "task", ["skip_padding"], "with a launcher.BatchTask")
     if (tensor := getattr(config.execution_mode, "tensor", 1)) > 1:
         yield from _tensor(config, tensor)
     if buckets := getattr(config.execution_mode, "length_buckets", ()):
@@ -205,11 +207,16 @@ def _tensor(config: TrainerConfig, tensor: int) -> Iterator[str]:
 
 def _length_buckets(task: TaskSettings, buckets: Sequence[int]) -> Iterator[str]:
     if (padding := task.skippable_padding) is None:
-        yield "this task has no padding that can be skipped; leave it out"
+        yield (
+            "this task has no padding that can be skipped; leave it out"
+            if task.TARGET
+            else "needs task.skip_padding, which says where the examples are padded; set that"
+        )
     elif padding.needs:
         yield f"needs {padding.needs}; set that, or leave it out"
-    elif max(buckets) >= padding.full_length or len(buckets) > MAX_BUCKETS:
-        yield f"give up to {MAX_BUCKETS}, all below the task's length of {padding.full_length}"
+    elif max(buckets) >= (padding.full_length or math.inf) or len(buckets) > MAX_BUCKETS:
+        length = f" of {padding.full_length}" if padding.full_length else ""
+        yield f"give up to {MAX_BUCKETS}, all below the task's length{length}"
 
 
 def check_parts(settings: TaskSettings) -> Iterator[str]:

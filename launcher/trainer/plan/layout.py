@@ -1,7 +1,7 @@
 """Putting placement, batch arithmetic, devices and infeed together."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.config.fields import invalid
 from launcher.config.values import format_value
@@ -39,6 +39,7 @@ class Layout:
     machine: Machine
     infeed: InfeedPlan
     evaluation_infeed: InfeedPlan
+    has_core_replicas: bool = False  # the launcher has given a CPU's cores replicas of their own
     # The number of held-out examples, if they are too few for a group and so form a smaller one.
     held_out_group: int | None = None
 
@@ -67,6 +68,9 @@ def plan_layout(config: TrainerConfig) -> Layout:
     cores = placement.devices * tensor
     replicas = _default_replicas(config, backend, cores)
     batch = plan_batch(settings, config.task, replicas, hosts, problems)
+    if (auto := config.auto_layout).micro and auto.replicas:
+        accumulation = batch.global_size // (auto.micro * auto.replicas)
+        batch = replace(batch, micro=auto.micro, accumulation=accumulation, replicas=auto.replicas)
     problems = problems or list(check_groups(batch, config.task.group_size))
     try:
         machine = plan_machine(hardware, backend, batch.replicas, cores)
@@ -86,13 +90,16 @@ def plan_layout(config: TrainerConfig) -> Layout:
         schedule=mode.schedule if isinstance(mode, modes.Pipeline) else schedule,
         recompute=mode.recompute,
         offload_optimizer=mode.offload_optimizer,
-        length_buckets=tuple(sorted(set(getattr(mode, "length_buckets", ())))),
+        length_buckets=tuple(
+            sorted(set(auto.length_buckets or getattr(mode, "length_buckets", ())))
+        ),
         tensor=tensor,
         placement=placement,
         batch=batch,
         machine=machine,
         infeed=infeed,
         evaluation_infeed=plan_infeed(kind, assignment, hosts, batch.micro, evaluating=True),
+        has_core_replicas=(auto.replicas or 1) > 1 and config.batch.replicas is None,
     )
 
 

@@ -13,6 +13,7 @@ from launcher.config.values import format_bytes, format_value
 from launcher.experiment.naming import run_name
 from launcher.trainer.chart import chart
 from launcher.trainer.debug.collections import plan_collections
+from launcher.trainer.plan.auto_layout import depends_on_data, describe_choice
 from launcher.trainer.plan.optimizer import coefficients
 from launcher.trainer.plan.placement import Location
 from launcher.trainer.plan.run_plan import RunPlan
@@ -27,6 +28,8 @@ def show_plan(plan: RunPlan, console: Console, memory: MemoryReport | None) -> N
     overview.add_column(overflow="fold")
     for row in _overview(plan):
         overview.add_row(*row)
+    if chosen := _chosen_layout(plan, is_measured=memory is not None):
+        overview.add_row("layout", chosen)
     if memory:
         overview.add_row("parameters", f"{memory.parameters:,}")
         overview.add_row("memory", str(memory))
@@ -64,6 +67,14 @@ def _state(plan: RunPlan, memory: MemoryReport | None) -> str | None:
     own /= layout.tensor * (layout.batch.replicas if layout.mode == "fsdp" else 1)
     copies = 1 + ((1 if rule.kind == "sgd" else 2) + rule.has_ema if rule else 0)
     return f"about {format_bytes(round(4 * copies * own))} per device"
+
+
+def _chosen_layout(plan: RunPlan, is_measured: bool) -> str:
+    auto = plan.config.auto_layout
+    texts = [describe_choice(auto)] if auto.micro else []
+    if depends_on_data(plan) and not is_measured:
+        texts.append("the launch fits it to the data, and so does plan --compile")
+    return "; ".join(texts)
 
 
 def _tensors(plan: RunPlan, memory: MemoryReport | None) -> str:

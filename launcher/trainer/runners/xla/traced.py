@@ -19,6 +19,7 @@ from launcher.trainer.debug.tensors import Tensor
 from launcher.trainer.plan.run_plan import Hyperparameters, Program
 from launcher.trainer.runners.parameter_groups import ParameterGroups, make_parameter_groups
 from launcher.trainer.runners.protocol import Batch
+from launcher.trainer.runners.xla.cpu_products import use_fast_products
 from launcher.trainer.runners.xla.devices import peak_flops
 from launcher.trainer.runners.xla.gpus import compiler_options, naming_the_determinism_key
 from launcher.trainer.runners.xla.own_optimizer import import_optimizer, refuse_unlike_layers
@@ -51,6 +52,7 @@ class TracedProgram:
         self, program: Program, hyper: Hyperparameters, task: BaseTask, example: Batch, mesh: Mesh
     ) -> None:
         self.program, self.mesh, self.example = program, mesh, example
+        use_fast_products()
         self.main_step = "train" if program.update_rule else "evaluate"
         self.by_blocks = NamedSharding(mesh, P(None, *BLOCKS))
         if program.update_rule:

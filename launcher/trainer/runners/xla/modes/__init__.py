@@ -4,7 +4,7 @@ from jax.sharding import Mesh
 
 from launcher.trainer.plan.layout import Layout
 from launcher.trainer.runners.parameters import Parameters
-from launcher.trainer.runners.xla.modes.data_parallel import Fsdp, Replicated
+from launcher.trainer.runners.xla.modes.data_parallel import CoreReplicas, Fsdp, Replicated
 from launcher.trainer.runners.xla.modes.mode import Mode
 from launcher.trainer.runners.xla.modes.partitioned import Partitioned
 from launcher.trainer.runners.xla.modes.phased import Phased
@@ -22,4 +22,4 @@ MODES: dict[str, type[Mode]] = {
 def make_mode(layout: Layout, parameters: Parameters, mesh: Mesh) -> Mode:
     if layout.tensor > 1 or layout.batch.group:
         return Partitioned(layout, parameters, mesh)
-    return MODES[layout.mode](layout, parameters)
+    return (CoreReplicas if layout.has_core_replicas else MODES[layout.mode])(layout, parameters)
