@@ -1,7 +1,7 @@
 """Copies of examples, so that code which changes one in place changes only its own."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,23 +36,30 @@ def copied_fields(example: Any) -> Any:
     return copied(example, copy_other)
 
 
-def call_on_a_copy(function: Callable[[Any], Any], example: Any, task: object) -> Any:
-    """Call a function on a copy of an example.
+def call_on_a_copy(function: Callable[[Any], Any], example: Any, *shared: object) -> Any:
+    """Call a function on a copy of an example. The `shared` objects that it refers to stay.
 
-    Large arrays are first passed as read-only views, and copied only if the function fails on that.
+    Large arrays, an object's too, are first passed as read-only views, and copied only if the
+    function fails on that.
     """
-    lent = []
+    lent, kept = [], {id(each): each for each in shared}
 
-    def lend_or_copy(value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.dtype == object:
-            return deep_copy(value)
-        lent.append(view := value.view())
+    def lend(array: np.ndarray) -> np.ndarray:
+        lent.append(view := array.view())
         view.flags.writeable = False
         return view
 
-    def deep_copy(value: Any) -> Any:
+    def lend_or_copy(value: Any) -> Any:
+        if id(value) in kept:
+            return value
+        if _is_large(value):
+            return lend(value)
+        large = filter(_is_large, getattr(value, "__dict__", {}).values())
+        return deep_copy(value, {id(array): lend(array) for array in large})
+
+    def deep_copy(value: Any, views: Mapping[int, Any] = {}) -> Any:
         try:
-            return copy.deepcopy(value, {id(task): task})
+            return copy.deepcopy(value, {**kept, **views})
         except TypeError:  # such as an open file, which holds no data of its own
             return value
 
@@ -62,3 +69,9 @@ def call_on_a_copy(function: Callable[[Any], Any], example: Any, task: object) -
         if not lent:
             raise
     return function(copied(example, deep_copy))
+
+
+def _is_large(value: Any) -> bool:
+    return (
+        isinstance(value, np.ndarray) and value.nbytes > MAX_COPIED_BYTES and value.dtype != object
+    )

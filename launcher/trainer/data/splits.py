@@ -64,7 +64,7 @@ class Split:
 
         if not overrides(self.task, "augment"):
             return self.examples[index]
-        return call_on_a_copy(augment, self.examples[index], self.task)
+        return call_on_a_copy(augment, self.examples[index], self.task, self.examples)
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def test_a_users_task_gets_replicas_and_buckets_and_the_same_losses(reference):
         *words,
         "name=x",
         "export=false",
-        "+task.claimed_width=30000",
+        "+task.claimed_width=100000",
     )
     shown = json.loads(launcher("plan", "--compile", "--json", *command).stdout)
     launcher(*command)
