@@ -259,3 +259,10 @@ def test_an_error_in_a_schedule_names_it(project, curve):
     project(f"Mine = Base\ndef schedule(): return {curve}")
     problem = data_problems(*MINE, "+schedule._target_=mine.schedule")
     assert problem.startswith("schedule._target_=mine.schedule: ")
+
+
+def test_a_corpus_that_an_example_refers_to_is_not_copied():
+    corpus, other = (SimpleNamespace(tokens=np.zeros(2**20), seen=[]) for _ in range(2))
+    same, copy = copies.call_on_a_copy(lambda example: example, (corpus, other), corpus)
+    assert same is corpus and copy.seen is not other.seen
+    assert np.shares_memory(copy.tokens, other.tokens) and not copy.tokens.flags.writeable
