@@ -27,12 +27,11 @@ ours += sized([], short=[*SPIRALS, *ONLY_TRAINING])
 commands = {
     "Hydra, basic": peer,
     "Hydra, joblib": [*peer, "hydra/launcher=joblib", f"hydra.launcher.n_jobs={CORES}"],
-    "launcher, 1 worker": ours,
-    f"launcher, {CORES} workers": [*ours, f"cluster.workers={CORES}"],
+    "launcher": ours,
 }
 
 seconds = {}
-for name in sized(commands, short=["Hydra, basic", "launcher, 1 worker"]):
+for name in sized(commands, short=["Hydra, basic", "launcher"]):
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"JAX_PLATFORMS": "cpu"}
         seconds[name], _ = measure(

@@ -35,7 +35,7 @@ LAST_LINES = {
     "overheads": f"{NUMBER} .* of the bare step's rate",
     "own_models": f"the stream: {NUMBER} times the memory",
     "plugin_start": f"{NUMBER} .* times as long",
-    "rate_sweep": f"launcher, 1 worker: .* {NUMBER} times as fast",
+    "rate_sweep": f"launcher: .* {NUMBER} times as fast",
     "script_metrics": f"{NUMBER} .* times the CPU time",
     "sharded_memory": f"rank 0 at {NUMBER}",
     "squad_fine_tuning": f"time ratio {NUMBER}",
