@@ -99,8 +99,6 @@ def test_a_local_sweep_and_the_commands_around_it(skinny):
     assert skinny("status", "outputs/x", "--json").count('"finished"') == 2
     assert "rank 0 of 1" in skinny("logs", runs_of("x")[0].path)
     assert "task.args.lr" in skinny("results", "outputs/x", "--csv")
-    skinny("report", "outputs/x")
-    assert "task.args.lr=0.1" in Path("outputs/x/report.html").read_text()
     skinny("cancel", "outputs/x")
     skinny("clean", "outputs/x")
     assert "Nothing is left" in launcher(*words).stdout
@@ -168,8 +166,24 @@ def test_it_shows_the_trainer_s_runs_and_does_not_resume_them(skinny):
     launcher(*LINE, "name=x", "train.steps=2", "debug=health", "export=false")
     assert json.loads(skinny("status", "outputs/x", "--json"))["state"] == "finished"
     assert "loss" in json.loads(skinny("results", "outputs/x", "--json"))["metrics"]
-    skinny("report", "outputs/x")
     assert ADVICE in skinny("resume", "outputs/x", "train.steps=4", status=2)
+
+
+def follow_advice(venv, refusal):
+    advised = shlex.split(refusal.partition("run pip ")[2].splitlines()[0])
+    run(venv / "bin/pip", *advised, "--no-compile", cwd=ROOT)
+    assert "accel-launcher==" not in run(venv / "bin/pip", "list", "--format=freeze")
+
+
+# These come last, since they add to the environment.
+
+
+def test_the_report_is_an_extra(skinny, venv):
+    skinny(*FIT, "task.args.lr=0.1")
+    launcher(*LINE, "name=y", "train.steps=2", "debug=health", "export=false")
+    follow_advice(venv, skinny("report", "outputs/x", status=2))
+    skinny("report", "outputs/x", "outputs/y")
+    assert "task.args.lr" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -181,9 +195,6 @@ def test_it_shows_the_trainer_s_runs_and_does_not_resume_them(skinny):
     ids=["search", "mpi"],
 )
 def test_the_advised_command_adds_an_extra(skinny, venv, words, runs):
-    """This comes last, since it adds to the environment."""
-    advised = shlex.split(skinny(*words, status=2).partition("run pip ")[2].splitlines()[0])
-    run(venv / "bin/pip", *advised, "--no-compile", cwd=ROOT)
+    follow_advice(venv, skinny(*words, status=2))
     skinny(*words)
     assert [each.status().state for each in runs_of("x")] == ["finished"] * runs
-    assert "accel-launcher==" not in run(venv / "bin/pip", "list", "--format=freeze")

@@ -7,10 +7,10 @@ from importlib.resources import files
 from pathlib import Path
 
 import jinja2
-from plotly.offline import get_plotlyjs
 
 from launcher.config.goals import rules_of
 from launcher.config.override_lines import without_secrets
+from launcher.errors import require_extra
 from launcher.experiment.folder import Experiment
 from launcher.experiment.groups import Group
 from launcher.experiment.ranking import Ranking, metric_names
@@ -33,6 +33,9 @@ def render(
     groups: Sequence[Group],
     norms: Norms,
 ) -> str:
+    require_extra("report", "report", "plotly")
+    from plotly.offline import get_plotlyjs
+
     ranked = ranking.sorted(with_differing_settings(results))
     keys = list(ranked[0].settings) if ranked else []
     rows = {result.run: row for row, result in enumerate(ranked)}
