@@ -67,7 +67,6 @@ ADDITIONS = {
     "task.sequence_length=16 task.model.vocab_size=64",
     "bert_base": "schedule.warmup_steps=1 batch.global_size=4 batch.micro=4",
     "task=squad(?!.*batch)": "batch.micro=2",
-    "length_buckets": "execution_mode.length_buckets=[256]",
     "records": "batch.micro=4",
     "ipu_pod16": "batch.micro=2",
     "mrpc_base": f"task.init_from={TINY_BERT}",
