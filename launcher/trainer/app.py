@@ -53,6 +53,8 @@ class TrainerApp(App):
         self, values: Values, paths: Paths, context: PlanContext, problems: list[str], is_new: bool
     ) -> None:
         require_trainer("task")
+        if is_new:  # an option that was copied from a run's config holds that run's choice
+            values.pop("auto_layout", None)
         if is_new or "debug.config" in context.typed:
             follow_hook_file(values, paths, context, problems, is_new)
         super().freeze(values, paths, context, problems, is_new)

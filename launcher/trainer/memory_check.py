@@ -48,10 +48,10 @@ class MemoryCheck:
         largest = low + (least.memory_limit_bytes - least.peak_memory_bytes) / slope
         likely = [plan for plan in reversed(smaller[1:]) if plan.layout.batch.micro <= largest]
         batch = next((plan for plan in likely if self._measure(plan).fits), fitting).layout.batch
-        return (
-            f"batch.micro={batch.micro} batch.accumulation={batch.accumulation} keeps the global "
-            "batch, and fits"
-        )
+        rest = f"batch.accumulation={batch.accumulation}"
+        if self._plan.config.auto_layout.micro:  # its replicas are no factor of the global batch
+            rest = f"batch.global_size={batch.global_size}"
+        return f"batch.micro={batch.micro} {rest} keeps the global batch, and fits"
 
     def _smaller_plans(self) -> Iterator[RunPlan]:
         config, batch = self._plan.config, self._plan.layout.batch
@@ -61,8 +61,11 @@ class MemoryCheck:
                 settings = config.batch.model_copy(
                     update=sizes | {"global_size": batch.global_size}
                 )
+                changes: dict[str, object] = {"batch": settings}
+                if (auto := config.auto_layout).micro:
+                    changes = {"auto_layout": auto.model_copy(update={"micro": micro})}
                 try:
-                    yield make_plan(config.model_copy(update={"batch": settings}))
+                    yield make_plan(config.model_copy(update=changes))
                 except InputError:  # a micro batch that this infeed cannot cut
                     continue
 

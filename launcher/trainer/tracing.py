@@ -95,12 +95,13 @@ def trace(plan: RunPlan, data: TaskData, mesh: Mesh | None) -> Traced:
         model = make_model(data.task, traced.parameters, program, training=not plan.is_inference)
         for split in filter(None, [data.main, None if plan.is_inference else data.held_out]):
             refuse_ruined_fields(split, batcher, model)
-        if padding and plan.layout.length_buckets:
+        if padding and (buckets := plan.layout.length_buckets):
             wide = dataclasses.replace(program, precision="float32")
-            scoring = make_model(data.task, traced.parameters.in_float32(), wide, training=False)
-            if reads_padding(scoring, data.main, batcher, padding):
+            tried = make_model(data.task, traced.parameters.in_float32(), wide, training=True)
+            if reads_padding(tried, data.main, batcher, padding, buckets):
                 raise InputError(
                     "task.skip_padding: an example's losses change when its padding is cut off; "
-                    "mask the padding in the model and in losses(), or leave the key out"
+                    "pad at the end, mask the padding in the model and in losses(), and draw any "
+                    "noise at the full length, or leave the key out"
                 )
     return batcher, traced, Exporter(program, data.task, traced.parameters, batcher.example)

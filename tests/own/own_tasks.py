@@ -261,14 +261,15 @@ class Unlowerable(Line):
 class Words(launcher.Task):
     """Padded sequences. `claimed_width` adds a product that counts as work, and is never run."""
 
-    def __init__(self, is_masked=True, claimed_width=1):
+    def __init__(self, is_masked=True, claimed_width=1, least=2, is_noisy=False, block=1):
         self.is_masked, self.claimed_width = is_masked, claimed_width
+        self.least, self.is_noisy, self.block = least, is_noisy, block
 
     def examples(self, split):
         rng = np.random.default_rng(split == "train")
         return [
             {"ids": rng.integers(9, size=64), "pairs": rng.normal(size=(64, 64)), "count": count}
-            for count in rng.integers(2, 30, size=32)
+            for count in [self.least, *rng.integers(2, 30, size=31)]
         ]
 
     def init(self, key):
@@ -278,9 +279,13 @@ class Words(launcher.Task):
         unused = jnp.ones((self.claimed_width, 16))
         unused @ unused.T
         is_word = jnp.arange(len(example["ids"])) < example["count"]
-        words = dropout(params["table"][example["ids"]], 0.1)
-        mixed = example["pairs"] @ (words * (is_word[:, None] | (not self.is_masked)))
-        return jnp.where(is_word[:, None], mixed, 0).sum() / example["count"] * params["odd"].mean()
+        words = dropout(params["table"][example["ids"].reshape(-1, self.block).ravel()], 0.1)
+        pairs = example["pairs"]
+        if self.is_noisy and dropout.enabled:
+            pairs += jax.random.normal(dropout.key(), pairs.shape)
+        mixed = pairs @ (words * (is_word[:, None] | (not self.is_masked)))
+        total = jnp.where(is_word[:, None], mixed, 0).sum()
+        return total / jnp.maximum(example["count"], 1) * params["odd"].mean()
 
     def losses(self, prediction, example):
         return {"square": (prediction - 1) ** 2}

@@ -12,11 +12,12 @@ from omegaconf import OmegaConf
 from launcher.config import overrides as value_overrides
 from launcher.config.compose import Composer, group_of
 from launcher.config.context import PlanContext
-from launcher.config.schema import kinds
+from launcher.config.schema import OWN, kind_of, kinds
 from launcher.config.typed_text import thaw_text
 from launcher.config.values import Values, leaves, lookup, store
 from launcher.errors import InputError
 from launcher.trainer.config import validation
+from launcher.trainer.config.layout import BUCKETS_KEY
 from launcher.trainer.presets import read_preset
 from launcher.trainer.presets.applying import apply_preset
 from launcher.trainer.presets.preset import Preset
@@ -63,8 +64,10 @@ class TrainerComposer(Composer):
                 files["hardware"]["devices_per_host"] = None  # the planner picks the pod
             values = apply_preset(preset, files, changed, lambda x: override(x, []), context)
         override(values, problems)
-        if lookup(values, "task.init_from"):
+        if lookup(values, "task.init_from"):  # listing the keys is slow
             context.written = self._keys_of_own_files(tuple(choices))
+        elif self.config_dirs and _may_get_buckets(values):
+            context.written = self._keys_of_own_files(tuple(choices)) & {BUCKETS_KEY}
         return choices, values
 
     def _list_keys_of_own_files(self, choices: tuple[str, ...]) -> set[str]:
@@ -121,3 +124,8 @@ class TrainerComposer(Composer):
 def _is_choice_for_validation(override: Override) -> bool:
     is_group = override.key_or_group in [f"validation.{group}" for group in validation.GROUPS]
     return is_group and isinstance(override.value(), str)
+
+
+def _may_get_buckets(values: Values) -> bool:
+    is_padded = lookup(values, "task.skip_padding") or kind_of(values.get("task")) != OWN
+    return bool(is_padded) and lookup(values, BUCKETS_KEY) == []

@@ -6,6 +6,8 @@ from pydantic import AfterValidator, Field
 
 from launcher.config.fields import Count, CountOrCounts, Fraction, Index, Key, Settings
 
+BUCKETS_KEY = "execution_mode.length_buckets"
+
 PipelineSchedule = Literal["interleaved", "grouped", "sequential"]
 InfeedKind = Literal["per_host", "single_host", "per_core", "partitioned"]
 
@@ -27,7 +29,7 @@ class Replicated(DataParallel):
     kind: Literal["replicated"]
     length_buckets: Annotated[tuple[Count, ...], Key.TRAINING_ONLY] = ()
     """Such as [128, 192, 256]: cut each micro batch's padding down to one of these lengths. On a
-    CPU the launcher chooses some, unless this is typed."""
+    CPU the launcher chooses some, unless you set this."""
 
 
 class Fsdp(DataParallel):

@@ -1,6 +1,6 @@
 """Cutting the padding off a task's examples, and finding out how much of it there is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from launcher.tasks.protocol import Example
 from launcher.trainer.data.batcher import Batcher
 from launcher.trainer.data.splits import Split
 from launcher.trainer.runners.model import Model
+from launcher.trainer.runners.protocol import Batch
 
 SAMPLED_LENGTHS = 256
 # A larger model is not run just to see whether it reads its padding.
@@ -62,23 +63,35 @@ def padding_problems(fields: Example, padding: Padding, buckets: tuple[int, ...]
         yield f"execution_mode.length_buckets: should all be below the task's length of {size}"
 
 
-def reads_padding(model: Model, split: Split, batcher: Batcher, padding: Padding) -> bool:
-    """Whether the losses of a short example change when its padding is cut off."""
+def reads_padding(
+    model: Model, split: Split, batcher: Batcher, padding: Padding, buckets: Sequence[int]
+) -> bool:
+    """Whether the losses of a typical padded example change when its padding is cut off.
+
+    The shortest would not do: it may have no term in its loss.
+    """
     if model.parameters.count > MAX_TRIED_PARAMETERS:
         return False
     indices = split.sample(min(len(split), SAMPLED_LENGTHS))
     lengths = sampled_lengths(split, batcher, padding)[: len(indices)]
-    batch = batcher.alone(split, indices[int(np.argmin(lengths))])
+    fitting = sorted({each for each in lengths if each <= max(buckets)}) or [min(lengths)]
+    batch = batcher.alone(split, indices[lengths.index(fitting[len(fitting) // 2])])
     length = max(int(batch.fields[padding.length_field][0]), 1)
-    short = batch._replace(fields=cut_to(batch.fields, padding, length, batch_axes=1))
 
-    def losses(key: jax.Array, *batches: Any) -> Any:
-        weights = jax.tree.map(_shaken, model.parameters.init(key))
-        return [model.losses(model.predict(weights, each), each) for each in batches]
+    def change_at(size: int) -> bool:
+        def losses(key: jax.Array, batch: Batch) -> Any:
+            weights = jax.tree.map(_shaken, model.parameters.init(key))
+            short = batch._replace(fields=cut_to(batch.fields, padding, size, batch_axes=1))
+            return [model.losses(model.predict(weights, each), each) for each in (batch, short)]
 
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        whole, cut = jax.jit(losses)(jax.random.key(0), batch, short)
-    return not all(np.allclose(whole[x], cut[x], 1e-3, 1e-5, equal_nan=True) for x in whole)
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            whole, cut = jax.jit(losses)(jax.random.key(0), batch)
+        return not all(np.allclose(whole[x], cut[x], 1e-4, 1e-5, equal_nan=True) for x in whole)
+
+    try:
+        return change_at(length)  # which also finds a model that reads just one place too far
+    except Exception:  # a model that works in blocks need only take the lengths of the buckets
+        return any(map(change_at, [size for size in buckets if size >= length][:1]))
 
 
 def _shaken(array: Any) -> Any:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from launcher.config.task import ModelSize
 from launcher.config.values import format_value
-from launcher.trainer.config.layout import Replicated
+from launcher.trainer.config.layout import BUCKETS_KEY, Replicated
 from launcher.trainer.config.schema import TrainerConfig
 from launcher.trainer.config.sections import AutoLayoutSettings
 from launcher.trainer.plan.batch import DEFAULT_MICRO, divisors
@@ -24,7 +24,6 @@ from launcher.trainer.plan.run_plan import RunPlan
 from launcher.trainer.plan.schedules import Length
 from launcher.wording import counted
 
-BUCKETS_KEY = "execution_mode.length_buckets"
 # A run with less work than this is over in seconds, in any layout.
 MIN_RUN_FLOPS = 1e12
 # A replica needs this much in each step to repay the exchange, and a micro batch its loop.
@@ -68,7 +67,7 @@ def is_open(plan: RunPlan) -> bool:
 
 def has_open_buckets(plan: RunPlan) -> bool:
     padding, mode = plan.config.task.skippable_padding, plan.config.execution_mode
-    is_given = BUCKETS_KEY in plan.context.typed or bool(vars(mode).get("length_buckets"))
+    is_given = BUCKETS_KEY in plan.context.chosen_keys or bool(vars(mode).get("length_buckets"))
     return is_open(plan) and padding is not None and not (padding.needs or is_given)
 
 

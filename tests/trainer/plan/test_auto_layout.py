@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,11 @@ import numpy as np
 import pytest
 
 from launcher.config.task import ModelSize
+from launcher.errors import InputError
 from launcher.experiment.naming import run_name
+from launcher.experiment.origin import Origin
+from launcher.launch.points import Planner
+from launcher.trainer.memory_check import MemoryCheck
 from launcher.trainer.plan import auto_layout
 from launcher.trainer.plan.auto_layout import Measured, with_auto_layout
 from launcher.trainer.runners.xla import cpu_products
@@ -23,6 +28,7 @@ from tests.helpers import (
     own,
     plan,
     problems,
+    workload,
 )
 
 SQUAD = "task=squad", "task.model={hidden_size:384,num_heads:12,vocab_size:30000}"
@@ -79,6 +85,35 @@ def test_buckets_follow_the_lengths_and_have_to_repay_their_compiles(four_cores)
     assert buckets("execution_mode.length_buckets=[200]") == (200,)
 
 
+def test_advice_on_memory_keeps_the_global_batch_of_a_chosen_layout(four_cores, monkeypatch):
+    def measure(self, made):
+        micro = made.layout.batch.micro
+        return SimpleNamespace(peak_memory_bytes=micro, memory_limit_bytes=2, fits=micro <= 2)
+
+    monkeypatch.setattr(MemoryCheck, "_measure", measure)
+    words = *SQUAD, "task.data=generated", "train.steps=1000"
+    with pytest.raises(InputError, match=r"batch\.micro=2 batch\.global_size=16 keeps"):
+        MemoryCheck(plan(*words, "batch.micro=4", "batch.global_size=16")).report()
+
+
+def plan_with_recipe(folder, text, *words):
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / "mine.yaml").write_text(f"# @package _global_\n{text}")
+    return Planner(Origin(str(folder), (str(folder),))).plan([*SQUAD, "experiment=mine", *words])
+
+
+def test_a_file_can_ask_for_no_buckets(four_cores, tmp_path):
+    made = plan_with_recipe(tmp_path, "execution_mode: {length_buckets: []}")
+    measured = Measured(ModelSize(1, 1, 384), 1000, [60] * 128)
+    assert with_auto_layout(made, measured).layout.length_buckets == ()
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("replicated", (1, 4, 4)), ("fsdp", (16, 1, 1))])
+def test_a_choice_that_was_copied_into_a_file_is_made_anew(four_cores, tmp_path, mode, expected):
+    text = "auto_layout: {replicas: 2, micro: 3}"
+    assert factors(plan_with_recipe(tmp_path, text, f"execution_mode={mode}")) == expected
+
+
 @pytest.mark.parametrize(
     ("words", "workers"),
     [
@@ -123,6 +158,9 @@ def test_a_users_task_gets_replicas_and_buckets_and_the_same_losses(reference):
     ("words", "said"),
     [
         ("+task.is_masked=false", "losses change when its padding is cut off"),
+        ("+task.is_masked=false +task.least=0", "losses change"),
+        ("+task.is_masked=false +task.block=16", "losses change"),
+        ("+task.is_noisy=true", "losses change"),
         (
             "task.skip_padding={length:ids,axes:{ids:0}}",
             "should name a field with one whole number",
@@ -133,7 +171,12 @@ def test_a_users_task_gets_replicas_and_buckets_and_the_same_losses(reference):
     ],
 )
 def test_padding_that_cannot_be_cut_is_refused(words, said):
-    assert said in data_problems(*WORDS, "execution_mode.length_buckets=[16]", words)
+    assert said in data_problems(*WORDS, "execution_mode.length_buckets=[16]", *words.split())
+
+
+def test_a_model_need_only_take_the_lengths_of_its_buckets():
+    loaded = workload(*WORDS, "execution_mode.length_buckets=[16]", "+task.block=16")
+    assert loaded.plan.layout.length_buckets == (16,)
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])
