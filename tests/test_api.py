@@ -1,5 +1,6 @@
 """`launcher.run`, `launcher.Experiment` and `launcher.load`."""
 
+import importlib
 import os
 import signal
 import sys
@@ -117,6 +118,7 @@ def test_a_model_is_loaded_with_the_code_that_trained_it(monkeypatch):
     words += ["schedule.learning_rate=0.1,0.3", "train.steps=8", "checkpoint.every_steps=4"]
     experiment = launcher.run([*words, "export=false"], multirun=True)
     Path("scaled.py").write_text(TASK.format(offset=1000))
+    importlib.invalidate_caches()  # "." may have meant another test's folder
     import scaled
 
     model = launcher.load(best := experiment.best())

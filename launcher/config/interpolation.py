@@ -55,7 +55,7 @@ class Resolver:
             return values
         if part is not None and not HINTS.search(text):
             # Handing OmegaConf a whole config takes ten times as long as the rest of a plan.
-            if text not in self._parts or "${hydra:" in text:
+            if text not in self._parts or "${hydra:" in text or "${oc.env:" in text:
                 found: list[str] = []
                 resolved = self._resolved(part, found, run_values)
                 self._parts[text] = None if found or HINTS.search(repr(resolved)) else resolved

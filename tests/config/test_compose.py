@@ -49,7 +49,7 @@ def own_config(*overrides):
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_option_composes_as_in_stock_hydra(choice):
     overrides = [choice, "seed=3", "schedule.loss_scale.value=8", "log.window=${seed}"]
-    overrides += required(*choice.split("="))
+    overrides += required(*choice.split("=")) + ["task=causal_lm"] * ("=llama" in choice)
     expected = composed_by_hydra(overrides)
     values = composer().compose(overrides, [])
     if choice.startswith("experiment=bert"):

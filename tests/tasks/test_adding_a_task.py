@@ -114,7 +114,7 @@ def test_a_new_folder_trains(checkout_with_a_new_task):
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        ("task=line", "this task has no padding that can be skipped"),
+        ("task=line", "needs task.skip_padding"),
         ("task=bert_pretraining", "this task has no padding that can be skipped"),
         ("task=mrpc task.model.mask_padding=false", "needs task.model.mask_padding=true"),
         ("task=squad task.sequence_length=32", "all below the task's length of 32"),

@@ -17,7 +17,7 @@ from tests.helpers import plan, problems
     ],
 )
 def test_the_open_factors_follow_from_the_given_ones(overrides, expected):
-    batch = plan(*overrides.split()).layout.batch
+    batch = plan(*overrides.split(), "train.steps=1").layout.batch  # too short to get a layout
     assert (batch.micro, batch.accumulation, batch.replicas) == expected
 
 
