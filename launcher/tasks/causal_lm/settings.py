@@ -85,7 +85,8 @@ class CausalLmSettings(BuiltInTask):
     messages_field: Text | None = "messages"
     """A JSON file whose first record has this field holds conversations."""
     held_out_fraction: Annotated[BelowOne, Field(le=0.5)] = 0.02
-    """The share of documents held out when there are no eval_files."""
+    """The share of documents held out when there are no eval_files. It is rounded to one in every
+    so many, and taken from the first 10,000 of each file."""
     packing: bool = True
     """Fill an example with several documents, which do not see each other."""
     mixture: Annotated[dict[Text, Positive], Key.TABLE | Key.NO_SECRET | Key.TRAINING_ONLY] = {}
